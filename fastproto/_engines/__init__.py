@@ -1,0 +1,1 @@
+"""Parallel kernels and the Python that feeds them bounded pieces of work."""

@@ -1,0 +1,1 @@
+"""Serial compiled parts: rows, exact distances, tiles, bounds and top-k lists."""

@@ -1,0 +1,1 @@
+"""Compilation, threads, progress and memory: everything that is not about distances."""

@@ -1,0 +1,323 @@
+"""A small language for explicit vector code: Python operators here emit LLVM instructions.
+
+An `@emitted` function runs once, at compile time. Its Python loops and lists unroll into
+registers; `Emitter.loop` and `Emitter.when` make the loops and branches that run later.
+No instruction carries a fast-math flag, so LLVM keeps the order of every operation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+F32, F64 = ir.FloatType(), ir.DoubleType()
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+Type = Any
+
+
+def _vector(element: Type, lanes: int) -> Type:
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def _width(element: Type) -> int:
+    return 32 if element == F32 else 64 if element == F64 else element.width
+
+
+def _arithmetic(integer: str, real: str = "") -> Callable[[Value, Value | float], Value]:
+    def apply(self: Value, other: Value | float) -> Value:
+        instruction = getattr(self.builder, real if self.is_real else integer)
+        return self._new(instruction(self.raw, self.like(other).raw))
+
+    return apply
+
+
+def _comparison(operator: str) -> Callable[[Value, Value | float], Value]:
+    def apply(self: Value, other: Value | float) -> Value:
+        compare = self.builder.fcmp_ordered if self.is_real else self.builder.icmp_signed
+        return self._new(compare(operator, self.raw, self.like(other).raw))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector. Integers are signed unless a method says otherwise."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self.builder, self.raw = builder, raw
+        self.lanes: int = getattr(raw.type, "count", 1)
+        self.element: Type = getattr(raw.type, "element", raw.type)
+        self.is_real = self.element in (F32, F64)
+
+    def _new(self, raw: Any) -> Value:
+        return Value(self.builder, raw)
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__ = _arithmetic("sub", "fsub")
+    __truediv__ = _arithmetic("sdiv", "fdiv")
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("ashr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is not known until run time: use Emitter.when")
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __abs__(self) -> Value:
+        return self.overloaded("llvm.fabs")
+
+    def like(self, other: Value | float) -> Value:
+        """`other` with this value's lanes and, if it is a Python number, its type."""
+        if not isinstance(other, Value):
+            other = self._new(self.element(other))
+        return other if other.lanes == self.lanes else other.splat(self.lanes)
+
+    def call(self, name: str, *others: Value) -> Value:
+        """Call an LLVM intrinsic that returns this value's type."""
+        return call(name, self.raw.type, self, *others)
+
+    def overloaded(self, name: str, *others: Value) -> Value:
+        prefix = f"v{self.lanes}" if self.lanes > 1 else ""
+        letter = "f" if self.is_real else "i"
+        return self.call(f"{name}.{prefix}{letter}{_width(self.element)}", *others)
+
+    def plus_product(self, left: Value, right: Value | float) -> Value:
+        """self + left * right, fused where the processor can."""
+        return left.overloaded("llvm.fmuladd", left.like(right), self)
+
+    def sqrt(self) -> Value:
+        return self.overloaded("llvm.sqrt")
+
+    def choose(self, if_true: Value, if_false: Value | float) -> Value:
+        return self._new(self.builder.select(self.raw, if_true.raw, if_true.like(if_false).raw))
+
+    def min(self, other: Value | float) -> Value:
+        return (self < other).choose(self, other)
+
+    def max(self, other: Value | float) -> Value:
+        return (self > other).choose(self, other)
+
+    def to(self, element: Type, *, unsigned: bool = False) -> Value:
+        """Convert each lane; reals become integers by truncation."""
+        if element == self.element:
+            return self
+        wider = _width(element) > _width(self.element)
+        if element not in (F32, F64):
+            extend = "zext" if unsigned else "sext"
+            name = "fptosi" if self.is_real else extend if wider else "trunc"
+        elif self.is_real:
+            name = "fpext" if wider else "fptrunc"
+        else:
+            name = "uitofp" if unsigned else "sitofp"
+        return self._new(getattr(self.builder, name)(self.raw, _vector(element, self.lanes)))
+
+    def view(self, element: Type) -> Value:
+        """The same bits as lanes of another type."""
+        lanes = self.lanes * _width(self.element) // _width(element)
+        return self._new(self.builder.bitcast(self.raw, _vector(element, lanes)))
+
+    def bitmask(self) -> Value:
+        """A comparison's lanes as the low bits of an int64."""
+        return self.view(ir.IntType(self.lanes)).to(I64, unsigned=True)
+
+    def any(self) -> Value:
+        return ~self.bitmask().equals(0)
+
+    def splat(self, lanes: int) -> Value:
+        if lanes == 1:
+            return self
+        empty = ir.Constant(ir.VectorType(self.element, 1), None)
+        single = self.builder.insert_element(empty, self.raw, I32(0))
+        mask = ir.Constant(ir.VectorType(I32, lanes), None)
+        return self._new(self.builder.shuffle_vector(single, single, mask))
+
+    def pick(self, lanes: Sequence[int]) -> Value:
+        if len(lanes) == 1:
+            return self._new(self.builder.extract_element(self.raw, I32(lanes[0])))
+        mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+        return self._new(self.builder.shuffle_vector(self.raw, self.raw, mask))
+
+    def fold(self, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+        """Combine the two halves until `lanes` are left."""
+        if self.lanes == lanes:
+            return self
+        half = self.lanes // 2
+        halves = self.pick(range(half)), self.pick(range(half, self.lanes))
+        return combine(*halves).fold(combine, lanes)
+
+
+def call(name: str, result: Type, *arguments: Value) -> Value:
+    builder = arguments[0].builder
+    signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return Value(builder, builder.call(function, [argument.raw for argument in arguments]))
+
+
+class Pointer:
+    """The data of a C-ordered array. Nothing checks its bounds."""
+
+    def __init__(self, builder: Any, raw: Any, shape: Sequence[Value] = ()) -> None:
+        self.builder, self.raw, self.shape = builder, raw, shape
+
+    def __add__(self, offset: Value | int) -> Pointer:
+        step = offset.raw if isinstance(offset, Value) else I64(offset)
+        return Pointer(self.builder, self.builder.gep(self.raw, [step]))
+
+    def row(self, index: Value | int) -> Pointer:
+        size = self.shape[1]
+        for extent in self.shape[2:]:
+            size = size * extent
+        return Pointer(self.builder, (self + size * index).raw, self.shape[1:])
+
+    def view(self, element: Type) -> Pointer:
+        return Pointer(self.builder, self.builder.bitcast(self.raw, element.as_pointer()))
+
+    def load(self, offset: Value | int = 0, lanes: int = 1) -> Value:
+        address = (self + offset).view(_vector(self.raw.type.pointee, lanes))
+        return Value(self.builder, self.builder.load(address.raw, align=1))
+
+    def store(self, offset: Value | int, value: Value) -> None:
+        self.builder.store(value.raw, (self + offset).view(value.raw.type).raw, align=1)
+
+    def prefetch(self) -> None:
+        arguments = (self.view(I8).raw, I32(0), I32(3), I32(1))
+        call("llvm.prefetch.p0", ir.VoidType(), *(Value(self.builder, a) for a in arguments))
+
+
+class Variable:
+    """A value that changes in a loop or a branch. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once(self._builder, initial.raw.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(new.raw, self._slot)
+
+
+class Emitter:
+    """Constants and run-time control flow."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def constant(self, number: float, element: Type = I64, lanes: int = 1) -> Value:
+        return Value(self.builder, element(number)).splat(lanes)
+
+    @contextmanager
+    def when(self, condition: Value, *, likely: bool | None = None) -> Iterator[None]:
+        with self.builder.if_then(condition.raw, likely):
+            yield
+
+    def cases(self, selector: Value, choices: Iterable[int]) -> Iterator[int]:
+        """Emit the body once for each choice, and run the copy that `selector` names."""
+        end = self.builder.append_basic_block()
+        switch = self.builder.switch(selector.raw, end)
+        for choice in choices:
+            block = self.builder.append_basic_block()
+            switch.add_case(selector.raw.type(choice), block)
+            self.builder.position_at_end(block)
+            yield choice
+            self.builder.branch(end)
+        self.builder.position_at_end(end)
+
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """Like `range`. The loop is not unrolled: callers unroll what they need."""
+        index = Variable(self.constant(0).like(start))
+        head, body, end = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(head)
+        self.builder.position_at_end(head)
+        self.builder.cbranch((index.value < stop).raw, body, end)
+        self.builder.position_at_end(body)
+        yield index.value
+        index.value = index.value + step
+        self.builder.branch(head).set_metadata("llvm.loop", self._keep_loop_as_written())
+        self.builder.position_at_end(end)
+
+    def _keep_loop_as_written(self) -> Any:
+        module = self.builder.module
+        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.disable_nonforced")])
+        loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+        loop.operands = (loop, hint)  # LLVM knows a loop's node by its reference to itself.
+        return loop
+
+    def spans(self, count: Value, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
+        """Cover range(count) by (start, lanes), widest first. Widths are powers of two."""
+        start = self.constant(0)
+        for lanes in widths:
+            stop = count & -lanes
+            for index in self.loop(start, stop, lanes):
+                yield index, lanes
+            start = stop
+
+    def give(self, result: Value) -> None:
+        """Return early."""
+        self.builder.ret(result.raw)
+
+
+def _wrap(context: Any, builder: Any, kind: Any, raw: Any) -> Any:
+    if isinstance(kind, types.Array):
+        if kind.layout != "C":
+            raise TypeError(f"emitted code takes C-ordered arrays, not {kind}")
+        array = context.make_array(kind)(context, builder, raw)
+        shape = [Value(builder, extent) for extent in cgutils.unpack_tuple(builder, array.shape)]
+        return Pointer(builder, array.data, shape)
+    if isinstance(kind, types.BaseNamedTuple):
+        fields = zip(kind, cgutils.unpack_tuple(builder, raw), strict=True)
+        return kind.instance_class(*(_wrap(context, builder, *field) for field in fields))
+    return Value(builder, raw)
+
+
+def emitted(result: Any = types.void, *, inline: bool = True) -> Callable[[Any], Any]:
+    """Make `emit(emitter, *arguments)` callable from compiled code, without the emitter.
+
+    Arrays arrive as `Pointer`, numbers as `Value`, and named tuples with their fields so
+    wrapped. `inline=False` gives the code a register allocation of its own.
+    """
+
+    def decorate(emit: Callable[..., Value | None]) -> Any:
+        def lower(context: Any, caller: Any, signature: Any, arguments: Any) -> Any:
+            kinds = tuple(signature.args[0])
+            packer = context.get_arg_packer(kinds)
+            returned = ir.VoidType() if result == types.void else context.get_value_type(result)
+            shape = ir.FunctionType(returned, packer.argument_types)
+            name = caller.module.get_unique_name(emit.__name__)
+            function = ir.Function(caller.module, shape, name)
+            function.linkage = "internal"
+            function.attributes.add("alwaysinline" if inline else "noinline")
+            builder = ir.IRBuilder(function.append_basic_block())
+            fields = zip(kinds, packer.from_arguments(builder, function.args), strict=True)
+            value = emit(Emitter(builder), *(_wrap(context, builder, *field) for field in fields))
+            builder.ret_void() if value is None else builder.ret(value.raw)
+            values = cgutils.unpack_tuple(caller, arguments[0])
+            outcome = caller.call(function, packer.as_arguments(caller, values))
+            return context.get_dummy_value() if value is None else outcome
+
+        def typer(typing_context: Any, *kinds: Any) -> Any:
+            return result(types.StarArgTuple.from_types(kinds)), lower
+
+        typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
+        return intrinsic(typer)
+
+    return decorate

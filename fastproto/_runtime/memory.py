@@ -1,0 +1,39 @@
+"""Allocation: aligned buffers, and results that may be too large."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+CACHE_LINE = 64
+_ALWAYS_FITS = 2**26
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -buffer.ctypes.data % CACHE_LINE
+    return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def scratch(workers: int, size: int, dtype: DTypeLike = np.float64) -> Array:
+    """At least `size` zeros for each worker, no two workers sharing a cache line."""
+    return np.zeros((workers, size + 2 * CACHE_LINE // np.dtype(dtype).itemsize), dtype)
+
+
+def refuse_oversized(shape: tuple[int, ...], cell_bytes: int, advice: str) -> None:
+    """Raise now, rather than let the system end the process when the pages are touched."""
+    size = math.prod(shape) * cell_bytes
+    if size < _ALWAYS_FITS:
+        return
+    import psutil
+
+    memory = psutil.virtual_memory().total
+    if size > memory:
+        raise MemoryError(
+            f"A result of shape {shape} needs {size / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:,.1f} GB. {advice}"
+        )

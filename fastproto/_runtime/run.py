@@ -1,0 +1,85 @@
+"""One public call's threads and progress, and the bounded steps that it takes."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, Self
+
+import numba
+
+BAR_DELAY_SECONDS = 2.0
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def _workers(n_jobs: int | None) -> int:
+    if n_jobs is None:
+        return numba.get_num_threads()
+    if isinstance(n_jobs, bool) or not isinstance(n_jobs, Integral) or n_jobs == 0:
+        raise ValueError(f"n_jobs must be None or a non-zero integer, not {n_jobs!r}")
+    available = numba.get_num_threads()
+    return int(min(n_jobs, available) if n_jobs > 0 else max(1, available + 1 + n_jobs))
+
+
+def _someone_is_watching() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+class Run:
+    """Loops take their steps through `spans`, which may nest, and the bar follows them.
+
+    Python regains control between steps, which is what lets Ctrl-C through.
+    """
+
+    def __init__(self, n_jobs: int | None = None, progress: bool | None = False) -> None:
+        if progress not in (None, True, False):
+            raise ValueError(f"progress must be None, True or False, not {progress!r}")
+        self.workers = _workers(n_jobs)
+        self._progress = progress
+        self._bar_due = time.monotonic() + (0 if progress else BAR_DELAY_SECONDS)
+        self._bar: Any = None
+        self._done, self._share = 0.0, 1.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def aside(self) -> Run:
+        """The same threads, for work that the bar does not count."""
+        return Run(self.workers)
+
+    def spans(self, total: int, step: int) -> Iterator[slice]:
+        base, share, step = self._done, self._share, max(1, step)
+        for start in range(0, total, step):
+            stop = min(start + step, total)
+            self._share = share * (stop - start) / total
+            yield slice(start, stop)
+            self._done = base + share * stop / total
+            if self._progress is not False and time.monotonic() >= self._bar_due:
+                self._show()
+        self._share = share
+
+    def steps(self, total: int) -> Iterator[int]:
+        return (span.start for span in self.spans(total, 1))
+
+    def _show(self) -> None:
+        percent = min(100.0, 100 * self._done)
+        if self._bar is not None:
+            self._bar.update(max(0.0, percent - self._bar.n))
+        elif self._progress or _someone_is_watching():
+            from tqdm.auto import tqdm
+
+            layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+            self._bar = tqdm(desc="fastproto", total=100, initial=percent, bar_format=layout)
