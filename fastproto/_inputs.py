@@ -14,13 +14,19 @@ from fastproto._runtime.memory import Array
 
 def _is_missing(cell: Any) -> bool:
     pandas = sys.modules.get("pandas")
-    if cell is None or cell is np.ma.masked or (pandas and (cell is pandas.NA or cell is pandas.NaT)):
+    if (
+        cell is None
+        or cell is np.ma.masked
+        or (pandas and (cell is pandas.NA or cell is pandas.NaT))
+    ):
         return True
-    return isinstance(cell, numbers.Number) and cell != cell  # noqa: PLR0124
+    return isinstance(cell, numbers.Number) and cell != cell
 
 
 def _from_objects(cells: Array, name: str, columns: Array | None) -> Array:
-    if all(issubclass(kind, numbers.Real | Decimal | np.bool_) for kind in set(map(type, cells.flat))):
+    if all(
+        issubclass(kind, numbers.Real | Decimal | np.bool_) for kind in set(map(type, cells.flat))
+    ):
         try:
             return cells.astype(np.float64)
         except OverflowError as error:
@@ -63,7 +69,9 @@ def as_real_array(data: Any, name: str, columns: Array | None = None) -> Array:
     try:
         values = np.asarray(data)
     except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array: its rows differ in length.") from error
+        raise ValueError(
+            f"{name} is not a rectangular array: its rows differ in length."
+        ) from error
     if values.dtype.kind in "biuf":
         return values
     if values.dtype.kind in "mMV":
@@ -76,6 +84,8 @@ def as_real_array(data: Any, name: str, columns: Array | None = None) -> Array:
 
 
 def as_table(data: Any, name: str, *, may_be_empty: bool = False) -> Table:
+    if isinstance(data, Table):
+        return data
     columns = None
     if hasattr(data, "columns"):
         labels = getattr(data, "column_names", None) if not hasattr(data, "dtypes") else None
@@ -84,7 +94,7 @@ def as_table(data: Any, name: str, *, may_be_empty: bool = False) -> Table:
     if values.ndim != 2:
         raise ValueError(
             f"{name} must be a 2-D array with a row for each sample, but has shape {values.shape}. "
-            "Reshape your data with reshape(-1, 1) for one feature or reshape(1, -1) for one sample."
+            "Reshape your data: reshape(-1, 1) for one feature, reshape(1, -1) for one sample."
         )
     if values.shape[1] == 0 or not (len(values) or may_be_empty):
         what = "sample(s)" if values.shape[1] else "feature(s)"
@@ -99,7 +109,10 @@ def as_finite_array(data: Any, name: str, *shapes: tuple[int | None, ...]) -> Ar
     values = np.array(as_real_array(data, name), np.float64)
     if not any(
         len(shape) == values.ndim
-        and all(want == got or (want is None and got) for want, got in zip(shape, values.shape, strict=True))
+        and all(
+            want == got or (want is None and got)
+            for want, got in zip(shape, values.shape, strict=True)
+        )
         for shape in shapes
     ):
         wanted = " or ".join(str(shape).replace("None", "any") for shape in shapes)
@@ -145,7 +158,7 @@ def as_labels(data: Any, count: int, name: str) -> Labels:
     values = label_array(data, name)
     if values.shape != (count,):
         raise ValueError(
-            f"{name} must have one label for each of the {count} rows, but has shape {values.shape}."
+            f"{name} must have one label for each of the {count} rows, not shape {values.shape}."
         )
     kind = values.dtype.kind
     if kind == "c":
@@ -154,7 +167,9 @@ def as_labels(data: Any, count: int, name: str) -> Labels:
     if kind == "O" and set(map(type, values)) != {str}:
         missing = [_is_missing(cell) for cell in values]
     if np.any(missing):
-        raise ValueError(f"{name} contains NaN, infinity or a missing label at row {np.argmax(missing)}.")
+        raise ValueError(
+            f"{name} contains NaN, infinity or a missing label at row {np.argmax(missing)}."
+        )
     if kind in "iu" and count and values.min() >= 0 and values.max() < 4 * count:
         # Counting is many times quicker than sorting.
         present = np.bincount(values.astype(np.intp, copy=False)) > 0
@@ -168,12 +183,14 @@ def as_labels(data: Any, count: int, name: str) -> Labels:
     return Labels(classes, codes.astype(np.min_scalar_type(len(classes))))
 
 
-def as_weights(data: Any, count: int) -> Array | None:
+def as_weights(data: Any, count: int, *, may_be_zero: bool = False) -> Array | None:
     if data is None:
         return None
     weights = np.array(np.broadcast_to(as_finite_array(data, "sample_weight", (count,), ()), count))
     if (weights < 0).any():
         raise ValueError(f"sample_weight is negative at row {np.argmax(weights < 0)}.")
+    if not (may_be_zero or weights.any()):
+        raise ValueError("sample_weight is zero for every row.")
     return weights
 
 

@@ -57,7 +57,9 @@ def as_semidefinite(data: Any, name: str, width: int | None = None) -> tuple[Arr
     asymmetry = np.abs(correlation - correlation.T)
     if asymmetry.max() > _ROUNDING:
         row, column = np.unravel_index(asymmetry.argmax(), asymmetry.shape)
-        raise ValueError(f"{name} is not symmetric: [{row}, {column}] and [{column}, {row}] differ.")
+        raise ValueError(
+            f"{name} is not symmetric: [{row}, {column}] and [{column}, {row}] differ."
+        )
     matrix = (matrix + matrix.T) / 2
     parts = spectrum(matrix)
     if parts.values[0] < -_ROUNDING * parts.values[-1] or matrix[units == 0].any():

@@ -38,6 +38,10 @@ METRICS = (*_PLAIN, *_PARAMETERS, *_ALIASES)
 CENTRE_ROWS = 33
 
 
+class DegenerateEstimate(ValueError):
+    """The rows do not vary enough to estimate `V` or `VI`."""
+
+
 def check_p(p: Any) -> float:
     if isinstance(p, bool) or not isinstance(p, numbers.Real) or not float(p) > 0:
         raise ValueError(f"p must be a number above 0, or inf, not {p!r}.")
@@ -61,7 +65,7 @@ def _minkowski(width: int, p: Any = 2.0, w: Any = None) -> Metric:
 def _seuclidean(variances: Array, source: str) -> Metric:
     if (variances <= 0).any():
         column = np.argmax(variances <= 0)
-        raise ValueError(
+        raise DegenerateEstimate(
             f"{source} must be positive, but is {variances[column]:g} for column {column}. "
             "Drop that feature, or give it a variance in V."
         )
@@ -71,6 +75,18 @@ def _seuclidean(variances: Array, source: str) -> Metric:
 def _through(matrix: Array, prototypes: Table, run: Run) -> Metric:
     leading = prototypes.block(slice(0, CENTRE_ROWS), run).astype(np.float64)
     return Metric(prototypes.width, matrix=matrix, centre=np.median(leading, axis=0))
+
+
+def estimator_params(name: Any, p: Any, metric_params: Any) -> dict[str, Any]:
+    """An estimator's `p` and `metric_params` as one mapping, in which the second wins."""
+    if not isinstance(metric_params, Mapping | None):
+        raise TypeError(f"metric_params must be a dict or None, not {metric_params!r}.")
+    params = dict(metric_params or {})
+    if check_choice(name, "metric", METRICS) == "minkowski":
+        params.setdefault("p", p)
+    elif p is not None:
+        check_p(p)
+    return params
 
 
 def estimated_detail(name: Any, params: Mapping[str, Any]) -> int | None:
@@ -102,7 +118,7 @@ def resolve(
         if name == "seuclidean":
             return _seuclidean(covariance, f"V, estimated from {prototypes.name},")
         if (parts := spectrum(covariance)).is_singular:
-            raise ValueError(
+            raise DegenerateEstimate(
                 f"VI cannot be estimated: the covariance of {prototypes.name} is singular "
                 "(a constant or redundant feature, or too few samples). Pass VI."
             )

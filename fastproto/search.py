@@ -162,7 +162,9 @@ class PrototypeIndex:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         state = _saving.opened(saved)
-        table = Table(np.asarray(state.pop("rows")), "prototypes", state.pop("columns"), checked=True)
+        table = Table(
+            np.asarray(state.pop("rows")), "prototypes", state.pop("columns"), checked=True
+        )
         labels, metric = state.pop("labels"), Metric(**state.pop("measure"))
         self._prototypes = Prototypes(table, metric, labels and Labels(*labels), keep=True)
         vars(self).update(state)

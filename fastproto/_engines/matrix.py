@@ -17,7 +17,7 @@ from fastproto._kernels.rows import Rows, as_rows, centre_row, copy_row
 from fastproto._runtime.memory import Array, aligned_zeros
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import ceil_div, round_up
-from fastproto._runtime.target import TILE_ROWS, VECTOR_BITS, TILE_VECTORS
+from fastproto._runtime.target import TILE_ROWS, TILE_VECTORS, VECTOR_BITS
 
 _STRIP_COLUMNS = 512  # A strip of sums stays in the first cache until it is reported.
 _SPARE_ROWS = 8  # Keeps two workers' scratch rows off one cache line.
@@ -103,7 +103,9 @@ class Targets:
         tasks = ceil_div(len(queries), step)
         workers = min(workers, tasks)
         strip_panels = min(
-            len(panels), _STRIP_COLUMNS // panels.shape[2], TUNING.panel_bytes // panels[0].nbytes + 1
+            len(panels),
+            _STRIP_COLUMNS // panels.shape[2],
+            TUNING.panel_bytes // panels[0].nbytes + 1,
         )
         # Queries are held in a block only so that they share each strip of panels.
         groups = 1 if strip_panels == len(panels) else min(16, 2**14 // width + 1)
@@ -178,7 +180,9 @@ class LinearMap:
         out = np.empty((len(block), self._outputs))
         step = rows_per_task(len(block), self._panels.size * SECONDS_PER_TERM, workers, TILE_ROWS)
         groups = np.zeros((workers, TILE_ROWS + _SPARE_ROWS, block.shape[1]))
-        strips = np.zeros((workers, TILE_ROWS + _SPARE_ROWS, round_up(self._outputs, self._panels.shape[2])))
+        strips = np.zeros(
+            (workers, TILE_ROWS + _SPARE_ROWS, round_up(self._outputs, self._panels.shape[2]))
+        )
         arguments = as_rows(block), self._centre, self._panels, step, groups, strips, out
         _products(ceil_div(len(block), step), workers, *arguments)
         return out

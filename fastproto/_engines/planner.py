@@ -22,7 +22,7 @@ class Engine(Protocol):
 
 
 def choose(norm: Norm, count: int, queries: int, k: int, uses: int) -> str:
-    """The engine for `queries` against `count` prototypes, whose preparation serves `uses` calls."""
+    """The engine for `queries` against `count` prototypes, prepared once for `uses` calls."""
     if TUNING.engine:
         return TUNING.engine
     per_row = packing.SECONDS_PER_ROW + len(norm.scale) * packing.SECONDS_PER_CELL

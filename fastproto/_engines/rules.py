@@ -76,6 +76,7 @@ def _running_sums(
     origins: Rows,
     rows: Rows,
     neighbours: Array,
+    shares: Array,
     ks: Array,
     spare: Array,
     out: Array,
@@ -87,18 +88,20 @@ def _running_sums(
         for column in range(rows.width):
             total[column] = earlier[column] if at else 0.0
         while taken < ks[at]:
-            add_centred_row(rows, neighbours[query, taken], origin, 1.0, total)
+            add_centred_row(rows, neighbours[query, taken], origin, shares[query, taken], total)
             taken += 1
 
 
-def neighbour_sums(table: Table, neighbours: Array, origins: Array, ks: Array, run: Run) -> Array:
-    """(m, len(ks), d): for each ascending k, the sum of neighbour - origin over the first k."""
-    rows = table.values
+def neighbour_sums(
+    table: Table, neighbours: Array, shares: Array, origins: Array, ks: Array, run: Run
+) -> Array:
+    """(m, len(ks), d): for each ascending k, the sum of the first k share * (row - origin)."""
+    rows, neighbours = table.values, np.where(shares > 0, neighbours, 0)
     if not table.is_native:
         rows = table.block(neighbours.ravel(), run)
         neighbours = np.arange(neighbours.size).reshape(neighbours.shape)
     out = np.empty((len(origins), len(ks), table.width))
-    arguments = as_rows(origins), as_rows(rows), np.array(neighbours, order="C"), ks
+    arguments = as_rows(origins), as_rows(rows), neighbours, shares, ks
     workers = run.workers if neighbours.size * table.width > 2**16 else 1
     _running_sums(len(out), workers, *arguments, scratch(workers, table.width), out)
     return out

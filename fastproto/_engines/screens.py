@@ -78,7 +78,9 @@ def float_design(norm: Norm, rows: Array, operation: int, workers: int) -> Desig
     low, high = column_ranges(rows, workers)
     sample = np.sort(spread_sample(rows, 15), axis=0)
     centre = sample[len(sample) // 2].astype(np.float64)  # A median, so that outliers don't count.
-    top, limit = (40, 60) if operation != POWER else (min(40, 64 / norm.p), min(60, 99 / norm.p - 1))
+    top, limit = (
+        (40, 60) if operation != POWER else (min(40, 64 / norm.p), min(60, 99 / norm.p - 1))
+    )
     with np.errstate(over="ignore"):
         peak = float(((high - low) * norm.scale).max())
         scale = 2.0 ** min(900, math.floor(top) - math.frexp(peak)[1])

@@ -26,13 +26,20 @@ class _Shard(NamedTuple):
 class Searcher:
     """Searches a table's rows, or those of them in `members`.
 
+    A row is reported by its entry in `ids`, or else its index, and ties go to the lower.
     With `keep`, prepared shards stay for the next call, unless they come from a large memory map.
     """
 
     def __init__(
-        self, table: Table, metric: Metric, members: Array | None = None, *, keep: bool
+        self,
+        table: Table,
+        metric: Metric,
+        members: Array | None = None,
+        *,
+        ids: Array | None = None,
+        keep: bool,
     ) -> None:
-        self.table, self.metric, self.members = table, metric, members
+        self.table, self.metric, self.members, self._ids = table, metric, members, ids
         too_large = is_mapped(table.values) and 8 * table.values.size > TUNING.shard_bytes
         self._keep = keep and not too_large
         self._shards: dict[tuple[str, int, int], _Shard] = {}
@@ -74,7 +81,7 @@ class Searcher:
             block = self.table.block(span if self.members is None else ids, run)
             rows = self.metric.prepare(block, run.workers, queries=False)
             engine = planner.build(name, self.metric.norm, rows, run.workers)
-            shard = _Shard(as_rows(rows), ids, engine)
+            shard = _Shard(as_rows(rows), ids if self._ids is None else self._ids[ids], engine)
             if self._keep:
                 self._shards[key] = shard
         return shard

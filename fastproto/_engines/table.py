@@ -120,7 +120,7 @@ class Table:
 
     def part(self, span: slice) -> Table:
         part = Table(self.values[span], self.name, self.columns, checked=self.checked)
-        part.first_row = self.first_row + span.start
+        part.first_row = self.first_row + (span.start or 0)
         return part
 
     def block(self, rows: slice | Array, run: Run) -> Array:

@@ -1,0 +1,75 @@
+"""What every estimator shares: an all-or-nothing fit, saving, and checks on new rows."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from fastproto import _saving
+from fastproto._engines.table import Table
+from fastproto._inputs import as_table, check_same_features
+from fastproto._runtime.memory import Array
+from fastproto._runtime.run import Run
+
+
+def _names(columns: Array | None) -> Array | None:
+    """scikit-learn counts column labels as names only if all are text."""
+    return columns if columns is not None and all(isinstance(c, str) for c in columns) else None
+
+
+class Model(BaseEstimator):
+    """`_saved` holds numbers and plain arrays. `_live` is made from them, and is never saved."""
+
+    n_jobs: int | None
+    progress: bool | None = False
+    n_features_in_: int
+    _saved: dict[str, Any]
+    _live: Any
+
+    def _revive(self) -> Any:
+        """The value for `_live`."""
+        raise NotImplementedError
+
+    def _run(self) -> Run:
+        return Run(self.n_jobs, self.progress)
+
+    def _draft(
+        self, width: int, columns: Array | None, saved: dict[str, Any], **fitted: Any
+    ) -> Self:
+        """A fitted twin, for `_adopt` once nothing more can fail."""
+        draft = object.__new__(type(self))
+        vars(draft).update({key: value for key, value in vars(self).items() if key[-1] != "_"})
+        vars(draft).update(fitted, n_features_in_=width, _saved=saved | {"columns": columns})
+        if (names := _names(columns)) is not None:
+            draft.feature_names_in_ = names.copy()
+        draft._live = draft._revive()
+        return draft
+
+    def _adopt(self, draft: Self) -> Self:
+        self.__dict__ = vars(draft)  # One step, so an interrupt cannot leave half a model.
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_saved" in vars(self)
+
+    def _require_fit(self) -> None:
+        if not self.__sklearn_is_fitted__():  # Spares single-row calls scikit-learn's overhead.
+            check_is_fitted(self)
+
+    def _queries(self, X: Any) -> Table:
+        self._require_fit()
+        table = as_table(X, "X")
+        names, known = _names(table.columns), getattr(self, "feature_names_in_", None)
+        if names is not None and known is not None and not np.array_equal(names, known):
+            validate_data(self, X, reset=False, skip_check_array=True)  # It lists the differences.
+        check_same_features(table, self.n_features_in_, self._saved["columns"], type(self).__name__)
+        return table
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _saving.stamped({key: value for key, value in vars(self).items() if key != "_live"})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_saving.opened(state))
+        if self.__sklearn_is_fitted__():
+            self._live = self._revive()

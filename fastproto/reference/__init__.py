@@ -1,0 +1,18 @@
+"""Pure-Python oracles: plain loops over lists, short enough to check against docs/maths.md.
+
+They share no code with the fast side, check nothing, and are very slow.
+"""
+
+from fastproto.reference.distances import distance, furthest, nearest, pairwise_distances
+from fastproto.reference.rules import knn_predict, leave_one_out, med_distances, med_predict
+
+__all__ = [
+    "distance",
+    "furthest",
+    "knn_predict",
+    "leave_one_out",
+    "med_distances",
+    "med_predict",
+    "nearest",
+    "pairwise_distances",
+]

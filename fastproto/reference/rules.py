@@ -1,0 +1,65 @@
+"""The MED rules, the vote, and leave-one-out. Each takes training rows, labels and one query."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fastproto.reference.distances import Matrix, Vector, distance, floats, furthest, nearest
+
+
+def mean(rows: Any) -> Vector:
+    return [math.fsum(column) / len(rows) for column in zip(*floats(rows), strict=True)]
+
+
+def by_class(X: Any, y: Any) -> dict[Any, Matrix]:
+    """Each class's rows, classes in sorted order."""
+    return {c: floats(x for x, at in zip(X, y, strict=True) if at == c) for c in sorted(set(y))}
+
+
+def least(scores: dict[Any, float]) -> Any:
+    """The class with the least score, and the earliest among equals."""
+    return min(scores, key=scores.__getitem__)
+
+
+def class_prototype(members: Matrix, x: Any, prototype: str, k: int, **params: Any) -> Vector:
+    if prototype == "mean":
+        return mean(members)
+    search = furthest if prototype == "furthest" else nearest
+    _, (chosen,) = search([x], members, k if prototype == "k_nearest" else 1, **params)
+    return mean([members[j] for j in chosen])
+
+
+def med_distances(
+    X: Any, y: Any, x: Any, prototype: str = "mean", k: int = 5, **params: Any
+) -> dict[Any, float]:
+    return {
+        c: distance(x, class_prototype(members, x, prototype, k, **params), **params)
+        for c, members in by_class(X, y).items()
+    }
+
+
+def med_predict(X: Any, y: Any, x: Any, **options: Any) -> Any:
+    return least(med_distances(X, y, x, **options))
+
+
+def knn_predict(
+    X: Any,
+    y: Any,
+    x: Any,
+    n_neighbors: int = 5,
+    weights: str = "uniform",
+    tie_break: str = "first",
+    **params: Any,
+) -> Any:
+    (distances,), (indices,) = nearest([x], X, n_neighbors, **params)
+    votes: dict[Any, float] = {}  # Classes enter in the order of their nearest members.
+    for d, j in zip(distances, indices, strict=True):
+        weight = 1.0 if weights == "uniform" else float(d == 0) if 0 in distances else 1 / d
+        votes[y[j]] = votes.get(y[j], 0.0) + weight
+    return max(sorted(votes) if tie_break == "first" else votes, key=votes.__getitem__)
+
+
+def leave_one_out(predict: Callable[..., Any], X: Any, y: Any, **options: Any) -> list[Any]:
+    """Each row's prediction from all the other rows."""
+    X, y = floats(X), list(y)
+    return [predict(X[:i] + X[i + 1 :], y[:i] + y[i + 1 :], X[i], **options) for i in range(len(X))]

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from fastproto._engines import planner, tuning
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=3000)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=planner.ENGINES)
+def engine(request):
+    with tuning.override(engine=request.param):
+        yield request.param
+
+
+@pytest.fixture
+def small_blocks():
+    """Blocks so small that a few hundred rows cross every kind of boundary."""
+    with tuning.override(
+        stream_bytes=2000,
+        chunk_bytes=6000,
+        shard_bytes=12000,
+        kept_shard_bytes=12000,
+        slot_bytes=20000,
+        panel_bytes=1000,
+        block_rows=16,
+        task_seconds=1e-9,
+    ):
+        yield

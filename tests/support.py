@@ -1,0 +1,74 @@
+"""Data, metrics and processes that several test files use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import fastproto as fp
+from fastproto.classifiers.med import PROTOTYPES
+
+ROOT = Path(__file__).parents[1]
+
+METRICS = (
+    *("euclidean", "sqeuclidean", "manhattan", "chebyshev", "cosine", "seuclidean", "mahalanobis"),
+    *("p=0.5", "p=1.5", "p=3", "p=4", "p=40", "p=1,w", "p=3,w", "p=inf,w", "W vector", "W matrix"),
+)
+
+
+def metric_options(name, width):
+    random = np.random.default_rng(width)
+    vector, matrix = random.uniform(0.2, 3, width), random.normal(size=(width + 1, width))
+    if name.startswith("p="):
+        p, _, weighted = name[2:].partition(",")
+        vector[1::3] = 0
+        return {"metric": "minkowski", "p": float(p)} | ({"w": vector} if weighted else {})
+    return {
+        "seuclidean": {"metric": name, "V": vector},
+        "mahalanobis": {"metric": name, "VI": matrix.T @ matrix + np.eye(width)},
+        "W vector": {"metric": "weighted", "W": vector - 1},
+        "W matrix": {"metric": "weighted", "W": matrix[: width // 2 + 1]},
+    }.get(name, {"metric": name})
+
+
+def estimator_options(name, width):
+    params = metric_options(name, width)
+    return {"metric": params.pop("metric"), "metric_params": params}
+
+
+def blobs(rng, count=60, width=3, classes=3, apart=1.0):
+    y = rng.permutation(np.arange(count) % classes)
+    return rng.normal(size=(count, width)) + apart * rng.normal(size=(classes, width))[y], y
+
+
+def column(*values):
+    return np.array(values, np.float64)[:, None]
+
+
+def assert_same(first, second):
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def run_python(*arguments, **environment):
+    """The output of a new interpreter, which must succeed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {key: str(value) for key, value in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    return done.stdout
+
+
+def run_code(code, *arguments, **environment):
+    return run_python("-c", textwrap.dedent(code), *arguments, **environment)
+
+
+def classifiers():
+    return [*map(fp.MEDClassifier, PROTOTYPES), fp.KNeighborsClassifier()]
