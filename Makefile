@@ -17,7 +17,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/has-bench
-	$(BIN)/python -m pytest bench -q $(ARGS)
+	$(BIN)/python -m pytest bench -q --benchmark-columns=min,median,rounds $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,35 @@
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+from timing import OURS, markdown
+
+_ROWS: list[list[str]] = []
+_NOTES: set[str] = set()
+
+
+def _record(name: str, target: float | None, seconds: dict[str, float], notes: list[str]) -> None:
+    ours = seconds.pop(OURS)
+    _NOTES.update(notes)
+    if seconds:
+        rival = min(seconds, key=seconds.__getitem__)
+        ratio = seconds[rival] / ours
+        aim = "" if target is None else f"{target:.2g}" + " (missed)" * (ratio < target)
+        _ROWS.append(
+            [name, f"{ours:.3g} s", f"{rival} {seconds[rival]:.3g} s", f"{ratio:,.2f}", aim]
+        )
+
+
+@pytest.fixture
+def report() -> Callable[..., None]:
+    return _record
+
+
+def pytest_configure(config: Any) -> None:
+    config.addinivalue_line("filterwarnings", "ignore")  # The peers' warnings are not ours.
+    config.option.reportchars += "s"
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    table = markdown(["workload", OURS, "fastest rival", "ratio", "target"], _ROWS)
+    terminalreporter.write_line("\n".join(["", table, "", *sorted(_NOTES)]))
