@@ -50,3 +50,14 @@ def real(name: str) -> Data:
         raise Unavailable(f"MNIST is not in FASTPROTO_DATA, and OpenML gave: {error}") from error
     X, y = np.ascontiguousarray(X, np.uint8), y.astype(np.uint8)
     return Data(X[:60_000], y[:60_000], X[60_000:], y[60_000:])
+
+
+def available(*names: str) -> dict[str, Data]:
+    """Those of the real sets that can be had, with a message for each of the others."""
+    found = {}
+    for name in names:
+        try:
+            found[name] = real(name)
+        except Unavailable as reason:
+            print(f"Skipping {name}: {reason}")
+    return found

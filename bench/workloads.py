@@ -159,6 +159,12 @@ WORKLOADS: dict[str, tuple[float | None, Callable[[], Contest]]] = {
         lambda: fit_predict(fp.MEDClassifier(), "mean", _million()),
     ),
     "mean MED, leave-one-out": (1 / 3, lambda: left_out(fp.MEDClassifier(), _million())),
+    "MICD, fit and predict, 1,000,000 x 64": (
+        10,
+        lambda: fit_predict(fp.MICDClassifier(), "quadratic", _million()),
+    ),
+    "MICD, leave-one-out": (1 / 3, lambda: left_out(fp.MICDClassifier(), _million())),
+    "Gaussian, leave-one-out": (1 / 3, lambda: left_out(fp.GaussianClassifier(), _million())),
     "mean MED, 1,000 single rows of Letter": (
         3,
         lambda: single_rows(fp.MEDClassifier(), neighbors.NearestCentroid(), real("letter")),

@@ -3,42 +3,63 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fastproto.pairwise import pairwise_distances
-from fastproto.search import Neighbors, PrototypeIndex, furthest, nearest
+from fastproto._linalg import SingularCovarianceWarning as SingularCovarianceWarning
+from fastproto.boundaries import Hyperplane as Hyperplane
+from fastproto.boundaries import Quadric as Quadric
+from fastproto.pairwise import pairwise_distances as pairwise_distances
+from fastproto.search import Neighbors as Neighbors
+from fastproto.search import PrototypeIndex as PrototypeIndex
+from fastproto.search import furthest as furthest
+from fastproto.search import nearest as nearest
+from fastproto.statistics import Ellipsoid as Ellipsoid
+from fastproto.statistics import equiprobability_contour as equiprobability_contour
+from fastproto.statistics import gaussian_density as gaussian_density
+from fastproto.statistics import orthonormal_transform as orthonormal_transform
+from fastproto.statistics import rotation_matrix as rotation_matrix
+from fastproto.statistics import sample_covariance as sample_covariance
+from fastproto.statistics import sample_mean as sample_mean
+from fastproto.statistics import whitening_matrix as whitening_matrix
 
 if TYPE_CHECKING:
-    from fastproto.classifiers.knn import KNeighborsClassifier
-    from fastproto.classifiers.med import MEDClassifier
-    from fastproto.evaluation import leave_one_out, leave_one_out_curve
+    from fastproto.classifiers.gaussian import GaussianClassifier as GaussianClassifier
+    from fastproto.classifiers.knn import KNeighborsClassifier as KNeighborsClassifier
+    from fastproto.classifiers.med import MEDClassifier as MEDClassifier
+    from fastproto.classifiers.micd import MICDClassifier as MICDClassifier
+    from fastproto.evaluation import leave_one_out as leave_one_out
+    from fastproto.evaluation import leave_one_out_curve as leave_one_out_curve
+    from fastproto.whitener import Whitener as Whitener
 
 __version__ = "0.1.0"
 
 # These import scikit-learn, which the functions above do without.
 _LAZY = {
+    "GaussianClassifier": "classifiers.gaussian",
     "KNeighborsClassifier": "classifiers.knn",
     "MEDClassifier": "classifiers.med",
+    "MICDClassifier": "classifiers.micd",
+    "Whitener": "whitener",
     "leave_one_out": "evaluation",
     "leave_one_out_curve": "evaluation",
 }
+_SUBMODULES = ("distributed", "plot", "reference")
 
 __all__ = [
-    "KNeighborsClassifier",
-    "MEDClassifier",
-    "Neighbors",
-    "PrototypeIndex",
-    "furthest",
-    "leave_one_out",
-    "leave_one_out_curve",
-    "nearest",
-    "pairwise_distances",
+    *(
+        name
+        for name, value in globals().copy().items()
+        if getattr(value, "__module__", "").startswith(__name__)
+    ),
+    *_LAZY,
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"fastproto.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'fastproto' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fastproto.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_LAZY})

@@ -11,6 +11,12 @@ from fastproto._runtime.memory import Array
 _ROUNDING = 1e-6
 
 
+class SingularCovarianceWarning(UserWarning):
+    """The data does not vary in some direction, and the model has made up for that."""
+
+    __module__ = "fastproto"
+
+
 def rank_tolerance(width: int) -> float:
     """A correlation matrix with an eigenvalue below this is singular."""
     return 1e-13 * (width + 10)
@@ -46,6 +52,42 @@ def correlation_form(matrix: Array) -> tuple[Array, Array]:
 def spectrum(matrix: Array) -> Spectrum:
     units, correlation = correlation_form(matrix)
     return Spectrum(units, *np.linalg.eigh(correlation))
+
+
+def has_full_rank(matrix: Array) -> bool:
+    """For a covariance, or the diagonal of one."""
+    if matrix.ndim == 1:
+        return bool(matrix.all())
+    margin = rank_tolerance(len(matrix)) * np.eye(len(matrix))
+    try:
+        np.linalg.cholesky(correlation_form(matrix)[1] - margin)
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
+def inverse_factor(matrix: Array) -> Array:
+    """The lower-triangular F with F'F = inverse of a positive definite matrix."""
+    from scipy.linalg.lapack import dtrtri  # Slow to import, and searches do without it.
+
+    units, correlation = correlation_form(matrix)
+    return dtrtri(np.linalg.cholesky(correlation), lower=True)[0] / units if len(units) else matrix
+
+
+def principal_axes(parts: Spectrum) -> tuple[Array, Array]:
+    """Eigenvectors in columns, each with its largest entry positive, and descending eigenvalues.
+
+    Jacobi's SVD of the root keeps small eigenvalues accurate when features differ in scale.
+    """
+    from scipy.linalg.lapack import dgejsv
+
+    null = parts.values < rank_tolerance(len(parts.values))
+    root = parts._replace(values=np.where(null, 0, parts.values)).root()
+    values, _, axes, work, _, failed = dgejsv(root, joba=0, jobu=0, jobv=0)
+    if failed:
+        raise np.linalg.LinAlgError("The covariance's eigenvalues did not converge.")
+    signs = np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(len(axes))])
+    return axes * signs, np.where(null[::-1], 0, (values * (work[0] / work[1])) ** 2)
 
 
 def as_semidefinite(data: Any, name: str, width: int | None = None) -> tuple[Array, Spectrum]:

@@ -39,15 +39,15 @@ class Model(BaseEstimator):
     ) -> Self:
         """A fitted twin, for `_adopt` once nothing more can fail."""
         draft = object.__new__(type(self))
-        vars(draft).update({key: value for key, value in vars(self).items() if key[-1] != "_"})
-        vars(draft).update(fitted, n_features_in_=width, _saved=saved | {"columns": columns})
+        draft.__dict__.update({key: value for key, value in vars(self).items() if key[-1] != "_"})
+        draft.__dict__.update(fitted, n_features_in_=width, _saved=saved | {"columns": columns})
         if (names := _names(columns)) is not None:
             draft.feature_names_in_ = names.copy()
         draft._live = draft._revive()
         return draft
 
     def _adopt(self, draft: Self) -> Self:
-        self.__dict__ = vars(draft)  # One step, so an interrupt cannot leave half a model.
+        self.__dict__ = draft.__dict__  # One step, so an interrupt cannot leave half a model.
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -70,6 +70,6 @@ class Model(BaseEstimator):
         return _saving.stamped({key: value for key, value in vars(self).items() if key != "_live"})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_saving.opened(state))
+        self.__dict__.update(_saving.opened(state))
         if self.__sklearn_is_fitted__():
             self._live = self._revive()

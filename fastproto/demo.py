@@ -29,6 +29,8 @@ def classify_digits() -> None:
         "MED, furthest": fp.MEDClassifier("furthest"),
         f"MED, k_nearest (k = {local_k})": local_means.set_params(k=local_k),
         f"kNN vote (k = {vote_k})": fp.KNeighborsClassifier(vote_k),
+        "MICD": fp.MICDClassifier(regularization=0.1),
+        "Gaussian": fp.GaussianClassifier(regularization=0.1),
     }
     print(f"\nDigits: {len(X):,} training and {len(X_test)} test rows; k by leave-one-out\n")
     print(f"{'rule':<28}{'leave-one-out error':>20}{'test error':>13}")

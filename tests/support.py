@@ -71,4 +71,9 @@ def run_code(code, *arguments, **environment):
 
 
 def classifiers():
-    return [*map(fp.MEDClassifier, PROTOTYPES), fp.KNeighborsClassifier()]
+    return [
+        *map(fp.MEDClassifier, PROTOTYPES),
+        fp.KNeighborsClassifier(),
+        *map(fp.MICDClassifier, ("full", "diagonal")),
+        *map(fp.GaussianClassifier, ("full", "pooled")),
+    ]

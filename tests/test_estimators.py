@@ -22,7 +22,7 @@ def _exceptions(model):
 
 
 @pytest.mark.filterwarnings("ignore:.*singular")
-@parametrize_with_checks(classifiers(), expected_failed_checks=_exceptions)
+@parametrize_with_checks([*classifiers(), fp.Whitener()], expected_failed_checks=_exceptions)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

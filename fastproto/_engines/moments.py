@@ -48,6 +48,19 @@ class Moments(NamedTuple):
     def covariances(self) -> Array:
         return self.scatter / _divisor(self.weights, self.scatter.ndim)
 
+    @property
+    def overall_variances(self) -> Array:
+        """(d,), of all classes together. A feature that never varies gets exactly 0."""
+        shares = (self.weights / self.weights.sum())[:, None]
+        offsets = (self.anchors - self.anchors[shares.argmax()] + self.shifts) * (shares > 0)
+        gaps = (offsets - (shares * offsets).sum(axis=0)) * (shares > 0)
+        within = self.covariances if self.scatter.ndim == 2 else self.covariances.diagonal(0, 1, 2)
+        with np.errstate(over="ignore"):
+            variances = (shares * (within + gaps**2)).sum(axis=0)
+        if not np.isfinite(variances).all() or (variances[offsets.any(axis=0)] < 1e-290).any():
+            raise ValueError("A feature's variance is outside float64's range. Rescale the data.")
+        return variances
+
     def placed(self, positions: Array, classes: int) -> Moments:
         """These classes at the given positions among `classes`, the others empty."""
         fields = [np.zeros((classes, *field.shape[1:])) for field in self]
@@ -173,7 +186,8 @@ def measure(
     padded = round_up(width, math.lcm(TILE_ROWS, DOUBLE_PANEL)) if detail == FULL else width
     shape = (classes, (0, 1, padded)[detail], padded)
     refuse_oversized(shape, 24, 'Use fewer features or covariance="diagonal".')
-    state = Moments(np.zeros(classes), *np.zeros((2, classes, width)), aligned_zeros(shape, "f8"))
+    anchors, totals = np.zeros((2, classes, width))
+    state = Moments(np.zeros(classes), anchors, totals, aligned_zeros(shape, "f8"))
     most = min(len(table), max(_GRAM_DEPTH, TUNING.stream_bytes // (8 * padded)))
     centred = aligned_zeros((most + min(most, classes) if detail else 1, padded), np.float64)
     shifts = scratch(run.workers, width)

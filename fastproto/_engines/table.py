@@ -159,10 +159,10 @@ class Table:
 
     def _refuse(self, block: Array, rows: slice | Array) -> NoReturn:
         fine = np.abs(block) <= np.float64(LARGEST_VALUE)
-        row, column = np.unravel_index(np.argmin(fine), fine.shape)
+        row, column = divmod(int(np.argmin(fine)), self.width)
         value = float(block[row, column])
         row = range(len(self))[rows][row] if isinstance(rows, slice) else rows[row]
-        place = describe_cell(self.first_row + int(row), int(column), self.columns)
+        place = describe_cell(self.first_row + int(row), column, self.columns)
         if np.isfinite(value):
             raise ValueError(
                 f"{self.name} has {value:g} at {place}; the limit is ±{LARGEST_VALUE:g}."

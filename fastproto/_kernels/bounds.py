@@ -57,9 +57,9 @@ def gate_at(bound: Bound, size: float, sign: float, reach: float) -> int:
     value = (1.0 + sign * bound.tile_error) * _raised(code, bound.q) + sign * tile_slack
     total = value * (1.0 + sign * _MARGIN) / bound.unit
     if bound.integer:
-        key = np.int64(min(max(total, 0.0), OPEN - 1.0))
+        key = int(min(max(total, 0.0), OPEN - 1.0))
     else:
-        key = np.int64(np.float32(min(max(total, 0.0), 3e38)).view(np.int32))
+        key = int(np.float32(min(max(total, 0.0), 3e38)).view(np.int32))
     if sign > 0.0:
         return key + 1
     return OPEN if key <= 1 else ~(key - 1)

@@ -121,7 +121,7 @@ def offer(
     if key < keys[0]:
         replace_largest(keys, key)
         if keys[0] < slots.gates[slot]:
-            reach = reach_of(screen.bound, screen.sizes[query], job.sign, np.int64(keys[0]))
+            reach = reach_of(screen.bound, screen.sizes[query], job.sign, keys[0])
             gate = gate_at(screen.bound, screen.sizes[query], job.sign, reach)
             slots.gates[slot] = min(slots.gates[slot], gate)
     if count + 1 == slots.waiting.shape[1]:

@@ -10,7 +10,7 @@ from fastproto._runtime.ir import F32, F64, I32, Emitter, Pointer, Value, Variab
 from fastproto._runtime.memory import CACHE_LINE, Array
 from fastproto._runtime.target import DOUBLE_LANES
 
-BYTES, SINGLES, DOUBLES = 1, 4, 8
+NATIVE_SIZES = BYTES, SINGLES, DOUBLES = 1, 4, 8
 NATIVE_TYPES = (np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64))
 # Vector widths for walking along a row of float64.
 ROW_WIDTHS = (2 * DOUBLE_LANES, 1)
@@ -38,7 +38,7 @@ def read_as(itemsize: int, row: Pointer, start: Value | int, lanes: int) -> Valu
 def read(e: Emitter, rows: Rows, index: Value, start: Value, lanes: int) -> Value:
     """Emit a load of `lanes` cells of a row as float64."""
     cells = Variable(e.constant(0.0, F64, lanes))
-    for itemsize in e.cases(rows.itemsize, (BYTES, SINGLES, DOUBLES)):
+    for itemsize in e.cases(rows.itemsize, NATIVE_SIZES):
         cells.value = read_as(itemsize, rows.raw.row(index), start, lanes)
     return cells.value
 

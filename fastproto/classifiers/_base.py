@@ -81,9 +81,12 @@ class Rule:
 class DistanceClassifier(ClassifierMixin, Model):
     classes_: Array
 
+    def _rule(self) -> Rule:
+        return self._live
+
     def _apply(self, X: ArrayLike, method: str) -> Array:
         table = self._queries(X)
-        rule = self._live
+        rule = self._rule()
         with self._run() as run:
             return in_chunks(table, rule.chunk_rows(table), getattr(rule, method), run)
 
@@ -103,7 +106,7 @@ class DistanceClassifier(ClassifierMixin, Model):
 
     def _left_out(self, table: Table, codes: Array, run: Run) -> Array:
         """Leave-one-out winners for the rows that this model was fitted to."""
-        rule = self._live
+        rule = self._rule()
 
         def compute(part: Table, run: Run) -> Array:
             return rule.left_out(part, codes[part.first_row :][: len(part)], run)

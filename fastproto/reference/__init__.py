@@ -3,16 +3,26 @@
 They share no code with the fast side, check nothing, and are very slow.
 """
 
+from fastproto.reference.covariance import (
+    gaussian_distances,
+    gaussian_predict,
+    micd_distances,
+    micd_predict,
+)
 from fastproto.reference.distances import distance, furthest, nearest, pairwise_distances
 from fastproto.reference.rules import knn_predict, leave_one_out, med_distances, med_predict
 
 __all__ = [
     "distance",
     "furthest",
+    "gaussian_distances",
+    "gaussian_predict",
     "knn_predict",
     "leave_one_out",
     "med_distances",
     "med_predict",
+    "micd_distances",
+    "micd_predict",
     "nearest",
     "pairwise_distances",
 ]

@@ -1,0 +1,93 @@
+"""Statistics, MICD and the Gaussian classifier."""
+
+import itertools
+import math
+from typing import Any
+
+from fastproto.reference.distances import Matrix, Vector, dot, floats, minus
+from fastproto.reference.rules import by_class, least, mean
+
+
+def covariance(rows: Any, ddof: int = 0) -> Matrix:
+    centre = mean(rows)
+    columns = list(zip(*(minus(row, centre) for row in rows), strict=True))
+    return [[dot(a, b) / (len(rows) - ddof) for b in columns] for a in columns]
+
+
+def form_and_log_det(matrix: Any, e: Vector) -> tuple[float, float]:
+    """e' inv(matrix) e and log det(matrix), by eliminating one variable at a time."""
+    if not e:
+        return 0.0, 0.0
+    (pivot, *edge), *rest = floats(matrix)
+    smaller = [[a - row[0] * b / pivot for a, b in zip(row[1:], edge, strict=True)] for row in rest]
+    residual = [a - e[0] * b / pivot for a, b in zip(e[1:], edge, strict=True)]
+    form, log_det = form_and_log_det(smaller, residual)
+    return e[0] ** 2 / pivot + form, math.log(pivot) + log_det
+
+
+def log_density(x: Any, centre: Any, matrix: Any) -> float:
+    return -(sum(form_and_log_det(matrix, minus(x, centre))) + len(x) * math.log(2 * math.pi)) / 2
+
+
+def eigen(matrix: Any) -> tuple[Vector, Matrix]:
+    """Descending eigenvalues, and eigenvectors in rows, by Jacobi's rotations."""
+    S, d = floats(matrix), len(matrix)
+    axes = [[float(i == j) for j in range(d)] for i in range(d)]
+
+    def between(u: Vector, v: Vector) -> float:
+        return dot(u, [dot(row, v) for row in S])
+
+    for i, j in 20 * list(itertools.combinations(range(d), 2)):
+        u, v = axes[i], axes[j]
+        angle = math.atan2(2 * between(u, v), between(u, u) - between(v, v)) / 2
+        c, s = math.cos(angle), math.sin(angle)
+        axes[i] = [c * a + s * b for a, b in zip(u, v, strict=True)]
+        axes[j] = [c * b - s * a for a, b in zip(u, v, strict=True)]
+    axes.sort(key=lambda u: -between(u, u))
+    return [between(u, u) for u in axes], axes
+
+
+def whitening_matrix(matrix: Any) -> Matrix:
+    return [
+        [a / math.sqrt(value) for a in axis] for value, axis in zip(*eigen(matrix), strict=True)
+    ]
+
+
+def class_covariances(X: Any, y: Any, kind: str = "full", ridge: Any = None) -> dict[Any, Matrix]:
+    """`ridge` lists what is added to the diagonal."""
+    classes = by_class(X, y)
+    residuals = [minus(row, mean(rows)) for rows in classes.values() for row in rows]
+    result = {c: covariance(residuals if kind == "pooled" else rows) for c, rows in classes.items()}
+    for matrix in result.values():
+        for i, row in enumerate(matrix):
+            row[:] = [a * (kind != "diagonal" or i == j) for j, a in enumerate(row)]
+            row[i] += 0 if ridge is None else ridge[i]
+    return result
+
+
+def micd_distances(X: Any, y: Any, x: Any, **options: Any) -> dict[Any, float]:
+    S = class_covariances(X, y, **options)
+    return {
+        c: math.sqrt(form_and_log_det(S[c], minus(x, mean(rows)))[0])
+        for c, rows in by_class(X, y).items()
+    }
+
+
+def gaussian_distances(
+    X: Any, y: Any, x: Any, priors: Any = None, **options: Any
+) -> dict[Any, float]:
+    """`priors` maps each class to its prior."""
+    S, classes = class_covariances(X, y, **options), by_class(X, y)
+    priors = priors or {c: len(rows) / len(y) for c, rows in classes.items()}
+    return {
+        c: -2 * (log_density(x, mean(rows), S[c]) + math.log(priors[c]))
+        for c, rows in classes.items()
+    }
+
+
+def micd_predict(X: Any, y: Any, x: Any, **options: Any) -> Any:
+    return least(micd_distances(X, y, x, **options))
+
+
+def gaussian_predict(X: Any, y: Any, x: Any, **options: Any) -> Any:
+    return least(gaussian_distances(X, y, x, **options))

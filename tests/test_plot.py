@@ -1,0 +1,73 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from support import blobs, classifiers, run_code
+
+import fastproto as fp
+from fastproto import plot
+
+AWKWARD = ["$\\nonsense{$", "_hidden", "b"]
+
+
+@pytest.fixture(autouse=True)
+def _no_windows():
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+@pytest.fixture
+def data(rng):
+    X, y = blobs(rng, width=2, apart=3)
+    return pd.DataFrame(X, columns=AWKWARD[:2]), np.array(AWKWARD)[y]
+
+
+def drawn(ax):
+    ax.figure.canvas.draw()  # Raises if a label is taken for mathematics.
+    return ax
+
+
+@pytest.mark.parametrize("model", classifiers(), ids=repr)
+def test_decision_regions(data, model):
+    model = clone(model).fit(*data)
+    ax = drawn(plot.decision_regions(model, *data, resolution=30))
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == AWKWARD
+    assert len(np.unique(ax.images[0].get_array().reshape(-1, 4), axis=0)) == 3
+    if hasattr(model, "covariances_"):
+        contour = fp.equiprobability_contour(model.means_[2], model.covariances_[2])
+        np.testing.assert_allclose(ax.lines[2].get_xydata(), contour.points())
+
+
+def test_whitening(data):
+    before, after = plot.whitening(data[0])
+    np.testing.assert_array_equal(drawn(before).collections[0].get_offsets(), data[0])
+    white = after.collections[0].get_offsets()
+    np.testing.assert_allclose(fp.sample_covariance(white), np.eye(2), atol=1e-12)
+    assert len(plot.whitening(data[0], ax=plt.subplots()[1]).collections) == 2
+    with pytest.raises(ValueError, match="2 features"):
+        plot.whitening(np.eye(3))
+
+
+def test_leave_one_out_plots(data):
+    curve, ax = fp.leave_one_out_curve(fp.KNeighborsClassifier(), *data), plt.subplots()[1]
+    assert drawn(plot.loo_curve(curve, ax=ax)) is ax
+    np.testing.assert_array_equal(ax.lines[0].get_ydata(), curve.errors)
+    result = fp.leave_one_out(fp.MEDClassifier(), *data)
+    ax = drawn(plot.confusion(result))
+    np.testing.assert_array_equal(ax.images[0].get_array(), result.confusion)
+    assert [label.get_text() for label in ax.get_yticklabels()] == AWKWARD
+
+
+@pytest.mark.parametrize(("module", "missing"), [("plot", "matplotlib")])
+def test_a_missing_extra_is_named(module, missing):
+    code = f"""
+        import sys
+        sys.modules["{missing}"] = None
+        try:
+            import fastproto.{module}
+        except ImportError as error:
+            print(error)
+    """
+    assert "fastproto-classify[" in run_code(code)
