@@ -123,6 +123,17 @@ def single_rows(ours: Any, theirs: Any, data: Data) -> Contest:
     )
 
 
+def cdw_steps(data: Data, steps: int = 20) -> Contest:
+    """A whole fit of so many steps, against as many of scikit-learn's leave-one-out passes."""
+    ours = fp.CDWClassifier(max_iter=steps, n_iter_no_change=None)
+    theirs = neighbors.KNeighborsClassifier(1, n_jobs=-1).fit(data.X.astype("f8"), data.y)
+    return Contest(
+        lambda: ours.fit(data.X, data.y).history_["loo_error"],
+        {"scikit-learn": lambda: [theirs.score(None, data.y) for _ in range(steps)]},
+        lambda errors: len(errors) == steps + 1 and errors[-1] < errors[0],
+    )
+
+
 def against_oracle(data: Data) -> Contest:
     oracle = {"pure Python": lambda: reference.nearest(data.queries, data.X, 10)[0]}
     return search(data)._replace(rivals=oracle, agrees=_exact)
@@ -175,5 +186,6 @@ WORKLOADS: dict[str, tuple[float | None, Callable[[], Contest]]] = {
             fp.KNeighborsClassifier(), neighbors.KNeighborsClassifier(), real("letter")
         ),
     ),
+    "CDW on Letter, 20 steps": (5, lambda: cdw_steps(real("letter"))),
     "oracle, blobs 2,000 x 100 x 16": (None, lambda: against_oracle(blobs(2_000, 100, 16))),
 }

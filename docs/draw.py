@@ -5,6 +5,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from sklearn.datasets import load_wine
 
 import fastproto as fp
 from fastproto import plot
@@ -54,6 +55,15 @@ def micd() -> Any:
     )
 
 
+def cdw() -> Any:
+    X, y = load_wine(return_X_y=True, as_frame=True)
+    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
+    model = fp.CDWClassifier().fit(X, y)
+    plot.training_history(model, left)
+    plot.class_weights(model, right)
+    return figure
+
+
 if __name__ == "__main__":
-    for draw in (prototypes, whitening, micd):
+    for draw in (prototypes, whitening, micd, cdw):
         draw().savefig(Path(__file__).parent / "images" / f"{draw.__name__}.png", dpi=80)

@@ -21,6 +21,7 @@ from fastproto.statistics import sample_mean as sample_mean
 from fastproto.statistics import whitening_matrix as whitening_matrix
 
 if TYPE_CHECKING:
+    from fastproto.classifiers.cdw import CDWClassifier as CDWClassifier
     from fastproto.classifiers.gaussian import GaussianClassifier as GaussianClassifier
     from fastproto.classifiers.knn import KNeighborsClassifier as KNeighborsClassifier
     from fastproto.classifiers.med import MEDClassifier as MEDClassifier
@@ -33,6 +34,7 @@ __version__ = "0.1.0"
 
 # These import scikit-learn, which the functions above do without.
 _LAZY = {
+    "CDWClassifier": "classifiers.cdw",
     "GaussianClassifier": "classifiers.gaussian",
     "KNeighborsClassifier": "classifiers.knn",
     "MEDClassifier": "classifiers.med",

@@ -9,6 +9,7 @@ import numpy as np
 from fastproto._engines.best import Best
 from fastproto._engines.matrix import refuse_overflow
 from fastproto._engines.metric import Metric
+from fastproto._engines.rules import class_members
 from fastproto._engines.searcher import Searcher
 from fastproto._engines.table import Table
 from fastproto._engines.tuning import TUNING
@@ -19,10 +20,9 @@ from fastproto._runtime.run import Run
 _ADVICE = "Ask for a smaller k, or search the queries in batches."
 
 
-def class_members(labels: Labels) -> list[Array]:
-    """Each class's row indices, ascending."""
-    counts = np.bincount(labels.codes, minlength=len(labels.classes))
-    return np.split(np.argsort(labels.codes, kind="stable"), np.cumsum(counts)[:-1])
+def class_ranks(codes: Array) -> Array:
+    """class * n + row. As a searcher's ids, they make ties go by class and then by row."""
+    return codes.astype(np.int64) * len(codes) + np.arange(len(codes))
 
 
 def search(
@@ -44,7 +44,7 @@ class Prototypes:
     def by_class(self) -> list[Searcher]:
         if self.labels is None:
             raise ValueError("per_class=True needs the labels that this index was not given.")
-        members = class_members(self.labels)
+        members = class_members(self.labels.codes, len(self.labels.classes))
         return [Searcher(self.table, self.metric, rows, keep=self._keep) for rows in members]
 
     def check_k(self, k: int, leaves_one_out: bool, name: str = "k") -> int:

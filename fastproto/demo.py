@@ -29,14 +29,17 @@ def classify_digits() -> None:
         "MED, furthest": fp.MEDClassifier("furthest"),
         f"MED, k_nearest (k = {local_k})": local_means.set_params(k=local_k),
         f"kNN vote (k = {vote_k})": fp.KNeighborsClassifier(vote_k),
-        "MICD": fp.MICDClassifier(regularization=0.1),
-        "Gaussian": fp.GaussianClassifier(regularization=0.1),
+        "MICD": fp.MICDClassifier(regularization=0.3),
+        "Gaussian": fp.GaussianClassifier(regularization=0.3),
+        "CDW, one prototype *": fp.CDWClassifier("mean"),
+        "CDW, all prototypes *": fp.CDWClassifier(),
     }
     print(f"\nDigits: {len(X):,} training and {len(X_test)} test rows; k by leave-one-out\n")
     print(f"{'rule':<28}{'leave-one-out error':>20}{'test error':>13}")
     for name, model in models.items():
         left_out = fp.leave_one_out(model, X, y).error
         print(f"{name:<28}{left_out:>20.2%}{1 - model.fit(X, y).score(X_test, y_test):>13.2%}")
+    print("* Their leave-one-out error is optimistic: the weights were fitted to the same rows.")
 
 
 def time_a_search() -> None:

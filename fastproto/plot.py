@@ -73,7 +73,7 @@ def _draw_ellipse(ax: Axes, mean: Array, covariance: Array, n_std: float, colour
 def _draw_model(ax: Axes, model: Any, colours: Array, n_std: float) -> None:
     centres, owners = getattr(model, "means_", None), np.arange(len(colours))
     covariances = getattr(model, "covariances_", None)
-    if hasattr(model, "sigma_") and model.prototypes != "all":
+    if hasattr(model, "sigma_") and model._saved["prototypes"] != "all":
         centres, owners = (
             model.prototypes_,
             np.searchsorted(model.classes_, model.prototype_labels_),
@@ -175,4 +175,32 @@ def confusion(result: LeaveOneOutResult, ax: Axes | None = None) -> Axes:
     _name_ticks(ax.xaxis, result.classes)
     _name_ticks(ax.yaxis, result.classes)
     ax.set(xlabel="predicted class", ylabel="true class", title=f"error {result.error:.2%}")
+    return ax
+
+
+def training_history(cdw: Any, ax: Axes | None = None) -> Axes:
+    """A fitted CDW model's leave-one-out error and criterion by step, the kept step marked."""
+    check_is_fitted(cdw)
+    ax, errors, kept = _axes(ax), cdw.history_["loo_error"], cdw.best_iteration_
+    _draw_errors(ax, np.arange(len(errors)), errors, kept, f"kept: step {kept}", label="error")
+    right = ax.twinx()
+    right.plot(cdw.history_["criterion"], color="C1", label="criterion")
+    right.set_ylabel("criterion")
+    ax.set_xlabel("step")
+    ax.legend(handles=[*ax.lines, *right.lines], loc="upper center")
+    return ax
+
+
+def class_weights(cdw: Any, ax: Axes | None = None) -> Axes:
+    """A fitted CDW model's weights by class and feature, in units of their starting values."""
+    check_is_fitted(cdw)
+    ax, weights = _axes(ax), cdw._saved["start"] / cdw.sigma_
+    image = ax.imshow(weights, aspect="auto", norm="log", interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, label="weight, 1 / sigma, over its start")
+    _name_ticks(ax.yaxis, cdw.classes_)
+    if hasattr(cdw, "feature_names_in_"):
+        _name_ticks(ax.xaxis, cdw.feature_names_in_, rotation=90)
+    else:
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="feature", ylabel="class")
     return ax

@@ -76,4 +76,5 @@ def classifiers():
         fp.KNeighborsClassifier(),
         *map(fp.MICDClassifier, ("full", "diagonal")),
         *map(fp.GaussianClassifier, ("full", "pooled")),
+        *(fp.CDWClassifier(prototypes, max_iter=5) for prototypes in ("all", "mean", 2)),
     ]

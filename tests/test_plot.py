@@ -60,6 +60,15 @@ def test_leave_one_out_plots(data):
     assert [label.get_text() for label in ax.get_yticklabels()] == AWKWARD
 
 
+def test_cdw_plots(data):
+    model = fp.CDWClassifier("mean").fit(*data)
+    errors, marker = drawn(plot.training_history(model)).lines
+    np.testing.assert_array_equal(errors.get_ydata(), model.history_["loo_error"])
+    assert marker.get_xdata()[0] == model.best_iteration_
+    weights = drawn(plot.class_weights(model)).images[0].get_array()
+    np.testing.assert_allclose(weights[0] / weights[1], model.sigma_[1] / model.sigma_[0])
+
+
 @pytest.mark.parametrize(("module", "missing"), [("plot", "matplotlib")])
 def test_a_missing_extra_is_named(module, missing):
     code = f"""

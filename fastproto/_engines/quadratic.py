@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from fastproto._engines.matrix import SECONDS_PER_TERM, refuse_overflow
+from fastproto._engines.rules import class_members
 from fastproto._engines.table import row_tasks
 from fastproto._engines.tuning import TUNING, rows_per_task
 from fastproto._kernels.forms import diagonal_form, transpose_rows, triangular_form
@@ -86,8 +87,7 @@ class QuadraticForms:
 
     def own(self, block: Array, codes: Array, workers: int) -> Array:
         """(rows,): each row's form for its own class alone."""
-        counts = np.bincount(codes)
-        members = np.split(np.argsort(codes, kind="stable"), counts.cumsum()[:-1])
+        members = class_members(codes, len(self._means))
         order = np.concatenate([_filled(rows) for rows in members if len(rows)])
         return self._fill(block, order, codes[order[:, 0]].astype(np.int64), 1, workers)[:, 0]
 

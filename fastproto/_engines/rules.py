@@ -9,6 +9,12 @@ from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import Run
 
 
+def class_members(codes: Array, classes: int) -> list[Array]:
+    """Each class's row indices, ascending."""
+    counts = np.bincount(codes, minlength=classes)
+    return np.split(np.argsort(codes, kind="stable"), np.cumsum(counts)[:-1])
+
+
 @Kernel
 def _least(task: int, worker: int, values: Array, step: int, out: Array) -> None:
     for row in range(task * step, min((task + 1) * step, len(values))):

@@ -19,7 +19,7 @@ from fastproto.classifiers._quadratic_rule import QuadraticRule, Settings
 from fastproto.classifiers._streaming import Summary, add_batch
 
 # bench/regularization.py chooses this by leave-one-out error on training sets.
-AUTO_REGULARIZATION = 0.1
+AUTO_REGULARIZATION = 0.3
 
 
 class _Deferred:

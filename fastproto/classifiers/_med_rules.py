@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastproto._engines.best import FURTHEST, NEAREST
+from fastproto._engines.best import FURTHEST, NEAREST, Best
 from fastproto._engines.matrix import Targets, refuse_overflow
 from fastproto._engines.metric import Metric
 from fastproto._engines.moments import Moments
@@ -14,7 +14,7 @@ from fastproto._engines.table import Table
 from fastproto._engines.tuning import TUNING
 from fastproto._kernels.exact import COSINE
 from fastproto._kernels.topk import VACANT
-from fastproto._prototypes import Prototypes, search
+from fastproto._prototypes import search
 from fastproto._runtime.memory import Array
 from fastproto._runtime.run import Run
 from fastproto.classifiers._base import Rule, own_rows
@@ -76,12 +76,12 @@ class MeanRule(Rule):
 class _SearchRule(Rule):
     """A rule that starts from the `k` nearest or furthest members of each class."""
 
-    def __init__(self, prototypes: Prototypes, k: int, sign: float) -> None:
-        self.members, self.k, self._sign = prototypes, k, sign
-        self.classes = len(prototypes.by_class)
+    def __init__(self, by_class: list[Searcher], k: int, sign: float) -> None:
+        self._searchers, self.k, self._sign = by_class, k, sign
+        self.classes, self._table = len(by_class), by_class[0].table
 
     def chunk_rows(self, table: Table) -> int:
-        k = min(self.k, len(self.members.table))
+        k = min(self.k, len(self._table))
         return max(1, TUNING.chunk_bytes // (8 * self.classes + 16 * k))
 
     def _searches(
@@ -89,7 +89,7 @@ class _SearchRule(Rule):
     ) -> Iterator[tuple[int, Array, Array]]:
         part.check(run)
         for label in run.steps(self.classes):
-            searcher = self.members.by_class[label]
+            searcher = self._searchers[label]
             distances, indices = search(
                 searcher, part, min(k, len(searcher)), self._sign, skip, run
             )
@@ -105,14 +105,14 @@ class _SearchRule(Rule):
         origins = np.zeros((len(part), part.width), np.uint8)
         for label, _, indices in self._searches(part, self.k, None, run):
             shares, every = self._shares(indices), np.array([indices.shape[1]])
-            sums = neighbour_sums(self.members.table, indices, shares, origins, every, run)
+            sums = neighbour_sums(self._table, indices, shares, origins, every, run)
             out[:, label] = sums[:, 0] / shares.sum(axis=1, keepdims=True)
         return out
 
 
 class FurthestRule(_SearchRule):
-    def __init__(self, prototypes: Prototypes, sign: float = FURTHEST) -> None:
-        super().__init__(prototypes, 1, sign)
+    def __init__(self, by_class: list[Searcher], sign: float = FURTHEST) -> None:
+        super().__init__(by_class, 1, sign)
 
     def distances(self, part: Table, run: Run, skip: Array | None = None) -> Array:
         out = np.empty((len(part), self.classes))
@@ -125,21 +125,22 @@ class FurthestRule(_SearchRule):
 
 
 class NearestRule(FurthestRule):
-    """Predicts by one search over all classes, in which a tie goes by class and then by row."""
+    """Predicts from one running best, through `ranked` searchers that report `class_ranks`."""
 
-    def __init__(self, prototypes: Prototypes, codes: Array) -> None:
-        super().__init__(prototypes, NEAREST)
-        self._ranks = codes.astype(np.int64) * len(codes) + np.arange(len(codes))
-        self._all = Searcher(prototypes.table, prototypes.metric, ids=self._ranks, keep=True)
+    def __init__(self, by_class: list[Searcher], ranked: list[Searcher]) -> None:
+        super().__init__(by_class, NEAREST)
+        self._ranked = ranked
 
     def winners(self, part: Table, run: Run, skip: Array | None = None) -> Array:
         part.check(run)
-        distances, ranks = search(self._all, part, 1, NEAREST, skip, run)
-        refuse_overflow(distances)
-        return ranks[:, 0] // len(self._ranks)
+        best = Best.vacant(len(part), 1, NEAREST)
+        for at in run.steps(len(self._ranked)):
+            self._ranked[at].improve(best, part, skip, run)
+        refuse_overflow(best.scores)
+        return best.indices[:, 0] // len(self._table)
 
     def left_out(self, part: Table, codes: Array, run: Run) -> Array:
-        return self.winners(part, run, self._ranks[own_rows(part)])
+        return self.winners(part, run, codes.astype(np.int64) * len(self._table) + own_rows(part))
 
 
 def distances_to_means(
@@ -166,11 +167,11 @@ def distances_to_means(
 
 
 class LocalMeanRule(_SearchRule):
-    def __init__(self, prototypes: Prototypes, k: int, weights: Array | None = None) -> None:
+    def __init__(self, by_class: list[Searcher], k: int, weights: Array | None = None) -> None:
         self._quota, self._weights = k, weights
         if weights is not None:  # Enough rows to weigh k, even if they are the lightest.
             k = int(np.searchsorted(np.sort(weights).cumsum(), k)) + 1
-        super().__init__(prototypes, k, NEAREST)
+        super().__init__(by_class, k, NEAREST)
 
     def _shares(self, indices: Array) -> Array:
         if self._weights is None:
@@ -181,7 +182,7 @@ class LocalMeanRule(_SearchRule):
     def _by_class(
         self, part: Table, ks: Array, skip: Array | None, run: Run
     ) -> Iterator[tuple[int, slice, Array]]:
-        metric, table = self.members.metric, self.members.table
+        metric, table = self._searchers[0].metric, self._table
         for label, _, indices in self._searches(part, int(ks[-1]), skip, run):
             within = np.minimum(ks, indices.shape[1])
             held = len(ks) + (0 if table.is_native else indices.shape[1])

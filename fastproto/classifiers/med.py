@@ -10,10 +10,11 @@ from sklearn.utils.metaestimators import available_if
 from fastproto._engines.matrix import LinearMap
 from fastproto._engines.metric import Metric
 from fastproto._engines.moments import MEANS, measure
+from fastproto._engines.searcher import Searcher
 from fastproto._engines.table import Table
 from fastproto._engines.tuning import TUNING
 from fastproto._inputs import Labels, as_table, as_weights, check_choice, check_count
-from fastproto._prototypes import Prototypes
+from fastproto._prototypes import Prototypes, class_ranks
 from fastproto._runtime.memory import Array, refuse_oversized
 from fastproto._runtime.run import Run
 from fastproto.boundaries import Hyperplane
@@ -150,11 +151,12 @@ class MEDClassifier(DistanceClassifier):
             Table(saved["rows"], "X", checked=True),
             Labels(self.classes_, saved["codes"]),
         )
-        members = Prototypes(table, metric, labels, keep=True)
+        members = Prototypes(table, metric, labels, keep=True).by_class
         if saved["prototype"] == "k_nearest":
             return rules.LocalMeanRule(members, saved["k"], saved["weights"])
         if saved["prototype"] == "nearest":
-            return rules.NearestRule(members, labels.codes)
+            everyone = Searcher(table, metric, ids=class_ranks(labels.codes), keep=True)
+            return rules.NearestRule(members, [everyone])
         return rules.FurthestRule(members)
 
     def class_prototypes(self, X: ArrayLike) -> Array:

@@ -3,6 +3,7 @@
 They share no code with the fast side, check nothing, and are very slow.
 """
 
+from fastproto.reference.cdw import cdw_criterion, cdw_distances, cdw_error
 from fastproto.reference.covariance import (
     gaussian_distances,
     gaussian_predict,
@@ -13,6 +14,9 @@ from fastproto.reference.distances import distance, furthest, nearest, pairwise_
 from fastproto.reference.rules import knn_predict, leave_one_out, med_distances, med_predict
 
 __all__ = [
+    "cdw_criterion",
+    "cdw_distances",
+    "cdw_error",
     "distance",
     "furthest",
     "gaussian_distances",

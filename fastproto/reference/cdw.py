@@ -1,0 +1,51 @@
+"""Class-dependent weights. `sigma` maps each class to its row of scales."""
+
+import math
+from typing import Any
+
+from fastproto.reference.distances import minus
+from fastproto.reference.rules import by_class, least, mean
+
+
+def cdw_distances(prototypes: Any, labels: Any, sigma: Any, x: Any) -> dict[Any, float]:
+    """For each class, the distance to its nearest prototype under its own weights."""
+    return {
+        c: min(math.hypot(*(e / s for e, s in zip(minus(x, u), sigma[c], strict=True))) for u in us)
+        for c, us in by_class(prototypes, labels).items()
+    }
+
+
+def _left_out(X: Any, y: Any, sigma: Any, prototypes: Any) -> list[dict[Any, float]]:
+    """`prototypes` is "all", "mean", or fixed (rows, labels) that no sample is taken out of."""
+    X, y, found = list(X), list(y), []
+    for i, x in enumerate(X):
+        rest: Any = X[:i] + X[i + 1 :], y[:i] + y[i + 1 :]
+        if not isinstance(prototypes, str):
+            rest = prototypes
+        elif prototypes == "mean":
+            rest = [mean(rows) for rows in by_class(*rest).values()], list(by_class(*rest))
+        found.append(cdw_distances(rest[0], rest[1], sigma, x))
+    return found
+
+
+def cdw_error(X: Any, y: Any, sigma: Any, prototypes: Any = "all") -> float:
+    found = _left_out(X, y, sigma, prototypes)
+    return sum(least(distances) != c for distances, c in zip(found, y, strict=True)) / len(y)
+
+
+def cdw_criterion(
+    X: Any,
+    y: Any,
+    sigma: Any,
+    prototypes: Any = "all",
+    criterion: str = "sigmoid",
+    beta: float = 10,
+) -> float:
+    ratios = []
+    for distances, c in zip(_left_out(X, y, sigma, prototypes), y, strict=True):
+        own, other = distances.pop(c, math.inf), min(distances.values())
+        ratios.append(1.0 if own == other else own / other if other else math.inf)
+    if criterion == "sigmoid":
+        return math.fsum(1 / (1 + math.exp(beta * (1 - r))) for r in ratios) / len(ratios)
+    finite = [r for r in ratios if r < math.inf]
+    return math.fsum(finite) / max(1, len(finite))
