@@ -3,6 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fastproto._engines.catalogue import ENGINES as ENGINES
+from fastproto._engines.plans import Plan as Plan
+from fastproto._engines.plans import record_plans as record_plans
+from fastproto._engines.plans import use_engine as use_engine
 from fastproto._linalg import SingularCovarianceWarning as SingularCovarianceWarning
 from fastproto.boundaries import Hyperplane as Hyperplane
 from fastproto.boundaries import Quadric as Quadric
@@ -52,6 +56,7 @@ __all__ = [
         if getattr(value, "__module__", "").startswith(__name__)
     ),
     *_LAZY,
+    "ENGINES",
 ]
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fastproto._engines import planner, tuning
+import fastproto as fp
+from fastproto._engines import tuning
 
 settings.register_profile(
     "quick",
@@ -21,9 +22,10 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=planner.ENGINES)
+@pytest.fixture(params=fp.ENGINES)
 def engine(request):
-    with tuning.override(engine=request.param):
+    """Made to see every query through, so that no fallback can hide a fault."""
+    with fp.use_engine(request.param), tuning.override(gives_up=False):
         yield request.param
 
 

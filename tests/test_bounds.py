@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from support import METRICS, assert_same, metric_options
 
 import fastproto as fp
-from fastproto._engines import planner, tuning
-from fastproto._kernels import tiles
+from fastproto._engines import tuning
+from fastproto._kernels import operations
 
-SCREENS = [name for name in planner.ENGINES if name != "direct"]
+SCREENS = [name for name in fp.ENGINES if name != "direct"]
 
 
 def _outliers(random, shape):
@@ -55,7 +55,7 @@ HARD = {
 
 def agrees_with_direct(search, *arguments, **options):
     found = search(*arguments, **options)
-    with tuning.override(engine="direct"):
+    with fp.use_engine("direct"):
         assert_same(found, search(*arguments, **options))
 
 
@@ -69,11 +69,15 @@ def agrees_with_direct(search, *arguments, **options):
     scale=st.sampled_from([1, 1, 1e-160, 1e-30, 1e30, 1e100]),
     stretch=st.sampled_from([None, 1, 1, 1.5, 40, 1e12]),
     search=st.sampled_from([fp.nearest, fp.furthest]),
+    tuned=st.fixed_dictionaries({"symmetric": st.booleans(), "gives_up": st.booleans()}),
 )
-def test_no_screen_drops_a_neighbour(engine, kind, seed, width, k, metric, scale, stretch, search):
+def test_no_screen_drops_a_neighbour(
+    engine, kind, seed, width, k, metric, scale, stretch, search, tuned
+):
     rows = HARD[kind](np.random.default_rng(seed), (310, width)) * scale
     queries = None if stretch is None else rows[:10] * stretch
-    agrees_with_direct(search, queries, rows[10:], k, **metric_options(metric, width))
+    with tuning.override(**tuned):
+        agrees_with_direct(search, queries, rows[10:], k, **metric_options(metric, width))
 
 
 @pytest.mark.parametrize("engine", SCREENS, indirect=True)
@@ -88,8 +92,8 @@ def test_wide_rows_do_not_overflow_a_sum(rng, engine, kind, width):
 @pytest.mark.parametrize(
     ("terms", "limit", "exact"),
     [
-        (tiles.LOG_TERMS, tiles.LOG_ERROR, lambda f, bow: f + bow - np.log2(1 + f)),
-        (tiles.EXP_TERMS, tiles.EXP_ERROR, lambda f, bow: np.log2(1 + f - bow) - f),
+        (operations.LOG_TERMS, operations.LOG_ERROR, lambda f, bow: f + bow - np.log2(1 + f)),
+        (operations.EXP_TERMS, operations.EXP_ERROR, lambda f, bow: np.log2(1 + f - bow) - f),
     ],
 )
 def test_the_rough_power_keeps_its_stated_error_for_every_mantissa(terms, limit, exact):

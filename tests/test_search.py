@@ -72,7 +72,7 @@ def test_per_class(rng, engine, small_blocks, direction):
 def test_bits_ignore_engine_threads_and_batches(rng, engine, metric):
     queries, prototypes = rng.normal(size=(70, 21)), rng.normal(size=(3000, 21))
     options = metric_options(metric, 21)
-    with tuning.override(engine="direct"):
+    with fp.use_engine("direct"):
         expected = fp.nearest(queries, prototypes, 5, n_jobs=1, **options)
     index = fp.PrototypeIndex(prototypes, **options)
     with tuning.override(task_seconds=1e-9):

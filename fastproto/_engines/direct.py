@@ -1,19 +1,18 @@
 """The engine with no screen: nothing to prepare, and a float64 distance for every pair."""
 
+import numpy as np
+
 from fastproto._engines.best import in_parts
-from fastproto._engines.matrix import seconds_per_pair
+from fastproto._engines.engine import Engine, Tactics
 from fastproto._engines.tuning import TUNING
 from fastproto._kernels.collect import Job
-from fastproto._kernels.exact import Norm, distance
+from fastproto._kernels.exact import distance
 from fastproto._kernels.topk import push
+from fastproto._runtime.memory import Array
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import ceil_div
 
 _BLOCK = 16  # Queries that share one reading of a prototype.
-
-
-def seconds_per_check(norm: Norm) -> float:
-    return 6e-9 + 2.5 * seconds_per_pair(norm)
 
 
 @Kernel
@@ -40,14 +39,11 @@ def share_out(job: Job, seconds_per_query: float, workers: int, least: int) -> t
     return min(queries, workers // parts), parts
 
 
-class Direct:
-    def __init__(self, norm: Norm, count: int) -> None:
-        self._seconds = count * seconds_per_check(norm)
+class Direct(Engine):
+    name = "direct"
 
-    def seconds_per_query(self, k: int) -> float:
-        return self._seconds
-
-    def search(self, job: Job, workers: int) -> None:
-        blocks, parts = share_out(job, self._seconds, workers, least=4)
+    def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
+        blocks, parts = share_out(job, tactics.seconds, workers, least=4)
         step = ceil_div(len(job.skip), blocks)
         in_parts(job, parts, lambda split: _direct(blocks * parts, workers, split, step))
+        return np.empty(0, np.intp)

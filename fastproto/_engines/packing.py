@@ -5,13 +5,20 @@ import math
 import numpy as np
 
 from fastproto._engines.tuning import rows_per_task
-from fastproto._kernels.codes import Coding, float_code
-from fastproto._kernels.rows import Rows
+from fastproto._kernels import operations as ops
+from fastproto._kernels.codes import Coding, float_code, integer_code, place_code
+from fastproto._kernels.operations import SHORT_PRODUCTS
+from fastproto._kernels.rows import Rows, prefetch_row
 from fastproto._runtime.memory import Array, aligned_zeros, scratch
 from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import ceil_div
+from fastproto._runtime.run import ceil_div, round_up
 
-SECONDS_PER_ROW, SECONDS_PER_CELL = 2e-8, 1e-9
+SECONDS_PER_ROW, SECONDS_PER_CELL = 2e-8, 8e-10
+_CELLS_IN_A_STEP = {ops.SHORT_PRODUCTS: 2, ops.BYTE_PRODUCTS: 4, ops.NARROW_PRODUCTS: 2}
+
+
+def steps_of(operation: int, width: int) -> int:
+    return ceil_div(width, _CELLS_IN_A_STEP.get(operation, 1))
 
 
 @Kernel
@@ -20,32 +27,54 @@ def _pack(
     worker: int,
     coding: Coding,
     rows: Rows,
+    order: Array,
     is_query: bool,
+    lanes: int,
     step: int,
     codes: Array,
     panels: Array,
     sizes: Array,
 ) -> None:
-    words, lanes = codes[worker], panels.shape[2]
-    for index in range(task * step, min((task + 1) * step, len(panels))):
-        panel = panels[index]
-        for lane in range(min(lanes, len(sizes) - index * lanes)):
-            at = index * lanes + lane
-            sizes[at] = float_code(coding, rows, at, is_query, words)
-            if sizes[at] < math.inf:
-                for word in range(len(panel)):
-                    panel[word, lane] = words[word]
+    words = codes[worker]
+    for at in range(task * step, min((task + 1) * step, len(order))):
+        row = np.int64(order[at])
+        prefetch_row(rows, np.int64(order[min(at + 3, len(order) - 1)]))
+        if coding.operation < SHORT_PRODUCTS:
+            size = float_code(coding, rows, row, is_query, words)
+        else:
+            shrink = 1.0
+            while True:  # A code that is too long for the tile's sums is drawn in until it fits.
+                length, size = integer_code(coding, rows, row, is_query, shrink, words)
+                if length <= coding.limit or size == math.inf:
+                    break
+                shrink *= 0.99 * coding.limit / (length + size)
+        sizes[row] = size
+        if size < math.inf:
+            place_code(coding.operation, is_query, words, panels[at // lanes], at % lanes)
 
 
 def pack(
-    coding: Coding, rows: Rows, lanes: int, workers: int, *, queries: bool
+    coding: Coding,
+    rows: Rows,
+    lanes: int,
+    workers: int,
+    order: Array | None = None,
+    *,
+    queries: bool = False,
+    multiple: int = 1,
 ) -> tuple[Array, Array]:
-    """Panels of `lanes` rows each, and every row's size."""
-    count, words = len(rows.raw), 1 + rows.width
-    panels = aligned_zeros((ceil_div(count, lanes), words, lanes), np.int32)
-    sizes = np.empty(count)
-    seconds = lanes * (SECONDS_PER_ROW + rows.width * SECONDS_PER_CELL)
-    step = rows_per_task(len(panels), seconds, workers)
-    codes = scratch(workers, words, np.int32)
-    _pack(ceil_div(len(panels), step), workers, coding, rows, queries, step, codes, panels, sizes)
+    """Panels of `lanes` rows each, taken in `order`, and every row's size, in the rows' order.
+
+    The steps are padded to a `multiple`.
+    """
+    count, steps = len(rows.raw), round_up(steps_of(coding.operation, rows.width), multiple)
+    words = lanes // 2 if coding.operation in ops.NARROW_OPERATIONS and not queries else lanes
+    panels, sizes = (
+        aligned_zeros((ceil_div(count, lanes), 1 + steps, words), np.int32),
+        np.empty(count),
+    )
+    order = np.arange(count, dtype=np.int32) if order is None else order
+    step = rows_per_task(count, SECONDS_PER_ROW + rows.width * SECONDS_PER_CELL, workers, lanes)
+    arguments = order, queries, lanes, step, scratch(workers, 1 + steps, np.int32), panels, sizes
+    _pack(ceil_div(count, step), workers, coding, rows, *arguments)
     return panels, sizes

@@ -1,41 +1,221 @@
 """Which engine a search uses. Engines differ in speed alone."""
 
-from typing import Protocol
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
-from fastproto._engines import packing
-from fastproto._engines.direct import Direct, seconds_per_check
-from fastproto._engines.scan import Scan, scan_seconds
-from fastproto._engines.screens import float_design, scan_operation
+import numpy as np
+
+from fastproto._engines import costs, probe
+from fastproto._engines.basis import Basis
+from fastproto._engines.catalogue import INNER_SCREEN, INTEGER_SCREENS
+from fastproto._engines.engine import Tactics
+from fastproto._engines.integer import FORMATS, expected_slack, integer_design
+from fastproto._engines.probe import Probe
+from fastproto._engines.screens import difference_operation, scan_operation
 from fastproto._engines.tuning import TUNING
-from fastproto._kernels.collect import Job
-from fastproto._kernels.exact import Norm
+from fastproto._kernels.exact import SQUARES, Norm
+from fastproto._kernels.operations import NARROW_PRODUCTS, PRODUCTS
 from fastproto._runtime.memory import Array
+from fastproto._runtime.target import TILE_ROWS
 
-ENGINES = ("direct", "float32")
-_SET_UP_SECONDS = 2e-4
-
-
-class Engine(Protocol):
-    def seconds_per_query(self, k: int) -> float: ...
-
-    def search(self, job: Job, workers: int) -> None: ...
+_TREE_FEATURES = 32
+_RANKS = (31, 63, 127)  # With the tail, they fill whole panels and words.
+_FITTED_ROWS = 1536
+# A screen may waste this share of the plain scan's time on a query before it gives up.
+_PATIENCE = 0.25
 
 
-def choose(norm: Norm, count: int, queries: int, k: int, uses: int) -> str:
-    """The engine for `queries` against `count` prototypes, prepared once for `uses` calls."""
-    if TUNING.engine:
-        return TUNING.engine
-    per_row = packing.SECONDS_PER_ROW + len(norm.scale) * packing.SECONDS_PER_CELL
-    scan = (_SET_UP_SECONDS + count * per_row) / uses + 2e-5
-    scan += queries * scan_seconds(norm, scan_operation(norm), count, k)
-    return "float32" if scan < queries * count * seconds_per_check(norm) else "direct"
+# (count, of the queries?, rows of the sequence to pass over) -> prepared rows
+Sampler = Callable[[int, bool, int], Array]
 
 
-def bytes_per_row(name: str, norm: Norm) -> int:
-    """What the engine holds, at its peak, for each prototype."""
-    return 0 if name == "direct" else 4 * len(norm.scale) + 16
+class Problem(NamedTuple):
+    norm: Norm
+    count: int
+    queries: int
+    k: int
+    sign: float
+    workers: int
+    is_self: bool = False  # whether the queries are the prototypes
+    uses: int = 1  # the calls that will share what is prepared
+    built: Collection[str] = ()  # the engines that are prepared already
+
+    @property
+    def width(self) -> int:
+        return len(self.norm.scale)
 
 
-def build(name: str, norm: Norm, rows: Array, workers: int) -> Engine:
-    design = None if name == "direct" else float_design(norm, rows, scan_operation(norm), workers)
-    return Direct(norm, len(rows)) if design is None else Scan(norm, design, rows, workers)
+class _Option(NamedTuple):
+    tactics: Tactics
+    preparing: float
+
+
+def _total(problem: Problem, option: _Option) -> float:
+    tactics, queries = option.tactics, problem.queries
+    preparing = 0.0 if tactics.engine in problem.built else option.preparing / problem.uses
+    if tactics.engine == "direct":
+        return queries * tactics.seconds
+    # A tile takes as long for one query as for a full group.
+    queries = queries if tactics.engine == "tree" else max(queries, TILE_ROWS)
+    return costs.CALL + preparing + queries * tactics.seconds
+
+
+def _scans(
+    problem: Problem, name: str, operation: int, crowding: float = 1.02, doubled: float = 1.04
+) -> Iterator[_Option]:
+    """`crowding` is for the screen's slack, and `doubled` for twice that."""
+    norm, count, _, k = problem[:4]
+    tiles, check = costs.tiles(operation, problem.width, count), costs.check(norm)
+    records, coding = costs.records(count, k), costs.coding(problem.width)
+    preparing, fixed = costs.SET_UP + 1.3 * count * coding, coding + records * costs.ranking(k)
+
+    def candidates(multiple: float, checks: float) -> float:
+        return min(count, records * multiple) * costs.OFFER + min(count, checks) * check
+
+    lazy, eager = (
+        candidates(doubled, k * doubled),
+        candidates(crowding, records + k * crowding) + 0.5 * records * check,
+    )
+    tactics = Tactics(name, fixed + tiles + min(lazy, eager), eager < lazy, k * (crowding - 1) * 2)
+    yield _Option(tactics, preparing)
+    if problem.is_self:  # Every pair of blocks verifies its own survivors.
+        blocks = max(8 * problem.workers, count / TUNING.mirror_rows)
+        checks = k * (doubled + crowding * math.log(blocks))
+        seconds = fixed + 0.56 * tiles + candidates(crowding, checks) + blocks * (6e-8 + 1e-9 * k)
+        yield _Option(
+            tactics._replace(seconds=seconds, eager=False, symmetric=True),
+            preparing + blocks * costs.CALL,
+        )
+
+
+def _integer_scans(problem: Problem, seen: Probe | None) -> Iterator[_Option]:
+    for name in INTEGER_SCREENS:
+        if (form := FORMATS.get((name, problem.norm.kind))) is None:
+            continue
+        if seen is None:
+            if form.high > 255:  # 16-bit codes are almost always fine enough.
+                yield from _scans(problem, name, form.operation, 1.1, 1.2)
+        elif design := integer_design(name, problem.norm, seen.extent):
+            slack = 1.2 * expected_slack(
+                problem.norm, design, seen.extent.whole
+            )  # The sample is narrower.
+            for option in _scans(
+                problem, name, form.operation, seen.crowding(slack), seen.crowding(2 * slack)
+            ):
+                least = design.bound.scale / 2.5 if form.high < 255 else 0.0
+                yield option._replace(tactics=option.tactics._replace(least_scale=least))
+
+
+def _tree(problem: Problem, seen: Probe | None) -> _Option:
+    norm, count, _, k = problem[:4]
+    width = problem.width
+    dimension = (
+        width
+        if seen is None or problem.sign < 0
+        else min(width, math.sqrt(1.4 * seen.dimension * width))
+    )
+    leaves = costs.tree_leaves(dimension, count, k)
+    seconds = leaves * costs.tree_leaf(difference_operation(norm), width) + costs.coding(width)
+    seconds += 3e-7 + min(count, 2.5 * k) * costs.ranking(k) + k * costs.check(norm)
+    return _Option(Tactics("tree", seconds), 3 * costs.SET_UP + costs.tree_build(width, count))
+
+
+def _ranks(width: int) -> list[int]:
+    return [rank for rank in _RANKS if 2.5 * rank <= width] or [max(1, width // 2)]
+
+
+def _fitting_seconds(width: int) -> float:
+    return 2e-3 + _FITTED_ROWS * width * (8e-9 + 1.5e-10 * _ranks(width)[-1])
+
+
+def _projections(problem: Problem, seen: Probe, sample: Array) -> Iterator[_Option]:
+    norm, count, _, k = problem[:4]
+    width, ranks = problem.width, _ranks(problem.width)
+    if (basis := Basis.fit(norm, sample, ranks[-1])) is None:
+        return
+    operation = FORMATS[INNER_SCREEN, SQUARES].operation if INNER_SCREEN != "float32" else PRODUCTS
+    for rank, (crowding, tail) in zip(ranks, seen.crowding_by_rank(basis, ranks), strict=True):
+        candidates = min(count, k * crowding * (2.2 if operation == NARROW_PRODUCTS else 1.6))
+        coding = 2 * costs.coding(width) + costs.tiles(PRODUCTS, width, rank + 1) + 2e-7
+        seconds = coding + costs.tiles(operation, rank + 1, count) + 3 * k * costs.ranking(k)
+        seconds += candidates * (2 * costs.OFFER + costs.byte_check(width)) + 4 * k * costs.check(
+            norm
+        )
+        chosen = basis._replace(
+            directions=basis.directions[:rank], has_tail=problem.sign < 0 or tail > 0.003
+        )
+        yield _Option(
+            Tactics("projection", seconds, True, candidates, basis=chosen),
+            10 * costs.SET_UP + count * coding,
+        )
+
+
+def plain(problem: Problem) -> Tactics:
+    """The better of the two engines that suit any data."""
+    return min(_plain_options(problem), key=lambda option: _total(problem, option)).tactics
+
+
+def _plain_options(problem: Problem) -> list[_Option]:
+    norm, count, _, k = problem[:4]
+    direct = Tactics(
+        "direct", count * costs.pair(norm) + costs.records(count, k) * costs.ranking(k) / 2
+    )
+    return [_Option(direct, 0.0), *_scans(problem, "float32", scan_operation(norm))]
+
+
+def _with_budget(problem: Problem, tactics: Tactics, scan_seconds: float) -> Tactics:
+    if tactics.engine in ("direct", "float32"):
+        return tactics
+    each, expected = (
+        costs.check(problem.norm),
+        costs.records(problem.count, problem.k) + tactics.waiting,
+    )
+    patience = _PATIENCE * scan_seconds
+    if tactics.engine == "projection":
+        each = costs.byte_check(problem.width)
+    elif tactics.engine == "tree":
+        each = costs.tree_leaf(difference_operation(problem.norm), problem.width)
+        patience = max(patience, min(4 * tactics.seconds, 2 * scan_seconds))
+    return tactics._replace(budget=max(patience / (each + costs.OFFER), 2 * expected + 32))
+
+
+def choose(problem: Problem, sample: Sampler, forced: str | None = None) -> Tactics:
+    """The cheapest tactics. It looks at the data only where the search is long enough to pay."""
+    norm, width = problem.norm, problem.width
+    options = _plain_options(problem)
+    scan_seconds, seen = options[1].tactics.seconds, None
+
+    def pays(seconds: float) -> bool:
+        least = min(_total(problem, option) for option in options)
+        return least * problem.uses > 12 * seconds * problem.workers and problem.count >= probe.ROWS
+
+    if forced not in (None, "direct", "float32") or pays(
+        4e-4 + probe.ROWS * probe.QUERIES * costs.pair(norm) / 2
+    ):
+        rows = sample(probe.ROWS, False, 0)
+        if len(rows) > 2:
+            queries = sample(probe.QUERIES, problem.queries >= probe.QUERIES, 0)
+            seen = Probe(
+                norm, rows, queries, problem.count, problem.k, problem.sign, problem.workers
+            )
+    options += _integer_scans(problem, seen)
+    if width <= _TREE_FEATURES or forced == "tree":
+        options.append(_tree(problem, seen))
+    promising = width >= 2.5 * _RANKS[0] and not forced and pays(_fitting_seconds(width))
+    if seen and norm.kind == SQUARES and (promising or forced == "projection"):
+        options += _projections(problem, seen, _fitting_sample(sample))
+    if forced:
+        options = [option for option in options if option.tactics.engine == forced] or options[1:2]
+    if TUNING.symmetric is not None:
+        options = [
+            option for option in options if option.tactics.symmetric == TUNING.symmetric
+        ] or options
+    best = min(options, key=lambda option: _total(problem, option)).tactics
+    return _with_budget(problem, best, scan_seconds) if TUNING.gives_up else best
+
+
+def _fitting_sample(sample: Sampler) -> Array:
+    """Mostly prototypes, but queries too, whose own directions the bound must also see."""
+    rows = sample(_FITTED_ROWS * 3 // 4, False, probe.ROWS)  # Not the rows that will judge the fit.
+    return np.concatenate([rows, sample(len(rows) // 3 + 1, True, probe.QUERIES)])

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._engines.best import in_parts
-from fastproto._engines.direct import seconds_per_check, share_out
+from fastproto._engines.direct import share_out
+from fastproto._engines.engine import Engine, Tactics, screened
 from fastproto._engines.packing import pack
 from fastproto._engines.screens import Design
 from fastproto._engines.tuning import TUNING
-from fastproto._kernels import tiles
 from fastproto._kernels.bounds import SHUT
 from fastproto._kernels.collect import (
     Job,
@@ -22,24 +21,31 @@ from fastproto._kernels.collect import (
     settle,
     slot_bytes,
 )
-from fastproto._kernels.exact import LARGEST, POWER, Norm
-from fastproto._kernels.rows import as_rows
-from fastproto._kernels.tiles import Tile, lowest_bit, passing, sweep
+from fastproto._kernels.rows import Rows
+from fastproto._kernels.tiles import (
+    HITS_SIZE,
+    Tile,
+    hit_key,
+    lowest_bit,
+    mark_hits,
+    panel_lanes,
+    passing,
+    set_limit,
+    sweep,
+)
 from fastproto._runtime.memory import Array, scratch
 from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import ceil_div, round_up
-from fastproto._runtime.target import LANES, PANEL, TILE_ROWS
+from fastproto._runtime.run import Run, ceil_div, round_up
+from fastproto._runtime.target import TILE_ROWS
 
-_SECONDS_PER_STEP = 1.8e-10 / LANES
-_STEP_COSTS = {tiles.MAXIMA: 1.2, LARGEST: 2.0, POWER: 12.0}
-_SECONDS_PER_CANDIDATE = 3e-8
 _SPARE_SLOTS = 16  # Keeps two workers' gates off one cache line.
 
 
-class _Schedule(NamedTuple):
-    block_groups: int  # groups of TILE_ROWS queries in a task
-    chunk_panels: int  # panels that all of those meet before moving on
-    worker_slots: int
+class Queries(NamedTuple):
+    groups: Array
+    order: Array  # int32: the query at each packed position
+    homes: Array | None  # for each of those, a packed prototype that is likely to be a neighbour
+    screen: Screen
 
 
 @Kernel
@@ -51,85 +57,152 @@ def _scan(
     slots: Slots,
     tile: Tile,
     groups: Array,
+    order: Array,
     panels: Array,
-    schedule: _Schedule,
+    tasks: Array,
+    chunk: int,
     all_hits: Array,
 ) -> None:
-    parts, hits = len(job.scores), all_hits[worker]
-    block, part = divmod(task, parts)
-    first_group = block * schedule.block_groups
-    stop_group = min(first_group + schedule.block_groups, len(groups))
-    first_query, stop_query = first_group * TILE_ROWS, min(stop_group * TILE_ROWS, len(job.skip))
-    to_slot = worker * schedule.worker_slots - first_query
-    for query in range(first_query, stop_group * TILE_ROWS):
-        if query < stop_query:
-            open_slot(job, screen, slots, query + to_slot, part, query)
+    """Some groups of queries against some panels, `chunk` panels at a time, outwards from `home`.
+
+    A mirrored task's prototypes are queries too, and take each pair from the other side.
+    """
+    first_group, stop_group, first_panel, stop_panel, home, part, mirrored = tasks[task]
+    hits, height = all_hits[worker], (stop_group - first_group) * TILE_ROWS
+    base, count = (
+        worker * (len(slots.gates) // len(all_hits)),
+        height + mirrored * (stop_panel - first_panel) * tile.lanes,
+    )
+    to_row, to_column = base - first_group * TILE_ROWS, base + height - first_panel * tile.lanes
+    for slot in range(base, base + count):
+        at = slot - (to_row if slot < base + height else to_column)
+        if at < len(order):
+            open_slot(job, screen, slots, slot, part, np.int64(order[at]))
         else:
-            slots.gates[query + to_slot] = SHUT
-    stop_panel = len(panels) * (part + 1) // parts
-    for first in range(len(panels) * part // parts, stop_panel, schedule.chunk_panels):
-        stop = min(first + schedule.chunk_panels, stop_panel)
-        for group in range(first_group, stop_group):
-            top, panel = group * TILE_ROWS, first - 1
-            gates = slots.gates[top + to_slot :]
-            while True:
-                panel = sweep(tile, groups[group], panels, panel + 1, stop, gates, hits)
+            slots.gates[slot] = SHUT
+    for visit in range(2 * ((stop_panel - first_panel) // chunk + 1)):
+        start = home + chunk * (visit // 2 if visit % 2 == 0 else -(visit + 1) // 2)
+        first, stop = max(start, first_panel), min(start + chunk, stop_panel)
+        for group in range(first_group, stop_group if first < stop else 0):
+            top, panel, is_open = group * TILE_ROWS, first - 1, mirrored > 0
+            for row in range(TILE_ROWS):
+                is_open |= slots.gates[top + row + to_row] != SHUT
+                set_limit(tile, hits, row, slots.gates[top + row + to_row])
+            while is_open:
+                panel = sweep(tile, groups[group], panels, panel + 1, stop, mirrored, hits)
                 if panel == stop:
                     break
-                rows = passing(hits, TILE_ROWS)
+                columns = to_column + panel * tile.lanes if mirrored else len(slots.gates)
+                rows = mark_hits(tile, slots.gates[columns:], hits)
                 while rows:
                     row, rows = lowest_bit(rows), rows & (rows - 1)
-                    query = top + row
-                    lanes = passing(hits, row) if query < stop_query else 0
+                    lanes = passing(hits, row)
                     while lanes:
                         lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
-                        key, at = hits[row * PANEL + lane], panel * PANEL + lane
-                        offer(job, screen, slots, query + to_slot, part, query, key, at)
-    for query in range(first_query, stop_query):
-        settle(job, screen, slots, query + to_slot, part, query, 0)
+                        key, at = hit_key(tile, hits, row, lane), panel * tile.lanes + lane
+                        offer(job, screen, slots, top + row + to_row, key, at)
+                        if mirrored:
+                            offer(job, screen, slots, at + to_column, key, top + row)
+                    set_limit(tile, hits, row, slots.gates[top + row + to_row])
+    for slot in range(base, base + count):
+        if slots.gates[slot] != SHUT:
+            settle(job, screen, slots, slot, slot - slot)
 
 
-def scan_seconds(norm: Norm, operation: int, count: int, k: int) -> float:
-    """An estimate for one query on one thread."""
-    k = min(k, count)
-    steps = (len(norm.scale) + 2) * _STEP_COSTS.get(operation, 1.0)
-    candidates = k * (1 + math.log(count / k)) * (1 + math.log2(k) / 4) + min(count, PANEL) / 4
-    screening = round_up(count, PANEL) * steps * _SECONDS_PER_STEP
-    return screening + candidates * _SECONDS_PER_CANDIDATE + (k + 3) * seconds_per_check(norm)
+def scattered(count: int, lanes: int) -> Array:
+    """An order that takes whole panels from all over, so sorted rows cannot keep a gate moving."""
+    order, panels = np.arange(count, dtype=np.int32), count // lanes
+    if panels > 8:
+        stride = next(s for s in range(int(0.618 * panels), panels) if math.gcd(s, panels) == 1)
+        whole = order[: panels * lanes].reshape(panels, lanes)
+        whole[:] = whole[np.arange(panels) * stride % panels]
+    return order
 
 
-class Scan:
-    def __init__(self, norm: Norm, design: Design, rows: Array, workers: int) -> None:
-        self._norm, self._design = norm, design
-        self._panels, _ = pack(design.coding, as_rows(rows), PANEL, workers, queries=False)
-        self._order = np.arange(len(rows), dtype=np.int32)
+class Scan(Engine):
+    def __init__(
+        self, design: Design, rows: Rows, workers: int, order: Array | None = None
+    ) -> None:
+        self.name, self._lanes = design.name, panel_lanes(design.coding.operation)
+        self._order = scattered(len(rows.raw), self._lanes) if order is None else order
+        self._panels, sizes = pack(design.coding, rows, self._lanes, workers, self._order)
+        self._design = design.given(sizes)
 
-    def seconds_per_query(self, k: int) -> float:
-        return scan_seconds(self._norm, self._design.coding.operation, len(self._order), k)
+    def _encode(self, rows: Rows, order: Array, tactics: Tactics, workers: int) -> Queries:
+        groups, sizes = pack(self._design.coding, rows, TILE_ROWS, workers, order, queries=True)
+        return Queries(groups, order, None, tactics.screen(self._design.bound, sizes, self._order))
 
-    def search(self, job: Job, workers: int) -> None:
-        coding, bound, p = self._design
-        groups, sizes = pack(coding, job.queries, TILE_ROWS, workers, queries=True)
+    def _queries(self, job: Job, tactics: Tactics, workers: int) -> Queries:
+        return self._encode(job.queries, np.arange(len(job.skip), dtype=np.int32), tactics, workers)
+
+    def _launch(self, job: Job, queries: Queries, tasks: Array, slots: Slots, workers: int) -> None:
+        tile = Tile(self._design.coding.operation, self._design.p, job.sign < 0, self._lanes)
+        chunk = max(1, TUNING.panel_bytes // self._panels[0].nbytes)
+        packed = queries.groups, queries.order, self._panels, tasks, chunk
+        hits = scratch(workers, HITS_SIZE, np.int32)
+        _scan(len(tasks), workers, job, queries.screen, slots, tile, *packed, hits)
+
+    def _slot_shape(self, job: Job, tactics: Tactics) -> tuple[int, int]:
         k = min(job.scores.shape[2], len(self._order) + 1)
-        room = max(TILE_ROWS, TUNING.slot_bytes // slot_bytes(k))
-        seconds = self.seconds_per_query(k) * max(1, TILE_ROWS / len(sizes))
+        return k, tactics.capacity(k)
+
+    def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
+        queries, shape = self._queries(job, tactics, workers), self._slot_shape(job, tactics)
+        groups, panels = len(queries.groups), len(self._panels)
+        room = max(TILE_ROWS, TUNING.slot_bytes // slot_bytes(*shape))
+        seconds = tactics.seconds * max(1, TILE_ROWS / len(job.skip))
         blocks, parts = share_out(job, seconds, min(workers, room // TILE_ROWS), 4 * TILE_ROWS)
         workers = blocks * parts
-        most_groups = max(1, min(TUNING.block_rows, room // workers) // TILE_ROWS)
-        block_groups = ceil_div(len(groups), round_up(ceil_div(len(groups), most_groups), blocks))
-        schedule = _Schedule(
-            block_groups,
-            max(1, TUNING.panel_bytes // self._panels[0].nbytes),
-            block_groups * TILE_ROWS + (_SPARE_SLOTS if k < 1000 else 0),
+        most = max(1, min(TUNING.block_rows, room // workers) // TILE_ROWS)
+        size = ceil_div(groups, round_up(ceil_div(groups, most), blocks))
+        tasks = []
+        for top in range(0, groups, size):
+            bottom = min(top + size, groups)
+            home = (
+                0
+                if queries.homes is None
+                else queries.homes[(top + bottom - 1) * TILE_ROWS // 2] // self._lanes
+            )
+            for part in range(parts):
+                first, stop = panels * part // parts, panels * (part + 1) // parts
+                tasks.append((top, bottom, first, stop, min(max(home, first), stop), part, 0))
+        slots = make_slots(workers * (size * TILE_ROWS + _SPARE_SLOTS * (shape[0] < 1000)), *shape)
+        table = np.array(tasks, np.int64)
+        return screened(
+            job,
+            queries.screen,
+            parts,
+            lambda split: self._launch(split, queries, table, slots, workers),
         )
-        arguments = (
-            Screen(bound, sizes, self._order),
-            make_slots(workers * schedule.worker_slots, k),
-            Tile(coding.operation, p, job.sign < 0),
-            groups,
-            self._panels,
-            schedule,
-            scratch(workers, tiles.HITS_SIZE, np.int32),
+
+    def search_self(self, job: Job, tactics: Tactics, run: Run) -> Array:
+        """`search` for queries that are the prototypes, screening each pair once.
+
+        Round r pairs the blocks i and j with i + j = r, so no two of its tasks share a heap.
+        """
+        count, shape, workers = len(self._order), self._slot_shape(job, tactics), run.workers
+        queries = self._encode(job.queries, self._order, tactics, workers)
+        unit, room = math.lcm(TILE_ROWS, self._lanes), TUNING.slot_bytes // slot_bytes(*shape)
+        size = round_up(
+            max(1, min(TUNING.mirror_rows, room // (2 * workers), count // (8 * workers))), unit
         )
-        tasks = ceil_div(len(groups), block_groups) * parts
-        in_parts(job, parts, lambda split: _scan(tasks, workers, split, *arguments))
+        blocks, slots = (
+            ceil_div(count, size),
+            make_slots(workers * (2 * size + _SPARE_SLOTS), *shape),
+        )
+        groups = np.minimum(np.arange(blocks + 1) * (size // TILE_ROWS), len(queries.groups))
+        panels = np.minimum(np.arange(blocks + 1) * (size // self._lanes), len(self._panels))
+        at_once = workers * int(
+            1 + TUNING.step_seconds / (2 * tactics.seconds * size * size / count)
+        )
+
+        def rounds(job: Job) -> None:
+            for total in run.steps(blocks):
+                pairs = [(i, j) for i in range(blocks) if i <= (j := (total - i) % blocks)]
+                tasks = [
+                    (*groups[i : i + 2], *panels[j : j + 2], panels[j], 0, i < j) for i, j in pairs
+                ]
+                for span in run.spans(len(tasks), at_once):
+                    self._launch(job, queries, np.array(tasks[span], np.int64), slots, workers)
+
+        return screened(job, queries.screen, 1, rounds)

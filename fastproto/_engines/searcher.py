@@ -4,23 +4,40 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._engines import planner
+from fastproto._engines import catalogue, planner
 from fastproto._engines.best import Best
+from fastproto._engines.engine import Engine, Tactics
 from fastproto._engines.metric import Metric
+from fastproto._engines.plans import FORCED, RECORDS, Plan
+from fastproto._engines.scan import Scan
+from fastproto._engines.screens import spread_indices
 from fastproto._engines.table import Table, is_mapped
 from fastproto._engines.tuning import TUNING
 from fastproto._kernels.collect import Job
-from fastproto._kernels.rows import Rows, as_rows
+from fastproto._kernels.exact import COSINE
+from fastproto._kernels.rows import as_rows
 from fastproto._runtime.memory import Array
 from fastproto._runtime.run import Run, ceil_div
 
-_EXPECTED_USES = 50  # How many calls a kept index is assumed to serve.
+# With few queries, a shard that is not kept should stay in cache between its making and its use.
+_SHARD_BYTES_PER_QUERY = 2**16
 
 
 class _Shard(NamedTuple):
-    rows: Rows
+    rows: Array
     ids: Array
-    engine: planner.Engine
+    engine: Engine
+
+
+class _Request(NamedTuple):
+    best: Best
+    queries: Table
+    skip: Array | None
+    chosen: Array | None = None  # The queries to search for, if not all.
+
+    @property
+    def size(self) -> int:
+        return len(self.queries if self.chosen is None else self.chosen)
 
 
 class Searcher:
@@ -41,47 +58,125 @@ class Searcher:
     ) -> None:
         self.table, self.metric, self.members, self._ids = table, metric, members, ids
         too_large = is_mapped(table.values) and 8 * table.values.size > TUNING.shard_bytes
-        self._keep = keep and not too_large
-        self._shards: dict[tuple[str, int, int], _Shard] = {}
+        self._keep, self._calls = keep and not too_large, 0
+        self._shards: dict[tuple[object, ...], _Shard] = {}
+        self._tactics: dict[tuple[object, ...], Tactics] = {}
 
     def __len__(self) -> int:
         return len(self.table if self.members is None else self.members)
 
     def improve(self, best: Best, queries: Table, skip: Array | None, run: Run) -> None:
         """Offer every prototype to each query's heap, except the one whose index it skips."""
-        norm, k = self.metric.norm, best.scores.shape[1]
-        uses = _EXPECTED_USES if self._keep else 1
-        name = planner.choose(norm, len(self), len(queries), k, uses)
-        widest = max(len(norm.scale), queries.width)
-        for span in run.spans(len(self), self._shard_rows(name)):
-            shard = self._shard(name, span, run)
-            by_time = TUNING.step_seconds * run.workers / shard.engine.seconds_per_query(k)
-            step = max(1, int(min(by_time, TUNING.chunk_bytes / (8 * widest + 16))))
-            for chunk in run.spans(len(queries), _even(len(queries), step)):
-                block = self.metric.prepare(queries.block(chunk, run), run.workers, queries=True)
-                skipped = np.full(len(block), -1) if skip is None else skip[chunk]
-                heaps = best.scores[None, chunk], best.indices[None, chunk]
-                job = Job(norm, as_rows(block), shard.rows, shard.ids, skipped, best.sign, *heaps)
-                shard.engine.search(job, run.workers)
-            queries.checked = True
-            del shard, job  # Let go of this shard before the next is made.
+        request = _Request(best, queries, skip)
+        self._cover(range(len(self)), request, self._plan(request, run), run)
+        queries.checked = True
 
-    def _shard_rows(self, name: str) -> int:
+    def _problem(self, count: int, request: _Request, run: Run) -> planner.Problem:
+        k = min(request.best.scores.shape[1], count)
+        return planner.Problem(
+            self.metric.norm, count, request.size, k, request.best.sign, run.workers
+        )
+
+    def _plan(self, request: _Request, run: Run) -> Tactics:
+        """A kept index expects as many calls again as it has had, so it earns costlier engines."""
+        self._calls += self._keep
+        problem, queries = self._problem(len(self), request, run), request.queries
+        is_self = self.members is None and queries.is_same(self.table)
+        key = (
+            problem.queries.bit_length(),
+            *problem[3:],
+            is_self,
+            self._calls.bit_length(),
+            FORCED.get(),
+        )
+        if (tactics := self._tactics.get(key)) is None:
+
+            def sample(count: int, of_queries: bool, passed: int) -> Array:
+                rows = spread_indices(len(queries if of_queries else self), count, passed)
+                block = queries.block(rows, run) if of_queries else self._block(rows, run)
+                return self.metric.prepare(block, run.workers, queries=of_queries)
+
+            built = {shard[0] for shard in list(self._shards)}
+            problem = problem._replace(is_self=is_self, uses=max(1, self._calls), built=built)
+            tactics = planner.choose(problem, sample, FORCED.get())
+            if tactics.symmetric and self._shard_rows(tactics, len(self), len(self)) < len(self):
+                tactics = planner.choose(problem._replace(is_self=False), sample, FORCED.get())
+            if self._keep:
+                self._tactics = dict(list(self._tactics.items())[-15:]) | {key: tactics}
+        return tactics
+
+    def _cover(self, rows: range, request: _Request, tactics: Tactics, run: Run) -> None:
+        for span in run.spans(len(rows), self._shard_rows(tactics, len(rows), request.size)):
+            part = rows[span]
+            failed = self._pass(part, request, tactics.share(len(part) / len(rows)), run)
+            if len(failed):
+                rest = request._replace(chosen=failed)
+                plainer = planner.plain(self._problem(len(part), rest, run))
+                self._cover(part, rest, plainer, run.aside())
+
+    def _pass(self, rows: range, request: _Request, tactics: Tactics, run: Run) -> Array:
+        """One shard against the queries. Returns those that its engine gave up on."""
+        shard, (best, queries, skip, chosen) = self._shard(rows, tactics, run), request
+        norm, engine, k = self.metric.norm, shard.engine, best.scores.shape[1]
+
+        def job_for(block: Array, heaps: Best, which: slice | Array) -> Job:
+            skipped = np.full(len(block), -1) if skip is None else skip[which]
+            sides = as_rows(block), as_rows(shard.rows), shard.ids, skipped
+            return Job(norm, *sides, best.sign, heaps.scores[None], heaps.indices[None])
+
+        # Under the cosine metric a zero row is prepared differently as a query.
+        symmetric = tactics.symmetric and not (norm.report == COSINE and shard.rows[:, -2].any())
+        if symmetric and isinstance(engine, Scan):
+            failed = [engine.search_self(job_for(shard.rows, best, slice(None)), tactics, run)]
+        else:
+            failed, by_time = [], TUNING.step_seconds * run.workers / tactics.seconds
+            row_bytes = queries.width * (queries.dtype.itemsize + 4) + 16 * k + 64
+            row_bytes += 8 * len(norm.scale) * self.metric.changes_rows
+            step = max(1, int(min(by_time, 2 * TUNING.chunk_bytes / row_bytes)))
+            for chunk in run.spans(request.size, _even(request.size, step)):
+                which = chunk if chosen is None else chosen[chunk]
+                block = self.metric.prepare(queries.block(which, run), run.workers, queries=True)
+                heaps = best.part(which)
+                failed.append(
+                    chunk.start + engine.search(job_for(block, heaps, which), tactics, run.workers)
+                )
+                if chosen is not None:
+                    best.scores[which], best.indices[which] = heaps.scores, heaps.indices
+        given_up = np.concatenate(failed)
+        for plans in RECORDS.get():
+            plans.append(
+                Plan(
+                    engine.name, len(rows), request.size, queries.width, k, symmetric, len(given_up)
+                )
+            )
+        return given_up
+
+    def _shard_rows(self, tactics: Tactics, count: int, queries: int) -> int:
         table, norm = self.table, self.metric.norm
         copied = self.members is not None or not table.is_native
-        size = 8 + planner.bytes_per_row(name, norm) + copied * table.width * table.dtype.itemsize
+        size = (
+            8 + catalogue.bytes_per_row(tactics, norm) + copied * table.width * table.dtype.itemsize
+        )
         size += self.metric.changes_rows * 8 * len(norm.scale)
-        most = (TUNING.kept_shard_bytes if self._keep else TUNING.shard_bytes) // size
-        return _even(len(self), max(1, min(most, table.stream_rows) if name == "direct" else most))
+        budget = TUNING.kept_shard_bytes if self._keep else TUNING.shard_bytes
+        if not self._keep and tactics.engine not in ("tree", "projection"):
+            budget = min(budget, max(TUNING.stream_bytes, queries * _SHARD_BYTES_PER_QUERY))
+        most = (
+            min(budget // size, table.stream_rows) if tactics.engine == "direct" else budget // size
+        )
+        return _even(count, max(1, most))
 
-    def _shard(self, name: str, span: slice, run: Run) -> _Shard:
-        key = name, span.start, span.stop
+    def _block(self, rows: slice | Array, run: Run) -> Array:
+        return self.table.block(rows if self.members is None else self.members[rows], run)
+
+    def _shard(self, rows: range, tactics: Tactics, run: Run) -> _Shard:
+        key = tactics.engine, rows, tactics.basis is None or tactics.basis.has_tail
         if (shard := self._shards.get(key)) is None:
-            ids = np.arange(span.start, span.stop) if self.members is None else self.members[span]
-            block = self.table.block(span if self.members is None else ids, run)
-            rows = self.metric.prepare(block, run.workers, queries=False)
-            engine = planner.build(name, self.metric.norm, rows, run.workers)
-            shard = _Shard(as_rows(rows), ids if self._ids is None else self._ids[ids], engine)
+            span = slice(rows.start, rows.stop)
+            ids = np.arange(rows.start, rows.stop) if self.members is None else self.members[span]
+            prepared = self.metric.prepare(self._block(span, run), run.workers, queries=False)
+            engine = catalogue.build(tactics, self.metric.norm, prepared, run.workers)
+            shard = _Shard(prepared, ids if self._ids is None else self._ids[ids], engine)
             if self._keep:
                 self._shards[key] = shard
         return shard

@@ -10,6 +10,8 @@ import numpy as np
 from numba import types
 
 from fastproto._engines.tuning import TUNING, rows_per_task
+from fastproto._kernels.codes import Totals
+from fastproto._kernels.exact import PLAIN, SQUARES, Norm
 from fastproto._kernels.rows import (
     DOUBLES,
     NATIVE_TYPES,
@@ -47,18 +49,36 @@ def _check(task: int, worker: int, rows: Rows, step: int, bad: Array) -> None:
         bad[0] = True
 
 
-@emitted()
-def _widen(e: Emitter, rows: Rows, index: Value, low: Pointer, high: Pointer) -> None:
-    for at, lanes in e.spans(rows.width, ROW_WIDTHS):
-        cells = read(e, rows, index, at, lanes)
-        low.store(at, cells.min(low.load(at, lanes)))
-        high.store(at, cells.max(high.load(at, lanes)))
+@emitted(types.float64)
+def _widen(
+    e: Emitter, rows: Rows, index: Value, norm: Norm, centre: Pointer, low: Pointer, high: Pointer
+) -> Value:
+    total = Totals(e)
+    for squares in e.cases(norm.kind.equals(SQUARES), (True, False)):
+        for at, lanes in e.spans(rows.width, ROW_WIDTHS):
+            cells = read(e, rows, index, at, lanes)
+            low.store(at, cells.min(low.load(at, lanes)))
+            high.store(at, cells.max(high.load(at, lanes)))
+            offset = (cells - centre.load(at, lanes)) * norm.scale.load(at, lanes)
+            total.add(offset * offset if squares else abs(offset))
+    return total.result()
 
 
 @Kernel
-def _ranges(task: int, worker: int, rows: Rows, step: int, low: Array, high: Array) -> None:
+def _ranges(
+    task: int,
+    worker: int,
+    rows: Rows,
+    norm: Norm,
+    centre: Array,
+    step: int,
+    low: Array,
+    high: Array,
+) -> None:
+    greatest = high[worker, rows.width]
     for index in range(task * step, min((task + 1) * step, len(rows.raw))):
-        _widen(rows, index, low[worker], high[worker])
+        greatest = max(greatest, _widen(rows, index, norm, centre, low[worker], high[worker]))
+    high[worker, rows.width] = greatest
 
 
 def row_tasks(block: Array, workers: int, passes: int = 1) -> tuple[int, int]:
@@ -74,11 +94,20 @@ def in_range(block: Array, workers: int) -> bool:
     return not bad[0]
 
 
-def column_ranges(block: Array, workers: int) -> tuple[Array, Array]:
-    width, (tasks, step) = block.shape[1], row_tasks(block, workers)
+def column_ranges(
+    block: Array, workers: int, about: tuple[Norm, Array] | None = None
+) -> tuple[Array, Array, float]:
+    """Each column's least and greatest value, and the longest row `about` a norm's centre.
+
+    Lengths are Euclidean under that norm, and Manhattan under any other.
+    """
+    width, (tasks, step) = block.shape[1], row_tasks(block, workers, passes=3)
+    norm, centre = about or (Norm(SQUARES, 2.0, PLAIN, np.zeros(width), True), np.zeros(width))
     low, high = scratch(workers, width) + np.inf, scratch(workers, width) - np.inf
-    _ranges(tasks, workers, as_rows(block), step, low, high)
-    return low.min(axis=0)[:width], high.max(axis=0)[:width]
+    _ranges(tasks, workers, as_rows(block), norm, centre, step, low, high)
+    greatest = high.max(axis=0)
+    radius = float(greatest[width]) ** (0.5 if norm.kind == SQUARES else 1)
+    return low.min(axis=0)[:width], greatest[:width], radius
 
 
 def native_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -117,6 +146,11 @@ class Table:
     @property
     def stream_rows(self) -> int:
         return max(1, TUNING.stream_bytes // (self.width * self.dtype.itemsize))
+
+    def is_same(self, other: Table) -> bool:
+        """Whether both view the same cells."""
+        mine, theirs = self.values, other.values
+        return mine.shape == theirs.shape and mine.__array_interface__ == theirs.__array_interface__
 
     def part(self, span: slice) -> Table:
         part = Table(self.values[span], self.name, self.columns, checked=self.checked)

@@ -10,7 +10,10 @@ MB = 2**20
 
 @dataclasses.dataclass
 class Tuning:
-    engine: str | None = None  # Use this engine wherever it applies, instead of planning.
+    symmetric: bool | None = (
+        None  # Whether a self-search screens each pair once, if not as planned.
+    )
+    gives_up: bool = True  # Whether a screen that passes too much hands over to a plainer one.
     stream_bytes: int = 8 * MB  # Rows that are checked and then used while in the last cache.
     chunk_bytes: int = 24 * MB  # Any one temporary that grows with the queries.
     shard_bytes: int = 128 * MB  # Prototypes prepared at a time, when they are not kept.
@@ -18,6 +21,7 @@ class Tuning:
     slot_bytes: int = 32 * MB  # Waiting candidates, over all threads.
     panel_bytes: int = 128 * 1024  # Packed prototypes that stay in a core's own cache.
     block_rows: int = 240  # Queries that share one pass over those.
+    mirror_rows: int = 2000  # Rows in a block of a symmetric self-search.
     step_seconds: float = 0.2  # Estimated time between returns to Python.
     task_seconds: float = 5e-5  # Less work than this is not worth waking a thread for.
 

@@ -1,7 +1,9 @@
 """What happens to the pairs that pass a screen: they wait, and the last standing are verified.
 
-Each query in flight has a slot. Its gate is the worst key that can still reach the top k, and
-tightens from the k best keys seen and from the k best verified distances.
+Each query in flight has a slot. Its gate is the worst key that can still reach the top k. It
+tightens from the k best verified distances and, unless the screen is eager, from the k best keys.
+An eager screen's keys bound a distance loosely or on one side, so a key among the k best is
+verified at once instead.
 """
 
 import math
@@ -9,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._kernels.bounds import OPEN, Bound, gate_at, reach_of
-from fastproto._kernels.exact import Norm, distance, length_of
-from fastproto._kernels.rows import Rows, prefetch_row
+from fastproto._kernels.bounds import OPEN, SHUT, Bound, gate_at, reach_of
+from fastproto._kernels.dots import byte_squares
+from fastproto._kernels.exact import SQUARED, Norm, distance, length_of
+from fastproto._kernels.rows import Rows, prefetch_code, prefetch_row
 from fastproto._kernels.topk import push, replace_largest
 from fastproto._runtime.jit import inline, serial
 
-_ROW = 0xFFFFFFFF
+_POSITION = 0xFFFFFFFF
 _PREFETCH_AHEAD = 4
 
 
@@ -32,97 +35,157 @@ class Job(NamedTuple):
     indices: Any  # int64 (parts, m, k)
 
 
+class Finer(NamedTuple):
+    """A second screen, on byte codes of whole rows, between the tile and float64."""
+
+    bound: Bound = Bound(1.0, 2.0, 1.0, True, 0.0, 0.0)
+    prototypes: Any = np.empty((0, 1, 1), np.int32)  # in packed order; none without this stage
+    lossless: Any = False  # whether the prototypes' codes are the rows themselves
+    queries: Any = np.empty((0, 1, 1), np.int32)
+    sizes: Any = np.empty(0)
+
+
 class Screen(NamedTuple):
     bound: Bound
     sizes: Any  # float64 (m,): what each query's slacks grow with; inf where it has no code
+    margins: Any  # float64 (m,): distance that may have been lost before the rows were coded
     order: Any  # int32 (n,): the prototype row at each packed position
+    eager: Any
+    budget: Any  # the checks that a query may take in one task
+    gave_up: Any  # bool (m,): the queries that overran it, and are left to another engine
+    finer: Finer
 
 
 class Slots(NamedTuple):
     gates: Any  # int32 (slots,)
-    counts: Any  # int32 (slots,)
+    states: Any  # int64 (slots, 5), by the columns below
     keys: Any  # int32 (slots, k): a heap of the best keys
-    waiting: Any  # int64 (slots, capacity): key << 32 | prototype row
+    waiting: Any  # int64 (slots, capacity): key << 32 | packed position
 
 
-def slot_bytes(k: int) -> int:
-    return 8 + 4 * k + 8 * _capacity(k)
+_QUERY, _PART, _COUNT, _SPENT, _FINER_GATE = range(5)
 
 
-def _capacity(k: int) -> int:
-    return 3 * k + 32
+def slot_bytes(k: int, capacity: int) -> int:
+    return 44 + 4 * k + 8 * capacity
 
 
-def make_slots(count: int, k: int) -> Slots:
+def make_slots(count: int, k: int, capacity: int) -> Slots:
     return Slots(
         np.empty(count, np.int32),
-        np.empty(count, np.int32),
+        np.empty((count, 5), np.int64),
         np.empty((count, k), np.int32),
-        np.empty((count, _capacity(k)), np.int64),
+        np.empty((count, capacity), np.int64),
     )
 
 
-@inline
-def _verified_gate(job: Job, screen: Screen, part: int, query: int) -> int:
-    worst = job.scores[part, query, 0]
-    if worst == math.inf:
-        return OPEN
-    reach = screen.bound.scale * length_of(job.norm, abs(worst))
-    return gate_at(screen.bound, screen.sizes[query], job.sign, reach)
+@serial
+def _tighten(job: Job, screen: Screen, slots: Slots, slot: int) -> None:
+    """Bring the gates up to date with the worst verified distance."""
+    query, finer = slots.states[slot, _QUERY], screen.finer
+    worst = job.scores[slots.states[slot, _PART], query, 0]
+    if worst < math.inf:
+        length = length_of(job.norm, abs(worst))
+        reach = screen.bound.scale * max(0.0, length + job.sign * screen.margins[query])
+        gate = gate_at(screen.bound, screen.sizes[query], job.sign, reach)
+        slots.gates[slot] = min(slots.gates[slot], gate)
+        if len(finer.prototypes):
+            gate = gate_at(finer.bound, finer.sizes[query], job.sign, finer.bound.scale * length)
+            slots.states[slot, _FINER_GATE] = gate
 
 
 @inline
 def open_slot(job: Job, screen: Screen, slots: Slots, slot: int, part: int, query: int) -> None:
-    slots.gates[slot] = _verified_gate(job, screen, part, query)
-    slots.counts[slot] = 0
+    state = slots.states[slot]
+    state[_QUERY], state[_PART], state[_FINER_GATE] = query, part, OPEN
+    state[_COUNT] = state[_SPENT] = 0
+    slots.gates[slot] = SHUT if screen.gave_up[query] else OPEN
     for place in range(slots.keys.shape[1]):
         slots.keys[slot, place] = OPEN
-
-
-@serial
-def settle(
-    job: Job, screen: Screen, slots: Slots, slot: int, part: int, query: int, allowed: int
-) -> None:
-    """Drop the waiting pairs that fail the gate; verify the rest if more than `allowed` remain."""
-    waiting, gate, count = slots.waiting[slot], slots.gates[slot], 0
-    for place in range(slots.counts[slot]):
-        entry = waiting[place]
-        waiting[count] = entry
-        count += entry >> 32 <= gate
-    slots.counts[slot] = count
-    if count <= allowed:
-        return
-    slots.counts[slot] = 0
-    scores, indices = job.scores[part, query], job.indices[part, query]
-    for place in range(-_PREFETCH_AHEAD, count):
-        if place + _PREFETCH_AHEAD < count:
-            prefetch_row(job.prototypes, waiting[place + _PREFETCH_AHEAD] & _ROW)
-        if place >= 0:
-            row = waiting[place] & _ROW
-            score = job.sign * distance(job.norm, job.queries, query, job.prototypes, row)
-            push(scores, indices, score, job.ids[row])
-    slots.gates[slot] = min(gate, _verified_gate(job, screen, part, query))
+    _tighten(job, screen, slots, slot)
 
 
 @inline
-def offer(
-    job: Job, screen: Screen, slots: Slots, slot: int, part: int, query: int, key: int, at: int
-) -> None:
+def spend(screen: Screen, slots: Slots, slot: int, checks: int) -> None:
+    slots.states[slot, _SPENT] += checks
+    if slots.states[slot, _SPENT] > screen.budget:
+        screen.gave_up[slots.states[slot, _QUERY]] = True
+        slots.gates[slot] = SHUT
+
+
+@inline
+def _verify(job: Job, screen: Screen, slots: Slots, slot: int, at: int) -> bool:
+    """Whether the prototype at this packed position enters the query's top k."""
+    query, part, finer = slots.states[slot, _QUERY], slots.states[slot, _PART], screen.finer
+    found = -1.0
+    if len(finer.prototypes):
+        total = byte_squares(finer.queries, query, finer.prototypes, at)
+        if (total if job.sign > 0.0 else ~total) > slots.states[slot, _FINER_GATE]:
+            return False
+        if finer.lossless and finer.sizes[query] == 0.0:  # float64 would find this same integer.
+            found = float(total) if job.norm.report == SQUARED else math.sqrt(total)
+    row = np.int64(screen.order[at])
+    if found < 0.0:
+        found = distance(job.norm, job.queries, query, job.prototypes, row)
+    return push(job.scores[part, query], job.indices[part, query], job.sign * found, job.ids[row])
+
+
+@serial
+def _verify_waiting(job: Job, screen: Screen, slots: Slots, slot: int, first: int) -> None:
+    waiting, count, improved = slots.waiting[slot], slots.states[slot, _COUNT], False
+    for place in range(first - _PREFETCH_AHEAD, count):
+        if place + _PREFETCH_AHEAD < count:
+            at = waiting[place + _PREFETCH_AHEAD] & _POSITION
+            if len(screen.finer.prototypes):
+                prefetch_code(screen.finer.prototypes, at)
+            else:
+                prefetch_row(job.prototypes, np.int64(screen.order[at]))
+        if place >= first:
+            improved |= _verify(job, screen, slots, slot, waiting[place] & _POSITION)
+    slots.states[slot, _COUNT] = first
+    if improved:
+        _tighten(job, screen, slots, slot)
+
+
+@serial
+def settle(job: Job, screen: Screen, slots: Slots, slot: int, allowed: int) -> None:
+    """Drop the waiting pairs that fail the gate; verify the rest if more than `allowed` remain."""
+    waiting, gate, count = slots.waiting[slot], slots.gates[slot], 0
+    for place in range(slots.states[slot, _COUNT]):
+        entry = waiting[place]
+        waiting[count] = entry
+        count += entry >> 32 <= gate
+    slots.states[slot, _COUNT] = count
+    if count > allowed:
+        _verify_waiting(job, screen, slots, slot, count - count)
+        spend(screen, slots, slot, count if allowed else 0)
+
+
+@serial
+def _follow_up(job: Job, screen: Screen, slots: Slots, slot: int, key: int) -> None:
+    """For a newly waiting pair whose key is among the k best."""
+    keys = slots.keys[slot]
+    replace_largest(keys, key)
+    if screen.eager:
+        _verify_waiting(job, screen, slots, slot, slots.states[slot, _COUNT] - 1)
+        spend(screen, slots, slot, 1)
+    elif keys[0] < slots.gates[slot]:
+        size = screen.sizes[slots.states[slot, _QUERY]]
+        reach = reach_of(screen.bound, size, job.sign, keys[0])
+        slots.gates[slot] = min(slots.gates[slot], gate_at(screen.bound, size, job.sign, reach))
+
+
+@inline
+def offer(job: Job, screen: Screen, slots: Slots, slot: int, key: int, at: int) -> None:
     """Take the prototype at packed position `at` as a candidate, if it still passes."""
     if key > slots.gates[slot] or at >= len(screen.order):
         return
-    row = np.int64(screen.order[at])
-    if job.skip[query] >= 0 and job.skip[query] == job.ids[row]:
+    state = slots.states[slot]
+    if job.skip[state[_QUERY]] >= 0 and job.skip[state[_QUERY]] == job.ids[screen.order[at]]:
         return
-    count = slots.counts[slot]
-    slots.waiting[slot, count] = np.int64(key) << 32 | row
-    slots.counts[slot] = count + 1
-    keys = slots.keys[slot]
-    if key < keys[0]:
-        replace_largest(keys, key)
-        if keys[0] < slots.gates[slot]:
-            reach = reach_of(screen.bound, screen.sizes[query], job.sign, keys[0])
-            gate = gate_at(screen.bound, screen.sizes[query], job.sign, reach)
-            slots.gates[slot] = min(slots.gates[slot], gate)
-    if count + 1 == slots.waiting.shape[1]:
-        settle(job, screen, slots, slot, part, query, count // 2)
+    slots.waiting[slot, state[_COUNT]] = key << 32 | at
+    state[_COUNT] += 1
+    if key < slots.keys[slot, 0]:
+        _follow_up(job, screen, slots, slot, key)
+    if state[_COUNT] == slots.waiting.shape[1]:
+        settle(job, screen, slots, slot, state[_COUNT] // 2)

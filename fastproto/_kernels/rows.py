@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from fastproto._runtime.ir import F32, F64, I32, Emitter, Pointer, Value, Variable, emitted
+from fastproto._runtime.ir import F32, F64, I8, I32, Emitter, Pointer, Value, Variable, emitted
 from fastproto._runtime.memory import CACHE_LINE, Array
 from fastproto._runtime.target import DOUBLE_LANES
 
@@ -70,8 +70,17 @@ def add_centred_row(
         total.store(start, total.load(start, lanes).plus_product(difference, weight))
 
 
+def _prefetch(e: Emitter, start: Pointer, size: Value) -> None:
+    """Ask for the start of a row; the processor's own prefetcher follows a longer one."""
+    for offset in e.loop(0, size.min(16 * CACHE_LINE), CACHE_LINE):
+        (start.view(I8) + offset).prefetch()
+
+
 @emitted()
 def prefetch_row(e: Emitter, rows: Rows, index: Value) -> None:
-    """Ask for the start of a row; the processor's own prefetcher follows a longer one."""
-    for offset in e.loop(0, rows.raw.shape[1].min(16 * CACHE_LINE), CACHE_LINE):
-        (rows.raw.row(index) + offset).prefetch()
+    _prefetch(e, rows.raw.row(index), rows.raw.shape[1])
+
+
+@emitted()
+def prefetch_code(e: Emitter, codes: Pointer, index: Value) -> None:
+    _prefetch(e, codes.row(index), codes.shape[1] * 4)

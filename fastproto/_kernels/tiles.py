@@ -1,8 +1,11 @@
-"""The screen's register tile: TILE_ROWS queries against PANEL prototypes.
+"""The screen's register tile: TILE_ROWS queries against a panel of prototypes.
 
-Both sides are packed as int32 (panels, 1 + steps, rows in a panel), zero-padded. Step 0 holds
-each row's bias and every later step one word of its code. A pair's sum starts at its two biases
-and takes one `step` for each word. Nothing is stored unless some pair passes its query's gate.
+Both sides are packed as int32 (panels, 1 + steps, words), zero-padded. Step 0 holds each row's
+bias and every later step one word of its code. A pair's sum starts at its two biases and takes one
+`step` for each word. Nothing is stored unless some pair passes its gate.
+
+Narrow operations sum in 16 bits. A panel's word then holds two prototypes and a query's word holds
+its code twice. Sums wrap on the way, but end in [0, 65535], and are kept less 32768 to compare.
 """
 
 from functools import reduce
@@ -10,94 +13,95 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from fastproto._kernels.exact import LARGEST, POWER, accumulate
-from fastproto._runtime.ir import F32, I1, I32, I64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._kernels.operations import (
+    NARROW_LARGEST,
+    NARROW_OPERATIONS,
+    NARROW_PRODUCTS,
+    WIDE_OPERATIONS,
+    step,
+    sum_type,
+)
+from fastproto._runtime.ir import I1, I16, I32, I64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._runtime.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 
-# Operations beside exact.py's kinds, which act on the differences of float32 codes:
-# |x - z|^2 / 2 from products, and sum |x - z| / 2 from maxima, each in fewer instructions.
-PRODUCTS, MAXIMA = 4, 5
-_SCAN_OPERATIONS = (PRODUCTS, MAXIMA, LARGEST, POWER)
+NARROW_PANEL = 4 * LANES  # Two vectors, so that a row's mask fits 64 bits on every target.
+# `hits` holds a tile's sums, then each row's limit, then each row's mask of passing lanes.
+_LIMITS = TILE_ROWS * PANEL
+_MASKS = _LIMITS + TILE_ROWS
+HITS_SIZE = _MASKS + 2 * TILE_ROWS
 
-# Cubic corrections to the straight lines that float32's bits draw for log2 and exp2, and the
-# errors, in log2, that they stay within for every mantissa.
-LOG_TERMS, LOG_ERROR = (0.42286, -0.15922), 0.0009
-EXP_TERMS, EXP_ERROR = (0.30457, 0.07827), 0.0003
-LEAST_EXPONENT = -120.0
-_ONE_BITS, _MANTISSA = 127 << 23, (1 << 23) - 1
+Sums = list[list[Value]]
 
 
 class Tile(NamedTuple):
     operation: Any
     p: Any
     furthest: Any
+    lanes: Any  # prototypes in a panel
 
 
-def _bow(bits: Value, terms: tuple[float, float]) -> Value:
-    """f (1 - f) (a + b f) in units of 2^-23, for the fraction f in these bits."""
-    fraction = (bits & _MANTISSA).to(F32) * 2.0**-23
-    slope = fraction.like(terms[0] * 2.0**23).plus_product(fraction, terms[1] * 2.0**23)
-    return (fraction - fraction * fraction) * slope
+def panel_lanes(operation: int) -> int:
+    return NARROW_PANEL if operation in NARROW_OPERATIONS else PANEL
 
 
-def _rough_power(difference: Value, p: Value) -> Value:
-    bits = abs(difference).view(I32)
-    logarithm = (bits - _ONE_BITS).to(F32) + _bow(bits, LOG_TERMS)
-    bits = (logarithm * p.to(F32)).max(LEAST_EXPONENT * 2.0**23).to(I32) + _ONE_BITS
-    return (bits - _bow(bits, EXP_TERMS).to(I32)).view(F32)
+def _sums(e: Emitter, operation: int, p: Value, group: Pointer, panel: Pointer) -> Sums:
+    element, vectors = sum_type(operation), 2 if operation in NARROW_OPERATIONS else TILE_VECTORS
 
+    def words(at: Value | int) -> list[Value]:
+        return [panel.load((at * vectors + v) * LANES, LANES).view(element) for v in range(vectors)]
 
-def add_difference(kind: int, total: Value, difference: Value, p: Value) -> Value:
-    """Emit one feature's contribution to a float32 sum of one of exact.py's kinds."""
-    if kind == POWER:
-        return total + _rough_power(difference, p)
-    return accumulate(kind, total, difference)
+    def word(at: Value | int, row: int) -> Value:
+        return group.load(at * TILE_ROWS + row).splat(LANES).view(element)
 
-
-def _step(operation: int, total: Value, query: Value, prototypes: Value, p: Value) -> Value:
-    x, z = query.view(F32), prototypes.view(F32)
-    if operation == PRODUCTS:
-        return total.plus_product(x, z)
-    if operation == MAXIMA:
-        return total + z.max(x)
-    return add_difference(operation, total, z - x, p)
-
-
-def _tile_sums(
-    e: Emitter, operation: int, p: Value, group: Pointer, panel: Pointer
-) -> list[list[Value]]:
-    def words(step: Value | int) -> list[Value]:
-        return [panel.load(step * PANEL + v * LANES, LANES) for v in range(TILE_VECTORS)]
-
-    def word(step: Value | int, row: int) -> Value:
-        return group.load(step * TILE_ROWS + row).splat(LANES)
-
-    sums = [
-        [Variable(bias.view(F32) + word(0, row).view(F32)) for bias in words(0)]
-        for row in range(TILE_ROWS)
-    ]
-    for step in e.loop(1, panel.shape[0]):
-        prototypes = words(step)
+    sums = [[Variable(bias + word(0, row)) for bias in words(0)] for row in range(TILE_ROWS)]
+    for at in e.loop(1, panel.shape[0]):
+        prototypes = words(at)
         for row, totals in enumerate(sums):
-            query = word(step, row)
+            query = word(at, row)
             for total, vector in zip(totals, prototypes, strict=True):
-                total.value = _step(operation, total.value, query, vector, p)
-    return [[total.value.view(I32) for total in totals] for totals in sums]
+                total.value = step(operation, total.value, query, vector, p)
+    if operation == NARROW_LARGEST:  # The other narrow operations have this offset in a bias.
+        return [[total.value - 32768 for total in totals] for totals in sums]
+    return [
+        [total.value.view(I16 if element == I16 else I32) for total in totals] for totals in sums
+    ]
 
 
-def _store_hits(e: Emitter, keys: list[list[Value]], gates: Pointer, hits: Pointer) -> None:
-    masks, rows_hit = (hits + TILE_ROWS * PANEL).view(I64), e.constant(0)
-    for row, vectors in enumerate(keys):
-        mask = e.constant(0)
-        for v, vector in enumerate(vectors):
-            hits.store(row * PANEL + v * LANES, vector)
-            mask = mask | (vector <= gates.load(row)).bitmask() << v * LANES
-        masks.store(row, mask)
-        rows_hit = rows_hit | (~mask.equals(0)).bitmask() << row
-    masks.store(TILE_ROWS, rows_hit)
+def _limit(gates: Value, narrow: bool, furthest: Value) -> Value:
+    """Gates as bounds on the sums: the most that passes, or for furthest search the least."""
+    limits = gates ^ furthest.to(I32)
+    return (limits.max(0).min(65535) - 32768).to(I16) if narrow else limits
 
 
-HITS_SIZE = TILE_ROWS * PANEL + 2 * (TILE_ROWS + 1)
+def _row_limits(hits: Pointer, element: object) -> list[Value]:
+    return [hits.load(_LIMITS + row).splat(LANES).view(element) for row in range(TILE_ROWS)]
+
+
+def _fails(sums: Value, limit: Value, furthest: bool) -> Value:
+    return sums < limit if furthest else sums > limit
+
+
+def _any_passes(lines: Sums, limits: list[Value], furthest: bool) -> Value:
+    fails = (
+        _fails(reduce(Value.max if furthest else Value.min, line), limit, furthest)
+        for line, limit in zip(lines, limits, strict=True)
+    )
+    return (~reduce(Value.__and__, fails)).any()
+
+
+def _mask(vectors: list[Value], limits: list[Value], furthest: bool) -> Value:
+    fails = [_fails(*pair, furthest) for pair in zip(vectors, limits, strict=True)]
+    if len(fails) == 2:
+        return (~fails[0].joined(fails[1])).bitmask()
+    return reduce(Value.__or__, ((~f).bitmask() << at * f.lanes for at, f in enumerate(fails)))
+
+
+@emitted()
+def set_limit(e: Emitter, tile: Tile, hits: Pointer, row: Value, gate: Value) -> None:
+    """Tell the tile a row's gate."""
+    wide, narrow = (_limit(gate.to(I32), case, tile.furthest) for case in (False, True))
+    doubled = narrow.to(I32, unsigned=True) * 0x10001
+    hits.store(row + _LIMITS, (tile.operation >= NARROW_PRODUCTS).choose(doubled, wide))
 
 
 @emitted(types.int64, inline=False)
@@ -108,30 +112,75 @@ def sweep(
     panels: Pointer,
     first: Value,
     stop: Value,
-    gates: Pointer,
+    mirrored: Value,
     hits: Pointer,
 ) -> Value:
-    """The first panel in [first, stop) with a passing pair, or `stop`.
+    """The first panel in [first, stop) that may have a passing pair, with its sums in `hits`.
 
-    `hits` then holds that tile's keys, and masks for `passing`.
+    Each operation has a loop of its own, with nothing else alive in it, or LLVM spills the sums.
     """
-    for operation in e.cases(tile.operation, _SCAN_OPERATIONS):
+    for operation in e.cases(tile.operation, (*WIDE_OPERATIONS, *NARROW_OPERATIONS)):
         for index in e.loop(first, stop):
-            sums = _tile_sums(e, operation, tile.p, group, panels.row(index))
-            for furthest in e.cases(tile.furthest, (False, True)):
-                best = [~reduce(Value.max, v) if furthest else reduce(Value.min, v) for v in sums]
-                fails = [keys > gates.load(row) for row, keys in enumerate(best)]
-                with e.when((~reduce(Value.__and__, fails)).any(), likely=False):
-                    keys = [[~v if furthest else v for v in vectors] for vectors in sums]
-                    _store_hits(e, keys, gates, hits)
-                    e.give(index)
+            sums, wanted = (
+                _sums(e, operation, tile.p, group, panels.row(index)),
+                Variable(mirrored > 0),
+            )
+            for furthest in e.cases(mirrored * 2 + tile.furthest.bitmask(), (False, True)):
+                wanted.value = _any_passes(sums, _row_limits(hits, sums[0][0].element), furthest)
+            with e.when(wanted.value, likely=False):
+                for row, line in enumerate(sums):
+                    for v, vector in enumerate(line):
+                        hits.store(row * PANEL + v * LANES, vector)
+                e.give(index)
     return stop
 
 
 @emitted(types.int64)
+def mark_hits(e: Emitter, tile: Tile, mirror: Pointer, hits: Pointer) -> Value:
+    """Find each row's `passing` lanes, and return the mask of the rows that have any.
+
+    Unless it is empty, `mirror` has gates for the panel's prototypes, and either gate will do.
+    """
+    masks, rows = (hits + _MASKS).view(I64), Variable(e.constant(0))
+    for narrow in e.cases(tile.operation >= NARROW_PRODUCTS, (False, True)):
+        element, lanes, count = (I16, 2 * LANES, 2) if narrow else (I32, LANES, TILE_VECTORS)
+        for furthest in e.cases(tile.furthest, (False, True)):
+            sums = [
+                [hits.load(row * PANEL + v * LANES, LANES).view(element) for v in range(count)]
+                for row in range(TILE_ROWS)
+            ]
+            limits = _row_limits(hits, element)
+            for mirrored in e.cases(mirror.shape[0] > 0, (False, True)):
+                found = [
+                    _mask(line, [limit] * count, furthest)
+                    for line, limit in zip(sums, limits, strict=True)
+                ]
+                if mirrored:
+                    gates = (mirror.load(v * lanes, lanes) for v in range(count))
+                    theirs = [_limit(vector, narrow, tile.furthest) for vector in gates]
+                    found = [
+                        mask | _mask(line, theirs, furthest)
+                        for mask, line in zip(found, sums, strict=True)
+                    ]
+                for row, mask in enumerate(found):
+                    masks.store(row, mask)
+                    rows.value = rows.value | (~mask.equals(0)).bitmask() << row
+    return rows.value
+
+
+@emitted(types.int64)
 def passing(e: Emitter, hits: Pointer, row: Value) -> Value:
-    """The mask of a row's passing lanes; for row TILE_ROWS, the mask of rows that have any."""
-    return (hits + TILE_ROWS * PANEL).view(I64).load(row)
+    return (hits + _MASKS).view(I64).load(row)
+
+
+@emitted(types.int64)
+def hit_key(e: Emitter, tile: Tile, hits: Pointer, row: Value, lane: Value) -> Value:
+    sums, total = hits + row * PANEL, Variable(e.constant(0))
+    for narrow in e.cases(tile.operation >= NARROW_PRODUCTS, (False, True)):
+        total.value = (
+            sums.view(I16).load(lane).to(I64) + 32768 if narrow else sums.load(lane).to(I64)
+        )
+    return total.value ^ tile.furthest.to(I64)
 
 
 @emitted(types.int64)

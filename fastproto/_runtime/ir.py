@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from llvmlite import ir
@@ -79,7 +80,7 @@ class Value:
         return self ^ -1
 
     def __abs__(self) -> Value:
-        return self.overloaded("llvm.fabs")
+        return self.overloaded("llvm.fabs") if self.is_real else self.max(self.like(0) - self)
 
     def like(self, other: Value | float) -> Value:
         """`other` with this value's lanes and, if it is a Python number, its type."""
@@ -151,6 +152,10 @@ class Value:
             return self._new(self.builder.extract_element(self.raw, I32(lanes[0])))
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return self._new(self.builder.shuffle_vector(self.raw, self.raw, mask))
+
+    def joined(self, other: Value) -> Value:
+        mask = ir.Constant(ir.VectorType(I32, 2 * self.lanes), list(range(2 * self.lanes)))
+        return self._new(self.builder.shuffle_vector(self.raw, other.raw, mask))
 
     def fold(self, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
         """Combine the two halves until `lanes` are left."""
@@ -230,13 +235,21 @@ class Emitter:
         with self.builder.if_then(condition.raw, likely):
             yield
 
-    def cases(self, selector: Value, choices: Iterable[int]) -> Iterator[int]:
-        """Emit the body once for each choice, and run the copy that `selector` names."""
-        end = self.builder.append_basic_block()
-        switch = self.builder.switch(selector.raw, end)
+    def cases(
+        self, selector: Value, choices: Iterable[int], *, complete: bool = False
+    ) -> Iterator[int]:
+        """Emit the body once for each choice, and run the copy that `selector` names.
+
+        `complete` promises that it names one.
+        """
+        end = other = self.builder.append_basic_block()
+        if complete:
+            other = self.builder.append_basic_block()
+            ir.IRBuilder(other).unreachable()
+        switch = self.builder.switch(selector.raw, other)
         for choice in choices:
             block = self.builder.append_basic_block()
-            switch.add_case(selector.raw.type(choice), block)
+            switch.add_case(selector.raw.type(int(choice)), block)
             self.builder.position_at_end(block)
             yield choice
             self.builder.branch(end)
@@ -270,6 +283,10 @@ class Emitter:
             for index in self.loop(start, stop, lanes):
                 yield index, lanes
             start = stop
+
+    def pair(self, first: Value, second: Value) -> Any:
+        """Two values of one type, to be returned as a tuple."""
+        return SimpleNamespace(raw=cgutils.pack_array(self.builder, [first.raw, second.raw]))
 
     def give(self, result: Value) -> None:
         """Return early."""

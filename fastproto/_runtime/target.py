@@ -15,6 +15,8 @@ NATIVE_BITS = 512 if "avx512bw" in FEATURES else 256 if "avx2" in FEATURES else 
 # LLVM splits vectors that are too wide, so tests can run any processor's tile shape anywhere.
 VECTOR_BITS = int(os.environ.get("FASTPROTO_VECTOR_BITS", NATIVE_BITS))
 
+X86_VECTORS = platform.machine().lower() in ("x86_64", "amd64") and VECTOR_BITS == NATIVE_BITS
+
 LANES = VECTOR_BITS // 32
 # Accumulators, one panel step and a broadcast fill the 32 or 16 vector registers.
 TILE_ROWS, TILE_VECTORS = (8, 3) if VECTOR_BITS == 512 or IS_ARM else (6, 2)

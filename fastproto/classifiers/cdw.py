@@ -151,7 +151,7 @@ class CDWClassifier(DistanceClassifier):
         with self._run() as run:
             moments = measure(table, run.aside(), DIAGONAL, codes, len(classes))
             rows = (table.owned(run) if kind == "all" else table).block(slice(None), run)
-            low, high = column_ranges(rows, run.workers)
+            low, high, _ = column_ranges(rows, run.workers)
             constant = np.where(np.abs(high) > 1e-100, np.abs(high), 1.0)
             spreads = np.where(high > low, np.sqrt(moments.overall_variances), constant)
             if kind == "all":

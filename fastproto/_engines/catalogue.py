@@ -1,0 +1,70 @@
+"""The engines by name: what each holds, and how it is built."""
+
+import contextlib
+
+import numpy as np
+
+from fastproto._engines.direct import Direct
+from fastproto._engines.engine import Engine, Tactics
+from fastproto._engines.integer import Extent, integer_design
+from fastproto._engines.projection import Projection, Unsuitable
+from fastproto._engines.scan import Scan
+from fastproto._engines.screens import Design, difference_operation, float_design, scan_operation
+from fastproto._engines.tree import Tree
+from fastproto._kernels import dots
+from fastproto._kernels.exact import Norm
+from fastproto._kernels.rows import as_rows
+from fastproto._runtime.memory import Array
+
+INTEGER_SCREENS = ("int16", "int8", "narrow")
+ENGINES = ("direct", "float32", *INTEGER_SCREENS, "projection", "tree")
+# The quickest tile for projections, whose own looseness hides that of coarse codes.
+INNER_SCREEN = (
+    "int8"
+    if dots.HAS_BYTE_DOTS
+    else "narrow"
+    if dots.HAS_NARROW_DOTS
+    else "int16"
+    if dots.HAS_SHORT_DOTS
+    else "float32"
+)
+
+
+def bytes_per_row(tactics: Tactics, norm: Norm) -> int:
+    """What the engine holds, at its peak, for each prototype."""
+    name, width = tactics.engine, len(norm.scale)
+    if name == "projection":
+        return width + 8 * len(tactics.basis.directions) + 160
+    if name in INTEGER_SCREENS:
+        # Codes for `int8` and `narrow` may turn out too coarse, and give way to `int16`.
+        return 2 * width * (1 + tactics.symmetric) + 24
+    return 0 if name == "direct" else 4 * width * (1 + tactics.symmetric) + 40
+
+
+def _projected_design(norm: Norm, vectors: Array, workers: int) -> Design | None:
+    # A furthest search negates its queries' tails, so the codes are centred on zero.
+    extent = Extent.of(norm, vectors, workers, np.zeros(vectors.shape[1]))
+    reach = np.maximum(extent.high, -extent.low)
+    design = integer_design(INNER_SCREEN, norm, extent._replace(low=-reach, high=reach))
+    return design or float_design(norm, vectors, scan_operation(norm), workers)
+
+
+def build(tactics: Tactics, norm: Norm, rows: Array, workers: int) -> Engine:
+    """The engine that the tactics name or, if all the rows prove it unfit, the next plainer one."""
+    name, design = tactics.engine, None
+    if name == "projection":
+        with contextlib.suppress(Unsuitable):
+            return Projection(
+                norm, tactics.basis, rows, lambda *a: _projected_design(*a, workers), workers
+            )
+    elif name == "tree":
+        if design := float_design(norm, rows, difference_operation(norm), workers):
+            return Tree(design, as_rows(rows), workers)
+    elif name in INTEGER_SCREENS:
+        extent = Extent.of(norm, rows, workers)
+        design = integer_design(name, norm, extent)
+        if design and design.bound.scale < tactics.least_scale:
+            design = integer_design("int16", norm, extent)
+    if design is None and name != "direct":
+        design = float_design(norm, rows, scan_operation(norm), workers)
+    return Scan(design, as_rows(rows), workers) if design else Direct()

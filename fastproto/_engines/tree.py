@@ -1,0 +1,111 @@
+"""The engine for few dimensions: it screens boxes, and only the leaves in those that pass."""
+
+import numpy as np
+
+from fastproto._engines.engine import Engine, Tactics, screened
+from fastproto._engines.packing import pack
+from fastproto._engines.partition import Partition
+from fastproto._engines.screens import Design
+from fastproto._engines.tuning import TUNING, rows_per_task
+from fastproto._kernels.bounds import SHUT
+from fastproto._kernels.boxes import FAN, LEAF, screen_leaf, screen_node
+from fastproto._kernels.collect import (
+    Job,
+    Screen,
+    Slots,
+    make_slots,
+    offer,
+    open_slot,
+    settle,
+    slot_bytes,
+    spend,
+)
+from fastproto._kernels.rows import Rows
+from fastproto._kernels.tiles import Tile, lowest_bit
+from fastproto._runtime.memory import Array, scratch
+from fastproto._runtime.parallel import Kernel
+from fastproto._runtime.run import ceil_div
+
+_LEVEL_SHIFT = 28  # A stack entry is key << 32 | level << 28 | box.
+
+
+@Kernel
+def _descend(
+    task: int,
+    worker: int,
+    job: Job,
+    screen: Screen,
+    slots: Slots,
+    tile: Tile,
+    codes: Array,
+    order: Array,
+    leaves: Array,
+    boxes: Array,
+    levels: Array,
+    step: int,
+    stacks: Array,
+    all_keys: Array,
+) -> None:
+    stack, keys, slot = stacks[worker], all_keys[worker], worker * (len(slots.gates) // len(stacks))
+    for place in range(task * step, min((task + 1) * step, len(order))):
+        query = np.int64(order[place])
+        open_slot(job, screen, slots, slot, query - query, query)
+        stack[0], height, code = (SHUT + 1) << 32 | len(levels) << _LEVEL_SHIFT, 1, codes[query]
+        while height:
+            height -= 1
+            entry, gate = stack[height], slots.gates[slot]
+            if entry >> 32 > gate:
+                continue
+            level, at = entry >> _LEVEL_SHIFT & 15, entry & (1 << _LEVEL_SHIFT) - 1
+            if level == 0:
+                mask = screen_leaf(tile, code, leaves[at], gate, keys)
+                while mask:
+                    lane, mask = lowest_bit(mask), mask & (mask - 1)
+                    offer(job, screen, slots, slot, np.int64(keys[lane]), at * LEAF + lane)
+                spend(screen, slots, slot, 1)
+                continue
+            mask = screen_node(tile, code, boxes[levels[level - 1, 0] + at], gate, keys)
+            mask, bottom = mask & (1 << min(FAN, levels[level - 1, 1] - at * FAN)) - 1, height
+            while mask:  # Sorted as they go on, so that the best box comes off first.
+                lane, mask = lowest_bit(mask), mask & (mask - 1)
+                entry, to = (
+                    np.int64(keys[lane]) << 32 | (level - 1) << _LEVEL_SHIFT | at * FAN + lane,
+                    height,
+                )
+                while to > bottom and stack[to - 1] < entry:
+                    stack[to], to = stack[to - 1], to - 1
+                stack[to], height = entry, height + 1
+        settle(job, screen, slots, slot, slot - slot)
+
+
+class Tree(Engine):
+    name = "tree"
+
+    def __init__(self, design: Design, rows: Rows, workers: int) -> None:
+        self._design = design
+        self._partition = Partition(pack(design.coding, rows, 1, workers)[0][:, :, 0], workers)
+        self._leaves, _ = pack(design.coding, rows, LEAF, workers, self._partition.order)
+
+    def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
+        (_, coding, bound, p), tree, count = self._design, self._partition, len(job.skip)
+        packed, sizes = pack(coding, job.queries, 1, workers)
+        codes, order = packed[:, :, 0], np.arange(count, dtype=np.int32)
+        if count > LEAF:
+            order, _ = tree.grouped(codes, job.sign < 0, workers)
+        k = min(job.scores.shape[2], len(tree.order) + 1)
+        room = max(1, TUNING.slot_bytes // slot_bytes(k, tactics.capacity(k)))
+        workers, screen = min(workers, room), tactics.screen(bound, sizes, tree.order)
+        step = min(1024, rows_per_task(count, tactics.seconds, workers))
+        arguments = (
+            make_slots(workers * min(16, room // workers), k, tactics.capacity(k)),
+            Tile(coding.operation, p, job.sign < 0, LEAF),
+            *(codes, order, self._leaves, tree.boxes, tree.levels, step),
+            scratch(workers, FAN * len(tree.levels), np.int64),
+            scratch(workers, LEAF, np.int32),
+        )
+        return screened(
+            job,
+            screen,
+            1,
+            lambda job: _descend(ceil_div(count, step), workers, job, screen, *arguments),
+        )
