@@ -19,6 +19,7 @@ from fastproto._kernels.dense import product_strip
 from fastproto._kernels.exact import Norm
 from fastproto._kernels.operations import PRODUCTS
 from fastproto._kernels.rows import Rows
+from fastproto._runtime.blas import one_blas_thread
 from fastproto._runtime.memory import Array, aligned_zeros
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import ceil_div
@@ -103,10 +104,11 @@ class Basis(NamedTuple):
 class Projector:
     def __init__(self, norm: Norm, basis: Basis) -> None:
         (rank, width), self.scale = basis.directions.shape, basis.scale
-        self._mixer, self._has_tail = _mixer(rank), basis.has_tail
-        matrix = self._mixer @ basis.directions
-        # Gershgorin's bound on the norm, with room for the rounding to float32.
-        matrix /= math.sqrt(max(1.0, np.abs(matrix @ matrix.T).sum(axis=1).max())) * (1 + 1e-5)
+        with one_blas_thread():
+            self._mixer, self._has_tail = _mixer(rank), basis.has_tail
+            matrix = self._mixer @ basis.directions
+            squared_norm = np.abs(matrix @ matrix.T).sum(axis=1).max()  # Gershgorin's bound.
+        matrix /= math.sqrt(max(1.0, squared_norm)) * (1 + 1e-5)  # With room to round to float32.
         self._panels = pack_columns(np.pad(matrix, [(0, 0), (1, 0)]), np.float32)
         self._coding = Coding(PRODUCTS, basis.centre, norm.scale * basis.scale, 2.0**40)
         self._rounding, self.width = math.expm1((width + 8) * 2.0**-24) * math.sqrt(rank), rank + 1
@@ -126,4 +128,5 @@ class Projector:
     def leading(self, vectors: Array, count: int = 8) -> Array:
         """The strongest few coordinates, unmixed, as `Partition` takes them."""
         unmix = np.pad(self._mixer[:, :count], [(0, 1), (1, 0)]).astype(np.float32)
-        return np.einsum("ij,kj->ik", vectors, unmix.T.copy()).view(np.int32)
+        with one_blas_thread():
+            return (vectors @ unmix).view(np.int32)

@@ -19,14 +19,14 @@ SET_UP, CALL = 1.5e-4, 4e-5
 OFFER = 1.2e-8
 _VECTOR_STEP = 1.8e-10
 _STEP_COSTS = {
-    ops.MAXIMA: 1.2,
-    LARGEST: 1.7,
+    ops.MAXIMA: 1.6,
+    LARGEST: 2.0,
     POWER: 14.0,
-    ops.SHORT_PRODUCTS: 1.1 if dots.HAS_SHORT_DOTS else 3.0,
+    ops.SHORT_PRODUCTS: 1.25 if dots.HAS_SHORT_DOTS else 3.0,
     ops.BYTE_PRODUCTS: 1.0 if dots.HAS_BYTE_DOTS else 12.0,
-    ops.NARROW_PRODUCTS: 0.55 if dots.HAS_NARROW_DOTS else 2.0,
-    ops.NARROW_MAXIMA: 0.55,
-    ops.NARROW_LARGEST: 0.85,
+    ops.NARROW_PRODUCTS: 0.65 if dots.HAS_NARROW_DOTS else 2.0,
+    ops.NARROW_MAXIMA: 0.6,
+    ops.NARROW_LARGEST: 0.9,
 }
 
 

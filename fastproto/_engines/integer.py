@@ -107,11 +107,11 @@ def expected_slack(norm: Norm, design: Design, whole: bool) -> float:
     ] / scale
 
 
-def byte_design(norm: Norm, extent: Extent) -> Design | None:
-    """Unsigned bytes for `byte_squares`. Rows that are bytes already are their own codes."""
+def byte_design(norm: Norm, extent: Extent | None) -> Design | None:
+    """Unsigned bytes for `byte_squares`. Without an extent, rows are taken to be bytes already."""
     centre, scale = np.zeros(len(norm.scale)), 1.0
-    if not (extent.whole and extent.low.min() >= 0 and extent.high.max() <= 255):
-        with np.errstate(over="ignore", divide="ignore"):
+    if extent is not None:
+        with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
             centre, scale = (
                 extent.low.copy(),
                 float(255 / ((extent.high - extent.low) * norm.scale).max()),

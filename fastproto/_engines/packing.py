@@ -12,6 +12,7 @@ from fastproto._kernels.rows import Rows, prefetch_row
 from fastproto._runtime.memory import Array, aligned_zeros, scratch
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import ceil_div, round_up
+from fastproto._runtime.target import LANES
 
 SECONDS_PER_ROW, SECONDS_PER_CELL = 2e-8, 8e-10
 _CELLS_IN_A_STEP = {ops.SHORT_PRODUCTS: 2, ops.BYTE_PRODUCTS: 4, ops.NARROW_PRODUCTS: 2}
@@ -78,3 +79,24 @@ def pack(
     arguments = order, queries, lanes, step, scratch(workers, 1 + steps, np.int32), panels, sizes
     _pack(ceil_div(count, step), workers, coding, rows, *arguments)
     return panels, sizes
+
+
+@Kernel
+def _copy_rows(task: int, worker: int, rows: Rows, order: Array, step: int, out: Array) -> None:
+    for at in range(task * step, min((task + 1) * step, len(order))):
+        row, code = rows.raw[order[at]], out[at, 4:]
+        for column in range(rows.width):
+            code[column] = row[column]
+
+
+def pack_bytes(
+    coding: Coding, rows: Rows, workers: int, order: Array | None = None
+) -> tuple[Array, Array]:
+    """Codes one row after another, for `byte_squares`. Rows that are their own codes are copied."""
+    if rows.itemsize > 1 or coding.centre.any() or (coding.gain != 1).any():
+        return pack(coding, rows, 1, workers, order, multiple=LANES)
+    count, step = len(rows.raw), 2**17 // rows.width + 1
+    codes = aligned_zeros((count, 1 + round_up(ceil_div(rows.width, 4), LANES), 1), np.int32)
+    order = np.arange(count, dtype=np.int32) if order is None else order
+    _copy_rows(ceil_div(count, step), workers, rows, order, step, codes[:, :, 0].view(np.uint8))
+    return codes, np.zeros(count)

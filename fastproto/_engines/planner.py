@@ -16,14 +16,15 @@ from fastproto._engines.screens import difference_operation, scan_operation
 from fastproto._engines.tuning import TUNING
 from fastproto._kernels.exact import SQUARES, Norm
 from fastproto._kernels.operations import NARROW_PRODUCTS, PRODUCTS
+from fastproto._runtime.blas import one_blas_thread
 from fastproto._runtime.memory import Array
 from fastproto._runtime.target import TILE_ROWS
 
 _TREE_FEATURES = 32
 _RANKS = (31, 63, 127)  # With the tail, they fill whole panels and words.
-_FITTED_ROWS = 1536
+_FITTED_ROWS = 1200
 # A screen may waste this share of the plain scan's time on a query before it gives up.
-_PATIENCE = 0.25
+_PATIENCE = 0.3
 
 
 # (count, of the queries?, rows of the sequence to pass over) -> prepared rows
@@ -151,9 +152,17 @@ def _projections(problem: Problem, seen: Probe, sample: Array) -> Iterator[_Opti
         )
 
 
-def plain(problem: Problem) -> Tactics:
-    """The better of the two engines that suit any data."""
-    return min(_plain_options(problem), key=lambda option: _total(problem, option)).tactics
+def after_giving_up(problem: Problem, tactics: Tactics) -> Tactics:
+    """An engine that suits any data, unless these are too few to pay for preparing it."""
+    seconds = tactics.seconds + 0.4 * problem.count * _each_check(problem, tactics)
+    stubborn = _Option(tactics._replace(seconds=seconds, budget=math.inf, symmetric=False), 0.0)
+    options = [*_plain_options(problem), stubborn]
+    return min(options, key=lambda option: _total(problem, option)).tactics
+
+
+def _each_check(problem: Problem, tactics: Tactics) -> float:
+    is_byte = tactics.engine == "projection"
+    return costs.OFFER + (costs.byte_check(problem.width) if is_byte else costs.check(problem.norm))
 
 
 def _plain_options(problem: Problem) -> list[_Option]:
@@ -167,17 +176,12 @@ def _plain_options(problem: Problem) -> list[_Option]:
 def _with_budget(problem: Problem, tactics: Tactics, scan_seconds: float) -> Tactics:
     if tactics.engine in ("direct", "float32"):
         return tactics
-    each, expected = (
-        costs.check(problem.norm),
-        costs.records(problem.count, problem.k) + tactics.waiting,
-    )
-    patience = _PATIENCE * scan_seconds
-    if tactics.engine == "projection":
-        each = costs.byte_check(problem.width)
-    elif tactics.engine == "tree":
+    each, patience = _each_check(problem, tactics), _PATIENCE * scan_seconds
+    if tactics.engine == "tree":
         each = costs.tree_leaf(difference_operation(problem.norm), problem.width)
         patience = max(patience, min(4 * tactics.seconds, 2 * scan_seconds))
-    return tactics._replace(budget=max(patience / (each + costs.OFFER), 2 * expected + 32))
+    expected = costs.records(problem.count, problem.k) + tactics.waiting
+    return tactics._replace(budget=max(patience / each, 2 * expected + 32))
 
 
 def choose(problem: Problem, sample: Sampler, forced: str | None = None) -> Tactics:
@@ -202,9 +206,11 @@ def choose(problem: Problem, sample: Sampler, forced: str | None = None) -> Tact
     options += _integer_scans(problem, seen)
     if width <= _TREE_FEATURES or forced == "tree":
         options.append(_tree(problem, seen))
-    promising = width >= 2.5 * _RANKS[0] and not forced and pays(_fitting_seconds(width))
+    has_room = seen and width >= 2.5 * _RANKS[0] and _ranks(width)[-1] > 1.5 * seen.dimension
+    promising = has_room and not forced and pays(_fitting_seconds(width))
     if seen and norm.kind == SQUARES and (promising or forced == "projection"):
-        options += _projections(problem, seen, _fitting_sample(sample))
+        with one_blas_thread():
+            options += _projections(problem, seen, _fitting_sample(sample))
     if forced:
         options = [option for option in options if option.tactics.engine == forced] or options[1:2]
     if TUNING.symmetric is not None:

@@ -13,15 +13,14 @@ from fastproto._engines.basis import Basis, Projector
 from fastproto._engines.engine import Tactics
 from fastproto._engines.integer import Extent, byte_design
 from fastproto._engines.metric import Metric
-from fastproto._engines.packing import pack
+from fastproto._engines.packing import pack_bytes
 from fastproto._engines.partition import Partition
 from fastproto._engines.scan import Queries, Scan
-from fastproto._engines.screens import Design, underflow_slack
+from fastproto._engines.screens import Design, spread_sample, underflow_slack
 from fastproto._kernels.collect import Finer, Job
 from fastproto._kernels.exact import COSINE, Norm
 from fastproto._kernels.rows import as_rows
 from fastproto._runtime.memory import Array
-from fastproto._runtime.target import LANES
 
 
 class Unsuitable(Exception):
@@ -49,13 +48,22 @@ class Projection(Scan):
         self._partition = Partition(projector.leading(vectors), workers)
         super().__init__(design, as_rows(vectors), workers, self._partition.order)
         self.name, self._finer = "projection", Finer()
-        self._bytes = byte_design(norm, Extent.of(norm, rows, workers))
-        if self._bytes is not None:
-            coding = self._bytes.coding
-            codes, sizes = pack(coding, as_rows(rows), 1, workers, self._order, multiple=LANES)
-            as_given = not (norm.weighted or coding.centre.any()) and self._bytes.bound.scale == 1
-            lossless = as_given and not sizes.any() and norm.report != COSINE
-            self._finer = Finer(self._bytes.given(sizes).bound, codes, lossless)
+        sample = spread_sample(rows, 64)
+        lossless = not norm.weighted and (sample == sample.clip(0, 255).round()).all()
+        if not (lossless and self._code_bytes(norm, rows, None, workers)):
+            self._code_bytes(norm, rows, Extent.of(norm, rows, workers), workers)
+
+    def _code_bytes(self, norm: Norm, rows: Array, extent: Extent | None, workers: int) -> bool:
+        """Returns whether the codes are the rows themselves."""
+        self._bytes, self._finer = byte_design(norm, extent), Finer()
+        if self._bytes is None:
+            return False
+        codes, sizes = pack_bytes(self._bytes.coding, as_rows(rows), workers, self._order)
+        lossless = extent is None and not sizes.any()
+        self._finer = Finer(
+            self._bytes.given(sizes).bound, codes, lossless and norm.report != COSINE
+        )
+        return lossless
 
     def _queries(self, job: Job, tactics: Tactics, workers: int) -> Queries:
         vectors, errors = self._projector(job.queries, workers, job.sign)
@@ -64,7 +72,7 @@ class Projection(Scan):
         )
         queries, finer = self._encode(as_rows(vectors), order, tactics, workers), self._finer
         if self._bytes is not None:
-            codes, sizes = pack(self._bytes.coding, job.queries, 1, workers, multiple=LANES)
+            codes, sizes = pack_bytes(self._bytes.coding, job.queries, workers)
             finer = finer._replace(queries=codes, sizes=sizes)
         screen = queries.screen._replace(margins=errors + self._margin, eager=True, finer=finer)
         return queries._replace(homes=homes, screen=screen)

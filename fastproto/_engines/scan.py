@@ -35,6 +35,7 @@ from fastproto._kernels.tiles import (
 )
 from fastproto._runtime.memory import Array, scratch
 from fastproto._runtime.parallel import Kernel
+from fastproto._runtime.references import address_of
 from fastproto._runtime.run import Run, ceil_div, round_up
 from fastproto._runtime.target import TILE_ROWS
 
@@ -68,6 +69,7 @@ def _scan(
     A mirrored task's prototypes are queries too, and take each pair from the other side.
     """
     first_group, stop_group, first_panel, stop_panel, home, part, mirrored = tasks[task]
+    shared = address_of((job, screen, slots))
     hits, height = all_hits[worker], (stop_group - first_group) * TILE_ROWS
     base, count = (
         worker * (len(slots.gates) // len(all_hits)),
@@ -77,7 +79,7 @@ def _scan(
     for slot in range(base, base + count):
         at = slot - (to_row if slot < base + height else to_column)
         if at < len(order):
-            open_slot(job, screen, slots, slot, part, np.int64(order[at]))
+            open_slot(shared, slot, part, np.int64(order[at]))
         else:
             slots.gates[slot] = SHUT
     for visit in range(2 * ((stop_panel - first_panel) // chunk + 1)):
@@ -100,13 +102,13 @@ def _scan(
                     while lanes:
                         lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
                         key, at = hit_key(tile, hits, row, lane), panel * tile.lanes + lane
-                        offer(job, screen, slots, top + row + to_row, key, at)
+                        offer(shared, top + row + to_row, key, at)
                         if mirrored:
-                            offer(job, screen, slots, at + to_column, key, top + row)
+                            offer(shared, at + to_column, key, top + row)
                     set_limit(tile, hits, row, slots.gates[top + row + to_row])
     for slot in range(base, base + count):
         if slots.gates[slot] != SHUT:
-            settle(job, screen, slots, slot, slot - slot)
+            settle(shared, slot, np.int64(0))
 
 
 def scattered(count: int, lanes: int) -> Array:

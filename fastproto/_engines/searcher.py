@@ -108,15 +108,26 @@ class Searcher:
     def _cover(self, rows: range, request: _Request, tactics: Tactics, run: Run) -> None:
         for span in run.spans(len(rows), self._shard_rows(tactics, len(rows), request.size)):
             part = rows[span]
-            failed = self._pass(part, request, tactics.share(len(part) / len(rows)), run)
-            if len(failed):
-                rest = request._replace(chosen=failed)
-                plainer = planner.plain(self._problem(len(part), rest, run))
-                self._cover(part, rest, plainer, run.aside())
+            if rest := self._finish(part, request, tactics.share(len(part) / len(rows)), run):
+                self._cover(part, *rest, run.aside())
 
-    def _pass(self, rows: range, request: _Request, tactics: Tactics, run: Run) -> Array:
+    def _finish(
+        self, rows: range, request: _Request, tactics: Tactics, run: Run
+    ) -> tuple[_Request, Tactics] | None:
+        """One shard, which is let go on return. Gives what is left for a plainer engine to do."""
+        shard = self._shard(rows, tactics, run)
+        if not len(failed := self._pass(shard, request, tactics, run)):
+            return None
+        rest = request._replace(chosen=failed)
+        retry = planner.after_giving_up(self._problem(len(rows), rest, run), tactics)
+        if retry.engine != tactics.engine:
+            return rest, retry
+        self._pass(shard, rest, retry, run.aside())
+        return None
+
+    def _pass(self, shard: _Shard, request: _Request, tactics: Tactics, run: Run) -> Array:
         """One shard against the queries. Returns those that its engine gave up on."""
-        shard, (best, queries, skip, chosen) = self._shard(rows, tactics, run), request
+        best, queries, skip, chosen = request
         norm, engine, k = self.metric.norm, shard.engine, best.scores.shape[1]
 
         def job_for(block: Array, heaps: Best, which: slice | Array) -> Job:
@@ -146,7 +157,13 @@ class Searcher:
         for plans in RECORDS.get():
             plans.append(
                 Plan(
-                    engine.name, len(rows), request.size, queries.width, k, symmetric, len(given_up)
+                    engine.name,
+                    len(shard.ids),
+                    request.size,
+                    queries.width,
+                    k,
+                    symmetric,
+                    len(given_up),
                 )
             )
         return given_up

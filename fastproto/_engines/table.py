@@ -57,8 +57,9 @@ def _widen(
     for squares in e.cases(norm.kind.equals(SQUARES), (True, False)):
         for at, lanes in e.spans(rows.width, ROW_WIDTHS):
             cells = read(e, rows, index, at, lanes)
-            low.store(at, cells.min(low.load(at, lanes)))
-            high.store(at, cells.max(high.load(at, lanes)))
+            # LLVM would turn `min` into a masked store, which is very slow on AMD.
+            low.store(at, cells.overloaded("llvm.minnum", low.load(at, lanes)))
+            high.store(at, cells.overloaded("llvm.maxnum", high.load(at, lanes)))
             offset = (cells - centre.load(at, lanes)) * norm.scale.load(at, lanes)
             total.add(offset * offset if squares else abs(offset))
     return total.result()

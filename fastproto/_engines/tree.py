@@ -24,6 +24,7 @@ from fastproto._kernels.rows import Rows
 from fastproto._kernels.tiles import Tile, lowest_bit
 from fastproto._runtime.memory import Array, scratch
 from fastproto._runtime.parallel import Kernel
+from fastproto._runtime.references import address_of
 from fastproto._runtime.run import ceil_div
 
 _LEVEL_SHIFT = 28  # A stack entry is key << 32 | level << 28 | box.
@@ -47,9 +48,10 @@ def _descend(
     all_keys: Array,
 ) -> None:
     stack, keys, slot = stacks[worker], all_keys[worker], worker * (len(slots.gates) // len(stacks))
+    shared = address_of((job, screen, slots))
     for place in range(task * step, min((task + 1) * step, len(order))):
         query = np.int64(order[place])
-        open_slot(job, screen, slots, slot, query - query, query)
+        open_slot(shared, slot, 0, query)
         stack[0], height, code = (SHUT + 1) << 32 | len(levels) << _LEVEL_SHIFT, 1, codes[query]
         while height:
             height -= 1
@@ -61,8 +63,8 @@ def _descend(
                 mask = screen_leaf(tile, code, leaves[at], gate, keys)
                 while mask:
                     lane, mask = lowest_bit(mask), mask & (mask - 1)
-                    offer(job, screen, slots, slot, np.int64(keys[lane]), at * LEAF + lane)
-                spend(screen, slots, slot, 1)
+                    offer(shared, slot, np.int64(keys[lane]), at * LEAF + lane)
+                spend(shared, slot, np.int64(1))
                 continue
             mask = screen_node(tile, code, boxes[levels[level - 1, 0] + at], gate, keys)
             mask, bottom = mask & (1 << min(FAN, levels[level - 1, 1] - at * FAN)) - 1, height
@@ -75,7 +77,7 @@ def _descend(
                 while to > bottom and stack[to - 1] < entry:
                     stack[to], to = stack[to - 1], to - 1
                 stack[to], height = entry, height + 1
-        settle(job, screen, slots, slot, slot - slot)
+        settle(shared, slot, np.int64(0))
 
 
 class Tree(Engine):

@@ -17,6 +17,7 @@ from fastproto._kernels.exact import SQUARED, Norm, distance, length_of
 from fastproto._kernels.rows import Rows, prefetch_code, prefetch_row
 from fastproto._kernels.topk import push, replace_largest
 from fastproto._runtime.jit import inline, serial
+from fastproto._runtime.references import contents_of
 
 _POSITION = 0xFFFFFFFF
 _PREFETCH_AHEAD = 4
@@ -58,30 +59,34 @@ class Screen(NamedTuple):
 
 class Slots(NamedTuple):
     gates: Any  # int32 (slots,)
-    states: Any  # int64 (slots, 5), by the columns below
+    states: Any  # int64 (slots, 6), by the columns below
     keys: Any  # int32 (slots, k): a heap of the best keys
     waiting: Any  # int64 (slots, capacity): key << 32 | packed position
 
 
-_QUERY, _PART, _COUNT, _SPENT, _FINER_GATE = range(5)
+_QUERY, _PART, _COUNT, _SPENT, _FINER_GATE, _SKIP = range(6)
 
 
 def slot_bytes(k: int, capacity: int) -> int:
-    return 44 + 4 * k + 8 * capacity
+    return 52 + 4 * k + 8 * capacity
 
 
 def make_slots(count: int, k: int, capacity: int) -> Slots:
     return Slots(
         np.empty(count, np.int32),
-        np.empty((count, 5), np.int64),
+        np.empty((count, 6), np.int64),
         np.empty((count, k), np.int32),
         np.empty((count, capacity), np.int64),
     )
 
 
+# The functions below take `shared`, which is `address_of((job, screen, slots))`.
+
+
 @serial
-def _tighten(job: Job, screen: Screen, slots: Slots, slot: int) -> None:
+def _tighten(shared: Any, slot: int) -> None:
     """Bring the gates up to date with the worst verified distance."""
+    job, screen, slots = contents_of(shared)
     query, finer = slots.states[slot, _QUERY], screen.finer
     worst = job.scores[slots.states[slot, _PART], query, 0]
     if worst < math.inf:
@@ -95,18 +100,21 @@ def _tighten(job: Job, screen: Screen, slots: Slots, slot: int) -> None:
 
 
 @inline
-def open_slot(job: Job, screen: Screen, slots: Slots, slot: int, part: int, query: int) -> None:
+def open_slot(shared: Any, slot: int, part: int, query: int) -> None:
+    job, screen, slots = contents_of(shared)
     state = slots.states[slot]
+    state[_SKIP] = job.skip[query]
     state[_QUERY], state[_PART], state[_FINER_GATE] = query, part, OPEN
     state[_COUNT] = state[_SPENT] = 0
     slots.gates[slot] = SHUT if screen.gave_up[query] else OPEN
     for place in range(slots.keys.shape[1]):
         slots.keys[slot, place] = OPEN
-    _tighten(job, screen, slots, slot)
+    _tighten(shared, slot)
 
 
 @inline
-def spend(screen: Screen, slots: Slots, slot: int, checks: int) -> None:
+def spend(shared: Any, slot: int, checks: Any) -> None:
+    _, screen, slots = contents_of(shared)
     slots.states[slot, _SPENT] += checks
     if slots.states[slot, _SPENT] > screen.budget:
         screen.gave_up[slots.states[slot, _QUERY]] = True
@@ -114,8 +122,9 @@ def spend(screen: Screen, slots: Slots, slot: int, checks: int) -> None:
 
 
 @inline
-def _verify(job: Job, screen: Screen, slots: Slots, slot: int, at: int) -> bool:
+def _verify(shared: Any, slot: int, at: int) -> bool:
     """Whether the prototype at this packed position enters the query's top k."""
+    job, screen, slots = contents_of(shared)
     query, part, finer = slots.states[slot, _QUERY], slots.states[slot, _PART], screen.finer
     found = -1.0
     if len(finer.prototypes):
@@ -127,29 +136,37 @@ def _verify(job: Job, screen: Screen, slots: Slots, slot: int, at: int) -> bool:
     row = np.int64(screen.order[at])
     if found < 0.0:
         found = distance(job.norm, job.queries, query, job.prototypes, row)
-    return push(job.scores[part, query], job.indices[part, query], job.sign * found, job.ids[row])
+    scores, score = job.scores[part, query], job.sign * found
+    return score <= scores[0] and push(scores, job.indices[part, query], score, job.ids[row])
+
+
+@inline
+def _prefetch(shared: Any, at: int) -> None:
+    job, screen, _ = contents_of(shared)
+    if len(screen.finer.prototypes):
+        prefetch_code(screen.finer.prototypes, at)
+    else:
+        prefetch_row(job.prototypes, np.int64(screen.order[at]))
 
 
 @serial
-def _verify_waiting(job: Job, screen: Screen, slots: Slots, slot: int, first: int) -> None:
+def _verify_waiting(shared: Any, slot: int, first: Any) -> None:
+    slots = contents_of(shared)[2]
     waiting, count, improved = slots.waiting[slot], slots.states[slot, _COUNT], False
     for place in range(first - _PREFETCH_AHEAD, count):
         if place + _PREFETCH_AHEAD < count:
-            at = waiting[place + _PREFETCH_AHEAD] & _POSITION
-            if len(screen.finer.prototypes):
-                prefetch_code(screen.finer.prototypes, at)
-            else:
-                prefetch_row(job.prototypes, np.int64(screen.order[at]))
+            _prefetch(shared, waiting[place + _PREFETCH_AHEAD] & _POSITION)
         if place >= first:
-            improved |= _verify(job, screen, slots, slot, waiting[place] & _POSITION)
+            improved |= _verify(shared, slot, waiting[place] & _POSITION)
     slots.states[slot, _COUNT] = first
     if improved:
-        _tighten(job, screen, slots, slot)
+        _tighten(shared, slot)
 
 
 @serial
-def settle(job: Job, screen: Screen, slots: Slots, slot: int, allowed: int) -> None:
+def settle(shared: Any, slot: int, allowed: Any) -> None:
     """Drop the waiting pairs that fail the gate; verify the rest if more than `allowed` remain."""
+    slots = contents_of(shared)[2]
     waiting, gate, count = slots.waiting[slot], slots.gates[slot], 0
     for place in range(slots.states[slot, _COUNT]):
         entry = waiting[place]
@@ -157,18 +174,19 @@ def settle(job: Job, screen: Screen, slots: Slots, slot: int, allowed: int) -> N
         count += entry >> 32 <= gate
     slots.states[slot, _COUNT] = count
     if count > allowed:
-        _verify_waiting(job, screen, slots, slot, count - count)
-        spend(screen, slots, slot, count if allowed else 0)
+        _verify_waiting(shared, slot, np.int64(0))
+        spend(shared, slot, count if allowed else 0)
 
 
 @serial
-def _follow_up(job: Job, screen: Screen, slots: Slots, slot: int, key: int) -> None:
+def _follow_up(shared: Any, slot: int, key: int) -> None:
     """For a newly waiting pair whose key is among the k best."""
+    job, screen, slots = contents_of(shared)
     keys = slots.keys[slot]
     replace_largest(keys, key)
     if screen.eager:
-        _verify_waiting(job, screen, slots, slot, slots.states[slot, _COUNT] - 1)
-        spend(screen, slots, slot, 1)
+        _verify_waiting(shared, slot, slots.states[slot, _COUNT] - 1)
+        spend(shared, slot, np.int64(1))
     elif keys[0] < slots.gates[slot]:
         size = screen.sizes[slots.states[slot, _QUERY]]
         reach = reach_of(screen.bound, size, job.sign, keys[0])
@@ -176,16 +194,17 @@ def _follow_up(job: Job, screen: Screen, slots: Slots, slot: int, key: int) -> N
 
 
 @inline
-def offer(job: Job, screen: Screen, slots: Slots, slot: int, key: int, at: int) -> None:
+def offer(shared: Any, slot: int, key: int, at: int) -> None:
     """Take the prototype at packed position `at` as a candidate, if it still passes."""
+    job, screen, slots = contents_of(shared)
     if key > slots.gates[slot] or at >= len(screen.order):
         return
     state = slots.states[slot]
-    if job.skip[state[_QUERY]] >= 0 and job.skip[state[_QUERY]] == job.ids[screen.order[at]]:
+    if state[_SKIP] >= 0 and state[_SKIP] == job.ids[screen.order[at]]:
         return
     slots.waiting[slot, state[_COUNT]] = key << 32 | at
     state[_COUNT] += 1
     if key < slots.keys[slot, 0]:
-        _follow_up(job, screen, slots, slot, key)
+        _follow_up(shared, slot, key)
     if state[_COUNT] == slots.waiting.shape[1]:
-        settle(job, screen, slots, slot, state[_COUNT] // 2)
+        settle(shared, slot, state[_COUNT] // 2)

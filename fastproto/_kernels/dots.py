@@ -61,8 +61,8 @@ def byte_squares(e: Emitter, xs: Pointer, i: Value, zs: Pointer, j: Value) -> Va
     x, z = (xs.row(i) + 1).view(I8), (zs.row(j) + 1).view(I8)
     totals = [Variable(e.constant(0, I32, LANES)) for _ in range(2)]
     for start in e.loop(0, (xs.shape[1] - 1) * 4, 4 * LANES):
-        for half, total in enumerate(totals):
-            a, b = (row.load(start + half * 2 * LANES, 2 * LANES) for row in (x, z))
-            difference = a.to(I16, unsigned=True) - b.to(I16, unsigned=True)
-            total.value = add_short_dots(total.value, difference, difference)
+        a, b = (row.load(start, 4 * LANES) ^ -128 for row in (x, z))
+        gaps = (a.max(b) - a.min(b)).view(I16)
+        for total, half in zip(totals, (gaps & 255, gaps >> 8 & 255), strict=True):
+            total.value = add_short_dots(total.value, half, half)
     return (totals[0].value + totals[1].value).fold(Value.__add__).to(i.element)

@@ -17,6 +17,7 @@ from fastproto._kernels.operations import (
     NARROW_LARGEST,
     NARROW_OPERATIONS,
     NARROW_PRODUCTS,
+    SHORT_PRODUCTS,
     WIDE_OPERATIONS,
     step,
     sum_type,
@@ -30,6 +31,7 @@ _LIMITS = TILE_ROWS * PANEL
 _MASKS = _LIMITS + TILE_ROWS
 HITS_SIZE = _MASKS + 2 * TILE_ROWS
 
+_UNROLLED = (SHORT_PRODUCTS, NARROW_PRODUCTS)
 Sums = list[list[Value]]
 
 
@@ -54,12 +56,14 @@ def _sums(e: Emitter, operation: int, p: Value, group: Pointer, panel: Pointer) 
         return group.load(at * TILE_ROWS + row).splat(LANES).view(element)
 
     sums = [[Variable(bias + word(0, row)) for bias in words(0)] for row in range(TILE_ROWS)]
-    for at in e.loop(1, panel.shape[0]):
-        prototypes = words(at)
-        for row, totals in enumerate(sums):
-            query = word(at, row)
-            for total, vector in zip(totals, prototypes, strict=True):
-                total.value = step(operation, total.value, query, vector, p)
+    # Integer steps have so many instructions that the loop's own ones are worth halving.
+    for start, count in e.spans(panel.shape[0] - 1, (2, 1) if operation in _UNROLLED else (1,)):
+        for at in (start + (1 + offset) for offset in range(count)):
+            prototypes = words(at)
+            for row, totals in enumerate(sums):
+                query = word(at, row)
+                for total, vector in zip(totals, prototypes, strict=True):
+                    total.value = step(operation, total.value, query, vector, p)
     if operation == NARROW_LARGEST:  # The other narrow operations have this offset in a bias.
         return [[total.value - 32768 for total in totals] for totals in sums]
     return [
