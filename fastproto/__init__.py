@@ -32,11 +32,13 @@ if TYPE_CHECKING:
     from fastproto.classifiers.micd import MICDClassifier as MICDClassifier
     from fastproto.evaluation import leave_one_out as leave_one_out
     from fastproto.evaluation import leave_one_out_curve as leave_one_out_curve
+    from fastproto.runtime import show_config as show_config
+    from fastproto.runtime import warm_up as warm_up
     from fastproto.whitener import Whitener as Whitener
 
 __version__ = "0.1.0"
 
-# These import scikit-learn, which the functions above do without.
+# These need scikit-learn, which the functions above do without.
 _LAZY = {
     "CDWClassifier": "classifiers.cdw",
     "GaussianClassifier": "classifiers.gaussian",
@@ -46,6 +48,8 @@ _LAZY = {
     "Whitener": "whitener",
     "leave_one_out": "evaluation",
     "leave_one_out_curve": "evaluation",
+    "show_config": "runtime",
+    "warm_up": "runtime",
 }
 _SUBMODULES = ("distributed", "plot", "reference")
 

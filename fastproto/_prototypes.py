@@ -25,6 +25,17 @@ def class_ranks(codes: Array) -> Array:
     return codes.astype(np.int64) * len(codes) + np.arange(len(codes))
 
 
+def check_k(k: int, count: int, leaves_one_out: bool, name: str = "k") -> int:
+    k, available = check_count(k, name), count - leaves_one_out
+    if k > available:
+        others = " other" * leaves_one_out
+        raise ValueError(
+            f"{name}={k} is too large: there are only {available}{others} prototypes "
+            f"(n_samples = {count})."
+        )
+    return k
+
+
 def search(
     searcher: Searcher, queries: Table, k: int, sign: float, skip: Array | None, run: Run
 ) -> tuple[Array, Array]:
@@ -47,21 +58,11 @@ class Prototypes:
         members = class_members(self.labels.codes, len(self.labels.classes))
         return [Searcher(self.table, self.metric, rows, keep=self._keep) for rows in members]
 
-    def check_k(self, k: int, leaves_one_out: bool, name: str = "k") -> int:
-        k, available = check_count(k, name), len(self.table) - leaves_one_out
-        if k > available:
-            others = " other" * leaves_one_out
-            raise ValueError(
-                f"{name}={k} is too large: there are only {available}{others} prototypes "
-                f"(n_samples = {len(self.table)})."
-            )
-        return k
-
     def find(
         self, queries: Table | None, k: int, sign: float, run: Run, name: str = "k"
     ) -> tuple[Array, Array]:
         """(m, k) distances and indices. Without queries, each prototype against the others."""
-        k = self.check_k(k, queries is None, name)
+        k = check_k(k, len(self.table), queries is None, name)
         queries, skip = self._or_self(queries)
         refuse_oversized((len(queries), k), 16, _ADVICE)
         distances, indices = search(self.overall, queries, k, sign, skip, run)

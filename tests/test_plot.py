@@ -69,7 +69,7 @@ def test_cdw_plots(data):
     np.testing.assert_allclose(weights[0] / weights[1], model.sigma_[1] / model.sigma_[0])
 
 
-@pytest.mark.parametrize(("module", "missing"), [("plot", "matplotlib")])
+@pytest.mark.parametrize(("module", "missing"), [("plot", "matplotlib"), ("distributed", "dask")])
 def test_a_missing_extra_is_named(module, missing):
     code = f"""
         import sys

@@ -1,7 +1,9 @@
 """The kernels' tests again, compiled for other processors and tile shapes."""
 
+import re
+
 import pytest
-from support import ROOT, run_python
+from support import ROOT, run_code, run_python
 
 from fastproto._runtime.target import FEATURES
 
@@ -20,3 +22,28 @@ def test_target(target):
     files = (ROOT / "tests" / name for name in KERNEL_TESTS)
     output = run_python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, **TARGETS[target])
     assert " passed" in output
+
+
+@pytest.mark.skipif("sse2" not in FEATURES, reason="needs LLVM's x86 back end")
+@pytest.mark.parametrize(
+    ("name", "features", "register"),
+    [
+        ("znver4", "+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512vnni", "zmm"),
+        ("alderlake", "+avx2,+fma,+avxvnni", "ymm"),
+    ],
+)
+def test_the_8_bit_tile_compiles_to_vnni_without_spills(name, features, register):
+    code = """
+        import numba, numpy as np
+        from fastproto._kernels.tiles import Tile, sweep
+        panels = np.zeros((1, 1, 1), np.int32)
+        kinds = tuple(map(numba.typeof, (Tile(0, 0.0, False, 0), panels, panels[0, 0], 0)))
+        caller = numba.njit(lambda tile, p, hits, n: sweep(tile, p[0], p, n, 9, n, hits))
+        caller.compile(kinds)
+        print(caller.inspect_asm(kinds))
+    """
+    assembly = run_code(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=f"+ssse3,{features}")
+    blocks = re.split(r"\n\.LBB|\n\tj\w+\t", assembly)
+    loops = [block for block in blocks if len(re.findall(f"vpdpbusd.*{register}", block)) >= 12]
+    assert loops
+    assert not any("(%rsp)" in loop for loop in loops)

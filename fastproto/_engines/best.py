@@ -25,8 +25,10 @@ def _sort(task: int, worker: int, scores: Array, indices: Array, step: int, sign
 
 
 @Kernel
-def _merge(query: int, worker: int, job: Job, scores: Array, indices: Array) -> None:
-    heap_scores, heap_indices = job.scores[0, query], job.indices[0, query]
+def _merge(
+    query: int, worker: int, best_scores: Array, best_indices: Array, scores: Array, indices: Array
+) -> None:
+    heap_scores, heap_indices = best_scores[query], best_indices[query]
     for part in range(len(scores)):
         for at in range(scores.shape[2]):
             push(heap_scores, heap_indices, scores[part, query, at], indices[part, query, at])
@@ -46,6 +48,22 @@ class Best(NamedTuple):
     def part(self, queries: slice | Array) -> Best:
         return Best(self.scores[queries], self.indices[queries], self.sign)
 
+    def copy(self) -> Best:
+        return Best(self.scores.copy(), self.indices.copy(), self.sign)
+
+    def merged(self, other: Best) -> Best:
+        """The best of both, which must come from different prototypes."""
+        both = self.copy()
+        _merge(
+            len(self.scores),
+            1,
+            both.scores,
+            both.indices,
+            other.scores[None].copy(),
+            other.indices[None].copy(),
+        )
+        return both
+
     def finish(self, workers: int) -> tuple[Array, Array]:
         """Sort in place, and return (distances, indices)."""
         tasks, step = row_tasks(self.scores, workers, passes=40)
@@ -62,4 +80,4 @@ def in_parts(job: Job, parts: int, search: Callable[[Job], None]) -> None:
     scores[:] = job.scores[:, :, :1]
     indices = np.full(scores.shape, VACANT)
     search(job._replace(scores=scores, indices=indices))
-    _merge(scores.shape[1], 1, job, scores, indices)
+    _merge(scores.shape[1], 1, job.scores[0], job.indices[0], scores, indices)

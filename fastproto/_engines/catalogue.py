@@ -54,9 +54,7 @@ def build(tactics: Tactics, norm: Norm, rows: Array, workers: int) -> Engine:
     name, design = tactics.engine, None
     if name == "projection":
         with contextlib.suppress(Unsuitable):
-            return Projection(
-                norm, tactics.basis, rows, lambda *a: _projected_design(*a, workers), workers
-            )
+            return Projection(norm, tactics.basis, rows, _projected_design, workers)
     elif name == "tree":
         if design := float_design(norm, rows, difference_operation(norm), workers):
             return Tree(design, as_rows(rows), workers)

@@ -9,6 +9,7 @@ from fastproto._kernels import operations as ops
 from fastproto._kernels.codes import Coding, float_code, integer_code, place_code
 from fastproto._kernels.operations import SHORT_PRODUCTS
 from fastproto._kernels.rows import Rows, prefetch_row
+from fastproto._runtime.jit import widened
 from fastproto._runtime.memory import Array, aligned_zeros, scratch
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import ceil_div, round_up
@@ -38,8 +39,8 @@ def _pack(
 ) -> None:
     words = codes[worker]
     for at in range(task * step, min((task + 1) * step, len(order))):
-        row = np.int64(order[at])
-        prefetch_row(rows, np.int64(order[min(at + 3, len(order) - 1)]))
+        row = widened(order[at])
+        prefetch_row(rows, widened(order[min(at + 3, len(order) - 1)]))
         if coding.operation < SHORT_PRODUCTS:
             size = float_code(coding, rows, row, is_query, words)
         else:

@@ -33,7 +33,7 @@ Sampler = Callable[[int, bool, int], Array]
 
 class Problem(NamedTuple):
     norm: Norm
-    count: int
+    size: int  # the number of prototypes
     queries: int
     k: int
     sign: float
@@ -154,7 +154,7 @@ def _projections(problem: Problem, seen: Probe, sample: Array) -> Iterator[_Opti
 
 def after_giving_up(problem: Problem, tactics: Tactics) -> Tactics:
     """An engine that suits any data, unless these are too few to pay for preparing it."""
-    seconds = tactics.seconds + 0.4 * problem.count * _each_check(problem, tactics)
+    seconds = tactics.seconds + 0.4 * problem.size * _each_check(problem, tactics)
     stubborn = _Option(tactics._replace(seconds=seconds, budget=math.inf, symmetric=False), 0.0)
     options = [*_plain_options(problem), stubborn]
     return min(options, key=lambda option: _total(problem, option)).tactics
@@ -180,7 +180,7 @@ def _with_budget(problem: Problem, tactics: Tactics, scan_seconds: float) -> Tac
     if tactics.engine == "tree":
         each = costs.tree_leaf(difference_operation(problem.norm), problem.width)
         patience = max(patience, min(4 * tactics.seconds, 2 * scan_seconds))
-    expected = costs.records(problem.count, problem.k) + tactics.waiting
+    expected = costs.records(problem.size, problem.k) + tactics.waiting
     return tactics._replace(budget=max(patience / each, 2 * expected + 32))
 
 
@@ -192,7 +192,7 @@ def choose(problem: Problem, sample: Sampler, forced: str | None = None) -> Tact
 
     def pays(seconds: float) -> bool:
         least = min(_total(problem, option) for option in options)
-        return least * problem.uses > 12 * seconds * problem.workers and problem.count >= probe.ROWS
+        return least * problem.uses > 12 * seconds * problem.workers and problem.size >= probe.ROWS
 
     if forced not in (None, "direct", "float32") or pays(
         4e-4 + probe.ROWS * probe.QUERIES * costs.pair(norm) / 2
@@ -201,7 +201,7 @@ def choose(problem: Problem, sample: Sampler, forced: str | None = None) -> Tact
         if len(rows) > 2:
             queries = sample(probe.QUERIES, problem.queries >= probe.QUERIES, 0)
             seen = Probe(
-                norm, rows, queries, problem.count, problem.k, problem.sign, problem.workers
+                norm, rows, queries, problem.size, problem.k, problem.sign, problem.workers
             )
     options += _integer_scans(problem, seen)
     if width <= _TREE_FEATURES or forced == "tree":
@@ -212,7 +212,9 @@ def choose(problem: Problem, sample: Sampler, forced: str | None = None) -> Tact
         with one_blas_thread():
             options += _projections(problem, seen, _fitting_sample(sample))
     if forced:
-        options = [option for option in options if option.tactics.engine == forced] or options[1:2]
+        options = [
+            option for option in options if option.tactics.engine == forced
+        ] or _plain_options(problem)[1:]
     if TUNING.symmetric is not None:
         options = [
             option for option in options if option.tactics.symmetric == TUNING.symmetric

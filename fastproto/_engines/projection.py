@@ -33,13 +33,13 @@ class Projection(Scan):
         norm: Norm,
         basis: Basis,
         rows: Array,
-        design_for: Callable[[Norm, Array], Design | None],
+        design_for: Callable[[Norm, Array, int], Design | None],
         workers: int,
     ) -> None:
         self._projector = projector = Projector(norm, basis)
         vectors, errors = projector(as_rows(rows), workers)
         self._margin = errors.max() + underflow_slack(norm, basis.scale) / basis.scale
-        design = design_for(Metric(projector.width).norm, vectors)
+        design = design_for(Metric(projector.width).norm, vectors, workers)
         if design is None or not np.isfinite(self._margin):
             raise Unsuitable
         design = design._replace(

@@ -33,6 +33,7 @@ from fastproto._kernels.tiles import (
     set_limit,
     sweep,
 )
+from fastproto._runtime.jit import widened
 from fastproto._runtime.memory import Array, scratch
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.references import address_of
@@ -79,7 +80,7 @@ def _scan(
     for slot in range(base, base + count):
         at = slot - (to_row if slot < base + height else to_column)
         if at < len(order):
-            open_slot(shared, slot, part, np.int64(order[at]))
+            open_slot(shared, slot, part, widened(order[at]))
         else:
             slots.gates[slot] = SHUT
     for visit in range(2 * ((stop_panel - first_panel) // chunk + 1)):
@@ -108,7 +109,7 @@ def _scan(
                     set_limit(tile, hits, row, slots.gates[top + row + to_row])
     for slot in range(base, base + count):
         if slots.gates[slot] != SHUT:
-            settle(shared, slot, np.int64(0))
+            settle(shared, slot, widened(0))
 
 
 def scattered(count: int, lanes: int) -> Array:

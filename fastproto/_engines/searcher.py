@@ -59,7 +59,7 @@ class Searcher:
         self.table, self.metric, self.members, self._ids = table, metric, members, ids
         too_large = is_mapped(table.values) and 8 * table.values.size > TUNING.shard_bytes
         self._keep, self._calls = keep and not too_large, 0
-        self._shards: dict[tuple[object, ...], _Shard] = {}
+        self._shards: dict[tuple[str, range, bool], _Shard] = {}
         self._tactics: dict[tuple[object, ...], Tactics] = {}
 
     def __len__(self) -> int:

@@ -133,7 +133,7 @@ class Table:
         self.width: int = values.shape[1]
         self.dtype = native_type(values.dtype)
         self.checked = checked or values.dtype.kind != "f"
-        self.first_row = 0  # Where this table starts in the caller's, for messages.
+        self.first_row = 0  # Where this table starts in the caller's array.
 
     def __len__(self) -> int:
         return len(self.values)
@@ -147,6 +147,11 @@ class Table:
     @property
     def stream_rows(self) -> int:
         return max(1, TUNING.stream_bytes // (self.width * self.dtype.itemsize))
+
+    @property
+    def positions(self) -> Array:
+        """Each row's index in the caller's array."""
+        return np.arange(self.first_row, self.first_row + len(self))
 
     def is_same(self, other: Table) -> bool:
         """Whether both view the same cells."""

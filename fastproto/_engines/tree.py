@@ -22,6 +22,7 @@ from fastproto._kernels.collect import (
 )
 from fastproto._kernels.rows import Rows
 from fastproto._kernels.tiles import Tile, lowest_bit
+from fastproto._runtime.jit import widened
 from fastproto._runtime.memory import Array, scratch
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.references import address_of
@@ -50,7 +51,7 @@ def _descend(
     stack, keys, slot = stacks[worker], all_keys[worker], worker * (len(slots.gates) // len(stacks))
     shared = address_of((job, screen, slots))
     for place in range(task * step, min((task + 1) * step, len(order))):
-        query = np.int64(order[place])
+        query = widened(order[place])
         open_slot(shared, slot, 0, query)
         stack[0], height, code = (SHUT + 1) << 32 | len(levels) << _LEVEL_SHIFT, 1, codes[query]
         while height:
@@ -63,21 +64,21 @@ def _descend(
                 mask = screen_leaf(tile, code, leaves[at], gate, keys)
                 while mask:
                     lane, mask = lowest_bit(mask), mask & (mask - 1)
-                    offer(shared, slot, np.int64(keys[lane]), at * LEAF + lane)
-                spend(shared, slot, np.int64(1))
+                    offer(shared, slot, widened(keys[lane]), at * LEAF + lane)
+                spend(shared, slot, widened(1))
                 continue
             mask = screen_node(tile, code, boxes[levels[level - 1, 0] + at], gate, keys)
             mask, bottom = mask & (1 << min(FAN, levels[level - 1, 1] - at * FAN)) - 1, height
             while mask:  # Sorted as they go on, so that the best box comes off first.
                 lane, mask = lowest_bit(mask), mask & (mask - 1)
                 entry, to = (
-                    np.int64(keys[lane]) << 32 | (level - 1) << _LEVEL_SHIFT | at * FAN + lane,
+                    widened(keys[lane]) << 32 | (level - 1) << _LEVEL_SHIFT | at * FAN + lane,
                     height,
                 )
                 while to > bottom and stack[to - 1] < entry:
                     stack[to], to = stack[to - 1], to - 1
                 stack[to], height = entry, height + 1
-        settle(shared, slot, np.int64(0))
+        settle(shared, slot, widened(0))
 
 
 class Tree(Engine):

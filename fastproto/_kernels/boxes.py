@@ -4,6 +4,7 @@ A query is a packed float32 row, whose first word is not used. The corner or fac
 closest to the query is itself a point, so a box's key obeys the same bound as a row's.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
@@ -39,7 +40,7 @@ def _screen(
         vector = total.value.view(I32) ^ tile.furthest.to(I32)
         keys.store(start, vector)
         masks.append((vector <= gate.to(I32)).bitmask() << start)
-    return reduce(Value.__or__, masks)
+    return reduce(operator.or_, masks)
 
 
 @emitted(types.int64)

@@ -16,7 +16,7 @@ from fastproto._kernels.dots import byte_squares
 from fastproto._kernels.exact import SQUARED, Norm, distance, length_of
 from fastproto._kernels.rows import Rows, prefetch_code, prefetch_row
 from fastproto._kernels.topk import push, replace_largest
-from fastproto._runtime.jit import inline, serial
+from fastproto._runtime.jit import inline, serial, widened
 from fastproto._runtime.references import contents_of
 
 _POSITION = 0xFFFFFFFF
@@ -113,7 +113,7 @@ def open_slot(shared: Any, slot: int, part: int, query: int) -> None:
 
 
 @inline
-def spend(shared: Any, slot: int, checks: Any) -> None:
+def spend(shared: Any, slot: int, checks: int) -> None:
     _, screen, slots = contents_of(shared)
     slots.states[slot, _SPENT] += checks
     if slots.states[slot, _SPENT] > screen.budget:
@@ -133,7 +133,7 @@ def _verify(shared: Any, slot: int, at: int) -> bool:
             return False
         if finer.lossless and finer.sizes[query] == 0.0:  # float64 would find this same integer.
             found = float(total) if job.norm.report == SQUARED else math.sqrt(total)
-    row = np.int64(screen.order[at])
+    row = widened(screen.order[at])
     if found < 0.0:
         found = distance(job.norm, job.queries, query, job.prototypes, row)
     scores, score = job.scores[part, query], job.sign * found
@@ -146,11 +146,11 @@ def _prefetch(shared: Any, at: int) -> None:
     if len(screen.finer.prototypes):
         prefetch_code(screen.finer.prototypes, at)
     else:
-        prefetch_row(job.prototypes, np.int64(screen.order[at]))
+        prefetch_row(job.prototypes, widened(screen.order[at]))
 
 
 @serial
-def _verify_waiting(shared: Any, slot: int, first: Any) -> None:
+def _verify_waiting(shared: Any, slot: int, first: int) -> None:
     slots = contents_of(shared)[2]
     waiting, count, improved = slots.waiting[slot], slots.states[slot, _COUNT], False
     for place in range(first - _PREFETCH_AHEAD, count):
@@ -164,7 +164,7 @@ def _verify_waiting(shared: Any, slot: int, first: Any) -> None:
 
 
 @serial
-def settle(shared: Any, slot: int, allowed: Any) -> None:
+def settle(shared: Any, slot: int, allowed: int) -> None:
     """Drop the waiting pairs that fail the gate; verify the rest if more than `allowed` remain."""
     slots = contents_of(shared)[2]
     waiting, gate, count = slots.waiting[slot], slots.gates[slot], 0
@@ -174,7 +174,7 @@ def settle(shared: Any, slot: int, allowed: Any) -> None:
         count += entry >> 32 <= gate
     slots.states[slot, _COUNT] = count
     if count > allowed:
-        _verify_waiting(shared, slot, np.int64(0))
+        _verify_waiting(shared, slot, widened(0))
         spend(shared, slot, count if allowed else 0)
 
 
@@ -186,7 +186,7 @@ def _follow_up(shared: Any, slot: int, key: int) -> None:
     replace_largest(keys, key)
     if screen.eager:
         _verify_waiting(shared, slot, slots.states[slot, _COUNT] - 1)
-        spend(shared, slot, np.int64(1))
+        spend(shared, slot, widened(1))
     elif keys[0] < slots.gates[slot]:
         size = screen.sizes[slots.states[slot, _QUERY]]
         reach = reach_of(screen.bound, size, job.sign, keys[0])

@@ -8,6 +8,7 @@ Narrow operations sum in 16 bits. A panel's word then holds two prototypes and a
 its code twice. Sums wrap on the way, but end in [0, 65535], and are kept less 32768 to compare.
 """
 
+import operator
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -97,7 +98,7 @@ def _mask(vectors: list[Value], limits: list[Value], furthest: bool) -> Value:
     fails = [_fails(*pair, furthest) for pair in zip(vectors, limits, strict=True)]
     if len(fails) == 2:
         return (~fails[0].joined(fails[1])).bitmask()
-    return reduce(Value.__or__, ((~f).bitmask() << at * f.lanes for at, f in enumerate(fails)))
+    return reduce(operator.or_, ((~f).bitmask() << at * f.lanes for at, f in enumerate(fails)))
 
 
 @emitted()

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba import types
@@ -20,6 +20,7 @@ from numba.extending import intrinsic
 F32, F64 = ir.FloatType(), ir.DoubleType()
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 Type = Any
+Choice = TypeVar("Choice", bound=int)
 
 
 def _vector(element: Type, lanes: int) -> Type:
@@ -236,8 +237,8 @@ class Emitter:
             yield
 
     def cases(
-        self, selector: Value, choices: Iterable[int], *, complete: bool = False
-    ) -> Iterator[int]:
+        self, selector: Value, choices: Iterable[Choice], *, complete: bool = False
+    ) -> Iterator[Choice]:
         """Emit the body once for each choice, and run the copy that `selector` names.
 
         `complete` promises that it names one.

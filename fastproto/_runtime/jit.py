@@ -12,6 +12,8 @@ from numba.core import config
 
 from fastproto._runtime import target
 
+widened: Any = numba.int64  # An index as int64, so that a callee is compiled only once.
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without the runtime (`_nrt`) kernels cannot allocate, and threads that share an array do not

@@ -3,11 +3,13 @@
 import os
 import platform
 
+from llvmlite.binding import get_host_cpu_name
 from numba.core import config
 from numba.core.codegen import get_host_cpu_features
 
 # The same choice as Numba's own: the setting where there is one, else the host.
 _FLAGS = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+CPU_NAME = config.CPU_NAME or get_host_cpu_name()
 FEATURES = frozenset(flag[1:] for flag in _FLAGS.split(",") if flag.startswith("+"))
 IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 
@@ -24,4 +26,4 @@ PANEL = LANES * TILE_VECTORS
 DOUBLE_LANES = LANES // 2
 DOUBLE_PANEL = PANEL // 2
 
-DESCRIPTION = f"{platform.machine()} {config.CPU_NAME} {_FLAGS} {VECTOR_BITS}"
+DESCRIPTION = f"{platform.machine()} {CPU_NAME} {_FLAGS} {VECTOR_BITS}"

@@ -49,11 +49,6 @@ def in_chunks(table: Table, rows: int, compute: Callable[[Table, Run], Array], r
     return result
 
 
-def own_rows(part: Table) -> Array:
-    """The indices of this part of the training rows."""
-    return np.arange(part.first_row, part.first_row + len(part))
-
-
 class Rule:
     """A fitted classifier's arithmetic, on one chunk of rows at a time."""
 
@@ -76,6 +71,13 @@ class Rule:
         A row that the rule cannot decide from what it holds gets -1.
         """
         raise NotImplementedError
+
+
+def left_out_by_rule(rule: Rule, table: Table, codes: Array, run: Run) -> Array:
+    def compute(part: Table, run: Run) -> Array:
+        return rule.left_out(part, codes[part.first_row - table.first_row :][: len(part)], run)
+
+    return in_chunks(table, rule.chunk_rows(table), compute, run)
 
 
 class DistanceClassifier(ClassifierMixin, Model):
@@ -106,12 +108,7 @@ class DistanceClassifier(ClassifierMixin, Model):
 
     def _left_out(self, table: Table, codes: Array, run: Run) -> Array:
         """Leave-one-out winners for the rows that this model was fitted to."""
-        rule = self._rule()
-
-        def compute(part: Table, run: Run) -> Array:
-            return rule.left_out(part, codes[part.first_row :][: len(part)], run)
-
-        return in_chunks(table, rule.chunk_rows(table), compute, run)
+        return left_out_by_rule(self._rule(), table, codes, run)
 
     def _pair(self, a: Any, b: Any, present: Array) -> tuple[int, int]:
         """The positions in `classes_` of two different classes that have rows."""

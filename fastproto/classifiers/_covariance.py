@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastproto._engines.moments import DIAGONAL, FULL, measure
+from fastproto._engines.moments import DIAGONAL, FULL, Moments, measure
 from fastproto._engines.table import Table
 from fastproto._inputs import as_table, check_choice, check_number
 from fastproto._linalg import SingularCovarianceWarning
@@ -127,24 +127,36 @@ class CovarianceClassifier(DistanceClassifier):
 
     def _left_out(self, table: Table, codes: Array, run: Run) -> Array:
         winners = super()._left_out(table, codes, run)
-        for row in np.flatnonzero(winners < 0).tolist():
-            winners[row] = self._refit_without(row, table, codes, run.aside())
+        if (winners < 0).any():
+            split = self._split_doubtful(table, codes, winners < 0, run.aside())
+            self._refit_doubtful(winners, codes, *split, run.aside())
         return winners
 
-    def _refit_without(self, row: int, table: Table, codes: Array, run: Run) -> int:
-        """For a row that alone gives its class some direction. A class has at most about d."""
-        rule, label = self._rule(), codes[row]
-        members = np.flatnonzero(codes == label)
-        detail = DIAGONAL if rule.settings.covariance == "diagonal" else FULL
-        rest = measure(Table(table.block(members[members != row], run), "X"), run, detail)
-        moments = type(rest)(*(field.copy() for field in rule.moments))
-        for field, replacement in zip(moments, rest, strict=True):
-            field[label] = replacement[0]
+    def _moments_of(self, table: Table, codes: Array, counted: Array, run: Run) -> Moments:
+        detail = DIAGONAL if self._saved["settings"]["covariance"] == "diagonal" else FULL
+        return measure(table, run, detail, codes, len(self.classes_), counted.astype(np.float64))
+
+    def _split_doubtful(
+        self, table: Table, codes: Array, doubtful: Array, run: Run
+    ) -> tuple[Moments, Array]:
+        """The moments of the other rows, and the doubtful rows themselves."""
+        rows = np.array(table.values[doubtful], np.float64)
+        return self._moments_of(table, codes, ~doubtful, run), rows
+
+    def _refit_doubtful(
+        self, winners: Array, codes: Array, sure: Moments, rows: Array, run: Run
+    ) -> None:
+        """Really refit without each row that alone gives its class some direction.
+
+        A class has at most about d such rows.
+        """
+        rule, table, doubtful = self._rule(), Table(rows, "X"), np.flatnonzero(winners < 0)
         settings = rule.settings._replace(regularization=rule.regularization)
-        try:
-            refit = QuadraticRule(
-                rule.names, moments, settings, rule.variances if rule.regularization else None
-            )
-        except ValueError as error:
-            raise ValueError(f"Without row {row}: {error}") from error
-        return int(refit.winners(table.part(slice(row, row + 1)), run)[0])
+        held = rule.variances if rule.regularization else None
+        for at, row in enumerate(doubtful):
+            moments = sure.merged(self._moments_of(table, codes[doubtful], doubtful != row, run))
+            try:
+                refit = QuadraticRule(rule.names, moments, settings, held)
+            except ValueError as error:
+                raise ValueError(f"Without row {row}: {error}") from error
+            winners[row] = refit.winners(table.part(slice(at, at + 1)), run)[0]

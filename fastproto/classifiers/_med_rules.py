@@ -17,7 +17,7 @@ from fastproto._kernels.topk import VACANT
 from fastproto._prototypes import search
 from fastproto._runtime.memory import Array
 from fastproto._runtime.run import Run
-from fastproto.classifiers._base import Rule, own_rows
+from fastproto.classifiers._base import Rule
 
 _NEAR_TIE = 1e-9
 
@@ -121,7 +121,7 @@ class FurthestRule(_SearchRule):
         return out
 
     def left_out(self, part: Table, codes: Array, run: Run) -> Array:
-        return least_column(self.distances(part, run, own_rows(part)), run.workers)
+        return least_column(self.distances(part, run, part.positions), run.workers)
 
 
 class NearestRule(FurthestRule):
@@ -140,7 +140,7 @@ class NearestRule(FurthestRule):
         return best.indices[:, 0] // len(self._table)
 
     def left_out(self, part: Table, codes: Array, run: Run) -> Array:
-        return self.winners(part, run, codes.astype(np.int64) * len(self._table) + own_rows(part))
+        return self.winners(part, run, codes.astype(np.int64) * len(self._table) + part.positions)
 
 
 def distances_to_means(
@@ -211,7 +211,7 @@ class LocalMeanRule(_SearchRule):
 
     def left_out_by_k(self, part: Table, ks: Array, run: Run) -> Array:
         least, winners = np.full((len(part), len(ks)), np.inf), np.zeros((len(part), len(ks)), int)
-        for label, span, distances in self._by_class(part, ks, own_rows(part), run):
+        for label, span, distances in self._by_class(part, ks, part.positions, run):
             winners[span][distances < least[span]] = label
             np.minimum(least[span], distances, out=least[span])
         return winners

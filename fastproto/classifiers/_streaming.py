@@ -14,13 +14,13 @@ from fastproto._runtime.run import Run
 from fastproto.classifiers._base import as_targets
 
 
-def _union(old: Array, new: Array) -> Array:
+def union(old: Array, new: Array) -> Array:
     kinds = {old.dtype.kind, new.dtype.kind}
     # NumPy would turn numbers into text, or large integers into floats.
     exact = len(kinds) == 1 or np.result_type(old, new).kind in "iuO" or kinds == {"i", "f"}
     both = np.concatenate([old, new], dtype=None if exact else object)
-    union = as_labels(both, len(both), "this batch and the earlier ones").classes
-    return old if len(union) == len(old) else union
+    classes = as_labels(both, len(both), "this batch and the earlier ones").classes
+    return old if len(classes) == len(old) else classes
 
 
 class Summary(NamedTuple):
@@ -62,7 +62,7 @@ class Summary(NamedTuple):
         return self.moments.placed(np.searchsorted(classes, self.classes), len(classes))
 
     def _require_within(self, classes: Array) -> None:
-        if len(_union(classes, self.classes)) > len(classes):
+        if len(union(classes, self.classes)) > len(classes):
             extra = name_classes(self.classes[~np.isin(self.classes, classes)])
             raise ValueError(f"y has {extra}, which `classes` does not list.")
 
@@ -74,7 +74,7 @@ class Summary(NamedTuple):
             raise ValueError("The model's parameters changed since the last batch. Call fit.")
         if self.closed:
             other._require_within(self.classes)
-        classes = _union(self.classes, other.classes)
+        classes = union(self.classes, other.classes)
         overall = self.overall and other.overall and self.overall.merged(other.overall)
         moments = self._among(classes).merged(other._among(classes))
         return Summary(classes, moments, overall, self.closed)

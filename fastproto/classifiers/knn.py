@@ -17,10 +17,10 @@ from fastproto._engines.table import Table
 from fastproto._engines.tuning import TUNING
 from fastproto._inputs import as_table, as_weights, check_choice, check_count, label_array
 from fastproto._model import Model
-from fastproto._prototypes import Prototypes, search
+from fastproto._prototypes import Prototypes, check_k, search
 from fastproto._runtime.memory import Array, refuse_oversized
 from fastproto._runtime.run import Run
-from fastproto.classifiers._base import as_targets, own_rows
+from fastproto.classifiers._base import as_targets
 from fastproto.metrics import estimator_params, resolve
 
 
@@ -144,11 +144,11 @@ class KNeighborsClassifier(ClassifierMixin, Model):
         self, queries: Table | None, k: int, run: Run
     ) -> Iterator[tuple[slice, Array, Array]]:
         self._check_vote()
-        k = self._live.check_k(k, queries is None, "n_neighbors")
+        k = check_k(k, self.n_samples_fit_, queries is None, "n_neighbors")
         table = self._live.table if queries is None else queries
-        for span in run.spans(len(table), TUNING.chunk_bytes // (16 * k)):
+        for span in run.spans(len(table), 2 * TUNING.chunk_bytes // (16 * k)):
             part = table.part(span)
-            skip = own_rows(part) if queries is None else None
+            skip = part.positions if queries is None else None
             distances, indices = search(self._live.overall, part, k, NEAREST, skip, run)
             refuse_overflow(distances)
             yield span, distances, indices
@@ -209,16 +209,18 @@ class KNeighborsClassifier(ClassifierMixin, Model):
         results = self._decide(X, with_shares=True)
         return results if self.outputs_2d_ else results[0]
 
+    def _winners(self, labels: Array, weights: Array, classes: int, workers: int) -> Array:
+        return vote(labels, weights, classes, self.tie_break == "nearest", False, workers)
+
     def _left_out(self, table: Table, codes: Array, run: Run) -> Array:
         by_k = self._left_out_by_k(table, np.array([self.n_neighbors]), run)
         return np.concatenate([winners[:, 0] for _, winners in by_k])
 
     def _left_out_by_k(self, table: Table, ks: Array, run: Run) -> Iterator[tuple[slice, Array]]:
-        options = len(self.classes_), self.tie_break == "nearest", False, run.workers
         for span, distances, indices in self._neighbours(None, ks[-1], run):
             labels = self._saved["codes"][0][indices].astype(np.int64)
             winners = np.empty((len(labels), len(ks)), np.int64)
             for at, k in enumerate(ks):
                 weights = self._weights_of(distances[:, :k], indices[:, :k])
-                winners[:, at] = vote(labels, weights, *options)
+                winners[:, at] = self._winners(labels, weights, len(self.classes_), run.workers)
             yield span, winners

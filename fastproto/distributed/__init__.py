@@ -1,0 +1,17 @@
+"""The local kernels on each block of Dask arrays, with results merged in a tree.
+
+Results equal the local ones, ties included. Each task uses `n_jobs` threads, one by default,
+because a Dask worker already runs a task on each of its cores.
+"""
+
+try:
+    import dask.array  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "fastproto.distributed needs Dask: install the extra fastproto-classify[dask]."
+    ) from error
+
+from fastproto.distributed._models import classify, fit, leave_one_out, predict
+from fastproto.distributed._search import furthest, nearest
+
+__all__ = ["classify", "fit", "furthest", "leave_one_out", "nearest", "predict"]

@@ -1,0 +1,60 @@
+"""Compiling ahead of time, and describing this installation."""
+
+import importlib.metadata
+import platform
+
+import numba
+import numpy as np
+
+import fastproto as fp
+from fastproto._engines import tuning
+from fastproto._engines.table import _check
+from fastproto._kernels import dots
+from fastproto._runtime import target
+
+_PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "scikit-learn")
+
+
+def warm_up() -> None:
+    """Compile every kernel now, into the disk cache, so that no later call or process has to.
+
+    The cache is for one kind of processor: run this on the kind that will use it.
+    """
+    random = np.random.default_rng(0)
+    X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
+    with tuning.override(task_seconds=1e-9):
+        for engine in fp.ENGINES:
+            with fp.use_engine(engine):
+                fp.nearest(X[:50], X, 2)
+                fp.nearest(X[:1] + 0.5, X, 2)
+        fp.pairwise_distances(X, metric="cosine")
+        for model in (
+            fp.KNeighborsClassifier(),
+            fp.MEDClassifier("k_nearest", metric="mahalanobis"),
+            fp.GaussianClassifier(),
+            fp.GaussianClassifier("diagonal"),
+            fp.CDWClassifier(max_iter=1),
+        ):
+            fp.leave_one_out(model, X, y)
+
+
+def show_config() -> None:
+    """Print what a bug report needs: versions, the processor, threads and the cache."""
+    threads = numba.get_num_threads()  # This starts the threading layer.
+    native = {
+        "int16": dots.HAS_SHORT_DOTS,
+        "int8": dots.HAS_BYTE_DOTS,
+        "narrow": dots.HAS_NARROW_DOTS,
+    }
+    facts = {
+        "fastproto": fp.__version__,
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in _PACKAGES},
+        "system": platform.platform(),
+        "processor": target.CPU_NAME,
+        "vectors": f"{target.VECTOR_BITS} bits, tiles of {target.TILE_ROWS} x {target.PANEL}",
+        "dot products": ", ".join(name for name, has in native.items() if has) or "portable only",
+        "threads": f"{threads} ({numba.threading_layer()})",
+        "cache": _check.launcher.stats.cache_path or "none: no folder is writable",
+    }
+    print("\n".join(f"{name:<14}{value}" for name, value in facts.items()))

@@ -1,0 +1,55 @@
+"""Models fitted to generated data, with their answers.
+
+`python tests/saved.py` writes the fixture for a new format. An existing one must never change.
+"""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+from support import blobs, classifiers, estimator_options
+
+import fastproto as fp
+from fastproto._saving import FORMAT
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def answers(model, queries):
+    if isinstance(model, fp.PrototypeIndex):
+        return list(model.nearest(queries, 2, per_class=True))
+    if isinstance(model, fp.Whitener):
+        return [model.transform(queries), model.inverse_transform(queries)]
+    scores = getattr(model, "class_distances", None) or model.predict_proba
+    return [np.searchsorted(model.classes_, model.predict(queries)), scores(queries)]
+
+
+def collection():
+    (X, y), queries = (
+        blobs(np.random.default_rng(0), 30),
+        np.random.default_rng(1).normal(size=(6, 3)),
+    )
+    labels, weights = np.array(["a", "b", "c"])[y], np.arange(1, 31)
+    models = [
+        *(model.fit(X, labels) for model in classifiers()),
+        fp.MEDClassifier("k_nearest", **estimator_options("W matrix", 3)).fit(X, labels, weights),
+        fp.KNeighborsClassifier(metric="seuclidean").fit(X.astype("f4"), labels, weights),
+        fp.MEDClassifier(metric="mahalanobis").partial_fit(X, labels),
+        fp.GaussianClassifier(priors=[0.2, 0.3, 0.5]).partial_fit(X, labels, ["a", "b", "c"]),
+        fp.CDWClassifier("mean", max_iter=3).fit(X, labels).to_gaussian(),
+        fp.Whitener().fit(X),
+        fp.PrototypeIndex(X, labels, metric="cosine"),
+    ]
+    return queries, [(model, answers(model, queries)) for model in models]
+
+
+def check(queries, cases):
+    for model, expected in cases:
+        for found, wanted in zip(answers(model, queries), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-12, err_msg=repr(model))
+    return len(cases)
+
+
+if __name__ == "__main__":
+    with (FIXTURES / f"format-{FORMAT}.pickle").open("xb") as file:
+        pickle.dump(collection(), file, protocol=4)

@@ -1,0 +1,158 @@
+import os
+import signal
+import time
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from sklearn.base import clone
+from support import assert_same, blobs, classifiers, metric_options
+
+import fastproto as fp
+from fastproto import distributed as fpd
+from fastproto._runtime import parallel
+
+UNEVEN = ((2, 0, 31, 1, 1, 1, 3, 5, 4, 12), (2, 1))
+TRAINABLE = [model for model in classifiers() if not isinstance(model, fp.CDWClassifier)]
+
+
+@pytest.fixture
+def data(rng):
+    """Many ties, and classes that most chunks lack."""
+    X, queries = rng.integers(0, 4, (60, 3)), rng.integers(0, 4, (25, 3))
+    return X, np.repeat(["c", "a", "b"], 20), queries
+
+
+def sharded(X, y, queries):
+    return da.from_array(X, UNEVEN), da.from_array(y, 7), da.from_array(queries, (9, 2))
+
+
+@pytest.mark.parametrize("direction", ["nearest", "furthest"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "W matrix", "p=3,w"])
+def test_search_equals_local(data, direction, metric):
+    (X, _, queries), (lazy_X, _, lazy_queries), options = (
+        data,
+        sharded(*data),
+        metric_options(metric, 3),
+    )
+    for lazy, local in (lazy_queries, queries), (None, None), (queries[:0], queries[:0]):
+        found = getattr(fpd, direction)(lazy, lazy_X, 7, **options)
+        assert_same(dask.compute(*found), getattr(fp, direction)(local, X, 7, **options))
+
+
+@pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis"])
+def test_an_omitted_matrix_comes_from_all_blocks(rng, metric):
+    X = rng.normal(size=(60, 3)).cumsum(axis=0)
+    found = dask.compute(*fpd.nearest(X[:9] + 1, da.from_array(X, UNEVEN), 3, metric=metric))
+    np.testing.assert_allclose(found, fp.nearest(X[:9] + 1, X, 3, metric=metric), rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [*TRAINABLE, fp.KNeighborsClassifier(4, weights="distance", tie_break="nearest")],
+    ids=repr,
+)
+def test_rules_equal_local(data, model):
+    (X, y, queries), lazy = data, sharded(*data)
+    expected = clone(model).fit(X, y).predict(queries)
+    assert_same([fpd.classify(model, *lazy).compute()], [expected])
+    assert_same(fpd.leave_one_out(model, *lazy[:2]), fp.leave_one_out(model, X, y))
+    assert not hasattr(model, "classes_")
+
+
+@pytest.mark.parametrize("model", classifiers(), ids=repr)
+def test_predict_equals_local(data, model):
+    model = clone(model).fit(*data[:2])
+    assert_same([fpd.predict(model, sharded(*data)[2]).compute()], [model.predict(data[2])])
+
+
+def test_fit_equals_local(rng):
+    (X, y), weights = blobs(rng), rng.integers(0, 3, 60)
+    X, y = X + 1e9, np.sort(y)
+    model = fpd.fit(
+        fp.GaussianClassifier(), da.from_array(X, UNEVEN), y, da.from_array(weights, 11)
+    )
+    local = fp.GaussianClassifier().fit(X, y, weights)
+    np.testing.assert_allclose(model.covariances_, local.covariances_, rtol=1e-12)
+    np.testing.assert_allclose(model.means_, local.means_, rtol=1e-15)
+
+
+def test_leave_one_out_where_a_row_holds_up_the_rank(rng):
+    X, y = blobs(rng, 12, apart=0.3)
+    found = fpd.leave_one_out(fp.MICDClassifier(), da.from_array(X, 5), y)
+    assert_same(found, fp.leave_one_out(fp.MICDClassifier(), X, y))
+
+
+def test_nothing_runs_until_asked(data):
+    def refuse(*arguments, **options):
+        raise AssertionError("computed too early")
+
+    X, y, queries = sharded(*data)
+    with dask.config.set(scheduler=refuse):
+        assert fpd.nearest(queries, X, 2, metric="mahalanobis").indices.shape == (25, 2)
+        assert fpd.classify(fp.MEDClassifier("k_nearest"), X, y, queries).dtype == y.dtype
+
+
+def test_tasks_start_no_threads(rng, monkeypatch):
+    monkeypatch.setattr(parallel, "_driver", lambda: pytest.fail("a task used several threads"))
+    X, y = blobs(rng, 6000, 20)
+    lazy = da.from_array(X, 3000)
+    model = fpd.fit(fp.MICDClassifier(), lazy, y)
+    results = dask.compute(fpd.nearest(lazy, lazy).indices, fpd.predict(model, lazy))
+    assert [len(result) for result in results] == [6000, 6000]
+
+
+def test_errors(data):
+    X, y, queries = sharded(*data)
+    spoilt = data[0].astype(float)
+    spoilt[50, 2] = np.nan
+    for message, call in {
+        "k=61": lambda: fpd.nearest(queries, X, 61),
+        "features": lambda: fpd.nearest(queries[:, :2], X),
+        "metric must": lambda: fpd.nearest(queries, X, metric="hamming"),
+        "compute_chunk_sizes": lambda: fpd.nearest(queries, X[X[:, 0] > 0]),
+        "row 50, column 2": lambda: fpd.nearest(queries, da.from_array(spoilt, UNEVEN))[
+            0
+        ].compute(),
+        "each of the 60": lambda: fpd.fit(fp.MEDClassifier(), X, y[1:]),
+        "Use classify": lambda: fpd.fit(fp.KNeighborsClassifier(), X, y),
+        "one machine": lambda: fpd.classify(fp.CDWClassifier(), X, y, queries),
+        "not fitted": lambda: fpd.predict(fp.MEDClassifier(), X),
+    }.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_on_a_cluster_that_loses_a_worker(data, tmp_path):
+    def slow(block, block_id=None):
+        """The first worker to reach the sixth block dies there."""
+        time.sleep(0.05)
+        if block_id == (5, 0) and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return block
+
+    (X, y, queries), lazy = data, sharded(*data)
+    options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as cluster,
+        Client(cluster),
+    ):
+        for model in (
+            fp.KNeighborsClassifier(),
+            fp.MEDClassifier("k_nearest"),
+            fp.MICDClassifier(),
+        ):
+            expected = model.fit(X, y).predict(queries)
+            assert_same(
+                dask.compute(fpd.classify(model, *lazy), fpd.predict(model, lazy[2])),
+                [expected] * 2,
+            )
+            assert_same(fpd.leave_one_out(model, *lazy[:2]), fp.leave_one_out(model, X, y))
+        fragile = da.from_array(X, (7, 3)).map_blocks(slow, meta=X[:0])
+        assert_same(dask.compute(*fpd.nearest(lazy[2], fragile, 9)), fp.nearest(queries, X, 9))
+    assert (tmp_path / "killed").exists()

@@ -1,0 +1,54 @@
+import io
+import pickle
+
+import joblib
+import numpy as np
+import pytest
+import saved
+from support import ROOT, run_code
+
+import fastproto as fp
+from fastproto import _saving
+
+
+@pytest.mark.parametrize("number", range(1, _saving.FORMAT + 1))
+def test_every_released_format_still_opens(number):
+    queries, cases = pickle.loads((saved.FIXTURES / f"format-{number}.pickle").read_bytes())
+    assert saved.check(queries, cases) >= 19
+    for model, _ in cases:
+        if hasattr(model, "partial_fit"):
+            before = model.means_
+            assert not np.array_equal(model.partial_fit(queries, list("aabbcc")).means_, before)
+
+
+def test_only_public_names_and_arrays_are_saved():
+    class Watcher(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert module == "fastproto" or module.startswith("numpy"), (module, name)
+            return super().find_class(module, name)
+
+    assert saved.check(*Watcher(io.BytesIO(pickle.dumps(saved.collection()))).load())
+
+
+def test_into_a_process_for_another_processor(tmp_path):
+    collection = saved.collection()
+    joblib.dump(collection, tmp_path / "models.joblib")
+    (tmp_path / "models.pickle").write_bytes(pickle.dumps(collection))
+    code = """
+        import sys, pickle, joblib
+        sys.path.insert(0, sys.argv[1])
+        import saved
+        print(saved.check(*joblib.load(sys.argv[2] + "/models.joblib", mmap_mode="r")))
+        print(saved.check(*pickle.load(open(sys.argv[2] + "/models.pickle", "rb"))))
+    """
+    output = run_code(code, ROOT / "tests", tmp_path, NUMBA_CPU_NAME="generic")
+    assert output.split() == [str(len(collection[1]))] * 2
+
+
+@pytest.mark.parametrize("model", [fp.MICDClassifier(), fp.PrototypeIndex([[0]])])
+def test_a_newer_format_is_refused(monkeypatch, model):
+    with monkeypatch.context() as future:
+        future.setattr(_saving, "FORMAT", 99)
+        data = pickle.dumps(model)
+    with pytest.raises(ValueError, match="format 99.*Upgrade"):
+        pickle.loads(data)
