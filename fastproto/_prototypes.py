@@ -43,7 +43,7 @@ def search(
     best = Best.vacant(len(queries), k, sign)
     if len(queries):
         searcher.improve(best, queries, skip, run)
-    return best.finish(run.workers)
+    return best.finish()
 
 
 class Prototypes:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._engines.table import row_tasks
 from fastproto._kernels.collect import Job
-from fastproto._kernels.topk import VACANT, push, sort_heap
+from fastproto._kernels.topk import VACANT, Batch, absorb, make_batches
 from fastproto._runtime.memory import Array
 from fastproto._runtime.parallel import Kernel
 
@@ -17,25 +16,25 @@ NEAREST, FURTHEST = 1.0, -1.0
 
 
 @Kernel
-def _sort(task: int, worker: int, scores: Array, indices: Array, step: int, sign: float) -> None:
-    for query in range(task * step, min((task + 1) * step, len(scores))):
-        sort_heap(scores[query], indices[query])
-        for place in range(scores.shape[1]):
-            scores[query, place] *= sign
-
-
-@Kernel
 def _merge(
-    query: int, worker: int, best_scores: Array, best_indices: Array, scores: Array, indices: Array
+    query: int, worker: int, scores: Array, indices: Array, others: Batch, batches: Batch
 ) -> None:
-    heap_scores, heap_indices = best_scores[query], best_indices[query]
-    for part in range(len(scores)):
-        for at in range(scores.shape[2]):
-            push(heap_scores, heap_indices, scores[part, query, at], indices[part, query, at])
+    batch, k = Batch(batches.scores[0], batches.indices[0]), scores.shape[1]
+    for part in range(len(others.scores)):
+        held = 0
+        while held < k and others.indices[part, query, held] != VACANT:
+            batch.scores[held] = others.scores[part, query, held]
+            batch.indices[held], held = others.indices[part, query, held], held + 1
+        absorb(scores[query], indices[query], batch, held)
+
+
+def _merge_into(scores: Array, indices: Array, others: Batch) -> None:
+    k = scores.shape[1]
+    _merge(len(scores), 1, scores, indices, others, make_batches(1, k))
 
 
 class Best(NamedTuple):
-    """Heaps of (sign * distance, index). Each search that they pass through improves them."""
+    """Sorted lists of (sign * distance, index). Each search improves them."""
 
     scores: Array
     indices: Array
@@ -54,30 +53,24 @@ class Best(NamedTuple):
     def merged(self, other: Best) -> Best:
         """The best of both, which must come from different prototypes."""
         both = self.copy()
-        _merge(
-            len(self.scores),
-            1,
-            both.scores,
-            both.indices,
-            other.scores[None].copy(),
-            other.indices[None].copy(),
-        )
+        others = other.copy()  # Unpickled arrays may be read-only, which would compile again.
+        _merge_into(both.scores, both.indices, Batch(others.scores[None], others.indices[None]))
         return both
 
-    def finish(self, workers: int) -> tuple[Array, Array]:
-        """Sort in place, and return (distances, indices)."""
-        tasks, step = row_tasks(self.scores, workers, passes=40)
-        _sort(tasks, workers, self.scores, self.indices, step, self.sign)
+    def finish(self) -> tuple[Array, Array]:
+        """(distances, indices), made in place."""
+        if self.sign < 0:
+            np.negative(self.scores, out=self.scores)
         return self.scores, self.indices
 
 
 def in_parts(job: Job, parts: int, search: Callable[[Job], None]) -> None:
-    """Search with a heap for each of several parts of the prototypes, then merge the heaps."""
+    """Search with a list for each of several parts of the prototypes, then merge the lists."""
     if parts == 1:
         search(job)
         return
     scores = np.empty((parts, *job.scores.shape[1:]))
-    scores[:] = job.scores[:, :, :1]
+    scores[:] = job.scores[:, :, -1:]
     indices = np.full(scores.shape, VACANT)
     search(job._replace(scores=scores, indices=indices))
-    _merge(scores.shape[1], 1, job.scores[0], job.indices[0], scores, indices)
+    _merge_into(job.scores[0], job.indices[0], Batch(scores, indices))

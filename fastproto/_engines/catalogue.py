@@ -6,16 +6,23 @@ import numpy as np
 
 from fastproto._engines.direct import Direct
 from fastproto._engines.engine import Engine, Tactics
-from fastproto._engines.integer import Extent, integer_design
+from fastproto._engines.integer import Extent, integer_design, is_coarse
 from fastproto._engines.projection import Projection, Unsuitable
 from fastproto._engines.scan import Scan
-from fastproto._engines.screens import Design, difference_operation, float_design, scan_operation
+from fastproto._engines.screens import (
+    Design,
+    difference_operation,
+    float_design,
+    scan_operation,
+    spread_sample,
+)
 from fastproto._engines.tree import Tree
 from fastproto._kernels import dots
 from fastproto._kernels.exact import Norm
 from fastproto._kernels.rows import as_rows
 from fastproto._runtime.memory import Array
 
+_SAMPLED_ROWS = 256
 INTEGER_SCREENS = ("int16", "int8", "narrow")
 ENGINES = ("direct", "float32", *INTEGER_SCREENS, "projection", "tree")
 # The quickest tile for projections, whose own looseness hides that of coarse codes.
@@ -49,20 +56,33 @@ def _projected_design(norm: Norm, vectors: Array, workers: int) -> Design | None
     return design or float_design(norm, vectors, scan_operation(norm), workers)
 
 
+def _scan_design(
+    name: str, norm: Norm, rows: Array, least_scale: float, room: float, workers: int
+) -> Design | None:
+    if name in INTEGER_SCREENS:
+        extent = Extent.of(norm, rows, workers).widened(room)
+        design = integer_design(name, norm, extent)
+        if design and design.bound.scale < least_scale:
+            design = integer_design("int16", norm, extent)
+        if design:
+            return design
+    return float_design(norm, rows, scan_operation(norm), workers)
+
+
 def build(tactics: Tactics, norm: Norm, rows: Array, workers: int) -> Engine:
     """The engine that the tactics name or, if all the rows prove it unfit, the next plainer one."""
-    name, design = tactics.engine, None
+    name = tactics.engine
+    if name == "direct":
+        return Direct()
     if name == "projection":
         with contextlib.suppress(Unsuitable):
             return Projection(norm, tactics.basis, rows, _projected_design, workers)
-    elif name == "tree":
-        if design := float_design(norm, rows, difference_operation(norm), workers):
-            return Tree(design, as_rows(rows), workers)
-    elif name in INTEGER_SCREENS:
-        extent = Extent.of(norm, rows, workers)
-        design = integer_design(name, norm, extent)
-        if design and design.bound.scale < tactics.least_scale:
-            design = integer_design("int16", norm, extent)
-    if design is None and name != "direct":
-        design = float_design(norm, rows, scan_operation(norm), workers)
+    if name == "tree" and (design := float_design(norm, rows, difference_operation(norm), workers)):
+        return Tree(design, as_rows(rows), workers)
+    if not is_coarse(name, norm) and len(rows) > 4 * _SAMPLED_ROWS:
+        # These codes have range to spare, so a guess from a sample saves a pass over the rows.
+        guess = _scan_design(name, norm, spread_sample(rows, _SAMPLED_ROWS), 0.0, 2.0, 1)
+        if guess and (scan := Scan(guess, as_rows(rows), workers)).holds_all:
+            return scan
+    design = _scan_design(name, norm, rows, tactics.least_scale, 1.0, workers)
     return Scan(design, as_rows(rows), workers) if design else Direct()

@@ -10,13 +10,13 @@ from fastproto._engines.matrix import seconds_per_pair
 from fastproto._kernels import dots
 from fastproto._kernels import operations as ops
 from fastproto._kernels.boxes import LEAF
-from fastproto._kernels.exact import LARGEST, POWER, Norm
+from fastproto._kernels.exact import LARGEST, POWER, SQUARES, Norm
 from fastproto._kernels.tiles import panel_lanes
 from fastproto._runtime.run import round_up
 from fastproto._runtime.target import LANES
 
-SET_UP, CALL = 1.5e-4, 4e-5
-OFFER = 1.2e-8
+SET_UP, CALL, QUERY = 3e-4, 1e-4, 2e-7
+OFFER, RANKING = 1.5e-8, 2.5e-8  # A candidate, and a change to the top k.
 _VECTOR_STEP = 1.8e-10
 _STEP_COSTS = {
     ops.MAXIMA: 1.6,
@@ -32,12 +32,13 @@ _STEP_COSTS = {
 
 def pair(norm: Norm) -> float:
     """A float64 distance between rows that are in cache."""
-    return 6e-9 + 2.5 * seconds_per_pair(norm)
+    is_quick = norm.kind == SQUARES and not norm.weighted
+    return 8e-9 + (3.5 if is_quick else 5) * seconds_per_pair(norm) - 5e-9 * is_quick
 
 
 def check(norm: Norm) -> float:
     """The same for a candidate, whose row has to be fetched."""
-    return 2e-8 + 1.6 * pair(norm)
+    return 1e-8 + 1.8 * pair(norm)
 
 
 def byte_check(width: int) -> float:
@@ -58,11 +59,6 @@ def tiles(operation: int, width: int, count: int) -> float:
 def records(count: int, k: int) -> float:
     """How often the top k changes, over prototypes in random order."""
     return k * (1 + math.log(max(1.0, count / k)))
-
-
-def ranking(k: int) -> float:
-    """One such change."""
-    return 4e-8 + 8e-9 * math.log2(k)
 
 
 def tree_build(width: int, count: int) -> float:

@@ -6,26 +6,55 @@ from fastproto._engines.best import in_parts
 from fastproto._engines.engine import Engine, Tactics
 from fastproto._engines.tuning import TUNING
 from fastproto._kernels.collect import Job
-from fastproto._kernels.exact import distance
-from fastproto._kernels.topk import push
+from fastproto._kernels.exact import quick_distance
+from fastproto._kernels.rows import Rows, as_rows, copy_row
+from fastproto._kernels.topk import Batch, absorb, make_batches
 from fastproto._runtime.memory import Array
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import ceil_div
 
-_BLOCK = 16  # Queries that share one reading of a prototype.
+_SPARE_ROWS = 16  # Keeps two workers' queries off one cache line.
+_LEAST_RUN = 32  # Distances taken between two looks at the list.
 
 
 @Kernel
-def _direct(task: int, worker: int, job: Job, step: int) -> None:
-    parts, count = len(job.scores), len(job.ids)
-    block, part = divmod(task, parts)
-    stop = min((block + 1) * step, len(job.skip))
-    for top in range(block * step, stop, _BLOCK):
-        for row in range(count * part // parts, count * (part + 1) // parts):
-            for query in range(top, min(top + _BLOCK, stop)):
-                score = job.sign * distance(job.norm, job.queries, query, job.prototypes, row)
-                if score <= job.scores[part, query, 0] and job.ids[row] != job.skip[query]:
-                    push(job.scores[part, query], job.indices[part, query], score, job.ids[row])
+def _direct(
+    task: int,
+    worker: int,
+    job: Job,
+    step: int,
+    chunk: int,
+    spare: Array,
+    copies: Rows,
+    batches: Batch,
+) -> None:
+    """`copies` views `spare`, where each worker keeps its current query as float64."""
+    parts, count, k = len(job.scores), len(job.ids), job.scores.shape[2]
+    (block, part), batch = (
+        divmod(task, parts),
+        Batch(batches.scores[worker], batches.indices[worker]),
+    )
+    run, stop_row, copy = max(_LEAST_RUN, 2 * k), count * (part + 1) // parts, worker * _SPARE_ROWS
+    for first in range(count * part // parts, stop_row, chunk):
+        stop = min(first + chunk, stop_row)
+        for query in range(block * step, min((block + 1) * step, len(job.skip))):
+            scores, indices, skip = (
+                job.scores[part, query],
+                job.indices[part, query],
+                job.skip[query],
+            )
+            copy_row(job.queries, query, spare[copy])
+            for start in range(first, stop, run):
+                held, worst = 0, scores[k - 1]
+                for row in range(start, min(start + run, stop)):  # No branch waits for a distance.
+                    score = job.sign * quick_distance(job.norm, copies, copy, job.prototypes, row)
+                    batch.scores[row - start] = score
+                for at in range(min(run, stop - start)):
+                    score, index = batch.scores[at], job.ids[start + at]
+                    batch.scores[held], batch.indices[held] = score, index
+                    held += (score <= worst) & (index != skip)
+                if held:
+                    absorb(scores, indices, batch, held)
 
 
 def share_out(job: Job, seconds_per_query: float, workers: int, least: int) -> tuple[int, int]:
@@ -45,5 +74,15 @@ class Direct(Engine):
     def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
         blocks, parts = share_out(job, tactics.seconds, workers, least=4)
         step = ceil_div(len(job.skip), blocks)
-        in_parts(job, parts, lambda split: _direct(blocks * parts, workers, split, step))
+        k, workers = job.scores.shape[2], blocks * parts
+        chunk = max(4 * k, 2 * TUNING.panel_bytes // job.prototypes.raw.shape[1])
+        spare = np.empty((workers * _SPARE_ROWS, job.queries.width))
+        arguments = (
+            step,
+            chunk,
+            spare,
+            as_rows(spare),
+            make_batches(workers, max(_LEAST_RUN, 2 * k)),
+        )
+        in_parts(job, parts, lambda split: _direct(workers, workers, split, *arguments))
         return np.empty(0, np.intp)

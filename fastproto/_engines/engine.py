@@ -9,6 +9,7 @@ import numpy as np
 from fastproto._engines.best import in_parts
 from fastproto._kernels.bounds import Bound
 from fastproto._kernels.collect import Finer, Job, Screen
+from fastproto._kernels.topk import VACANT
 from fastproto._runtime.memory import Array
 
 _NO_LIMIT = 2**62
@@ -52,8 +53,10 @@ def screened(job: Job, screen: Screen, parts: int, search: Callable[[Job], None]
     if screen.budget == _NO_LIMIT:
         in_parts(job, parts, search)
         return np.empty(0, np.intp)
-    scores, indices = job.scores.copy(), job.indices.copy()
+    is_fresh = job.scores[0, :, 0].min() == np.inf
+    before = None if is_fresh else (job.scores.copy(), job.indices.copy())
     in_parts(job, parts, search)
     failed = np.flatnonzero(screen.gave_up)
-    job.scores[:, failed], job.indices[:, failed] = scores[:, failed], indices[:, failed]
+    restored = (np.inf, VACANT) if before is None else (part[:, failed] for part in before)
+    job.scores[:, failed], job.indices[:, failed] = restored
     return failed

@@ -49,6 +49,17 @@ class Extent(NamedTuple):
             centre = np.rint(sample.mean(axis=0)) if whole else sample.mean(axis=0)
         return cls(centre, *column_ranges(rows, workers, (norm, centre)), whole)
 
+    def widened(self, factor: float) -> "Extent":
+        if factor == 1:
+            return self
+        low, high = (self.centre + factor * (side - self.centre) for side in (self.low, self.high))
+        return self._replace(low=low, high=high, radius=factor * self.radius)
+
+
+def is_coarse(name: str, norm: Norm) -> bool:
+    """Whether this engine has 8-bit codes."""
+    return (name, norm.kind) in FORMATS and FORMATS[name, norm.kind].high < 255
+
 
 def _bound(norm: Norm, scale: float, unit: float, tile_slack: float) -> Bound:
     slack = underflow_slack(norm, scale) + 2.0**-20

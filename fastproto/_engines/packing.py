@@ -15,7 +15,7 @@ from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import ceil_div, round_up
 from fastproto._runtime.target import LANES
 
-SECONDS_PER_ROW, SECONDS_PER_CELL = 2e-8, 8e-10
+SECONDS_PER_ROW, SECONDS_PER_CELL = 2.5e-8, 1e-9
 _CELLS_IN_A_STEP = {ops.SHORT_PRODUCTS: 2, ops.BYTE_PRODUCTS: 4, ops.NARROW_PRODUCTS: 2}
 
 
@@ -37,7 +37,7 @@ def _pack(
     panels: Array,
     sizes: Array,
 ) -> None:
-    words = codes[worker]
+    words, panel, lane = codes[worker], task * step // lanes, 0
     for at in range(task * step, min((task + 1) * step, len(order))):
         row = widened(order[at])
         prefetch_row(rows, widened(order[min(at + 3, len(order) - 1)]))
@@ -52,7 +52,8 @@ def _pack(
                 shrink *= 0.99 * coding.limit / (length + size)
         sizes[row] = size
         if size < math.inf:
-            place_code(coding.operation, is_query, words, panels[at // lanes], at % lanes)
+            place_code(coding.operation, is_query, words, panels[panel], lane)
+        panel, lane = (panel + 1, 0) if lane + 1 == lanes else (panel, lane + 1)
 
 
 def pack(

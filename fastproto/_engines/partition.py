@@ -10,7 +10,8 @@ from fastproto._engines.tuning import rows_per_task
 from fastproto._kernels.boxes import FAN, LEAF, screen_node
 from fastproto._kernels.exact import SQUARES
 from fastproto._kernels.tiles import Tile
-from fastproto._runtime.jit import inline, serial
+from fastproto._kernels.topk import select
+from fastproto._runtime.jit import inline
 from fastproto._runtime.memory import Array, aligned_zeros, scratch
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import ceil_div
@@ -18,24 +19,6 @@ from fastproto._runtime.run import ceil_div
 _ROW = 0xFFFFFFFF
 _SUBTREE_ROWS = 2**13  # A task finishes a subtree of this size while it is in cache.
 _SAMPLED_ROWS = 16
-
-
-@serial
-def _select(keys: Array, rank: int) -> None:
-    """Move the `rank` least of some distinct keys to the front."""
-    low, high, seed = 0, len(keys), rank
-    while low < rank < high:
-        seed = (seed * 1103515245 + 12345) & 0x7FFFFFFF
-        third = (high - low) // 3
-        at = low + (seed * third >> 31)
-        a, b, c = keys[at], keys[at + third], keys[high - 1]
-        # Some key lies on each side of this pivot, so the range always shrinks.
-        pivot, front = max(min(a, b), min(max(a, b), c)) if third else max(a, c), low
-        for scan in range(low, high):  # Without a branch, which would be mispredicted.
-            key = keys[scan]
-            keys[scan], keys[front] = keys[front], key
-            front += key < pivot
-        low, high = (front, high) if front <= rank else (low, front)
 
 
 @inline
@@ -83,7 +66,7 @@ def _split(
                 run[at] = (
                     value ^ (value >> 63 & 0x7FFFFFFF)
                 ) << 32 | row  # Orders as the floats do.
-            _select(run, span // 2)
+            select(run, span // 2)
         span //= 2
 
 

@@ -10,10 +10,11 @@ from fastproto._engines import costs, probe
 from fastproto._engines.basis import Basis
 from fastproto._engines.catalogue import INNER_SCREEN, INTEGER_SCREENS
 from fastproto._engines.engine import Tactics
-from fastproto._engines.integer import FORMATS, expected_slack, integer_design
+from fastproto._engines.integer import FORMATS, expected_slack, integer_design, is_coarse
 from fastproto._engines.probe import Probe
 from fastproto._engines.screens import difference_operation, scan_operation
 from fastproto._engines.tuning import TUNING
+from fastproto._kernels.boxes import LEAF
 from fastproto._kernels.exact import SQUARES, Norm
 from fastproto._kernels.operations import NARROW_PRODUCTS, PRODUCTS
 from fastproto._runtime.blas import one_blas_thread
@@ -69,7 +70,10 @@ def _scans(
     norm, count, _, k = problem[:4]
     tiles, check = costs.tiles(operation, problem.width, count), costs.check(norm)
     records, coding = costs.records(count, k), costs.coding(problem.width)
-    preparing, fixed = costs.SET_UP + 1.3 * count * coding, coding + records * costs.ranking(k)
+    preparing, fixed = (
+        costs.SET_UP + count * coding * (1.7 if is_coarse(name, norm) else 1),
+        costs.QUERY + coding + records * costs.RANKING,
+    )
 
     def candidates(multiple: float, checks: float) -> float:
         return min(count, records * multiple) * costs.OFFER + min(count, checks) * check
@@ -94,8 +98,9 @@ def _integer_scans(problem: Problem, seen: Probe | None) -> Iterator[_Option]:
     for name in INTEGER_SCREENS:
         if (form := FORMATS.get((name, problem.norm.kind))) is None:
             continue
+        coarse = is_coarse(name, problem.norm)
         if seen is None:
-            if form.high > 255:  # 16-bit codes are almost always fine enough.
+            if not coarse:  # 16-bit codes are almost always fine enough.
                 yield from _scans(problem, name, form.operation, 1.1, 1.2)
         elif design := integer_design(name, problem.norm, seen.extent):
             slack = 1.2 * expected_slack(
@@ -104,7 +109,7 @@ def _integer_scans(problem: Problem, seen: Probe | None) -> Iterator[_Option]:
             for option in _scans(
                 problem, name, form.operation, seen.crowding(slack), seen.crowding(2 * slack)
             ):
-                least = design.bound.scale / 2.5 if form.high < 255 else 0.0
+                least = design.bound.scale / 2.5 if coarse else 0.0
                 yield option._replace(tactics=option.tactics._replace(least_scale=least))
 
 
@@ -118,7 +123,11 @@ def _tree(problem: Problem, seen: Probe | None) -> _Option:
     )
     leaves = costs.tree_leaves(dimension, count, k)
     seconds = leaves * costs.tree_leaf(difference_operation(norm), width) + costs.coding(width)
-    seconds += 3e-7 + min(count, 2.5 * k) * costs.ranking(k) + k * costs.check(norm)
+    seconds += (
+        costs.QUERY
+        + 0.7 * costs.records(min(count, int(leaves * LEAF)), k) * costs.RANKING
+        + k * costs.check(norm)
+    )
     return _Option(Tactics("tree", seconds), 3 * costs.SET_UP + costs.tree_build(width, count))
 
 
@@ -139,7 +148,7 @@ def _projections(problem: Problem, seen: Probe, sample: Array) -> Iterator[_Opti
     for rank, (crowding, tail) in zip(ranks, seen.crowding_by_rank(basis, ranks), strict=True):
         candidates = min(count, k * crowding * (2.2 if operation == NARROW_PRODUCTS else 1.6))
         coding = 2 * costs.coding(width) + costs.tiles(PRODUCTS, width, rank + 1) + 2e-7
-        seconds = coding + costs.tiles(operation, rank + 1, count) + 3 * k * costs.ranking(k)
+        seconds = coding + costs.tiles(operation, rank + 1, count) + 3 * k * costs.RANKING
         seconds += candidates * (2 * costs.OFFER + costs.byte_check(width)) + 4 * k * costs.check(
             norm
         )
@@ -165,12 +174,16 @@ def _each_check(problem: Problem, tactics: Tactics) -> float:
     return costs.OFFER + (costs.byte_check(problem.width) if is_byte else costs.check(problem.norm))
 
 
+def _direct(problem: Problem) -> Tactics:
+    ranking = 0.4 * costs.records(problem.size, problem.k) * costs.RANKING
+    return Tactics("direct", problem.size * costs.pair(problem.norm) + ranking)
+
+
 def _plain_options(problem: Problem) -> list[_Option]:
-    norm, count, _, k = problem[:4]
-    direct = Tactics(
-        "direct", count * costs.pair(norm) + costs.records(count, k) * costs.ranking(k) / 2
-    )
-    return [_Option(direct, 0.0), *_scans(problem, "float32", scan_operation(norm))]
+    return [
+        _Option(_direct(problem), 0.0),
+        *_scans(problem, "float32", scan_operation(problem.norm)),
+    ]
 
 
 def _with_budget(problem: Problem, tactics: Tactics, scan_seconds: float) -> Tactics:
@@ -180,13 +193,15 @@ def _with_budget(problem: Problem, tactics: Tactics, scan_seconds: float) -> Tac
     if tactics.engine == "tree":
         each = costs.tree_leaf(difference_operation(problem.norm), problem.width)
         patience = max(patience, min(4 * tactics.seconds, 2 * scan_seconds))
-    expected = costs.records(problem.size, problem.k) + tactics.waiting
+    expected = costs.records(problem.size, problem.k) + min(tactics.waiting, patience / each)
     return tactics._replace(budget=max(patience / each, 2 * expected + 32))
 
 
 def choose(problem: Problem, sample: Sampler, forced: str | None = None) -> Tactics:
     """The cheapest tactics. It looks at the data only where the search is long enough to pay."""
     norm, width = problem.norm, problem.width
+    if not forced and problem.queries * (direct := _direct(problem)).seconds < costs.CALL:
+        return direct
     options = _plain_options(problem)
     scan_seconds, seen = options[1].tactics.seconds, None
 

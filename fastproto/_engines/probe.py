@@ -35,7 +35,7 @@ class Probe:
         sides = as_rows(queries), as_rows(rows), np.arange(len(rows)), np.full(len(queries), -1)
         job = Job(norm._replace(report=PLAIN), *sides, sign, best.scores[None], best.indices[None])
         Direct().search(job, Tactics("direct", len(rows) * 5e-8), workers)
-        found = np.sort(best.scores)[:, 1:] * sign  # The first may be the query itself.
+        found = best.finish()[0][:, 1:]  # The first may be the query itself.
         self._edges = found[:, -1]
         with np.errstate(divide="ignore", invalid="ignore"):
             gaps = np.abs(np.log(found[:, :-1] / found[:, -1:]))

@@ -65,6 +65,9 @@ class Projection(Scan):
         )
         return lossless
 
+    def _priming(self, job: Job) -> tuple[int, int]:
+        return 0, 1  # A projection's key bounds the distance on one side only.
+
     def _queries(self, job: Job, tactics: Tactics, workers: int) -> Queries:
         vectors, errors = self._projector(job.queries, workers, job.sign)
         order, homes = self._partition.grouped(

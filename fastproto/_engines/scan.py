@@ -1,7 +1,7 @@
 """The engine that passes every pair through a screen's tile."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,22 +10,26 @@ from fastproto._engines.engine import Engine, Tactics, screened
 from fastproto._engines.packing import pack
 from fastproto._engines.screens import Design
 from fastproto._engines.tuning import TUNING
-from fastproto._kernels.bounds import SHUT
+from fastproto._kernels.bounds import OPEN, SHUT
 from fastproto._kernels.collect import (
     Job,
     Screen,
     Slots,
+    for_worker,
     make_slots,
     offer,
     open_slot,
+    review,
     settle,
     slot_bytes,
+    trust_key,
 )
 from fastproto._kernels.rows import Rows
 from fastproto._kernels.tiles import (
     HITS_SIZE,
     Tile,
     hit_key,
+    keep_best,
     lowest_bit,
     mark_hits,
     panel_lanes,
@@ -33,13 +37,15 @@ from fastproto._kernels.tiles import (
     set_limit,
     sweep,
 )
-from fastproto._runtime.jit import widened
+from fastproto._kernels.topk import KEY_BLOCK, fill_keys, insert_key
+from fastproto._runtime.jit import inline, widened
 from fastproto._runtime.memory import Array, scratch
 from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.references import address_of
+from fastproto._runtime.references import address_of, contents_of
 from fastproto._runtime.run import Run, ceil_div, round_up
 from fastproto._runtime.target import TILE_ROWS
 
+_PRIMED_STEPS = 200
 _SPARE_SLOTS = 16  # Keeps two workers' gates off one cache line.
 
 
@@ -48,6 +54,28 @@ class Queries(NamedTuple):
     order: Array  # int32: the query at each packed position
     homes: Array | None  # for each of those, a packed prototype that is likely to be a neighbour
     screen: Screen
+
+
+@inline
+def _prime(
+    shared: Any, tile: Tile, group: Array, panels: Array, slot: int, rank: int, hits: Array
+) -> None:
+    """Close a group's gates to the best sums in each lane of some panels, which costs no branches.
+
+    The lanes hold different prototypes, so their `rank`-th best is no better than the true one.
+    """
+    best, keys = hits[HITS_SIZE:], hits[2 * HITS_SIZE :][: 2 * KEY_BLOCK]
+    for panel in range(len(panels)):
+        sweep(tile, group, panels, panel, panel + 1, widened(1), hits)
+        keep_best(tile, hits, panel == 0, best)
+    for row in range(TILE_ROWS):
+        if contents_of(shared)[2].gates[slot + row] == OPEN:
+            fill_keys(keys, OPEN)
+            for lane in range(tile.lanes):
+                insert_key(
+                    keys[: KEY_BLOCK * (1 + (rank > KEY_BLOCK))], hit_key(tile, best, row, lane)
+                )
+            trust_key(shared, slot + row, widened(keys[rank - 1]))
 
 
 @Kernel
@@ -63,6 +91,7 @@ def _scan(
     panels: Array,
     tasks: Array,
     chunk: int,
+    priming: tuple[int, int],
     all_hits: Array,
 ) -> None:
     """Some groups of queries against some panels, `chunk` panels at a time, outwards from `home`.
@@ -70,7 +99,7 @@ def _scan(
     A mirrored task's prototypes are queries too, and take each pair from the other side.
     """
     first_group, stop_group, first_panel, stop_panel, home, part, mirrored = tasks[task]
-    shared = address_of((job, screen, slots))
+    shared = address_of((job, screen, for_worker(slots, worker)))
     hits, height = all_hits[worker], (stop_group - first_group) * TILE_ROWS
     base, count = (
         worker * (len(slots.gates) // len(all_hits)),
@@ -79,10 +108,14 @@ def _scan(
     to_row, to_column = base - first_group * TILE_ROWS, base + height - first_panel * tile.lanes
     for slot in range(base, base + count):
         at = slot - (to_row if slot < base + height else to_column)
-        if at < len(order):
-            open_slot(shared, slot, part, widened(order[at]))
-        else:
+        open_slot(shared, slot, part, widened(order[min(at, len(order) - 1)]))
+        if at >= len(order):
             slots.gates[slot] = SHUT
+    primers = panels[first_panel : min(first_panel + priming[0], stop_panel - 1)]
+    for group in range(first_group, stop_group if len(primers) else 0):
+        slot = group * TILE_ROWS + to_row
+        if slots.gates[slot] == OPEN:
+            _prime(shared, tile, groups[group], primers, slot, priming[1], hits)
     for visit in range(2 * ((stop_panel - first_panel) // chunk + 1)):
         start = home + chunk * (visit // 2 if visit % 2 == 0 else -(visit + 1) // 2)
         first, stop = max(start, first_panel), min(start + chunk, stop_panel)
@@ -106,6 +139,8 @@ def _scan(
                         offer(shared, top + row + to_row, key, at)
                         if mirrored:
                             offer(shared, at + to_column, key, top + row)
+                            review(shared, at + to_column)
+                    review(shared, top + row + to_row)
                     set_limit(tile, hits, row, slots.gates[top + row + to_row])
     for slot in range(base, base + count):
         if slots.gates[slot] != SHUT:
@@ -129,7 +164,7 @@ class Scan(Engine):
         self.name, self._lanes = design.name, panel_lanes(design.coding.operation)
         self._order = scattered(len(rows.raw), self._lanes) if order is None else order
         self._panels, sizes = pack(design.coding, rows, self._lanes, workers, self._order)
-        self._design = design.given(sizes)
+        self._design, self.holds_all = design.given(sizes), design.holds(sizes)
 
     def _encode(self, rows: Rows, order: Array, tactics: Tactics, workers: int) -> Queries:
         groups, sizes = pack(self._design.coding, rows, TILE_ROWS, workers, order, queries=True)
@@ -138,11 +173,18 @@ class Scan(Engine):
     def _queries(self, job: Job, tactics: Tactics, workers: int) -> Queries:
         return self._encode(job.queries, np.arange(len(job.skip), dtype=np.int32), tactics, workers)
 
+    def _priming(self, job: Job) -> tuple[int, int]:
+        """(panels, rank) for `_prime`: as many panels as cost what the hits that they save do."""
+        rank = job.scores.shape[2] + int(job.skip[0] >= 0)
+        if rank > min(0.75 * self._lanes, 2 * KEY_BLOCK):
+            return 0, 1
+        return _PRIMED_STEPS * rank // (self._panels.shape[1] + 8), rank
+
     def _launch(self, job: Job, queries: Queries, tasks: Array, slots: Slots, workers: int) -> None:
         tile = Tile(self._design.coding.operation, self._design.p, job.sign < 0, self._lanes)
         chunk = max(1, TUNING.panel_bytes // self._panels[0].nbytes)
-        packed = queries.groups, queries.order, self._panels, tasks, chunk
-        hits = scratch(workers, HITS_SIZE, np.int32)
+        packed = queries.groups, queries.order, self._panels, tasks, chunk, self._priming(job)
+        hits = scratch(workers, 2 * HITS_SIZE + 2 * KEY_BLOCK, np.int32)
         _scan(len(tasks), workers, job, queries.screen, slots, tile, *packed, hits)
 
     def _slot_shape(self, job: Job, tactics: Tactics) -> tuple[int, int]:
@@ -169,7 +211,7 @@ class Scan(Engine):
             for part in range(parts):
                 first, stop = panels * part // parts, panels * (part + 1) // parts
                 tasks.append((top, bottom, first, stop, min(max(home, first), stop), part, 0))
-        slots = make_slots(workers * (size * TILE_ROWS + _SPARE_SLOTS * (shape[0] < 1000)), *shape)
+        slots = make_slots(workers, size * TILE_ROWS + _SPARE_SLOTS * (shape[0] < 1000), *shape)
         table = np.array(tasks, np.int64)
         return screened(
             job,
@@ -191,7 +233,7 @@ class Scan(Engine):
         )
         blocks, slots = (
             ceil_div(count, size),
-            make_slots(workers * (2 * size + _SPARE_SLOTS), *shape),
+            make_slots(workers, 2 * size + _SPARE_SLOTS, *shape),
         )
         groups = np.minimum(np.arange(blocks + 1) * (size // TILE_ROWS), len(queries.groups))
         panels = np.minimum(np.arange(blocks + 1) * (size // self._lanes), len(self._panels))

@@ -27,6 +27,11 @@ class Design(NamedTuple):
     bound: Bound
     p: float
 
+    def holds(self, sizes: Array) -> bool:
+        """Whether every row lies within the codes' range, so that it lost only its rounding."""
+        rounding = len(self.coding.gain) ** (1 / self.p) * 0.51 if self.bound.integer else math.inf
+        return bool(sizes.max() < rounding)
+
     def given(self, sizes: Array) -> "Design":
         """With room for the prototypes' residuals, which is what integer codes' sizes are."""
         if not self.bound.integer:

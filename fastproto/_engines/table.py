@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -111,6 +112,7 @@ def column_ranges(
     return low.min(axis=0)[:width], greatest[:width], radius
 
 
+@functools.cache
 def native_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The narrowest type that kernels read and that holds what a float64 copy would."""
     return next((t for t in NATIVE_TYPES if np.can_cast(dtype, t)), NATIVE_TYPES[-1])

@@ -13,14 +13,16 @@ from fastproto._kernels.collect import (
     Job,
     Screen,
     Slots,
+    for_worker,
     make_slots,
     offer,
     open_slot,
+    review,
     settle,
     slot_bytes,
     spend,
 )
-from fastproto._kernels.rows import Rows
+from fastproto._kernels.rows import Rows, prefetch_code, prefetch_row
 from fastproto._kernels.tiles import Tile, lowest_bit
 from fastproto._runtime.jit import widened
 from fastproto._runtime.memory import Array, scratch
@@ -49,9 +51,14 @@ def _descend(
     all_keys: Array,
 ) -> None:
     stack, keys, slot = stacks[worker], all_keys[worker], worker * (len(slots.gates) // len(stacks))
-    shared = address_of((job, screen, slots))
+    shared = address_of((job, screen, for_worker(slots, worker)))
     for place in range(task * step, min((task + 1) * step, len(order))):
         query = widened(order[place])
+        ahead = widened(order[min(place + 2, len(order) - 1)])
+        prefetch_row(job.queries, ahead)
+        prefetch_code(job.scores[0], ahead)
+        prefetch_code(job.indices[0], ahead)
+        prefetch_code(codes, ahead)
         open_slot(shared, slot, 0, query)
         stack[0], height, code = (SHUT + 1) << 32 | len(levels) << _LEVEL_SHIFT, 1, codes[query]
         while height:
@@ -65,19 +72,19 @@ def _descend(
                 while mask:
                     lane, mask = lowest_bit(mask), mask & (mask - 1)
                     offer(shared, slot, widened(keys[lane]), at * LEAF + lane)
-                spend(shared, slot, widened(1))
+                review(shared, slot)
+                spend(shared, slot, 1)
                 continue
             mask = screen_node(tile, code, boxes[levels[level - 1, 0] + at], gate, keys)
             mask, bottom = mask & (1 << min(FAN, levels[level - 1, 1] - at * FAN)) - 1, height
-            while mask:  # Sorted as they go on, so that the best box comes off first.
+            least, best = 2**63 - 1, bottom
+            while mask:
                 lane, mask = lowest_bit(mask), mask & (mask - 1)
-                entry, to = (
-                    widened(keys[lane]) << 32 | (level - 1) << _LEVEL_SHIFT | at * FAN + lane,
-                    height,
-                )
-                while to > bottom and stack[to - 1] < entry:
-                    stack[to], to = stack[to - 1], to - 1
-                stack[to], height = entry, height + 1
+                entry = widened(keys[lane]) << 32 | (level - 1) << _LEVEL_SHIFT | at * FAN + lane
+                best += (height - best) * (entry < least)
+                stack[height], least, height = entry, min(least, entry), height + 1
+            if height > bottom:  # The best box comes off first. Sorting the others does not pay.
+                stack[best], stack[height - 1] = stack[height - 1], least
         settle(shared, slot, widened(0))
 
 
@@ -93,14 +100,14 @@ class Tree(Engine):
         (_, coding, bound, p), tree, count = self._design, self._partition, len(job.skip)
         packed, sizes = pack(coding, job.queries, 1, workers)
         codes, order = packed[:, :, 0], np.arange(count, dtype=np.int32)
-        if count > LEAF:
+        if count > LEAF and self._leaves.nbytes > 4 * TUNING.panel_bytes:  # Else all is in cache.
             order, _ = tree.grouped(codes, job.sign < 0, workers)
         k = min(job.scores.shape[2], len(tree.order) + 1)
         room = max(1, TUNING.slot_bytes // slot_bytes(k, tactics.capacity(k)))
         workers, screen = min(workers, room), tactics.screen(bound, sizes, tree.order)
         step = min(1024, rows_per_task(count, tactics.seconds, workers))
         arguments = (
-            make_slots(workers * min(16, room // workers), k, tactics.capacity(k)),
+            make_slots(workers, min(16, room // workers), k, tactics.capacity(k)),
             Tile(coding.operation, p, job.sign < 0, LEAF),
             *(codes, order, self._leaves, tree.boxes, tree.levels, step),
             scratch(workers, FAN * len(tree.levels), np.int64),

@@ -13,11 +13,20 @@ import numpy as np
 
 from fastproto._kernels.bounds import OPEN, SHUT, Bound, gate_at, reach_of
 from fastproto._kernels.dots import byte_squares
-from fastproto._kernels.exact import SQUARED, Norm, distance, length_of
+from fastproto._kernels.exact import SQUARED, Norm, length_of, quick_distance
 from fastproto._kernels.rows import Rows, prefetch_code, prefetch_row
-from fastproto._kernels.topk import push, replace_largest
+from fastproto._kernels.topk import (
+    KEY_BLOCK,
+    Batch,
+    absorb,
+    fill_keys,
+    insert_key,
+    make_batches,
+    select,
+)
 from fastproto._runtime.jit import inline, serial, widened
 from fastproto._runtime.references import contents_of
+from fastproto._runtime.run import round_up
 
 _POSITION = 0xFFFFFFFF
 _PREFETCH_AHEAD = 4
@@ -32,7 +41,7 @@ class Job(NamedTuple):
     ids: Any  # int64 (n,): the index to report for each prototype row
     skip: Any  # int64 (m,): the index that each query leaves out, or -1
     sign: Any  # 1.0 for nearest, -1.0 for furthest
-    scores: Any  # float64 (parts, m, k): heaps, one for each part of the prototypes
+    scores: Any  # float64 (parts, m, k): sorted lists, one for each part of the prototypes
     indices: Any  # int64 (parts, m, k)
 
 
@@ -59,28 +68,40 @@ class Screen(NamedTuple):
 
 class Slots(NamedTuple):
     gates: Any  # int32 (slots,)
-    states: Any  # int64 (slots, 6), by the columns below
-    keys: Any  # int32 (slots, k): a heap of the best keys
+    states: Any  # int64 (slots, 7), by the columns below
+    keys: Any  # int32 (slots, whole blocks): the best keys, ascending
     waiting: Any  # int64 (slots, capacity): key << 32 | packed position
+    kth: Any  # the place in `keys` of the k-th best, or -1 where keys are not kept
+    batches: Batch
 
 
-_QUERY, _PART, _COUNT, _SPENT, _FINER_GATE, _SKIP = range(6)
+_QUERY, _PART, _COUNT, _SPENT, _FINER_GATE, _SKIP, _USED_KEY = range(7)
+_MOST_KEYS = 64  # For a greater k it is quicker to select among the waiting pairs now and then.
 
 
 def slot_bytes(k: int, capacity: int) -> int:
-    return 52 + 4 * k + 8 * capacity
+    return 128 + 4 * k + 8 * capacity
 
 
-def make_slots(count: int, k: int, capacity: int) -> Slots:
+def make_slots(workers: int, each: int, k: int, capacity: int) -> Slots:
+    count, kept = workers * each, k if k <= _MOST_KEYS else 0
     return Slots(
         np.empty(count, np.int32),
-        np.empty((count, 6), np.int64),
-        np.empty((count, k), np.int32),
+        np.empty((count, 7), np.int64),
+        np.empty((count, round_up(kept, KEY_BLOCK)), np.int32),
         np.empty((count, capacity), np.int64),
+        kept - 1,
+        make_batches(workers, capacity),
     )
 
 
-# The functions below take `shared`, which is `address_of((job, screen, slots))`.
+@inline
+def for_worker(slots: Slots, worker: int) -> Slots:
+    batch = Batch(slots.batches.scores[worker], slots.batches.indices[worker])
+    return Slots(slots.gates, slots.states, slots.keys, slots.waiting, slots.kth, batch)
+
+
+# The functions below take `shared`, which is `address_of((job, screen, for_worker(slots)))`.
 
 
 @serial
@@ -88,7 +109,7 @@ def _tighten(shared: Any, slot: int) -> None:
     """Bring the gates up to date with the worst verified distance."""
     job, screen, slots = contents_of(shared)
     query, finer = slots.states[slot, _QUERY], screen.finer
-    worst = job.scores[slots.states[slot, _PART], query, 0]
+    worst = job.scores[slots.states[slot, _PART], query, -1]
     if worst < math.inf:
         length = length_of(job.norm, abs(worst))
         reach = screen.bound.scale * max(0.0, length + job.sign * screen.margins[query])
@@ -99,16 +120,33 @@ def _tighten(shared: Any, slot: int) -> None:
             slots.states[slot, _FINER_GATE] = gate
 
 
+@serial
+def trust_key(shared: Any, slot: int, key: int) -> None:
+    """Tighten the gate, given that k pairs have this key or a better one."""
+    job, screen, slots = contents_of(shared)
+    slots.states[slot, _USED_KEY], size = key, screen.sizes[slots.states[slot, _QUERY]]
+    reach = reach_of(screen.bound, size, job.sign, key)
+    slots.gates[slot] = min(slots.gates[slot], gate_at(screen.bound, size, job.sign, reach))
+
+
+@inline
+def review(shared: Any, slot: int) -> None:
+    """Call after some offers: it brings the gate up to date with their keys."""
+    _, screen, slots = contents_of(shared)
+    if slots.kth >= 0 and not screen.eager:
+        key = widened(slots.keys[slot, slots.kth])
+        if key < slots.states[slot, _USED_KEY]:
+            trust_key(shared, slot, key)
+
+
 @inline
 def open_slot(shared: Any, slot: int, part: int, query: int) -> None:
     job, screen, slots = contents_of(shared)
     state = slots.states[slot]
-    state[_SKIP] = job.skip[query]
-    state[_QUERY], state[_PART], state[_FINER_GATE] = query, part, OPEN
-    state[_COUNT] = state[_SPENT] = 0
+    state[_QUERY], state[_PART], state[_SKIP] = query, part, job.skip[query]
+    state[_COUNT], state[_SPENT], state[_FINER_GATE], state[_USED_KEY] = 0, 0, OPEN, OPEN
     slots.gates[slot] = SHUT if screen.gave_up[query] else OPEN
-    for place in range(slots.keys.shape[1]):
-        slots.keys[slot, place] = OPEN
+    fill_keys(slots.keys[slot], OPEN)
     _tighten(shared, slot)
 
 
@@ -122,22 +160,17 @@ def spend(shared: Any, slot: int, checks: int) -> None:
 
 
 @inline
-def _verify(shared: Any, slot: int, at: int) -> bool:
-    """Whether the prototype at this packed position enters the query's top k."""
+def _measure(shared: Any, slot: int, at: int) -> float:
+    """The distance to the prototype at this packed position, or NaN if its bytes rule it out."""
     job, screen, slots = contents_of(shared)
-    query, part, finer = slots.states[slot, _QUERY], slots.states[slot, _PART], screen.finer
-    found = -1.0
+    query, finer = slots.states[slot, _QUERY], screen.finer
     if len(finer.prototypes):
         total = byte_squares(finer.queries, query, finer.prototypes, at)
         if (total if job.sign > 0.0 else ~total) > slots.states[slot, _FINER_GATE]:
-            return False
+            return math.nan
         if finer.lossless and finer.sizes[query] == 0.0:  # float64 would find this same integer.
-            found = float(total) if job.norm.report == SQUARED else math.sqrt(total)
-    row = widened(screen.order[at])
-    if found < 0.0:
-        found = distance(job.norm, job.queries, query, job.prototypes, row)
-    scores, score = job.scores[part, query], job.sign * found
-    return score <= scores[0] and push(scores, job.indices[part, query], score, job.ids[row])
+            return float(total) if job.norm.report == SQUARED else math.sqrt(total)
+    return quick_distance(job.norm, job.queries, query, job.prototypes, widened(screen.order[at]))
 
 
 @inline
@@ -150,23 +183,57 @@ def _prefetch(shared: Any, at: int) -> None:
 
 
 @serial
-def _verify_waiting(shared: Any, slot: int, first: int) -> None:
-    slots = contents_of(shared)[2]
-    waiting, count, improved = slots.waiting[slot], slots.states[slot, _COUNT], False
+def _verify_waiting(shared: Any, slot: int, first: int) -> int:
+    """Returns how many of them were good enough to enter the top k."""
+    job, screen, slots = contents_of(shared)
+    state, waiting, batch, held = slots.states[slot], slots.waiting[slot], slots.batches, 0
+    scores, count = job.scores[state[_PART], state[_QUERY]], state[_COUNT]
     for place in range(first - _PREFETCH_AHEAD, count):
         if place + _PREFETCH_AHEAD < count:
             _prefetch(shared, waiting[place + _PREFETCH_AHEAD] & _POSITION)
         if place >= first:
-            improved |= _verify(shared, slot, waiting[place] & _POSITION)
-    slots.states[slot, _COUNT] = first
-    if improved:
-        _tighten(shared, slot)
+            at = waiting[place] & _POSITION
+            score = job.sign * _measure(shared, slot, at)
+            if score <= scores[-1]:
+                batch.scores[held], batch.indices[held] = score, job.ids[screen.order[at]]
+                held += 1
+    state[_COUNT] = first
+    if held:
+        absorb(scores, job.indices[state[_PART], state[_QUERY]], batch, held)
+    return held
+
+
+@inline
+def _review_waiting(shared: Any, slot: int) -> None:
+    """Tighten the gate from the k best waiting pairs."""
+    job, screen, slots = contents_of(shared)
+    k, count = job.scores.shape[2], slots.states[slot, _COUNT]
+    if count <= k:
+        return
+    waiting, worst = slots.waiting[slot], SHUT
+    select(waiting[:count], k)
+    for place in range(k):
+        worst = max(worst, waiting[place] >> 32)
+    if not screen.eager:
+        trust_key(shared, slot, worst)
+        return
+    for place in range(min(k, count - k)):  # The best go to the end, to be verified now.
+        waiting[place], waiting[count - 1 - place] = waiting[count - 1 - place], waiting[place]
+    _verify_waiting(shared, slot, count - k)
+    _tighten(shared, slot)
+    spend(shared, slot, k)
 
 
 @serial
 def settle(shared: Any, slot: int, allowed: int) -> None:
-    """Drop the waiting pairs that fail the gate; verify the rest if more than `allowed` remain."""
+    """Drop the waiting pairs that fail the gate; verify the rest if more than `allowed` remain.
+
+    With 0 allowed the query is finished, and its gate is of no more use.
+    """
     slots = contents_of(shared)[2]
+    review(shared, slot)
+    if slots.kth < 0:
+        _review_waiting(shared, slot)
     waiting, gate, count = slots.waiting[slot], slots.gates[slot], 0
     for place in range(slots.states[slot, _COUNT]):
         entry = waiting[place]
@@ -175,22 +242,9 @@ def settle(shared: Any, slot: int, allowed: int) -> None:
     slots.states[slot, _COUNT] = count
     if count > allowed:
         _verify_waiting(shared, slot, widened(0))
-        spend(shared, slot, count if allowed else 0)
-
-
-@serial
-def _follow_up(shared: Any, slot: int, key: int) -> None:
-    """For a newly waiting pair whose key is among the k best."""
-    job, screen, slots = contents_of(shared)
-    keys = slots.keys[slot]
-    replace_largest(keys, key)
-    if screen.eager:
-        _verify_waiting(shared, slot, slots.states[slot, _COUNT] - 1)
-        spend(shared, slot, widened(1))
-    elif keys[0] < slots.gates[slot]:
-        size = screen.sizes[slots.states[slot, _QUERY]]
-        reach = reach_of(screen.bound, size, job.sign, keys[0])
-        slots.gates[slot] = min(slots.gates[slot], gate_at(screen.bound, size, job.sign, reach))
+        if allowed:
+            _tighten(shared, slot)
+            spend(shared, slot, count)
 
 
 @inline
@@ -204,7 +258,12 @@ def offer(shared: Any, slot: int, key: int, at: int) -> None:
         return
     slots.waiting[slot, state[_COUNT]] = key << 32 | at
     state[_COUNT] += 1
-    if key < slots.keys[slot, 0]:
-        _follow_up(shared, slot, key)
+    if not screen.eager:
+        insert_key(slots.keys[slot], key)
+    elif slots.kth >= 0 and key < slots.keys[slot, slots.kth]:
+        insert_key(slots.keys[slot], key)
+        if _verify_waiting(shared, slot, state[_COUNT] - 1):
+            _tighten(shared, slot)
+        spend(shared, slot, 1)
     if state[_COUNT] == slots.waiting.shape[1]:
         settle(shared, slot, state[_COUNT] // 2)

@@ -1,11 +1,13 @@
 """The float64 distance between two rows. Every engine's results come from `distance`."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from numba import types
 
-from fastproto._kernels.rows import Rows, cell, read
+from fastproto._kernels.rows import Rows, cell, read, read_as
 from fastproto._runtime.ir import F64, I64, Emitter, Value, Variable, emitted
 from fastproto._runtime.jit import inline, serial
 
@@ -46,25 +48,46 @@ def _power(e: Emitter, base: Value, p: Value) -> Value:
     return result.value
 
 
+def _total(
+    e: Emitter, kind: int, p: Value, width: Value, difference: Callable[[Value, int], Value]
+) -> Value:
+    """Sum or maximise over the features, in an order that depends on the width alone."""
+    merge = Value.max if kind == LARGEST else Value.__add__
+    widths = (4, 1) if kind == POWER else (16, 4, 1)
+    total, start = Variable(e.constant(0.0, F64, widths[0])), e.constant(0)
+    for lanes in widths:
+        total, stop = Variable(total.value.fold(merge, lanes)), width & -lanes
+        for at in e.loop(start, stop, lanes):
+            if kind == POWER:
+                total.value = total.value + _power(e, abs(difference(at, lanes)), p)
+            else:
+                total.value = accumulate(kind, total.value, difference(at, lanes))
+        start = stop
+    return total.value
+
+
 @emitted(types.float64, inline=False)
 def _combine(e: Emitter, kind: Value, norm: Norm, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
-    """Sum or maximise over the features, in an order that depends on the width alone."""
+    def difference(at: Value, lanes: int) -> Value:
+        return (read(e, xs, i, at, lanes) - read(e, zs, j, at, lanes)) * norm.scale.load(at, lanes)
+
     result = Variable(e.constant(0.0, F64))
     for case in e.cases(kind, (SQUARES, ABSOLUTE, LARGEST, POWER)):
-        merge = Value.max if case == LARGEST else Value.__add__
-        widths = (4, 1) if case == POWER else (16, 4, 1)
-        total, start = Variable(e.constant(0.0, F64, widths[0])), e.constant(0)
-        for lanes in widths:
-            total, stop = Variable(total.value.fold(merge, lanes)), xs.width & -lanes
-            for at in e.loop(start, stop, lanes):
-                difference = read(e, xs, i, at, lanes) - read(e, zs, j, at, lanes)
-                difference = difference * norm.scale.load(at, lanes)
-                if case == POWER:
-                    total.value = total.value + _power(e, abs(difference), norm.p)
-                else:
-                    total.value = accumulate(case, total.value, difference)
-            start = stop
-        result.value = total.value
+        result.value = _total(e, case, norm.p, xs.width, difference)
+    return result.value
+
+
+@emitted(types.float64)
+def _plain_squares(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
+    """The same bits as `_combine` for the commonest norm and types, with no call; otherwise -1."""
+
+    def difference(sizes: int, at: Value, lanes: int) -> Value:
+        x, z = xs.raw.row(i), zs.raw.row(j)
+        return read_as(sizes // 16, x, at, lanes) - read_as(sizes % 16, z, at, lanes)
+
+    result = Variable(e.constant(-1.0, F64))
+    for both in e.cases(xs.itemsize * 16 + zs.itemsize, (0x88, 0x84, 0x81, 0x44)):
+        result.value = _total(e, SQUARES, result.value, xs.width, partial(difference, both))
     return result.value
 
 
@@ -93,6 +116,16 @@ def distance(norm: Norm, xs: Rows, i: int, zs: Rows, j: int) -> float:
     if not SAFE_LEAST <= total <= SAFE_MOST:
         return _rescaled(norm, xs, i, zs, j)
     return math.sqrt(total) if norm.kind == SQUARES else total ** (1.0 / norm.p)
+
+
+@inline
+def quick_distance(norm: Norm, xs: Rows, i: int, zs: Rows, j: int) -> float:
+    """`distance`, at the price of more code in the caller."""
+    if norm.kind == SQUARES and not norm.weighted and norm.report != COSINE:
+        total = _plain_squares(xs, i, zs, j)
+        if SAFE_LEAST <= total <= SAFE_MOST:
+            return total if norm.report == SQUARED else math.sqrt(total)
+    return distance(norm, xs, i, zs, j)
 
 
 @inline

@@ -83,4 +83,4 @@ def prefetch_row(e: Emitter, rows: Rows, index: Value) -> None:
 
 @emitted()
 def prefetch_code(e: Emitter, codes: Pointer, index: Value) -> None:
-    _prefetch(e, codes.row(index), codes.shape[1] * 4)
+    _prefetch(e, codes.row(index), codes.shape[1] * (4 if codes.load().element == I32 else 8))

@@ -173,6 +173,19 @@ def mark_hits(e: Emitter, tile: Tile, mirror: Pointer, hits: Pointer) -> Value:
     return rows.value
 
 
+@emitted()
+def keep_best(e: Emitter, tile: Tile, hits: Pointer, is_first: Value, best: Pointer) -> None:
+    """Keep in `best`, which is laid out like `hits`, the best sum that each lane has had."""
+    for narrow in e.cases(tile.operation >= NARROW_PRODUCTS, (False, True)):
+        for furthest in e.cases(tile.furthest, (False, True)):
+            for row in e.loop(0, TILE_ROWS):
+                for at in (row * PANEL + v * LANES for v in range(2 if narrow else TILE_VECTORS)):
+                    new, old = (
+                        cells.load(at, LANES).view(I16 if narrow else I32) for cells in (hits, best)
+                    )
+                    best.store(at, is_first.choose(new, new.max(old) if furthest else new.min(old)))
+
+
 @emitted(types.int64)
 def passing(e: Emitter, hits: Pointer, row: Value) -> Value:
     return (hits + _MASKS).view(I64).load(row)

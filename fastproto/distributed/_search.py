@@ -81,7 +81,7 @@ def _search_block(
 
 
 def finished(best: Best) -> tuple[Array, Array]:
-    distances, indices = best.copy().finish(1)  # Dask may hand the same input to a rerun.
+    distances, indices = best.copy().finish()  # Dask may hand the same input to a rerun.
     refuse_overflow(distances[indices != VACANT])
     return distances, indices
 
