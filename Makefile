@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest lint bench
 
 demo: $(VENV)/has-core
 	$(BIN)/python -m fastproto.demo
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+# Pins each `name>=version` in pyproject.toml to that version.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	grep -oE '"[a-z-]+(\[[a-z,]+\])?>=[0-9.]+"' pyproject.toml | grep -v -e setuptools -e pytest -e hypothesis \
+		| sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-oldest/pins.txt
+	PIP_CONSTRAINT=.venv-oldest/pins.txt $(MAKE) test VENV=.venv-oldest
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ def test_a_screen_that_rules_out_nothing_gives_up(rng, engine):
     rows = rng.normal(size=(20_000, 200))
     rows[::2] = rows[0]
     with fp.use_engine(engine):
-        first, second = planned(rows[:400:2] + 0.1 * rows[1:400:2], rows, 5)
+        first, second, *_ = planned(rows[:400:2] + 0.1 * rows[1:400:2], rows, 5)
     assert (first.engine, first.given_up, second.engine) == (engine, 200, "float32")
 
 

@@ -15,7 +15,15 @@ from fastproto._kernels.tiles import panel_lanes
 from fastproto._runtime.run import round_up
 from fastproto._runtime.target import LANES
 
-SET_UP, CALL, QUERY = 3e-4, 1e-4, 2e-7
+SET_UP = {
+    "float32": 2e-4,
+    "int16": 3e-4,
+    "int8": 3e-4,
+    "narrow": 3e-4,
+    "tree": 5e-4,
+    "projection": 3e-3,
+}
+CALL, QUERY = 1e-4, 2e-7
 OFFER, RANKING = 1.5e-8, 2.5e-8  # A candidate, and a change to the top k.
 _VECTOR_STEP = 1.8e-10
 _STEP_COSTS = {
@@ -33,12 +41,12 @@ _STEP_COSTS = {
 def pair(norm: Norm) -> float:
     """A float64 distance between rows that are in cache."""
     is_quick = norm.kind == SQUARES and not norm.weighted
-    return 8e-9 + (3.5 if is_quick else 5) * seconds_per_pair(norm) - 5e-9 * is_quick
+    return (4e-9 + 2.7 * seconds_per_pair(norm)) * (1 if is_quick else 1.8)
 
 
 def check(norm: Norm) -> float:
     """The same for a candidate, whose row has to be fetched."""
-    return 1e-8 + 1.8 * pair(norm)
+    return 1e-8 + 2.2 * pair(norm)
 
 
 def byte_check(width: int) -> float:

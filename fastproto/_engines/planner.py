@@ -60,7 +60,9 @@ def _total(problem: Problem, option: _Option) -> float:
         return queries * tactics.seconds
     # A tile takes as long for one query as for a full group.
     queries = queries if tactics.engine == "tree" else max(queries, TILE_ROWS)
-    return costs.CALL + preparing + queries * tactics.seconds
+    # Python's part of the work does not shrink with more threads, as the rest does.
+    python = costs.CALL + costs.SET_UP[tactics.engine] * (preparing > 0) / problem.uses
+    return python * problem.workers + preparing + queries * tactics.seconds
 
 
 def _scans(
@@ -71,7 +73,7 @@ def _scans(
     tiles, check = costs.tiles(operation, problem.width, count), costs.check(norm)
     records, coding = costs.records(count, k), costs.coding(problem.width)
     preparing, fixed = (
-        costs.SET_UP + count * coding * (1.7 if is_coarse(name, norm) else 1),
+        count * coding * (1.7 if is_coarse(name, norm) else 1),
         costs.QUERY + coding + records * costs.RANKING,
     )
 
@@ -125,10 +127,10 @@ def _tree(problem: Problem, seen: Probe | None) -> _Option:
     seconds = leaves * costs.tree_leaf(difference_operation(norm), width) + costs.coding(width)
     seconds += (
         costs.QUERY
-        + 0.7 * costs.records(min(count, int(leaves * LEAF)), k) * costs.RANKING
+        + 1.1 * costs.records(min(count, int(leaves * LEAF)), k) * costs.RANKING
         + k * costs.check(norm)
     )
-    return _Option(Tactics("tree", seconds), 3 * costs.SET_UP + costs.tree_build(width, count))
+    return _Option(Tactics("tree", seconds), costs.tree_build(width, count))
 
 
 def _ranks(width: int) -> list[int]:
@@ -157,7 +159,7 @@ def _projections(problem: Problem, seen: Probe, sample: Array) -> Iterator[_Opti
         )
         yield _Option(
             Tactics("projection", seconds, True, candidates, basis=chosen),
-            10 * costs.SET_UP + count * coding,
+            count * coding,
         )
 
 

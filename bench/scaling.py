@@ -1,0 +1,191 @@
+"""Everything measured that is not a race with a peer.
+
+`python bench/scaling.py` runs every section; name some to run only those.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Data, available, blobs, uniform
+from timing import best_seconds, markdown
+
+import fastproto as fp
+
+Rows = Iterator[tuple[str, str]]
+
+
+def seconds(data: Data, engine: str | None = None, **options: Any) -> float:
+    with fp.use_engine(engine):
+        fp.nearest(data.queries[:3000], data.X, 10)
+        return best_seconds(partial(fp.nearest, data.queries, data.X, 10, **options), rounds=3)
+
+
+def large_searches() -> dict[str, Data]:
+    generated = {
+        "blobs at 128": blobs(100_000, 5_000, 128),
+        "uniform at 8": uniform(10**6, 10**5, 8),
+    }
+    return generated | available("mnist")
+
+
+def threads() -> Rows:
+    for name, data in large_searches().items():
+        yield (
+            f"two threads against one, {name}",
+            f"{seconds(data, n_jobs=1) / seconds(data, n_jobs=2):.2f}",
+        )
+
+
+def growth() -> Rows:
+    base = seconds(blobs(100_000, 2_000, 128))
+    yield (
+        "ten times the prototypes",
+        f"{seconds(blobs(1_000_000, 2_000, 128)) / base:.1f} times the time",
+    )
+    yield (
+        "ten times the queries",
+        f"{seconds(blobs(100_000, 20_000, 128)) / base:.1f} times the time",
+    )
+
+
+def memory() -> Rows:
+    cases = large_searches() | {"3,000,000 x 2,000 x 128": blobs(3_000_000, 2_000, 128)}
+    for name, data in cases.items():
+        fp.nearest(data.queries, data.X, 10)
+        tracemalloc.start()
+        result = sum(part.nbytes for part in fp.nearest(data.queries, data.X, 10))
+        yield (
+            f"peak memory beyond inputs and result, {name}",
+            f"{(tracemalloc.get_traced_memory()[1] - result) / 1e6:.0f} MB",
+        )
+        tracemalloc.stop()
+
+
+def hardware() -> Rows:
+    square = np.ones((4000, 4000), np.float32)
+    limit = 4000**3 / best_seconds(lambda: square @ square, rounds=3)
+    yield "float32 matrix product (BLAS)", f"{2 * limit / 1e9:.0f} GFLOP/s"
+    time.sleep(0.3)
+    for engine in ("float32", None):
+        for name, data in (
+            {"blobs at 128": blobs(100_000, 5_000, 128)} | available("mnist")
+        ).items():
+            rate = data.X.size * len(data.queries) / seconds(data, engine)
+            yield f"{engine or 'planned'} search, {name}", f"{rate / limit:.0%} of that rate"
+
+
+def hard_data() -> Rows:
+    (X, _, queries, _), random = blobs(50_000, 2_000, 64), np.random.default_rng(1)
+    outliers, units = X.copy(), 10.0 ** random.integers(-4, 4, 64).astype("f4")
+    outliers[::9973] *= 1e5
+    cases = {
+        "outliers": (outliers, queries),
+        "heavy tails": (random.standard_cauchy(X.shape), random.standard_cauchy(queries.shape)),
+        "mixed units": (X * units, queries * units),
+        "queries far outside": (X, queries * 1e3),
+        "masses of ties": (X[np.arange(len(X)) % 50], queries),
+        "sorted far to near": (X * np.geomspace(100, 1, len(X), dtype="f4")[:, None], queries),
+    }
+    for name, (prototypes, asked) in cases.items():
+        data = Data(prototypes, None, asked)
+        yield f"planned over plain scan, {name}", f"{seconds(data) / seconds(data, 'float32'):.2f}"
+
+
+def maps() -> Rows:
+    block, times = blobs(2**16, 500, 128), []
+    with tempfile.TemporaryDirectory() as folder:
+        with open(path := Path(folder, "rows"), "wb") as file:
+            for shift in range(70):
+                np.roll(block.X, shift, axis=1).tofile(file)
+        rows = np.memmap(path, "f4", "r").reshape(-1, 128)
+        times = [seconds(block._replace(X=part)) for part in (rows[: len(rows) // 10], rows)]
+    yield "500 queries against maps of 0.23 and 2.3 GB", f"{times[0]:.2f} s and {times[1]:.2f} s"
+
+
+def interrupts() -> Rows:
+    data, delays = blobs(500_000, 200_000, 128), []
+    fp.nearest(data.queries[:3000], data.X, 10)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for wait in (0.1, 0.7, 1.3, 2.1):
+        threading.Timer(wait, os.kill, (os.getpid(), signal.SIGINT)).start()
+        start = time.perf_counter()
+        try:
+            fp.nearest(data.queries, data.X, 10)
+        except KeyboardInterrupt:
+            delays.append(time.perf_counter() - start - wait)
+    yield "longest wait after Ctrl-C", f"{max(delays):.2f} s"
+
+
+def start_up() -> Rows:
+    programs = {
+        "trivial": "import numba\n@numba.njit(cache=True)\ndef one(): return 1\none()",
+        "small": "import fastproto as fp\nfp.nearest([[0.0]], [[1.0], [2.0]])",
+        "large": "import fastproto as fp, numpy as np\n"
+        "X = np.random.rand(20000, 32)\nfp.nearest(X[:1000], X, 5)",
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, code in programs.items():
+            (script := Path(folder, f"{name}.py")).write_text(code)
+            environment = os.environ | {"NUMBA_CACHE_DIR": str(Path(folder, name))}
+            process = partial(subprocess.run, [sys.executable, script], env=environment, check=True)
+            cold, warm = best_seconds(process, rounds=1), best_seconds(process, rounds=5)
+            what = (
+                "one trivial Numba function" if name == "trivial" else f"import and a {name} search"
+            )
+            yield f"a new process, {what}", f"{warm:.2f} s cached, {cold:.1f} s not"
+
+
+def dask() -> Rows:
+    import dask.array as da
+    from distributed import Client, LocalCluster, wait
+
+    from fastproto import distributed as fpd
+
+    data = blobs(1_000_000, 24_000, 128)
+    local = best_seconds(partial(fp.nearest, data.queries, data.X, 10), rounds=2)
+    quiet = {
+        "host": "127.0.0.1",
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+        "dashboard_address": None,
+    }
+    with (
+        LocalCluster(threads_per_worker=1, n_workers=os.cpu_count(), **quiet) as cluster,
+        Client(cluster) as client,
+    ):
+        parts = [client.scatter(block) for block in np.split(data.X, 4)]
+        X = da.concatenate([da.from_delayed(part, (250_000, 128), "f4") for part in parts])
+        wait(X := X.persist())
+        lazy = fpd.nearest(da.from_array(data.queries, (6_000, -1)), X, 10)
+        spread = best_seconds(lambda: da.compute(*lazy), rounds=2)
+    yield (
+        "1,000,000 x 24,000 x 128, locally and on Dask",
+        f"{local:.1f} s and {spread:.1f} s: {spread / local:.2f} times",
+    )
+
+
+SECTIONS: list[Callable[[], Rows]] = [
+    threads,
+    growth,
+    memory,
+    hardware,
+    hard_data,
+    maps,
+    interrupts,
+    start_up,
+    dask,
+]
+
+if __name__ == "__main__":
+    chosen = [section for section in SECTIONS if section.__name__ in sys.argv or not sys.argv[1:]]
+    print(markdown(["measure", "result"], [row for section in chosen for row in section()]))

@@ -1,0 +1,33 @@
+"""The manual's examples and links, and the demo."""
+
+import re
+
+import pytest
+from support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_examples_run(page):
+    exec("\n".join(examples(page)), {})
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+                assert anchor in [h.replace(",", "").replace(" ", "-") for h in headings], anchor
+
+
+def test_the_demo_scores_every_rule():
+    output = run_python("-m", "fastproto.demo")
+    assert len(re.findall(r"\d% +[\d.]+%", output)) == 9
+    assert float(re.search(r"same neighbours +([\d.]+)%", output)[1]) > 99.9
