@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastproto._engines.matrix import Targets, seconds_per_pair
+from fastproto._engines.matrix import Targets, refuse_overflow, seconds_per_pair
 from fastproto._engines.table import Table
 from fastproto._engines.tuning import TUNING
 from fastproto._inputs import as_table, check_same_features
@@ -69,10 +69,14 @@ def pairwise_distances(
             pairs = pairs if in_place else min(pairs, TUNING.chunk_bytes / 8)
             for rows in run.spans(len(xs), min(most, int(pairs / len(block)))):
                 queries = measure.prepare(xs.block(rows, run), run.workers, queries=True)
-                if in_place:
-                    targets.fill(queries, result[rows], run.workers, columns.start)
-                else:
-                    piece = np.empty((len(queries), len(block)), result.dtype.type)
-                    targets.fill(queries, piece, run.workers)
+                piece = (
+                    result[rows]
+                    if in_place
+                    else np.empty((len(queries), len(block)), result.dtype.type)
+                )
+                is_huge = targets.fill(queries, piece, run.workers, columns.start * in_place)
+                if not in_place:
                     result[rows, columns] = piece
+                if is_huge:
+                    refuse_overflow(result[rows, columns])
     return result

@@ -81,6 +81,7 @@ class Basis(NamedTuple):
     scale: float  # projected units in one unit of distance
     directions: Array  # (rank, d), strongest first
     has_tail: bool = True  # Without it there is no upper bound, but a tiny tail is imprecise.
+    serves_furthest: bool = True
 
     @classmethod
     def fit(cls, norm: Norm, sample: Array, rank: int) -> Basis | None:

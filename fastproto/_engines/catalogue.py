@@ -1,6 +1,7 @@
 """The engines by name: what each holds, and how it is built."""
 
 import contextlib
+from functools import partial
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from fastproto._kernels.rows import as_rows
 from fastproto._runtime.memory import Array
 
 _SAMPLED_ROWS = 256
+_SPARE_ROOM = 4.0  # 16-bit codes can afford this much range beyond the rows, for the queries.
 INTEGER_SCREENS = ("int16", "int8", "narrow")
 ENGINES = ("direct", "float32", *INTEGER_SCREENS, "projection", "tree")
 # The quickest tile for projections, whose own looseness hides that of coarse codes.
@@ -48,12 +50,23 @@ def bytes_per_row(tactics: Tactics, norm: Norm) -> int:
     return 0 if name == "direct" else 4 * width * (1 + tactics.symmetric) + 40
 
 
-def _projected_design(norm: Norm, vectors: Array, workers: int) -> Design | None:
-    # A furthest search negates its queries' tails, so the codes are centred on zero.
-    extent = Extent.of(norm, vectors, workers, np.zeros(vectors.shape[1]))
-    reach = np.maximum(extent.high, -extent.low)
-    design = integer_design(INNER_SCREEN, norm, extent._replace(low=-reach, high=reach))
-    return design or float_design(norm, vectors, scan_operation(norm), workers)
+def _projected_design(tactics: Tactics, norm: Norm, vectors: Array, workers: int) -> Design | None:
+    both_ways = tactics.basis.serves_furthest
+    extent = Extent.of(norm, vectors, workers, np.zeros(vectors.shape[1]) if both_ways else None)
+    if both_ways:  # A furthest search negates its queries' tails.
+        reach = np.maximum(extent.high, -extent.low)
+        extent = extent._replace(low=-reach, high=reach)
+    extent = extent.widened(tactics.room)
+    # A 16-bit sum that wraps only looks nearer, which a nearest search's one-sided bound allows.
+    # So its codes need only keep most pairs from wrapping, and can be finer.
+    wraps = INNER_SCREEN == "narrow" and not both_ways
+    if wraps:
+        sample = spread_sample(vectors, _SAMPLED_ROWS).astype(np.float64)
+        across = np.linalg.norm(sample - np.roll(sample[::-1], 3, axis=0), axis=1).max()
+        extent = extent._replace(radius=min(extent.radius, 0.54 * across * tactics.room))
+    if (design := integer_design(INNER_SCREEN, norm, extent)) is None:
+        return float_design(norm, vectors, scan_operation(norm), workers)
+    return design._replace(coding=design.coding._replace(limit=np.inf)) if wraps else design
 
 
 def _scan_design(
@@ -76,13 +89,16 @@ def build(tactics: Tactics, norm: Norm, rows: Array, workers: int) -> Engine:
         return Direct()
     if name == "projection":
         with contextlib.suppress(Unsuitable):
-            return Projection(norm, tactics.basis, rows, _projected_design, workers)
+            return Projection(
+                norm, tactics.basis, rows, partial(_projected_design, tactics), workers
+            )
     if name == "tree" and (design := float_design(norm, rows, difference_operation(norm), workers)):
         return Tree(design, as_rows(rows), workers)
+    room = tactics.room if is_coarse(name, norm) else _SPARE_ROOM
     if not is_coarse(name, norm) and len(rows) > 4 * _SAMPLED_ROWS:
         # These codes have range to spare, so a guess from a sample saves a pass over the rows.
-        guess = _scan_design(name, norm, spread_sample(rows, _SAMPLED_ROWS), 0.0, 2.0, 1)
+        guess = _scan_design(name, norm, spread_sample(rows, _SAMPLED_ROWS), 0.0, _SPARE_ROOM, 1)
         if guess and (scan := Scan(guess, as_rows(rows), workers)).holds_all:
             return scan
-    design = _scan_design(name, norm, rows, tactics.least_scale, 1.0, workers)
+    design = _scan_design(name, norm, rows, tactics.least_scale, room, workers)
     return Scan(design, as_rows(rows), workers) if design else Direct()

@@ -23,7 +23,7 @@ SET_UP = {
     "tree": 5e-4,
     "projection": 3e-3,
 }
-CALL, QUERY = 1e-4, 2e-7
+CALL, QUERY = 3e-5, 2e-7
 OFFER, RANKING = 1.5e-8, 2.5e-8  # A candidate, and a change to the top k.
 _VECTOR_STEP = 1.8e-10
 _STEP_COSTS = {
@@ -53,8 +53,8 @@ def byte_check(width: int) -> float:
     return 2e-8 + 5e-11 * width
 
 
-def coding(width: int) -> float:
-    return packing.SECONDS_PER_ROW + width * packing.SECONDS_PER_CELL
+def coding(width: int, *, integer: bool = False) -> float:
+    return (packing.SECONDS_PER_ROW + width * packing.SECONDS_PER_CELL) * (1.3 if integer else 1)
 
 
 def tiles(operation: int, width: int, count: int) -> float:

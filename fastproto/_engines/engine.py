@@ -23,6 +23,7 @@ class Tactics(NamedTuple):
     budget: float = math.inf  # the checks a query may take before a plainer engine takes over
     symmetric: bool = False
     least_scale: float = 0.0  # integer codes that turn out coarser than this are not used
+    room: float = 1.0  # how much further out than the prototypes the queries lie
     basis: Any = None
 
     def share(self, fraction: float) -> "Tactics":
@@ -42,6 +43,7 @@ class Tactics(NamedTuple):
 
 class Engine:
     name: str
+    order: Array | None = None  # The row at each packed position, if it packs them.
 
     def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
         """Improve the heaps. Return the queries that it gave up on, whose heaps are unchanged."""

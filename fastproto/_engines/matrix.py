@@ -13,7 +13,7 @@ from fastproto._kernels.dense import (
     store_distance,
 )
 from fastproto._kernels.exact import POWER, Norm, distance
-from fastproto._kernels.rows import Rows, as_rows, centre_row, copy_row
+from fastproto._kernels.rows import Rows, as_rows, centre_row, copy_row, prefetch_row
 from fastproto._runtime.memory import Array, aligned_zeros
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import ceil_div, round_up
@@ -64,6 +64,7 @@ def _distances(
     for top in range(task * step, stop, len(block) * TILE_ROWS):
         height = min(len(block) * TILE_ROWS, stop - top)
         for row in range(height):
+            prefetch_row(queries, min(top + row + TILE_ROWS, stop - 1))
             copy_row(queries, top + row, block[row // TILE_ROWS, row % TILE_ROWS])
         for first in range(0, len(panels), strip_panels):
             left = first * lanes
@@ -79,7 +80,7 @@ def _distances(
                         if norm.kind == POWER or is_doubtful(norm, sums[at], itemsize):
                             exact = distance(norm, queries, top + row, prototypes, left + at)
                             store_distance(cells, itemsize, at, exact)
-                            if exact > _LARGEST_SINGLE:
+                            if not exact <= _LARGEST_SINGLE:
                                 huge[0] = True
 
 
@@ -95,8 +96,11 @@ class Targets:
         self._norm, self._rows, self._count = norm, as_rows(prototypes), len(prototypes)
         self._panels = pack_columns(prototypes)
 
-    def fill(self, queries: Array, out: Array, workers: int, first_column: int = 0) -> None:
-        """Write the distances into the C-ordered `out`, from `first_column` on."""
+    def fill(self, queries: Array, out: Array, workers: int, first_column: int = 0) -> bool:
+        """Write the distances into the C-ordered `out`, from `first_column` on.
+
+        Returns whether any is NaN or beyond float32, and so worth a closer look.
+        """
         panels, width = self._panels, queries.shape[1]
         seconds = self._count * seconds_per_pair(self._norm)
         step = rows_per_task(len(queries), seconds, workers, TILE_ROWS)
@@ -124,8 +128,7 @@ class Targets:
             first_column,
             huge := np.zeros(1, bool),
         )
-        if huge[0]:
-            refuse_overflow(out[:, first_column : first_column + self._count])
+        return bool(huge[0])
 
 
 @Kernel

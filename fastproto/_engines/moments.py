@@ -11,10 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._engines.table import Table
+from fastproto._engines.table import LARGEST_VALUE, Table
 from fastproto._engines.tuning import TUNING
 from fastproto._kernels.dense import add_gram_tile
-from fastproto._kernels.rows import Rows, add_centred_row, as_rows, centre_row, copy_row
+from fastproto._kernels.rows import (
+    Rows,
+    add_centred_row,
+    as_rows,
+    centre_row,
+    copy_row,
+    prefetch_row,
+)
 from fastproto._runtime.memory import Array, aligned_zeros, refuse_oversized, scratch
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.run import Run, ceil_div, round_up
@@ -120,6 +127,7 @@ def _absorb(
     for column in range(rows.width):
         shift[column] = 0.0
     for at in range(start, stop):
+        prefetch_row(rows, runs.order[min(at + 6, stop - 1)])
         added += runs.weights[runs.order[at]]
         add_centred_row(rows, runs.order[at], anchor, runs.weights[runs.order[at]], shift)
     moments.weights[label] = before + added
@@ -191,7 +199,8 @@ def measure(
     most = min(len(table), max(_GRAM_DEPTH, TUNING.stream_bytes // (8 * padded)))
     centred = aligned_zeros((most + min(most, classes) if detail else 1, padded), np.float64)
     shifts = scratch(run.workers, width)
-    for span, block in table.blocks(run, most):
+    # A row that counts leaves any bad value in its class's anchor or total.
+    for span, block in (table.unchecked() if weights is None else table).blocks(run, most):
         labels = np.zeros(len(block), np.uint8) if codes is None else codes[span]
         runs = _runs(labels, None if weights is None else weights[span])
         count, workers = len(runs.classes), run.workers if block.size > 2**15 else 1
@@ -199,6 +208,8 @@ def measure(
         if detail == FULL and count:
             shares = min(ceil_div(width, TILE_ROWS), ceil_div(4 * workers, count))
             _add_grams(count * shares, workers, runs, centred, width, shares, state.scatter)
+    if not (np.abs([anchors, totals]) <= LARGEST_VALUE / 2).all():
+        table.check(run)
     if detail != FULL:
         return _finite(state._replace(scatter=state.scatter.reshape(classes, detail * width)))
     lower = state.scatter[:, :width, :width]

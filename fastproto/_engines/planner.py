@@ -71,7 +71,10 @@ def _scans(
     """`crowding` is for the screen's slack, and `doubled` for twice that."""
     norm, count, _, k = problem[:4]
     tiles, check = costs.tiles(operation, problem.width, count), costs.check(norm)
-    records, coding = costs.records(count, k), costs.coding(problem.width)
+    records, coding = (
+        costs.records(count, k),
+        costs.coding(problem.width, integer=name != "float32"),
+    )
     preparing, fixed = (
         count * coding * (1.7 if is_coarse(name, norm) else 1),
         costs.QUERY + coding + records * costs.RANKING,
@@ -104,7 +107,7 @@ def _integer_scans(problem: Problem, seen: Probe | None) -> Iterator[_Option]:
         if seen is None:
             if not coarse:  # 16-bit codes are almost always fine enough.
                 yield from _scans(problem, name, form.operation, 1.1, 1.2)
-        elif design := integer_design(name, problem.norm, seen.extent):
+        elif design := integer_design(name, problem.norm, seen.extent.widened(seen.room)):
             slack = 1.2 * expected_slack(
                 problem.norm, design, seen.extent.whole
             )  # The sample is narrower.
@@ -112,7 +115,9 @@ def _integer_scans(problem: Problem, seen: Probe | None) -> Iterator[_Option]:
                 problem, name, form.operation, seen.crowding(slack), seen.crowding(2 * slack)
             ):
                 least = design.bound.scale / 2.5 if coarse else 0.0
-                yield option._replace(tactics=option.tactics._replace(least_scale=least))
+                yield option._replace(
+                    tactics=option.tactics._replace(least_scale=least, room=seen.room)
+                )
 
 
 def _tree(problem: Problem, seen: Probe | None) -> _Option:
@@ -148,17 +153,19 @@ def _projections(problem: Problem, seen: Probe, sample: Array) -> Iterator[_Opti
         return
     operation = FORMATS[INNER_SCREEN, SQUARES].operation if INNER_SCREEN != "float32" else PRODUCTS
     for rank, (crowding, tail) in zip(ranks, seen.crowding_by_rank(basis, ranks), strict=True):
-        candidates = min(count, k * crowding * (2.2 if operation == NARROW_PRODUCTS else 1.6))
+        candidates = min(count, k * crowding * (1.9 if operation == NARROW_PRODUCTS else 1.6))
         coding = 2 * costs.coding(width) + costs.tiles(PRODUCTS, width, rank + 1) + 2e-7
         seconds = coding + costs.tiles(operation, rank + 1, count) + 3 * k * costs.RANKING
         seconds += candidates * (2 * costs.OFFER + costs.byte_check(width)) + 4 * k * costs.check(
             norm
         )
         chosen = basis._replace(
-            directions=basis.directions[:rank], has_tail=problem.sign < 0 or tail > 0.003
+            directions=basis.directions[:rank],
+            has_tail=problem.sign < 0 or tail > 0.003,
+            serves_furthest=problem.sign < 0,
         )
         yield _Option(
-            Tactics("projection", seconds, True, candidates, basis=chosen),
+            Tactics("projection", seconds, True, candidates, room=seen.room, basis=chosen),
             count * coding,
         )
 

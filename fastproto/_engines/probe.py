@@ -31,6 +31,8 @@ class Probe:
         self._norm, self._rows, self._queries = norm, rows, queries
         self._count, self._k, self._sign = count, k, sign
         self.extent = Extent.of(norm, rows, 1)
+        reach = Extent.of(norm, queries, 1, self.extent.centre).radius
+        self.room = min(4.0, max(1.0, reach / self.extent.radius)) if self.extent.radius else 1.0
         best = Best.vacant(len(queries), min(len(rows), _DEPTH + 1), sign)
         sides = as_rows(queries), as_rows(rows), np.arange(len(rows)), np.full(len(queries), -1)
         job = Job(norm._replace(report=PLAIN), *sides, sign, best.scores[None], best.indices[None])

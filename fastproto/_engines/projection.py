@@ -58,7 +58,7 @@ class Projection(Scan):
         self._bytes, self._finer = byte_design(norm, extent), Finer()
         if self._bytes is None:
             return False
-        codes, sizes = pack_bytes(self._bytes.coding, as_rows(rows), workers, self._order)
+        codes, sizes = pack_bytes(self._bytes.coding, as_rows(rows), workers, self.order)
         lossless = extent is None and not sizes.any()
         self._finer = Finer(
             self._bytes.given(sizes).bound, codes, lossless and norm.report != COSINE

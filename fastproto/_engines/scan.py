@@ -57,6 +57,14 @@ class Queries(NamedTuple):
 
 
 @inline
+def _sweep(
+    tile: Tile, group: Array, panels: Array, first: int, stop: int, every: int, hits: Array
+) -> int:
+    """So that its two callers share one copy of the tiles' code."""
+    return sweep(tile, group, panels, first, stop, every, hits)
+
+
+@inline
 def _prime(
     shared: Any, tile: Tile, group: Array, panels: Array, slot: int, rank: int, hits: Array
 ) -> None:
@@ -66,7 +74,7 @@ def _prime(
     """
     best, keys = hits[HITS_SIZE:], hits[2 * HITS_SIZE :][: 2 * KEY_BLOCK]
     for panel in range(len(panels)):
-        sweep(tile, group, panels, panel, panel + 1, widened(1), hits)
+        _sweep(tile, group, panels, panel, panel + 1, 1, hits)
         keep_best(tile, hits, panel == 0, best)
     for row in range(TILE_ROWS):
         if contents_of(shared)[2].gates[slot + row] == OPEN:
@@ -125,7 +133,7 @@ def _scan(
                 is_open |= slots.gates[top + row + to_row] != SHUT
                 set_limit(tile, hits, row, slots.gates[top + row + to_row])
             while is_open:
-                panel = sweep(tile, groups[group], panels, panel + 1, stop, mirrored, hits)
+                panel = _sweep(tile, groups[group], panels, panel + 1, stop, mirrored, hits)
                 if panel == stop:
                     break
                 columns = to_column + panel * tile.lanes if mirrored else len(slots.gates)
@@ -144,7 +152,7 @@ def _scan(
                     set_limit(tile, hits, row, slots.gates[top + row + to_row])
     for slot in range(base, base + count):
         if slots.gates[slot] != SHUT:
-            settle(shared, slot, widened(0))
+            settle(shared, slot, 0)
 
 
 def scattered(count: int, lanes: int) -> Array:
@@ -158,17 +166,19 @@ def scattered(count: int, lanes: int) -> Array:
 
 
 class Scan(Engine):
+    order: Array
+
     def __init__(
         self, design: Design, rows: Rows, workers: int, order: Array | None = None
     ) -> None:
         self.name, self._lanes = design.name, panel_lanes(design.coding.operation)
-        self._order = scattered(len(rows.raw), self._lanes) if order is None else order
-        self._panels, sizes = pack(design.coding, rows, self._lanes, workers, self._order)
+        self.order = scattered(len(rows.raw), self._lanes) if order is None else order
+        self._panels, sizes = pack(design.coding, rows, self._lanes, workers, self.order)
         self._design, self.holds_all = design.given(sizes), design.holds(sizes)
 
     def _encode(self, rows: Rows, order: Array, tactics: Tactics, workers: int) -> Queries:
         groups, sizes = pack(self._design.coding, rows, TILE_ROWS, workers, order, queries=True)
-        return Queries(groups, order, None, tactics.screen(self._design.bound, sizes, self._order))
+        return Queries(groups, order, None, tactics.screen(self._design.bound, sizes, self.order))
 
     def _queries(self, job: Job, tactics: Tactics, workers: int) -> Queries:
         return self._encode(job.queries, np.arange(len(job.skip), dtype=np.int32), tactics, workers)
@@ -188,7 +198,7 @@ class Scan(Engine):
         _scan(len(tasks), workers, job, queries.screen, slots, tile, *packed, hits)
 
     def _slot_shape(self, job: Job, tactics: Tactics) -> tuple[int, int]:
-        k = min(job.scores.shape[2], len(self._order) + 1)
+        k = min(job.scores.shape[2], len(self.order) + 1)
         return k, tactics.capacity(k)
 
     def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
@@ -225,8 +235,8 @@ class Scan(Engine):
 
         Round r pairs the blocks i and j with i + j = r, so no two of its tasks share a heap.
         """
-        count, shape, workers = len(self._order), self._slot_shape(job, tactics), run.workers
-        queries = self._encode(job.queries, self._order, tactics, workers)
+        count, shape, workers = len(self.order), self._slot_shape(job, tactics), run.workers
+        queries = self._encode(job.queries, self.order, tactics, workers)
         unit, room = math.lcm(TILE_ROWS, self._lanes), TUNING.slot_bytes // slot_bytes(*shape)
         size = round_up(
             max(1, min(TUNING.mirror_rows, room // (2 * workers), count // (8 * workers))), unit

@@ -187,12 +187,13 @@ class Searcher:
         return self.table.block(rows if self.members is None else self.members[rows], run)
 
     def _shard(self, rows: range, tactics: Tactics, run: Run) -> _Shard:
-        key = tactics.engine, rows, tactics.basis is None or tactics.basis.has_tail
+        key = tactics.engine, rows, tactics.basis is None or tactics.basis.serves_furthest
         if (shard := self._shards.get(key)) is None:
             span = slice(rows.start, rows.stop)
             ids = np.arange(rows.start, rows.stop) if self.members is None else self.members[span]
             prepared = self.metric.prepare(self._block(span, run), run.workers, queries=False)
             engine = catalogue.build(tactics, self.metric.norm, prepared, run.workers)
+            ids = ids if engine.order is None else ids[engine.order]
             shard = _Shard(prepared, ids if self._ids is None else self._ids[ids], engine)
             if self._keep:
                 self._shards[key] = shard

@@ -184,9 +184,16 @@ class Table:
         self.checked = True
 
     def check(self, run: Run) -> None:
-        if not self.checked:
-            for _ in self.blocks(run.aside()):
-                pass
+        for start in range(0, 0 if self.checked else len(self), step := self.stream_rows):
+            self.block(slice(start, start + step), run)
+        self.checked = True
+
+    def unchecked(self) -> Table:
+        """For a caller whose results show up any bad value, and who then calls `check`.
+
+        That saves a pass over the memory.
+        """
+        return Table(self.values, self.name, self.columns, checked=True)
 
     def owned(self, run: Run) -> Table:
         """A checked table that later edits to the caller's array cannot reach.

@@ -85,7 +85,7 @@ def _descend(
                 stack[height], least, height = entry, min(least, entry), height + 1
             if height > bottom:  # The best box comes off first. Sorting the others does not pay.
                 stack[best], stack[height - 1] = stack[height - 1], least
-        settle(shared, slot, widened(0))
+        settle(shared, slot, 0)
 
 
 class Tree(Engine):
@@ -94,7 +94,8 @@ class Tree(Engine):
     def __init__(self, design: Design, rows: Rows, workers: int) -> None:
         self._design = design
         self._partition = Partition(pack(design.coding, rows, 1, workers)[0][:, :, 0], workers)
-        self._leaves, _ = pack(design.coding, rows, LEAF, workers, self._partition.order)
+        self.order = self._partition.order
+        self._leaves, _ = pack(design.coding, rows, LEAF, workers, self.order)
 
     def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
         (_, coding, bound, p), tree, count = self._design, self._partition, len(job.skip)

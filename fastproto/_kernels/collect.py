@@ -38,7 +38,7 @@ class Job(NamedTuple):
     norm: Norm
     queries: Rows
     prototypes: Rows
-    ids: Any  # int64 (n,): the index to report for each prototype row
+    ids: Any  # int64 (n,): the index to report for each prototype, in the engine's packed order
     skip: Any  # int64 (m,): the index that each query leaves out, or -1
     sign: Any  # 1.0 for nearest, -1.0 for furthest
     scores: Any  # float64 (parts, m, k): sorted lists, one for each part of the prototypes
@@ -195,7 +195,7 @@ def _verify_waiting(shared: Any, slot: int, first: int) -> int:
             at = waiting[place] & _POSITION
             score = job.sign * _measure(shared, slot, at)
             if score <= scores[-1]:
-                batch.scores[held], batch.indices[held] = score, job.ids[screen.order[at]]
+                batch.scores[held], batch.indices[held] = score, job.ids[at]
                 held += 1
     state[_COUNT] = first
     if held:
@@ -241,7 +241,7 @@ def settle(shared: Any, slot: int, allowed: int) -> None:
         count += entry >> 32 <= gate
     slots.states[slot, _COUNT] = count
     if count > allowed:
-        _verify_waiting(shared, slot, widened(0))
+        _verify_waiting(shared, slot, 0)
         if allowed:
             _tighten(shared, slot)
             spend(shared, slot, count)
@@ -254,7 +254,7 @@ def offer(shared: Any, slot: int, key: int, at: int) -> None:
     if key > slots.gates[slot] or at >= len(screen.order):
         return
     state = slots.states[slot]
-    if state[_SKIP] >= 0 and state[_SKIP] == job.ids[screen.order[at]]:
+    if state[_SKIP] >= 0 and state[_SKIP] == job.ids[at]:
         return
     slots.waiting[slot, state[_COUNT]] = key << 32 | at
     state[_COUNT] += 1

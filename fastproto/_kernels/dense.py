@@ -109,7 +109,7 @@ def _is_doubtful(e: Emitter, norm: Norm, total: Value, itemsize: Value) -> Value
     least = rooted.choose(e.constant(SAFE_LEAST, F64), 0.0)
     most = itemsize.equals(SINGLES).choose(rooted.choose(e.constant(1e76, F64), 1e38), SAFE_MOST)
     zero_row = norm.report.equals(COSINE).choose(e.constant(1e-9, F64), 0.0)
-    return (total < least) | (total > most) | (abs(total - 2.0) < zero_row)
+    return (total < least) | ~(total <= most) | (abs(total - 2.0) < zero_row)
 
 
 is_doubtful = emitted(types.boolean)(_is_doubtful)

@@ -82,15 +82,21 @@ def _sort_best(scores: Array, indices: Array, count: int, k: int) -> None:
         low, high, top = high, indices[top - 1], top - 1
 
 
-@serial
+@inline
 def absorb(scores: Array, indices: Array, batch: Batch, count: int) -> None:
     """Keep the best of a sorted list and the batch's first `count` entries, which must differ."""
-    k, new_scores, new_indices = len(scores), batch.scores, batch.indices
-    if count * k <= _FEW_MOVES or count < 4:
-        for at in range(count):
-            if _beats(new_scores[at], new_indices[at], scores[k - 1], indices[k - 1]):
-                _insert(scores, indices, k - 1, new_scores[at], new_indices[at])
+    k = len(scores)
+    if count * k > _FEW_MOVES and count > 3:
+        _absorb_many(scores, indices, batch, count)
         return
+    for at in range(count):
+        if _beats(batch.scores[at], batch.indices[at], scores[k - 1], indices[k - 1]):
+            _insert(scores, indices, k - 1, batch.scores[at], batch.indices[at])
+
+
+@serial
+def _absorb_many(scores: Array, indices: Array, batch: Batch, count: int) -> None:
+    k, new_scores, new_indices = len(scores), batch.scores, batch.indices
     _sort_best(new_scores, new_indices, count, k)
     old, new = k - 1, min(count, k) - 1
     while new >= 0:  # From the worst up, dropping those past the list's end.

@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core import config
+from numba.core.types import unliteral
 
 from fastproto._runtime import target
+from fastproto._runtime.linking import CalleePipeline
 
 widened: Any = numba.int64  # An index as int64, so that a callee is compiled only once.
 
@@ -19,17 +21,25 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Without the runtime (`_nrt`) kernels cannot allocate, and threads that share an array do not
 # fight over its reference count. `fastmath` is named because callees inherit it otherwise.
 _OPTIONS = {"nogil": True, "fastmath": False, "error_model": "numpy", "_nrt": False}
-_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_CALLEE = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": CalleePipeline}
+
+
+def _callee(function: Any, **options: Any) -> Any:
+    dispatcher = numba.njit(**_OPTIONS, **_CALLEE, **options)(function)
+    typing = dispatcher.get_call_template
+    # Numba would compile once more for each constant that is passed in, or that starts a counter.
+    dispatcher.get_call_template = lambda kinds, named: typing([*map(unliteral, kinds)], named)
+    return dispatcher
 
 
 def serial(function: Function) -> Function:
     """Compile a function that only other compiled code calls."""
-    return numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function)
+    return _callee(function, forceinline=False)  # Unless it is named, the caller's is inherited.
 
 
 def inline(function: Function) -> Function:
     """Like `serial`, for a function that LLVM must merge into its callers."""
-    return numba.njit(**_OPTIONS, **_NO_WRAPPERS, forceinline=True)(function)
+    return _callee(function, forceinline=True)
 
 
 @functools.cache

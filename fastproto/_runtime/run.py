@@ -58,7 +58,9 @@ class Run:
 
     def aside(self) -> Run:
         """The same threads, for work that the bar does not count."""
-        return Run(self.workers)
+        twin = object.__new__(Run)
+        twin.__dict__.update(vars(self), _progress=False, _bar=None)
+        return twin
 
     def spans(self, total: int, step: int) -> Iterator[slice]:
         base, share, step = self._done, self._share, max(1, step)

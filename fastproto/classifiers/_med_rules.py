@@ -31,13 +31,16 @@ class MeanRule(Rule):
     def _aimed_at(self, means: Array) -> Targets:
         return Targets(self.metric.norm, self.metric.prepare(means, 1, queries=False))
 
-    def _measure(self, targets: Targets, count: int, block: Array, workers: int) -> Array:
-        out = np.empty((len(block), count))
-        targets.fill(self.metric.prepare(block, workers, queries=True), out, workers)
+    def _measure(self, targets: Targets, count: int, part: Table, run: Run) -> Array:
+        out, shows_bad_values = np.empty((len(part), count)), self.metric.is_euclidean
+        block = (part.unchecked() if shows_bad_values else part).block(slice(None), run)
+        if targets.fill(self.metric.prepare(block, run.workers, queries=True), out, run.workers):
+            part.check(run)
+            refuse_overflow(out)
         return out
 
     def distances(self, part: Table, run: Run) -> Array:
-        out = self._measure(self._targets, self.classes, part.block(slice(None), run), run.workers)
+        out = self._measure(self._targets, self.classes, part, run)
         if len(self._empty):
             out[:, self._empty] = np.inf
         return out
@@ -68,7 +71,7 @@ class MeanRule(Rule):
         close = np.flatnonzero(np.abs(grown - rival) <= _NEAR_TIE * np.maximum(grown, 1e-6))
         for rows in np.split(close, range(64, len(close), 64)) if len(close) else ():
             targets = self._aimed_at(self._means_without(block[rows], codes[rows]))
-            grown[rows] = self._measure(targets, len(rows), block[rows], 1).diagonal()
+            grown[rows] = self._measure(targets, len(rows), Table(block[rows], "X"), run).diagonal()
         stays = (counts > 1)[codes] & ((grown < rival) | ((grown == rival) & (codes < rivals)))
         return np.where(stays, codes, rivals)
 
