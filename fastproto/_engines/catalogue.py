@@ -43,7 +43,7 @@ def bytes_per_row(tactics: Tactics, norm: Norm) -> int:
     """What the engine holds, at its peak, for each prototype."""
     name, width = tactics.engine, len(norm.scale)
     if name == "projection":
-        return width + 8 * len(tactics.basis.directions) + 160
+        return width + 6 * len(tactics.basis.directions) + 160
     if name in INTEGER_SCREENS:
         # Codes for `int8` and `narrow` may turn out too coarse, and give way to `int16`.
         return 2 * width * (1 + tactics.symmetric) + 24

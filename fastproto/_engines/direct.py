@@ -11,7 +11,7 @@ from fastproto._kernels.rows import Rows, as_rows, copy_row
 from fastproto._kernels.topk import Batch, absorb, make_batches
 from fastproto._runtime.memory import Array
 from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import ceil_div
+from fastproto._runtime.run import Run, ceil_div
 
 _SPARE_ROWS = 16  # Keeps two workers' queries off one cache line.
 _LEAST_RUN = 32  # Distances taken between two looks at the list.
@@ -71,8 +71,8 @@ def share_out(job: Job, seconds_per_query: float, workers: int, least: int) -> t
 class Direct(Engine):
     name = "direct"
 
-    def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
-        blocks, parts = share_out(job, tactics.seconds, workers, least=4)
+    def search(self, job: Job, tactics: Tactics, run: Run) -> Array:
+        blocks, parts = share_out(job, tactics.seconds, run.workers, least=4)
         step = ceil_div(len(job.skip), blocks)
         k, workers = job.scores.shape[2], blocks * parts
         chunk = max(4 * k, 2 * TUNING.panel_bytes // job.prototypes.raw.shape[1])

@@ -11,6 +11,7 @@ from fastproto._kernels.bounds import Bound
 from fastproto._kernels.collect import Finer, Job, Screen
 from fastproto._kernels.topk import VACANT
 from fastproto._runtime.memory import Array
+from fastproto._runtime.run import Run
 
 _NO_LIMIT = 2**62
 
@@ -45,7 +46,7 @@ class Engine:
     name: str
     order: Array | None = None  # The row at each packed position, if it packs them.
 
-    def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
+    def search(self, job: Job, tactics: Tactics, run: Run) -> Array:
         """Improve the heaps. Return the queries that it gave up on, whose heaps are unchanged."""
         raise NotImplementedError
 

@@ -13,6 +13,7 @@ from fastproto._kernels.collect import Job
 from fastproto._kernels.exact import PLAIN, Norm
 from fastproto._kernels.rows import as_rows
 from fastproto._runtime.memory import Array
+from fastproto._runtime.run import Run
 
 ROWS, QUERIES, _DEPTH = 1024, 12, 12
 # The count of rows within a radius grows faster near the true neighbours than a sample shows.
@@ -36,7 +37,7 @@ class Probe:
         best = Best.vacant(len(queries), min(len(rows), _DEPTH + 1), sign)
         sides = as_rows(queries), as_rows(rows), np.arange(len(rows)), np.full(len(queries), -1)
         job = Job(norm._replace(report=PLAIN), *sides, sign, best.scores[None], best.indices[None])
-        Direct().search(job, Tactics("direct", len(rows) * 5e-8), workers)
+        Direct().search(job, Tactics("direct", len(rows) * 5e-8), Run(workers))
         found = best.finish()[0][:, 1:]  # The first may be the query itself.
         self._edges = found[:, -1]
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -201,7 +201,8 @@ class Scan(Engine):
         k = min(job.scores.shape[2], len(self.order) + 1)
         return k, tactics.capacity(k)
 
-    def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
+    def search(self, job: Job, tactics: Tactics, run: Run) -> Array:
+        workers = run.workers
         queries, shape = self._queries(job, tactics, workers), self._slot_shape(job, tactics)
         groups, panels = len(queries.groups), len(self._panels)
         room = max(TILE_ROWS, TUNING.slot_bytes // slot_bytes(*shape))
@@ -222,13 +223,15 @@ class Scan(Engine):
                 first, stop = panels * part // parts, panels * (part + 1) // parts
                 tasks.append((top, bottom, first, stop, min(max(home, first), stop), part, 0))
         slots = make_slots(workers, size * TILE_ROWS + _SPARE_SLOTS * (shape[0] < 1000), *shape)
-        table = np.array(tasks, np.int64)
-        return screened(
-            job,
-            queries.screen,
-            parts,
-            lambda split: self._launch(split, queries, table, slots, workers),
+        at_once = workers * int(
+            1 + TUNING.step_seconds * parts / (tactics.seconds * size * TILE_ROWS)
         )
+
+        def steps(split: Job) -> None:
+            for span in run.spans(len(tasks), at_once):
+                self._launch(split, queries, np.array(tasks[span], np.int64), slots, workers)
+
+        return screened(job, queries.screen, parts, steps)
 
     def search_self(self, job: Job, tactics: Tactics, run: Run) -> Array:
         """`search` for queries that are the prototypes, screening each pair once.

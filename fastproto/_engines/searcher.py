@@ -140,16 +140,13 @@ class Searcher:
         if symmetric and isinstance(engine, Scan):
             failed = [engine.search_self(job_for(shard.rows, best, slice(None)), tactics, run)]
         else:
-            failed, by_time = [], TUNING.step_seconds * run.workers / tactics.seconds
-            row_bytes = queries.width * (queries.dtype.itemsize + 4) + 16 * k + 64
-            row_bytes += 8 * len(norm.scale) * self.metric.changes_rows
-            step = max(1, int(min(by_time, 2 * TUNING.chunk_bytes / row_bytes)))
+            failed, step = [], self._chunk_rows(request, tactics, engine, run.workers)
             for chunk in run.spans(request.size, _even(request.size, step)):
                 which = chunk if chosen is None else chosen[chunk]
                 block = self.metric.prepare(queries.block(which, run), run.workers, queries=True)
                 heaps = best.part(which)
                 failed.append(
-                    chunk.start + engine.search(job_for(block, heaps, which), tactics, run.workers)
+                    chunk.start + engine.search(job_for(block, heaps, which), tactics, run)
                 )
                 if chosen is not None:
                     best.scores[which], best.indices[which] = heaps.scores, heaps.indices
@@ -167,6 +164,21 @@ class Searcher:
                 )
             )
         return given_up
+
+    def _chunk_rows(self, request: _Request, tactics: Tactics, engine: Engine, workers: int) -> int:
+        queries, norm = request.queries, self.metric.norm
+        size = catalogue.bytes_per_row(tactics, norm) + 16 * request.best.scores.shape[1] + 64
+        size += (
+            queries.width
+            * queries.dtype.itemsize
+            * (request.chosen is not None or not queries.is_native)
+        )
+        size += 8 * len(norm.scale) * self.metric.changes_rows
+        # A scan takes its own bounded steps, and orders a large chunk to better effect.
+        by_time = (
+            np.inf if isinstance(engine, Scan) else TUNING.step_seconds * workers / tactics.seconds
+        )
+        return max(1, int(min(by_time, 2 * TUNING.chunk_bytes / size, 2**17)))
 
     def _shard_rows(self, tactics: Tactics, count: int, queries: int) -> int:
         table, norm = self.table, self.metric.norm

@@ -28,7 +28,7 @@ from fastproto._runtime.jit import widened
 from fastproto._runtime.memory import Array, scratch
 from fastproto._runtime.parallel import Kernel
 from fastproto._runtime.references import address_of
-from fastproto._runtime.run import ceil_div
+from fastproto._runtime.run import Run, ceil_div
 
 _LEVEL_SHIFT = 28  # A stack entry is key << 32 | level << 28 | box.
 
@@ -97,7 +97,8 @@ class Tree(Engine):
         self.order = self._partition.order
         self._leaves, _ = pack(design.coding, rows, LEAF, workers, self.order)
 
-    def search(self, job: Job, tactics: Tactics, workers: int) -> Array:
+    def search(self, job: Job, tactics: Tactics, run: Run) -> Array:
+        workers = run.workers
         (_, coding, bound, p), tree, count = self._design, self._partition, len(job.skip)
         packed, sizes = pack(coding, job.queries, 1, workers)
         codes, order = packed[:, :, 0], np.arange(count, dtype=np.int32)
