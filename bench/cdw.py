@@ -1,7 +1,7 @@
 """CDW's errors: the published table beside ours, then CDW beside other nearest-neighbour rules.
 
-Run as `python bench/cdw.py`. With `defaults`, it instead cross-validates settings around the
-defaults on training data alone; with `memory`, it measures a fit to MNIST.
+Run as `python bench/cdw.py`, or name a table: `published`, `rivals`, `defaults` (settings around
+the defaults, cross-validated on training data alone) or `memory` (a fit to MNIST).
 """
 
 import math
@@ -35,11 +35,19 @@ RIVALS = {
         StandardScaler(), NeighborhoodComponentsAnalysis(random_state=0), fp.KNeighborsClassifier(1)
     ),
 }
+VARIANTS: dict[str, dict[str, Any]] = {
+    "sigmoid": {},
+    "ratio": {"criterion": "ratio"},
+    "sigmoid, learned prototypes": {"learn_prototypes": True},
+    "ratio, learned prototypes": {"criterion": "ratio", "learn_prototypes": True},
+    "sigmoid with beta = 40": {"beta": 40},
+}
 ALTERNATIVES: list[dict[str, Any]] = [
     {},
     {"criterion": "ratio"},
     *({"shrinkage": value} for value in (0, 0.3, 3)),
     *({"learning_rate": value} for value in (0.03, 0.1)),
+    {"n_iter_no_change": 15},
 ]
 
 
@@ -60,22 +68,21 @@ def assess(model: Any, splits: list[Data]) -> tuple[float, float, float]:
     return 100 * error, 100 * math.sqrt(error * (1 - error) / len(wrong)), seconds / len(splits)
 
 
+def _cell(result: tuple[float, float, float], target: float) -> str:
+    miss = round(result[0], 1) - target
+    return f"{result[0]:.1f} ± {result[1]:.1f}" + f" (misses by {miss:.1f})" * (miss > 0.01)
+
+
 def published(sets: dict[str, Data]) -> str:
     rows = []
     for prototypes, theirs in PUBLISHED.items():
         names = [name for name in theirs if name in sets]
         rows.append([f"**{prototypes}: published**", *(theirs[name] for name in names)])
-        for learned in (False, True) if prototypes == "mean" else (False,):
-            for criterion in ("sigmoid", "ratio"):
-                rows.append([f"{prototypes}, {criterion}" + ", learned prototypes" * learned])
-                for name in names:
-                    error, spread, _ = assess(
-                        fp.CDWClassifier(prototypes, criterion, learned), [sets[name]]
-                    )
-                    miss = round(error, 1) - theirs[name]
-                    rows[-1].append(
-                        f"{error:.1f} ± {spread:.1f}" + f" (misses by {miss:.1f})" * (miss > 0.01)
-                    )
+        for label, options in VARIANTS.items():
+            if prototypes == "mean" or label in ("sigmoid", "ratio"):
+                model = fp.CDWClassifier(prototypes, **options)
+                cells = (_cell(assess(model, [sets[name]]), theirs[name]) for name in names)
+                rows.append([f"{prototypes}, {label}", *cells])
     return markdown(["test error, %", *names], rows)
 
 
@@ -91,7 +98,7 @@ def rivals(sets: dict[str, Data]) -> str:
 
 
 def defaults(sets: dict[str, Data]) -> str:
-    splits, rows = [list(folds(X[:5000], y[:5000], 5)) for X, y, *_ in sets.values()], []
+    splits, rows = [list(folds(X[:3000], y[:3000], 4)) for X, y, *_ in sets.values()], []
     for change in ALTERNATIVES:
         models = (fp.CDWClassifier(prototypes, **change) for prototypes in PUBLISHED)
         means = (np.mean([assess(model, each)[0] for each in splits]) for model in models)
@@ -116,5 +123,6 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["memory"]:
         print(*map(memory, available("mnist").values()))
     elif found := available(*SETS):
-        for table in (defaults,) if sys.argv[1:] == ["defaults"] else (published, rivals):
-            print(table(found), end="\n\n", flush=True)
+        tables = {"published": published, "rivals": rivals, "defaults": defaults}
+        for name in sys.argv[1:] or ("published", "rivals"):
+            print(tables[name](found), end="\n\n", flush=True)

@@ -19,10 +19,11 @@ from peers import PEERS, DoesNotApply
 from timing import best_seconds, markdown
 
 import fastproto as fp
+from fastproto._kernels import dots
 
 QUERIES, PROTOTYPES = (1, 30, 1_000, 100_000), (10, 1_000, 30_000, 1_000_000)
 FEATURES, KS = (2, 8, 32, 128, 1_536), (1, 10, 1_000)
-timed = partial(best_seconds, budget=0.4)
+timed = partial(best_seconds, budget=0.3)
 
 
 def cells() -> Iterator[tuple[int, int, int, int]]:
@@ -43,8 +44,8 @@ def contenders(n: int, d: int, m: int) -> list[str]:
     """The engines that would not take many seconds."""
     terms = n * m * (d + 8)
     limits = {
-        "direct": 3e9,
-        "int8": 1e11,
+        "direct": 1e9,
+        "int8": 1e11 * dots.HAS_BYTE_DOTS,
         "tree": np.inf if d <= 8 else 3e9,
         "projection": 1e11 * (d > 32),
     }

@@ -39,6 +39,10 @@ def _estimator_search(library: str, algorithm: str, data: Data, k: int, p: float
     metric = {"metric": "chebyshev"} if p == np.inf else {"p": p}
     neighbors = _load(f"{library}.neighbors")
     model = neighbors.NearestNeighbors(n_neighbors=k, algorithm=algorithm, n_jobs=-1, **metric)
+    if (
+        data.X.dtype.kind != "f"
+    ):  # Left to themselves they would convert to float64, which is slower.
+        data = data.astype("f4")
     return model.fit(data.X).kneighbors(data.queries)[0]
 
 

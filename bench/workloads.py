@@ -124,13 +124,16 @@ def single_rows(ours: Any, theirs: Any, data: Data) -> Contest:
 
 
 def cdw_steps(data: Data, steps: int = 20) -> Contest:
-    """A whole fit of so many steps, against as many of scikit-learn's leave-one-out passes."""
-    ours = fp.CDWClassifier(max_iter=steps, n_iter_no_change=None)
+    """A whole fit, against one of scikit-learn's leave-one-out passes for each step.
+
+    Step 0 and the two starts that are tried are steps too.
+    """
+    ours = fp.CDWClassifier(max_iter=steps - 3, n_iter_no_change=None)
     theirs = neighbors.KNeighborsClassifier(1, n_jobs=-1).fit(data.X.astype("f8"), data.y)
     return Contest(
         lambda: ours.fit(data.X, data.y).history_["loo_error"],
         {"scikit-learn": lambda: [theirs.score(None, data.y) for _ in range(steps)]},
-        lambda errors: len(errors) == steps + 1 and errors[-1] < errors[0],
+        lambda errors: len(errors) == steps - 2 and errors[-1] < errors[0],
     )
 
 

@@ -74,10 +74,8 @@ def _draw_model(ax: Axes, model: Any, colours: Array, n_std: float) -> None:
     centres, owners = getattr(model, "means_", None), np.arange(len(colours))
     covariances = getattr(model, "covariances_", None)
     if hasattr(model, "sigma_") and model._saved["prototypes"] != "all":
-        centres, owners = (
-            model.prototypes_,
-            np.searchsorted(model.classes_, model.prototype_labels_),
-        )
+        centres = model.prototypes_
+        owners = np.searchsorted(model.classes_, model.prototype_labels_)
         covariances = model.sigma_[:, None] ** 2 * np.eye(2)
     if centres is None:
         return

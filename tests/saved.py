@@ -25,10 +25,8 @@ def answers(model, queries):
 
 
 def collection():
-    (X, y), queries = (
-        blobs(np.random.default_rng(0), 30),
-        np.random.default_rng(1).normal(size=(6, 3)),
-    )
+    X, y = blobs(np.random.default_rng(0), 30)
+    queries = np.random.default_rng(1).normal(size=(6, 3))
     labels, weights = np.array(["a", "b", "c"])[y], np.arange(1, 31)
     models = [
         *(model.fit(X, labels) for model in classifiers()),

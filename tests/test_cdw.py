@@ -90,11 +90,9 @@ def test_the_kept_step_has_the_least_error_not_the_least_criterion(rng):
 
 @every_shape
 def test_it_learns_to_ignore_noise_in_any_units(rng, shape):
-    (X, y), (queries, answers), units = (
-        noisy(rng, 200),
-        noisy(rng, 400),
-        2.0 ** rng.integers(-40, 40, 9),
-    )
+    X, y = noisy(rng, 200)
+    queries, answers = noisy(rng, 400)
+    units = 2.0 ** rng.integers(-40, 40, 9)
     model = fp.CDWClassifier(**shape).fit(X, y)
     assert model.score(queries, answers) > 0.96
     assert model.n_iter_ < model.max_iter

@@ -32,11 +32,9 @@ def sharded(X, y, queries):
 @pytest.mark.parametrize("direction", ["nearest", "furthest"])
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "W matrix", "p=3,w"])
 def test_search_equals_local(data, direction, metric):
-    (X, _, queries), (lazy_X, _, lazy_queries), options = (
-        data,
-        sharded(*data),
-        metric_options(metric, 3),
-    )
+    X, _, queries = data
+    lazy_X, _, lazy_queries = sharded(*data)
+    options = metric_options(metric, 3)
     for lazy, local in (lazy_queries, queries), (None, None), (queries[:0], queries[:0]):
         found = getattr(fpd, direction)(lazy, lazy_X, 7, **options)
         assert_same(dask.compute(*found), getattr(fp, direction)(local, X, 7, **options))

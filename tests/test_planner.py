@@ -6,6 +6,10 @@ from support import assert_same
 
 import fastproto as fp
 from fastproto._engines import tuning
+from fastproto._engines.integer import Extent, integer_design
+from fastproto._engines.metric import Metric
+from fastproto._engines.packing import pack
+from fastproto._kernels.rows import as_rows
 
 
 def planned(queries, prototypes, k=5, search=fp.nearest, **options):
@@ -90,3 +94,13 @@ def test_byte_codes_stand_for_rows_only_when_lossless(rng, dtype, stray):
 def test_an_unknown_engine():
     with pytest.raises(ValueError, match="tree"), fp.use_engine("ball"):
         pass
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f8"])
+def test_bytes_have_exact_8_bit_codes(rng, dtype):
+    norm, rows = Metric(30).norm, rng.integers(0, np.linspace(2, 256, 30), (500, 30)).astype(dtype)
+    design = integer_design("int8", norm, Extent.of(norm, rows, 1), room=2)
+    queries = rng.choice([0, 255], (50, 30)).astype(dtype)
+    for side in (rows, queries):
+        _, residuals = pack(design.coding, as_rows(side), 1, 1)
+        assert not residuals.any()

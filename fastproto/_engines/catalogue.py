@@ -56,15 +56,14 @@ def _projected_design(tactics: Tactics, norm: Norm, vectors: Array, workers: int
     if both_ways:  # A furthest search negates its queries' tails.
         reach = np.maximum(extent.high, -extent.low)
         extent = extent._replace(low=-reach, high=reach)
-    extent = extent.widened(tactics.room)
     # A 16-bit sum that wraps only looks nearer, which a nearest search's one-sided bound allows.
     # So its codes need only keep most pairs from wrapping, and can be finer.
     wraps = INNER_SCREEN == "narrow" and not both_ways
     if wraps:
         sample = spread_sample(vectors, _SAMPLED_ROWS).astype(np.float64)
         across = np.linalg.norm(sample - np.roll(sample[::-1], 3, axis=0), axis=1).max()
-        extent = extent._replace(radius=min(extent.radius, 0.54 * across * tactics.room))
-    if (design := integer_design(INNER_SCREEN, norm, extent)) is None:
+        extent = extent._replace(radius=min(extent.radius, 0.54 * across))
+    if (design := integer_design(INNER_SCREEN, norm, extent, tactics.room)) is None:
         return float_design(norm, vectors, scan_operation(norm), workers)
     return design._replace(coding=design.coding._replace(limit=np.inf)) if wraps else design
 
@@ -73,10 +72,10 @@ def _scan_design(
     name: str, norm: Norm, rows: Array, least_scale: float, room: float, workers: int
 ) -> Design | None:
     if name in INTEGER_SCREENS:
-        extent = Extent.of(norm, rows, workers).widened(room)
-        design = integer_design(name, norm, extent)
+        extent = Extent.of(norm, rows, workers)
+        design = integer_design(name, norm, extent, room)
         if design and design.bound.scale < least_scale:
-            design = integer_design("int16", norm, extent)
+            design = integer_design("int16", norm, extent, _SPARE_ROOM)
         if design:
             return design
     return float_design(norm, rows, scan_operation(norm), workers)

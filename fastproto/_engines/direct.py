@@ -30,19 +30,15 @@ def _direct(
 ) -> None:
     """`copies` views `spare`, where each worker keeps its current query as float64."""
     parts, count, k = len(job.scores), len(job.ids), job.scores.shape[2]
-    (block, part), batch = (
-        divmod(task, parts),
-        Batch(batches.scores[worker], batches.indices[worker]),
-    )
+    block, part = divmod(task, parts)
+    batch = Batch(batches.scores[worker], batches.indices[worker])
     run, stop_row, copy = max(_LEAST_RUN, 2 * k), count * (part + 1) // parts, worker * _SPARE_ROWS
     for first in range(count * part // parts, stop_row, chunk):
         stop = min(first + chunk, stop_row)
         for query in range(block * step, min((block + 1) * step, len(job.skip))):
-            scores, indices, skip = (
-                job.scores[part, query],
-                job.indices[part, query],
-                job.skip[query],
-            )
+            scores = job.scores[part, query]
+            indices = job.indices[part, query]
+            skip = job.skip[query]
             copy_row(job.queries, query, spare[copy])
             for start in range(first, stop, run):
                 held, worst = 0, scores[k - 1]

@@ -47,7 +47,7 @@ class Engine:
     order: Array | None = None  # The row at each packed position, if it packs them.
 
     def search(self, job: Job, tactics: Tactics, run: Run) -> Array:
-        """Improve the heaps. Return the queries that it gave up on, whose heaps are unchanged."""
+        """Improve the lists. Return the queries that it gave up on, whose lists are unchanged."""
         raise NotImplementedError
 
 

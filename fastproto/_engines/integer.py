@@ -49,12 +49,6 @@ class Extent(NamedTuple):
             centre = np.rint(sample.mean(axis=0)) if whole else sample.mean(axis=0)
         return cls(centre, *column_ranges(rows, workers, (norm, centre)), whole)
 
-    def widened(self, factor: float) -> "Extent":
-        if factor == 1:
-            return self
-        low, high = (self.centre + factor * (side - self.centre) for side in (self.low, self.high))
-        return self._replace(low=low, high=high, radius=factor * self.radius)
-
 
 def is_coarse(name: str, norm: Norm) -> bool:
     """Whether this engine has 8-bit codes."""
@@ -71,28 +65,33 @@ def _is_usable(norm: Norm, scale: float) -> bool:
     return 1e-150 < scale < 1e150 and float(norm.scale.max()) * scale < 1e300
 
 
-def integer_design(name: str, norm: Norm, extent: Extent) -> Design | None:
-    """The finest codes that hold all of the extent, or None where this screen does not apply."""
+def _framed(name: str, norm: Norm, extent: Extent, room: float) -> Extent:
+    """The extent about the centre that this screen's codes will have, `room` times as wide."""
+    centre, low, high, radius, whole = extent
+    if name == "int8":  # Its cells run out before its sums do, so it is centred on each range.
+        if whole and low.min() >= 0 and 127 < high.max() <= 255:  # Then any bytes have exact codes.
+            low, high, room = np.zeros(len(low)), np.full(len(low), 255.0), 1.0
+        middle = np.ceil((low + high) / 2) if whole else (low + high) / 2
+        moved = radius + float(np.linalg.norm((middle - centre) * norm.scale))
+        corner = float(np.linalg.norm(np.maximum(high - middle, middle - low) * norm.scale))
+        centre, radius = middle, min(moved, corner)
+    low, high = (centre + room * (side - centre) for side in (low, high))
+    return Extent(centre, low, high, room * radius, whole)
+
+
+def integer_design(name: str, norm: Norm, extent: Extent, room: float) -> Design | None:
+    """The finest codes that hold `room` times the extent, or None if this screen does not apply."""
     if (form := FORMATS.get((name, norm.kind))) is None:
         return None
-    (centre, low, high, radius, whole), width = extent, len(norm.scale)
     # Rounding lengthens a code by about this much. One that still overruns is drawn in.
-    room = (
-        math.sqrt(max(0.0, form.limit**2 - width / 4)) - 1
-        if norm.kind == SQUARES
-        else form.limit - width / 2
-    )
+    longest = form.limit - len(norm.scale) / 2
+    if norm.kind == SQUARES:
+        longest = math.sqrt(max(0.0, form.limit**2 - len(norm.scale) / 4)) - 1
     with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-        if name == "int8":
-            middle = np.ceil((low + high) / 2) if whole else (low + high) / 2
-            centre, radius = middle, radius + float(np.linalg.norm((middle - centre) * norm.scale))
-            radius = min(
-                radius, float(np.linalg.norm(np.maximum(high - middle, middle - low) * norm.scale))
-            )
-        above, below = (
-            max(0.0, (side * norm.scale).max()) for side in (high - centre, centre - low)
-        )
-        scale = float(np.min(np.divide([form.high, -form.low, room], [above, below, radius])))
+        centre, low, high, radius, whole = _framed(name, norm, extent, room)
+        above = max(0.0, ((high - centre) * norm.scale).max())
+        below = max(0.0, ((centre - low) * norm.scale).max())
+        scale = float(np.min(np.divide([form.high, -form.low, longest], [above, below, radius])))
     if whole and 1 <= scale < math.inf:
         scale = float(math.floor(scale))  # Integers then have no residual.
     if not _is_usable(norm, scale):
@@ -123,10 +122,8 @@ def byte_design(norm: Norm, extent: Extent | None) -> Design | None:
     centre, scale = np.zeros(len(norm.scale)), 1.0
     if extent is not None:
         with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-            centre, scale = (
-                extent.low.copy(),
-                float(255 / ((extent.high - extent.low) * norm.scale).max()),
-            )
+            centre = extent.low.copy()
+            scale = float(255 / ((extent.high - extent.low) * norm.scale).max())
     if len(centre) > _WIDEST_BYTES or not _is_usable(norm, scale):
         return None
     coding = Coding(ops.BYTE_PRODUCTS, centre, norm.scale * scale, math.inf, 0.0, 255.0)

@@ -132,10 +132,8 @@ def _absorb(
         add_centred_row(rows, runs.order[at], anchor, runs.weights[runs.order[at]], shift)
     moments.weights[label] = before + added
     # Merging with the earlier rows adds one more outer product, that of the gap between means.
-    gap, factor = (
-        centred[stop + task if detail else 0],
-        math.sqrt(before / (before + added) * added),
-    )
+    gap = centred[stop + task if detail else 0]
+    factor = math.sqrt(before / (before + added) * added)
     for column in range(rows.width):
         earlier = total[column] / before if before else 0.0
         total[column] += shift[column]

@@ -72,10 +72,8 @@ def pack(
     """
     count, steps = len(rows.raw), round_up(steps_of(coding.operation, rows.width), multiple)
     words = lanes // 2 if coding.operation in ops.NARROW_OPERATIONS and not queries else lanes
-    panels, sizes = (
-        aligned_zeros((ceil_div(count, lanes), 1 + steps, words), np.int32),
-        np.empty(count),
-    )
+    panels = aligned_zeros((ceil_div(count, lanes), 1 + steps, words), np.int32)
+    sizes = np.empty(count)
     order = np.arange(count, dtype=np.int32) if order is None else order
     step = rows_per_task(count, SECONDS_PER_ROW + rows.width * SECONDS_PER_CELL, workers, lanes)
     arguments = order, queries, lanes, step, scratch(workers, 1 + steps, np.int32), panels, sizes

@@ -23,20 +23,16 @@ _SAMPLED_ROWS = 16
 
 @inline
 def _widest(points: Array, keys: Array, extremes: Array) -> int:
-    width, stride = (
-        points.shape[1],
-        max(1, len(keys) // _SAMPLED_ROWS // (1 + 3 * (len(keys) > 4096))),
-    )
+    width = points.shape[1]
+    stride = max(1, len(keys) // _SAMPLED_ROWS // (1 + 3 * (len(keys) > 4096)))
     low, high = extremes[:width], extremes[width:]
     for column in range(width):
         low[column], high[column] = np.inf, -np.inf
     for at in range(0, len(keys), stride):
         point = points[keys[at] & _ROW]
         for column in range(1, width):
-            low[column], high[column] = (
-                min(low[column], point[column]),
-                max(high[column], point[column]),
-            )
+            low[column] = min(low[column], point[column])
+            high[column] = max(high[column], point[column])
     best = 1
     for column in range(2, width):
         best = column if high[column] - low[column] > high[best] - low[best] else best

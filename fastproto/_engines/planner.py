@@ -71,22 +71,16 @@ def _scans(
     """`crowding` is for the screen's slack, and `doubled` for twice that."""
     norm, count, _, k = problem[:4]
     tiles, check = costs.tiles(operation, problem.width, count), costs.check(norm)
-    records, coding = (
-        costs.records(count, k),
-        costs.coding(problem.width, integer=name != "float32"),
-    )
-    preparing, fixed = (
-        count * coding * (1.7 if is_coarse(name, norm) else 1),
-        costs.QUERY + coding + records * costs.RANKING,
-    )
+    records = costs.records(count, k)
+    coding = costs.coding(problem.width, integer=name != "float32")
+    preparing = count * coding * (1.7 if is_coarse(name, norm) else 1)
+    fixed = costs.QUERY + coding + records * costs.RANKING
 
     def candidates(multiple: float, checks: float) -> float:
         return min(count, records * multiple) * costs.OFFER + min(count, checks) * check
 
-    lazy, eager = (
-        candidates(doubled, k * doubled),
-        candidates(crowding, records + k * crowding) + 0.5 * records * check,
-    )
+    lazy = candidates(doubled, k * doubled)
+    eager = candidates(crowding, records + k * crowding) + 0.5 * records * check
     tactics = Tactics(name, fixed + tiles + min(lazy, eager), eager < lazy, k * (crowding - 1) * 2)
     yield _Option(tactics, preparing)
     if problem.is_self:  # Every pair of blocks verifies its own survivors.
@@ -107,34 +101,24 @@ def _integer_scans(problem: Problem, seen: Probe | None) -> Iterator[_Option]:
         if seen is None:
             if not coarse:  # 16-bit codes are almost always fine enough.
                 yield from _scans(problem, name, form.operation, 1.1, 1.2)
-        elif design := integer_design(name, problem.norm, seen.extent.widened(seen.room)):
-            slack = 1.2 * expected_slack(
-                problem.norm, design, seen.extent.whole
-            )  # The sample is narrower.
-            for option in _scans(
-                problem, name, form.operation, seen.crowding(slack), seen.crowding(2 * slack)
-            ):
-                least = design.bound.scale / 2.5 if coarse else 0.0
-                yield option._replace(
-                    tactics=option.tactics._replace(least_scale=least, room=seen.room)
-                )
+        elif design := integer_design(name, problem.norm, seen.extent, seen.room):
+            # All the rows will reach further than the sample does.
+            slack = 1.2 * expected_slack(problem.norm, design, seen.extent.whole)
+            crowding = seen.crowding(slack), seen.crowding(2 * slack)
+            least = design.bound.scale / 2.5 if coarse else 0.0
+            for tactics, preparing in _scans(problem, name, form.operation, *crowding):
+                yield _Option(tactics._replace(least_scale=least, room=seen.room), preparing)
 
 
 def _tree(problem: Problem, seen: Probe | None) -> _Option:
     norm, count, _, k = problem[:4]
-    width = problem.width
-    dimension = (
-        width
-        if seen is None or problem.sign < 0
-        else min(width, math.sqrt(1.4 * seen.dimension * width))
-    )
+    dimension = width = problem.width
+    if seen is not None and problem.sign > 0:  # Boxes gain only in part from a low dimension.
+        dimension = min(width, math.ceil(math.sqrt(1.4 * seen.dimension * width)))
     leaves = costs.tree_leaves(dimension, count, k)
     seconds = leaves * costs.tree_leaf(difference_operation(norm), width) + costs.coding(width)
-    seconds += (
-        costs.QUERY
-        + 1.1 * costs.records(min(count, int(leaves * LEAF)), k) * costs.RANKING
-        + k * costs.check(norm)
-    )
+    seconds += 1.1 * costs.records(min(count, int(leaves * LEAF)), k) * costs.RANKING
+    seconds += costs.QUERY + k * costs.check(norm)
     return _Option(Tactics("tree", seconds), costs.tree_build(width, count))
 
 
@@ -156,9 +140,8 @@ def _projections(problem: Problem, seen: Probe, sample: Array) -> Iterator[_Opti
         candidates = min(count, k * crowding * (1.9 if operation == NARROW_PRODUCTS else 1.6))
         coding = 2 * costs.coding(width) + costs.tiles(PRODUCTS, width, rank + 1) + 2e-7
         seconds = coding + costs.tiles(operation, rank + 1, count) + 3 * k * costs.RANKING
-        seconds += candidates * (2 * costs.OFFER + costs.byte_check(width)) + 4 * k * costs.check(
-            norm
-        )
+        seconds += candidates * (2 * costs.OFFER + costs.byte_check(width))
+        seconds += 4 * k * costs.check(norm)
         chosen = basis._replace(
             directions=basis.directions[:rank],
             has_tail=problem.sign < 0 or tail > 0.003,
@@ -199,7 +182,9 @@ def _with_budget(problem: Problem, tactics: Tactics, scan_seconds: float) -> Tac
     if tactics.engine in ("direct", "float32"):
         return tactics
     each, patience = _each_check(problem, tactics), _PATIENCE * scan_seconds
-    if tactics.engine == "tree":
+    if tactics.engine == "projection":  # Its own tiles take little of the allowance.
+        patience *= 1.35
+    elif tactics.engine == "tree":
         each = costs.tree_leaf(difference_operation(problem.norm), problem.width)
         patience = max(patience, min(4 * tactics.seconds, 2 * scan_seconds))
     expected = costs.records(problem.size, problem.k) + min(tactics.waiting, patience / each)
@@ -218,9 +203,8 @@ def choose(problem: Problem, sample: Sampler, forced: str | None = None) -> Tact
         least = min(_total(problem, option) for option in options)
         return least * problem.uses > 12 * seconds * problem.workers and problem.size >= probe.ROWS
 
-    if forced not in (None, "direct", "float32") or pays(
-        4e-4 + probe.ROWS * probe.QUERIES * costs.pair(norm) / 2
-    ):
+    probing = 4e-4 + probe.ROWS * probe.QUERIES * costs.pair(norm) / 2
+    if forced not in (None, "direct", "float32") or pays(probing):
         rows = sample(probe.ROWS, False, 0)
         if len(rows) > 2:
             queries = sample(probe.QUERIES, problem.queries >= probe.QUERIES, 0)
@@ -236,13 +220,9 @@ def choose(problem: Problem, sample: Sampler, forced: str | None = None) -> Tact
         with one_blas_thread():
             options += _projections(problem, seen, _fitting_sample(sample))
     if forced:
-        options = [
-            option for option in options if option.tactics.engine == forced
-        ] or _plain_options(problem)[1:]
-    if TUNING.symmetric is not None:
-        options = [
-            option for option in options if option.tactics.symmetric == TUNING.symmetric
-        ] or options
+        options = [each for each in options if each.tactics.engine == forced]
+        options = options or _plain_options(problem)[1:]
+    options = [each for each in options if each.tactics.symmetric is TUNING.symmetric] or options
     best = min(options, key=lambda option: _total(problem, option)).tactics
     return _with_budget(problem, best, scan_seconds) if TUNING.gives_up else best
 

@@ -29,11 +29,9 @@ def _forms(
     all_panels: Array,
     out: Array,
 ) -> None:
-    panels, forms, stop = (
-        all_panels[worker, 1:],
-        all_panels[worker, 0],
-        min((task + 1) * step, len(order)),
-    )
+    panels = all_panels[worker, 1:]
+    forms = all_panels[worker, 0]
+    stop = min((task + 1) * step, len(order))
     for top in range(task * step, stop, len(panels)):
         count = min(len(panels), stop - top)
         for at in range(count):

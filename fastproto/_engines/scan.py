@@ -109,10 +109,8 @@ def _scan(
     first_group, stop_group, first_panel, stop_panel, home, part, mirrored = tasks[task]
     shared = address_of((job, screen, for_worker(slots, worker)))
     hits, height = all_hits[worker], (stop_group - first_group) * TILE_ROWS
-    base, count = (
-        worker * (len(slots.gates) // len(all_hits)),
-        height + mirrored * (stop_panel - first_panel) * tile.lanes,
-    )
+    base = worker * (len(slots.gates) // len(all_hits))
+    count = height + mirrored * (stop_panel - first_panel) * tile.lanes
     to_row, to_column = base - first_group * TILE_ROWS, base + height - first_panel * tile.lanes
     for slot in range(base, base + count):
         at = slot - (to_row if slot < base + height else to_column)
@@ -236,7 +234,7 @@ class Scan(Engine):
     def search_self(self, job: Job, tactics: Tactics, run: Run) -> Array:
         """`search` for queries that are the prototypes, screening each pair once.
 
-        Round r pairs the blocks i and j with i + j = r, so no two of its tasks share a heap.
+        Round r pairs the blocks i and j with i + j = r, so no two of its tasks share a list.
         """
         count, shape, workers = len(self.order), self._slot_shape(job, tactics), run.workers
         queries = self._encode(job.queries, self.order, tactics, workers)
@@ -244,10 +242,8 @@ class Scan(Engine):
         size = round_up(
             max(1, min(TUNING.mirror_rows, room // (2 * workers), count // (8 * workers))), unit
         )
-        blocks, slots = (
-            ceil_div(count, size),
-            make_slots(workers, 2 * size + _SPARE_SLOTS, *shape),
-        )
+        blocks = ceil_div(count, size)
+        slots = make_slots(workers, 2 * size + _SPARE_SLOTS, *shape)
         groups = np.minimum(np.arange(blocks + 1) * (size // TILE_ROWS), len(queries.groups))
         panels = np.minimum(np.arange(blocks + 1) * (size // self._lanes), len(self._panels))
         at_once = workers * int(

@@ -66,7 +66,7 @@ class Searcher:
         return len(self.table if self.members is None else self.members)
 
     def improve(self, best: Best, queries: Table, skip: Array | None, run: Run) -> None:
-        """Offer every prototype to each query's heap, except the one whose index it skips."""
+        """Offer every prototype to each query's list, except the one whose index it skips."""
         request = _Request(best, queries, skip)
         self._cover(range(len(self)), request, self._plan(request, run), run)
         queries.checked = True
@@ -130,10 +130,10 @@ class Searcher:
         best, queries, skip, chosen = request
         norm, engine, k = self.metric.norm, shard.engine, best.scores.shape[1]
 
-        def job_for(block: Array, heaps: Best, which: slice | Array) -> Job:
+        def job_for(block: Array, lists: Best, which: slice | Array) -> Job:
             skipped = np.full(len(block), -1) if skip is None else skip[which]
             sides = as_rows(block), as_rows(shard.rows), shard.ids, skipped
-            return Job(norm, *sides, best.sign, heaps.scores[None], heaps.indices[None])
+            return Job(norm, *sides, best.sign, lists.scores[None], lists.indices[None])
 
         # Under the cosine metric a zero row is prepared differently as a query.
         symmetric = tactics.symmetric and not (norm.report == COSINE and shard.rows[:, -2].any())
@@ -144,12 +144,12 @@ class Searcher:
             for chunk in run.spans(request.size, _even(request.size, step)):
                 which = chunk if chosen is None else chosen[chunk]
                 block = self.metric.prepare(queries.block(which, run), run.workers, queries=True)
-                heaps = best.part(which)
+                lists = best.part(which)
                 failed.append(
-                    chunk.start + engine.search(job_for(block, heaps, which), tactics, run)
+                    chunk.start + engine.search(job_for(block, lists, which), tactics, run)
                 )
                 if chosen is not None:
-                    best.scores[which], best.indices[which] = heaps.scores, heaps.indices
+                    best.scores[which], best.indices[which] = lists.scores, lists.indices
         given_up = np.concatenate(failed)
         for plans in RECORDS.get():
             plans.append(
@@ -168,11 +168,8 @@ class Searcher:
     def _chunk_rows(self, request: _Request, tactics: Tactics, engine: Engine, workers: int) -> int:
         queries, norm = request.queries, self.metric.norm
         size = catalogue.bytes_per_row(tactics, norm) + 16 * request.best.scores.shape[1] + 64
-        size += (
-            queries.width
-            * queries.dtype.itemsize
-            * (request.chosen is not None or not queries.is_native)
-        )
+        if request.chosen is not None or not queries.is_native:
+            size += queries.width * queries.dtype.itemsize
         size += 8 * len(norm.scale) * self.metric.changes_rows
         # A scan takes its own bounded steps, and orders a large chunk to better effect.
         by_time = (

@@ -124,10 +124,8 @@ def integer_code(
         e.constant(BYTE_PRODUCTS), coding.operation
     )
     for operation in e.cases(form, _FORMS):
-        (kind, element), (norm, total, residual, worst) = (
-            _FORMS[operation],
-            (Totals(e) for _ in range(4)),
-        )
+        kind, element = _FORMS[operation]
+        norm, total, residual, worst = (Totals(e) for _ in range(4))
         # A query's cells are negated, so that the tile subtracts products; bytes are made unsigned.
         lift = coding.high if element == I8 else e.constant(0.0, F64)
         for at, lanes in e.spans(rows.width, ROW_WIDTHS):
@@ -141,10 +139,8 @@ def integer_code(
             worst.raise_to(abs(exact - code))
         size.value = worst.result(Value.max)  # Unlike a square, this cannot underflow to zero.
         if kind == SQUARES:
-            length.value, size.value = (
-                norm.result().sqrt(),
-                size.value.max(residual.result().sqrt()),
-            )
+            length.value = norm.result().sqrt()
+            size.value = size.value.max(residual.result().sqrt())
             bias.value = norm.result() - is_query.choose(lift * 0.0, total.result() * lift * 2.0)
         elif kind == ABSOLUTE:
             length.value, size.value = norm.result(), residual.result()

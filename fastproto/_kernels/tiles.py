@@ -126,10 +126,8 @@ def sweep(
     """
     for operation in e.cases(tile.operation, (*WIDE_OPERATIONS, *NARROW_OPERATIONS)):
         for index in e.loop(first, stop):
-            sums, wanted = (
-                _sums(e, operation, tile.p, group, panels.row(index)),
-                Variable(mirrored > 0),
-            )
+            sums = _sums(e, operation, tile.p, group, panels.row(index))
+            wanted = Variable(mirrored > 0)
             for furthest in e.cases(mirrored * 2 + tile.furthest.bitmask(), (False, True)):
                 wanted.value = _any_passes(sums, _row_limits(hits, sums[0][0].element), furthest)
             with e.when(wanted.value, likely=False):

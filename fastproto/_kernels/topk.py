@@ -51,10 +51,8 @@ def _split(scores: Array, indices: Array, low: int, high: int) -> int:
     """Partition about a median of three, with no branch on the data. Neither side is empty."""
     at, third = _scattered_place(low, high), (high - low) // 3
     b, c = at + third, high - 1
-    a_b, b_c = (
-        _beats(scores[at], indices[at], scores[b], indices[b]),
-        _beats(scores[b], indices[b], scores[c], indices[c]),
-    )
+    a_b = _beats(scores[at], indices[at], scores[b], indices[b])
+    b_c = _beats(scores[b], indices[b], scores[c], indices[c])
     if a_b == b_c:
         at = b
     elif a_b == _beats(scores[at], indices[at], scores[c], indices[c]):

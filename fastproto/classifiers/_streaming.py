@@ -36,10 +36,8 @@ class Summary(NamedTuple):
         cls, table: Table, y: Any, sample_weight: Any, details: tuple[int, int | None], run: Run
     ) -> Summary:
         """`details` are those of the class moments and of the overall ones."""
-        labels, weights = (
-            as_targets(y, len(table)),
-            as_weights(sample_weight, len(table), may_be_zero=True),
-        )
+        labels = as_targets(y, len(table))
+        weights = as_weights(sample_weight, len(table), may_be_zero=True)
         moments = measure(table, run, details[0], labels.codes, len(labels.classes), weights)
         if details[1] is None:
             return cls(labels.classes, moments)

@@ -91,16 +91,12 @@ class CDWClassifier(DistanceClassifier):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.prototypes, self.criterion, self.learn_prototypes = (
-            prototypes,
-            criterion,
-            learn_prototypes,
-        )
-        self.max_iter, self.learning_rate, self.n_iter_no_change = (
-            max_iter,
-            learning_rate,
-            n_iter_no_change,
-        )
+        self.prototypes = prototypes
+        self.criterion = criterion
+        self.learn_prototypes = learn_prototypes
+        self.max_iter = max_iter
+        self.learning_rate = learning_rate
+        self.n_iter_no_change = n_iter_no_change
         self.beta, self.shrinkage = beta, shrinkage
         self.warm_start, self.random_state = warm_start, random_state
         self.n_jobs, self.progress = n_jobs, progress

@@ -94,17 +94,13 @@ class MEDClassifier(DistanceClassifier):
             if self.prototype == "mean":
                 summary = self._summarise(table, y, sample_weight, run)
                 return self._fit_summary(summary, table.columns)
-            (classes, codes), weights = (
-                as_targets(y, len(table)),
-                as_weights(sample_weight, len(table)),
-            )
+            classes, codes = as_targets(y, len(table))
+            weights = as_weights(sample_weight, len(table))
             params, overall = self._metric_params(), None
             if (detail := estimated_detail(self.metric, params)) is not None:
                 overall = measure(table, run, detail, weights=weights)
-            metric, rows = (
-                resolve(self.metric, params, table, run, overall),
-                table.owned(run).values,
-            )
+            metric = resolve(self.metric, params, table, run, overall)
+            rows = table.owned(run).values
         if weights is not None and not (kept := weights > 0).all():
             present, codes = np.unique(codes[kept], return_inverse=True)
             classes, rows, weights = classes[present], rows[kept], weights[kept]
@@ -147,10 +143,8 @@ class MEDClassifier(DistanceClassifier):
         metric = Metric(**saved["metric"])
         if saved["prototype"] == "mean":
             return rules.MeanRule(Summary.opened(saved).moments, metric)
-        table, labels = (
-            Table(saved["rows"], "X", checked=True),
-            Labels(self.classes_, saved["codes"]),
-        )
+        table = Table(saved["rows"], "X", checked=True)
+        labels = Labels(self.classes_, saved["codes"])
         members = Prototypes(table, metric, labels, keep=True).by_class
         if saved["prototype"] == "k_nearest":
             return rules.LocalMeanRule(members, saved["k"], saved["weights"])

@@ -53,10 +53,8 @@ def _summarise(model: Any, table: Table, y: Any, weights: Any) -> Summary:
 def _summary(
     model: Any, training: Sharded, labels: list[Lazy], weights: list[Lazy] | None = None
 ) -> Lazy:
-    blocks, shared = (
-        zip(training.tables, labels, weights or [None] * len(labels), strict=True),
-        opaque(model),
-    )
+    blocks = zip(training.tables, labels, weights or [None] * len(labels), strict=True)
+    shared = opaque(model)
     return merged(Summary.merged, [later(_summarise, shared, *block) for block in blocks])
 
 

@@ -47,11 +47,9 @@ def _search_block(
     metric: Metric,
     rule: _Rule,
 ) -> Best:
-    """Heaps for each query or, under the per-class rules, for each class and then query."""
-    skip, ids = (
-        None if own is None else rule.ids(queries, own, classes),
-        rule.ids(table, codes, classes),
-    )
+    """Lists for each query or, under the per-class rules, for each class and then query."""
+    skip = None if own is None else rule.ids(queries, own, classes)
+    ids = rule.ids(table, codes, classes)
     groups: Any = [None] if rule.name in ("vote", "nearest") else class_members(codes, len(classes))
     sign = FURTHEST if rule.name == "furthest" else NEAREST
     searchers = (Searcher(table, metric, members, ids=ids, keep=False) for members in groups)
@@ -141,10 +139,8 @@ def neighbour_winners(
         k = min(model._checked_rule()["k"], count) if model.prototype == "k_nearest" else 1
         rule = _Rule(model._checked_rule()["prototype"], k, count, n_jobs)
     params = estimator_params(model.metric, model.p, model.metric_params)
-    metric, own = (
-        lazy_metric(model.metric, params, training, n_jobs),
-        codes if queries is None else [None] * len(asked.tables),
-    )
+    metric = lazy_metric(model.metric, params, training, n_jobs)
+    own = codes if queries is None else [None] * len(asked.tables)
     sides = (
         list(zip(asked.tables, own, strict=True)),
         list(zip(training.tables, codes, strict=True)),
