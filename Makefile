@@ -8,7 +8,7 @@ demo: $(VENV)/has-core
 	$(BIN)/python -m fastproto.demo
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Pins each `name>=version` in pyproject.toml to that version.
 test-oldest:

@@ -74,7 +74,7 @@ def memory() -> Rows:
 
 def hardware() -> Rows:
     square = np.ones((4000, 4000), np.float32)
-    limit = 4000**3 / best_seconds(lambda: square @ square, rounds=3)
+    limit = 4000**3 / best_seconds(lambda: square @ square, rounds=6)
     yield "float32 matrix product (BLAS)", f"{2 * limit / 1e9:.0f} GFLOP/s"
     time.sleep(0.3)
     for engine in ("float32", None):
