@@ -194,7 +194,7 @@ def class_weights(cdw: Any, ax: Axes | None = None) -> Axes:
     check_is_fitted(cdw)
     ax, weights = _axes(ax), cdw._saved["start"] / cdw.sigma_
     image = ax.imshow(weights, aspect="auto", norm="log", interpolation="nearest")
-    ax.figure.colorbar(image, ax=ax, label="weight, 1 / sigma, over its start")
+    ax.figure.colorbar(image, ax=ax, label="relative weight")
     _name_ticks(ax.yaxis, cdw.classes_)
     if hasattr(cdw, "feature_names_in_"):
         _name_ticks(ax.xaxis, cdw.feature_names_in_, rotation=90)

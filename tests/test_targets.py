@@ -7,7 +7,13 @@ from support import ROOT, run_code, run_python
 
 from fastproto._runtime.target import FEATURES
 
-KERNEL_TESTS = ("test_search.py", "test_bounds.py", "test_pairwise.py", "test_covariance.py", "test_med.py")
+KERNEL_TESTS = (
+    "test_search.py",
+    "test_bounds.py",
+    "test_pairwise.py",
+    "test_covariance.py",
+    "test_med.py",
+)
 TARGETS = {
     "generic": {"NUMBA_CPU_NAME": "generic"},
     "haswell": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi,+bmi2"},
