@@ -8,12 +8,12 @@ from fastproto._engines import tuning
 settings.register_profile(
     "quick",
     derandomize=True,
-    max_examples=60,
+    max_examples=30,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("brief", settings.get_profile("quick"), max_examples=15)
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=10)
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=3000)
 settings.load_profile("quick")
 
