@@ -27,12 +27,20 @@ PUBLISHED = {
     "mean": {"monk1": 16.7, "dna": 6.7, "letter": 24.1},
 }
 SETS = ("monk1", "dna", "letter", "usps", "optdigits", "wine", "heart", "liver", "german")
+NCA_ROWS = 3_000  # NCA holds several n x n arrays: on all of Letter, 7 GB and many minutes.
+
+
+class SampledNCA(NeighborhoodComponentsAnalysis):
+    def fit(self, X: Any, y: Any) -> Any:
+        return super().fit(X[:NCA_ROWS], y[:NCA_ROWS])
+
+
 RIVALS = {
     "CDW": fp.CDWClassifier(),
     "1-NN": fp.KNeighborsClassifier(1),
     "standardised 1-NN": make_pipeline(StandardScaler(), fp.KNeighborsClassifier(1)),
     "NCA, 1-NN": make_pipeline(
-        StandardScaler(), NeighborhoodComponentsAnalysis(random_state=0), fp.KNeighborsClassifier(1)
+        StandardScaler(), SampledNCA(random_state=0), fp.KNeighborsClassifier(1)
     ),
 }
 VARIANTS: dict[str, dict[str, Any]] = {
