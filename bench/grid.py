@@ -98,11 +98,11 @@ def grid(with_peers: bool) -> None:
 def dimensions() -> None:
     import matplotlib.pyplot as plt
 
-    widths, rates = [2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024], []
+    widths, rates = [2, 4, 8, 16, 32, 64, 128, 256], []
     for d in widths:
-        data = blobs(100_000, 5_000, d)
+        data = blobs(100_000, 3_000, d)
         ours = [with_engine(engine, data, 10)[1] for engine in (None, "float32")]
-        rates.append([5_000 / seconds for seconds in (*ours, fastest_peer(data, 10)[1])])
+        rates.append([3_000 / seconds for seconds in (*ours, fastest_peer(data, 10)[1])])
     figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
     ax.loglog(
         widths, rates, marker="o", label=["fastproto", "its float32 scan alone", "the fastest peer"]
@@ -110,7 +110,7 @@ def dimensions() -> None:
     ax.set(
         xlabel="features",
         ylabel="queries a second",
-        title="100,000 prototypes, k = 10, preparation included",
+        title="100,000 prototypes, 3,000 queries, k = 10, preparation included",
     )
     ax.set_xticks(widths, map(str, widths))
     ax.legend()
