@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._engines.table import Table, describe_cell
-from fastproto._runtime.memory import Array
+from fastproto._jit.memory import Array
 
 
 def _is_missing(cell: Any) -> bool:

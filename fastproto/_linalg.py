@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._inputs import as_finite_array
-from fastproto._runtime.memory import Array
+from fastproto._jit.memory import Array
 
 # How far from symmetric, or below zero, rounding can leave a matrix that has a unit diagonal.
 _ROUNDING = 1e-6

@@ -9,8 +9,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fastproto import _saving
 from fastproto._engines.table import Table
 from fastproto._inputs import as_table, check_same_features
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 
 
 def _names(columns: Array | None) -> Array | None:

@@ -12,10 +12,10 @@ from fastproto._engines.metric import Metric
 from fastproto._engines.rules import class_members
 from fastproto._engines.searcher import Searcher
 from fastproto._engines.table import Table
-from fastproto._engines.tuning import TUNING
 from fastproto._inputs import Labels, check_count, name_classes
-from fastproto._runtime.memory import Array, refuse_oversized
-from fastproto._runtime.run import Run
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 
 _ADVICE = "Ask for a smaller k, or search the queries in batches."
 

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from fastproto._engines.table import Table
 from fastproto._inputs import as_table, check_same_features
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 
 
 def _evaluate(

@@ -9,7 +9,7 @@ from sklearn.base import clone
 
 from fastproto._engines.table import Table
 from fastproto._inputs import Labels, as_table, check_count
-from fastproto._runtime.memory import Array, refuse_oversized
+from fastproto._jit.memory import Array, refuse_oversized
 from fastproto.classifiers._base import DistanceClassifier, as_targets
 from fastproto.classifiers.knn import KNeighborsClassifier
 from fastproto.classifiers.med import MEDClassifier

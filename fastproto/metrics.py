@@ -11,10 +11,10 @@ from fastproto._engines import moments
 from fastproto._engines.metric import Metric
 from fastproto._engines.table import Table
 from fastproto._inputs import as_finite_array, check_choice
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._kernels.exact import COSINE, PLAIN, SQUARED
 from fastproto._linalg import as_semidefinite, spectrum
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 
 _ALIASES = {"l2": "euclidean", "cityblock": "manhattan", "l1": "manhattan", "infinity": "chebyshev"}
 _PLAIN = {
@@ -114,7 +114,9 @@ def resolve(
     if name == "minkowski":
         return _minkowski(width, **params)
     if (detail := estimated_detail(name, params)) is not None:
-        covariance = (overall or moments.measure(prototypes, run.aside(), detail)).covariances[0]
+        covariance = (
+            overall or moments.measure(prototypes, run.without_progress(), detail)
+        ).covariances[0]
         if name == "seuclidean":
             return _seuclidean(covariance, f"V, estimated from {prototypes.name},")
         if (parts := spectrum(covariance)).is_singular:

@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastproto._engines.matrix import Targets, refuse_overflow, seconds_per_pair
 from fastproto._engines.table import Table
-from fastproto._engines.tuning import TUNING
 from fastproto._inputs import as_table, check_same_features
-from fastproto._runtime.memory import Array, refuse_oversized
-from fastproto._runtime.run import Run
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 from fastproto.metrics import resolve
 
 

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from fastproto._inputs import as_labels, as_table
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto.evaluation import LeaveOneOutCurve, LeaveOneOutResult
 from fastproto.statistics import equiprobability_contour, sample_covariance
 from fastproto.whitener import Whitener

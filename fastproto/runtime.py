@@ -7,10 +7,8 @@ import numba
 import numpy as np
 
 import fastproto as fp
-from fastproto._engines import tuning
-from fastproto._engines.table import _check
+from fastproto._jit import cache, target, tuning
 from fastproto._kernels import dots
-from fastproto._runtime import target
 
 _PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "scikit-learn")
 
@@ -55,6 +53,6 @@ def show_config() -> None:
         "vectors": f"{target.VECTOR_BITS} bits, tiles of {target.TILE_ROWS} x {target.PANEL}",
         "dot products": ", ".join(name for name, has in native.items() if has) or "portable only",
         "threads": f"{threads} ({numba.threading_layer()})",
-        "cache": _check.launcher.stats.cache_path or "none: no folder is writable",
+        "cache": ", ".join(map(str, cache.folders())),
     }
     print("\n".join(f"{name:<14}{value}" for name, value in facts.items()))

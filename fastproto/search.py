@@ -10,9 +10,9 @@ from fastproto._engines.best import FURTHEST, NEAREST
 from fastproto._engines.metric import Metric
 from fastproto._engines.table import Table
 from fastproto._inputs import Labels, as_labels, as_table, check_same_features
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._prototypes import Prototypes
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 from fastproto.metrics import resolve
 
 

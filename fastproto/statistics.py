@@ -16,9 +16,9 @@ from fastproto._inputs import (
     check_number,
     check_same_features,
 )
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._linalg import as_semidefinite, inverse_factor, principal_axes
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 
 
 def _moments(X: ArrayLike, detail: int, n_jobs: Any, progress: Any) -> moments.Moments:

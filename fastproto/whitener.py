@@ -11,9 +11,9 @@ from fastproto._engines.matrix import LinearMap
 from fastproto._engines.moments import FULL, measure
 from fastproto._engines.table import Table
 from fastproto._inputs import as_table, check_same_features
+from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._linalg import SingularCovarianceWarning, principal_axes, spectrum
 from fastproto._model import Model
-from fastproto._runtime.memory import Array, refuse_oversized
 
 
 class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fastproto as fp
-from fastproto._engines import tuning
+from fastproto._jit import tuning
 
 settings.register_profile(
     "quick",

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import METRICS, assert_same, metric_options
 
 import fastproto as fp
-from fastproto._engines import tuning
+from fastproto._jit import tuning
 from fastproto._kernels import operations
 
 SCREENS = [name for name in fp.ENGINES if name != "direct"]

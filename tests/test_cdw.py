@@ -5,7 +5,7 @@ from support import blobs, column
 
 import fastproto as fp
 from fastproto import reference
-from fastproto._runtime.run import Run
+from fastproto._jit.run import Run
 from fastproto.classifiers._cdw_objective import Objective
 
 both_criteria = pytest.mark.parametrize("criterion", ["sigmoid", "ratio"])

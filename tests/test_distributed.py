@@ -12,7 +12,7 @@ from support import assert_same, blobs, classifiers, metric_options
 
 import fastproto as fp
 from fastproto import distributed as fpd
-from fastproto._runtime import parallel
+from fastproto._jit import parallel
 
 UNEVEN = ((2, 0, 31, 1, 1, 1, 3, 5, 4, 12), (2, 1))
 TRAINABLE = [model for model in classifiers() if not isinstance(model, fp.CDWClassifier)]
@@ -94,7 +94,9 @@ def test_nothing_runs_until_asked(data):
 
 
 def test_tasks_start_no_threads(rng, monkeypatch):
-    monkeypatch.setattr(parallel, "_driver", lambda: pytest.fail("a task used several threads"))
+    monkeypatch.setattr(
+        parallel, "_driver_address", lambda: pytest.fail("a task used several threads")
+    )
     X, y = blobs(rng, 6000, 20)
     lazy = da.from_array(X, 3000)
     model = fpd.fit(fp.MICDClassifier(), lazy, y)

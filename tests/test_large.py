@@ -8,7 +8,7 @@ import pytest
 from support import assert_same, blobs, run_code
 
 import fastproto as fp
-from fastproto._engines import tuning
+from fastproto._jit import tuning
 
 MB = 2**20
 

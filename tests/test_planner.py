@@ -5,10 +5,10 @@ import pytest
 from support import assert_same
 
 import fastproto as fp
-from fastproto._engines import tuning
 from fastproto._engines.integer import Extent, integer_design
 from fastproto._engines.metric import Metric
 from fastproto._engines.packing import pack
+from fastproto._jit import tuning
 from fastproto._kernels.rows import as_rows
 
 
@@ -74,7 +74,10 @@ def test_a_screen_that_rules_out_nothing_gives_up(rng, engine):
 @pytest.mark.parametrize("engine", ["float32", "int16", "int8", "narrow"])
 def test_symmetric_self_search(rng, engine, metric, search):
     rows = rng.integers(1, 5, (1111, 6))
-    with fp.use_engine(engine), tuning.override(symmetric=True, mirror_rows=100, task_seconds=1e-9):
+    with (
+        fp.use_engine(engine),
+        tuning.override(symmetric=True, symmetric_block_rows=100, task_seconds=1e-9),
+    ):
         assert planned(None, rows, 7, search, metric=metric)[0].symmetric
         assert planned(rows, rows, 7, search, metric=metric)[0].symmetric
 

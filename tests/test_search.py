@@ -8,8 +8,8 @@ from support import METRICS, assert_same, blobs, column, metric_options
 
 import fastproto as fp
 from fastproto import reference
-from fastproto._engines import tuning
-from fastproto._runtime.target import PANEL, TILE_ROWS
+from fastproto._jit import tuning
+from fastproto._jit.target import PANEL, TILE_ROWS
 
 DIRECTIONS = ("nearest", "furthest")
 

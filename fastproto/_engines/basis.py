@@ -13,17 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto._engines.matrix import pack_columns
-from fastproto._engines.tuning import rows_per_task
+from fastproto._jit.blas import one_blas_thread
+from fastproto._jit.memory import Array, aligned_zeros
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import ceil_div
+from fastproto._jit.target import LANES, TILE_ROWS
+from fastproto._jit.tuning import rows_per_task
 from fastproto._kernels.codes import Coding, float_code
 from fastproto._kernels.dense import product_strip
 from fastproto._kernels.exact import Norm
 from fastproto._kernels.operations import PRODUCTS
 from fastproto._kernels.rows import Rows
-from fastproto._runtime.blas import one_blas_thread
-from fastproto._runtime.memory import Array, aligned_zeros
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import ceil_div
-from fastproto._runtime.target import LANES, TILE_ROWS
 
 _SPARE_DIRECTIONS = 8
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel
 from fastproto._kernels.collect import Job
 from fastproto._kernels.topk import VACANT, Batch, absorb, make_batches
-from fastproto._runtime.memory import Array
-from fastproto._runtime.parallel import Kernel
 
 NEAREST, FURTHEST = 1.0, -1.0
 

@@ -18,10 +18,10 @@ from fastproto._engines.screens import (
     spread_sample,
 )
 from fastproto._engines.tree import Tree
+from fastproto._jit.memory import Array
 from fastproto._kernels import dots
 from fastproto._kernels.exact import Norm
 from fastproto._kernels.rows import as_rows
-from fastproto._runtime.memory import Array
 
 _SAMPLED_ROWS = 256
 _SPARE_ROOM = 4.0  # 16-bit codes can afford this much range beyond the rows, for the queries.

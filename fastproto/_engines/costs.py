@@ -7,13 +7,13 @@ import math
 
 from fastproto._engines import packing
 from fastproto._engines.matrix import seconds_per_pair
+from fastproto._jit.run import round_up
+from fastproto._jit.target import LANES
 from fastproto._kernels import dots
 from fastproto._kernels import operations as ops
 from fastproto._kernels.boxes import LEAF
 from fastproto._kernels.exact import LARGEST, POWER, SQUARES, Norm
 from fastproto._kernels.tiles import panel_lanes
-from fastproto._runtime.run import round_up
-from fastproto._runtime.target import LANES
 
 SET_UP = {
     "float32": 2e-4,

@@ -4,14 +4,14 @@ import numpy as np
 
 from fastproto._engines.best import in_parts
 from fastproto._engines.engine import Engine, Tactics
-from fastproto._engines.tuning import TUNING
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.tuning import TUNING
 from fastproto._kernels.collect import Job
 from fastproto._kernels.exact import quick_distance
 from fastproto._kernels.rows import Rows, as_rows, copy_row
 from fastproto._kernels.topk import Batch, absorb, make_batches
-from fastproto._runtime.memory import Array
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import Run, ceil_div
 
 _SPARE_ROWS = 16  # Keeps two workers' queries off one cache line.
 _LEAST_RUN = 32  # Distances taken between two looks at the list.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._engines.best import in_parts
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._kernels.bounds import Bound
 from fastproto._kernels.collect import Finer, Job, Screen
 from fastproto._kernels.topk import VACANT
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 
 _NO_LIMIT = 2**62
 

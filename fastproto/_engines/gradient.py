@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._engines.table import row_tasks
+from fastproto._jit.memory import Array, scratch
+from fastproto._jit.parallel import Kernel
 from fastproto._kernels.exact import PLAIN, SQUARES, Norm, distance
 from fastproto._kernels.rows import Rows, as_rows, centre_row, copy_row
-from fastproto._runtime.memory import Array, scratch
-from fastproto._runtime.parallel import Kernel
 
 _RUN = 2048  # Pairs summed in order by one task. It is fixed, so threads cannot change a sum.
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from fastproto._engines.screens import ROUNDING, Design, spread_sample, underflow_slack
 from fastproto._engines.table import column_ranges
+from fastproto._jit.memory import Array
 from fastproto._kernels import operations as ops
 from fastproto._kernels.bounds import Bound
 from fastproto._kernels.codes import Coding
 from fastproto._kernels.exact import ABSOLUTE, LARGEST, SQUARES, Norm
-from fastproto._runtime.memory import Array
 
 
 class _Format(NamedTuple):

@@ -4,7 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from fastproto._engines.tuning import TUNING, rows_per_task
+from fastproto._jit.memory import Array, aligned_zeros
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import ceil_div, round_up
+from fastproto._jit.target import TILE_ROWS, TILE_VECTORS, VECTOR_BITS
+from fastproto._jit.tuning import TUNING, rows_per_task
 from fastproto._kernels.dense import (
     difference_strip,
     is_doubtful,
@@ -14,10 +18,6 @@ from fastproto._kernels.dense import (
 )
 from fastproto._kernels.exact import POWER, Norm, distance
 from fastproto._kernels.rows import Rows, as_rows, centre_row, copy_row, prefetch_row
-from fastproto._runtime.memory import Array, aligned_zeros
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import ceil_div, round_up
-from fastproto._runtime.target import TILE_ROWS, TILE_VECTORS, VECTOR_BITS
 
 _STRIP_COLUMNS = 512  # A strip of sums stays in the first cache until it is reported.
 _SPARE_ROWS = 8  # Keeps two workers' scratch rows off one cache line.

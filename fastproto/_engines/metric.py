@@ -10,10 +10,10 @@ import numpy as np
 
 from fastproto._engines.matrix import LinearMap, paired_distances
 from fastproto._engines.table import in_range, row_tasks
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel
 from fastproto._kernels.exact import ABSOLUTE, COSINE, LARGEST, PLAIN, POWER, SQUARED, SQUARES, Norm
 from fastproto._kernels.rows import Rows, as_rows, copy_row
-from fastproto._runtime.memory import Array
-from fastproto._runtime.parallel import Kernel
 
 
 @Kernel

@@ -12,7 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._engines.table import LARGEST_VALUE, Table
-from fastproto._engines.tuning import TUNING
+from fastproto._jit.memory import Array, aligned_zeros, refuse_oversized, scratch
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import Run, ceil_div, round_up
+from fastproto._jit.target import DOUBLE_PANEL, TILE_ROWS
+from fastproto._jit.tuning import TUNING
 from fastproto._kernels.dense import add_gram_tile
 from fastproto._kernels.rows import (
     Rows,
@@ -22,10 +26,6 @@ from fastproto._kernels.rows import (
     copy_row,
     prefetch_row,
 )
-from fastproto._runtime.memory import Array, aligned_zeros, refuse_oversized, scratch
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import Run, ceil_div, round_up
-from fastproto._runtime.target import DOUBLE_PANEL, TILE_ROWS
 
 MEANS, DIAGONAL, FULL = range(3)
 _GRAM_DEPTH = 64  # Rows that stay in cache while every tile of the scatter takes them.

@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
-from fastproto._engines.tuning import rows_per_task
+from fastproto._jit.compiling import as_int64
+from fastproto._jit.memory import Array, aligned_zeros, scratch
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import ceil_div, round_up
+from fastproto._jit.target import LANES
+from fastproto._jit.tuning import rows_per_task
 from fastproto._kernels import operations as ops
 from fastproto._kernels.codes import Coding, float_code, integer_code, place_code
 from fastproto._kernels.operations import SHORT_PRODUCTS
 from fastproto._kernels.rows import Rows, prefetch_row
-from fastproto._runtime.jit import widened
-from fastproto._runtime.memory import Array, aligned_zeros, scratch
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import ceil_div, round_up
-from fastproto._runtime.target import LANES
 
 SECONDS_PER_ROW, SECONDS_PER_CELL = 2.5e-8, 1e-9
 _CELLS_IN_A_STEP = {ops.SHORT_PRODUCTS: 2, ops.BYTE_PRODUCTS: 4, ops.NARROW_PRODUCTS: 2}
@@ -39,8 +39,8 @@ def _pack(
 ) -> None:
     words, panel, lane = codes[worker], task * step // lanes, 0
     for at in range(task * step, min((task + 1) * step, len(order))):
-        row = widened(order[at])
-        prefetch_row(rows, widened(order[min(at + 3, len(order) - 1)]))
+        row = as_int64(order[at])
+        prefetch_row(rows, as_int64(order[min(at + 3, len(order) - 1)]))
         if coding.operation < SHORT_PRODUCTS:
             size = float_code(coding, rows, row, is_query, words)
         else:

@@ -6,15 +6,15 @@ box i of a level covers boxes FAN * i onwards of the level below.
 
 import numpy as np
 
-from fastproto._engines.tuning import rows_per_task
+from fastproto._jit.compiling import inline
+from fastproto._jit.memory import Array, aligned_zeros, scratch
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import ceil_div
+from fastproto._jit.tuning import rows_per_task
 from fastproto._kernels.boxes import FAN, LEAF, screen_node
 from fastproto._kernels.exact import SQUARES
 from fastproto._kernels.tiles import Tile
 from fastproto._kernels.topk import select
-from fastproto._runtime.jit import inline
-from fastproto._runtime.memory import Array, aligned_zeros, scratch
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import ceil_div
 
 _ROW = 0xFFFFFFFF
 _SUBTREE_ROWS = 2**13  # A task finishes a subtree of this size while it is in cache.

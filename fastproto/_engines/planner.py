@@ -13,13 +13,13 @@ from fastproto._engines.engine import Tactics
 from fastproto._engines.integer import FORMATS, expected_slack, integer_design, is_coarse
 from fastproto._engines.probe import Probe
 from fastproto._engines.screens import difference_operation, scan_operation
-from fastproto._engines.tuning import TUNING
+from fastproto._jit.blas import one_blas_thread
+from fastproto._jit.memory import Array
+from fastproto._jit.target import TILE_ROWS
+from fastproto._jit.tuning import TUNING
 from fastproto._kernels.boxes import LEAF
 from fastproto._kernels.exact import SQUARES, Norm
 from fastproto._kernels.operations import NARROW_PRODUCTS, PRODUCTS
-from fastproto._runtime.blas import one_blas_thread
-from fastproto._runtime.memory import Array
-from fastproto._runtime.target import TILE_ROWS
 
 _TREE_FEATURES = 32
 _RANKS = (31, 63, 127)  # With the tail, they fill whole panels and words.
@@ -84,7 +84,7 @@ def _scans(
     tactics = Tactics(name, fixed + tiles + min(lazy, eager), eager < lazy, k * (crowding - 1) * 2)
     yield _Option(tactics, preparing)
     if problem.is_self:  # Every pair of blocks verifies its own survivors.
-        blocks = max(8 * problem.workers, count / TUNING.mirror_rows)
+        blocks = max(8 * problem.workers, count / TUNING.symmetric_block_rows)
         checks = k * (doubled + crowding * math.log(blocks))
         seconds = fixed + 0.56 * tiles + candidates(crowding, checks) + blocks * (6e-8 + 1e-9 * k)
         yield _Option(

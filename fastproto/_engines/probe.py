@@ -9,11 +9,11 @@ from fastproto._engines.best import Best
 from fastproto._engines.direct import Direct
 from fastproto._engines.engine import Tactics
 from fastproto._engines.integer import Extent
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._kernels.collect import Job
 from fastproto._kernels.exact import PLAIN, Norm
 from fastproto._kernels.rows import as_rows
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 
 ROWS, QUERIES, _DEPTH = 1024, 12, 12
 # The count of rows within a radius grows faster near the true neighbours than a sample shows.

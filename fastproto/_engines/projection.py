@@ -17,10 +17,10 @@ from fastproto._engines.packing import pack_bytes
 from fastproto._engines.partition import Partition
 from fastproto._engines.scan import Queries, Scan
 from fastproto._engines.screens import Design, spread_sample, underflow_slack
+from fastproto._jit.memory import Array
 from fastproto._kernels.collect import Finer, Job
 from fastproto._kernels.exact import COSINE, Norm
 from fastproto._kernels.rows import as_rows
-from fastproto._runtime.memory import Array
 
 
 class Unsuitable(Exception):

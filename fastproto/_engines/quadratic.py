@@ -7,13 +7,13 @@ import numpy as np
 from fastproto._engines.matrix import SECONDS_PER_TERM, refuse_overflow
 from fastproto._engines.rules import class_members
 from fastproto._engines.table import row_tasks
-from fastproto._engines.tuning import TUNING, rows_per_task
+from fastproto._jit.memory import Array, aligned_zeros, scratch
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import ceil_div
+from fastproto._jit.target import DOUBLE_PANEL, TILE_ROWS
+from fastproto._jit.tuning import TUNING, rows_per_task
 from fastproto._kernels.forms import diagonal_form, transpose_rows, triangular_form
 from fastproto._kernels.rows import Rows, as_rows, centre_row
-from fastproto._runtime.memory import Array, aligned_zeros, scratch
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import ceil_div
-from fastproto._runtime.target import DOUBLE_PANEL, TILE_ROWS
 
 
 @Kernel

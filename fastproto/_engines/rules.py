@@ -3,10 +3,10 @@
 import numpy as np
 
 from fastproto._engines.table import Table, row_tasks
+from fastproto._jit.memory import Array, scratch
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import Run
 from fastproto._kernels.rows import Rows, add_centred_row, as_rows, copy_row
-from fastproto._runtime.memory import Array, scratch
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import Run
 
 
 def class_members(codes: Array, classes: int) -> list[Array]:

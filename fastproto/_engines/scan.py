@@ -9,7 +9,13 @@ from fastproto._engines.direct import share_out
 from fastproto._engines.engine import Engine, Tactics, screened
 from fastproto._engines.packing import pack
 from fastproto._engines.screens import Design
-from fastproto._engines.tuning import TUNING
+from fastproto._jit.compiling import as_int64, inline
+from fastproto._jit.memory import Array, scratch
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.records import address_of, contents_of
+from fastproto._jit.run import Run, ceil_div, round_up
+from fastproto._jit.target import TILE_ROWS
+from fastproto._jit.tuning import TUNING
 from fastproto._kernels.bounds import OPEN, SHUT
 from fastproto._kernels.collect import (
     Job,
@@ -38,12 +44,6 @@ from fastproto._kernels.tiles import (
     sweep,
 )
 from fastproto._kernels.topk import KEY_BLOCK, fill_keys, insert_key
-from fastproto._runtime.jit import inline, widened
-from fastproto._runtime.memory import Array, scratch
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.references import address_of, contents_of
-from fastproto._runtime.run import Run, ceil_div, round_up
-from fastproto._runtime.target import TILE_ROWS
 
 _PRIMED_STEPS = 200
 _SPARE_SLOTS = 16  # Keeps two workers' gates off one cache line.
@@ -83,7 +83,7 @@ def _prime(
                 insert_key(
                     keys[: KEY_BLOCK * (1 + (rank > KEY_BLOCK))], hit_key(tile, best, row, lane)
                 )
-            trust_key(shared, slot + row, widened(keys[rank - 1]))
+            trust_key(shared, slot + row, as_int64(keys[rank - 1]))
 
 
 @Kernel
@@ -114,7 +114,7 @@ def _scan(
     to_row, to_column = base - first_group * TILE_ROWS, base + height - first_panel * tile.lanes
     for slot in range(base, base + count):
         at = slot - (to_row if slot < base + height else to_column)
-        open_slot(shared, slot, part, widened(order[min(at, len(order) - 1)]))
+        open_slot(shared, slot, part, as_int64(order[min(at, len(order) - 1)]))
         if at >= len(order):
             slots.gates[slot] = SHUT
     primers = panels[first_panel : min(first_panel + priming[0], stop_panel - 1)]
@@ -240,7 +240,8 @@ class Scan(Engine):
         queries = self._encode(job.queries, self.order, tactics, workers)
         unit, room = math.lcm(TILE_ROWS, self._lanes), TUNING.slot_bytes // slot_bytes(*shape)
         size = round_up(
-            max(1, min(TUNING.mirror_rows, room // (2 * workers), count // (8 * workers))), unit
+            max(1, min(TUNING.symmetric_block_rows, room // (2 * workers), count // (8 * workers))),
+            unit,
         )
         blocks = ceil_div(count, size)
         slots = make_slots(workers, 2 * size + _SPARE_SLOTS, *shape)

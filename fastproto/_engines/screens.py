@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto._engines.table import column_ranges
+from fastproto._jit.memory import Array
 from fastproto._kernels import operations as ops
 from fastproto._kernels.bounds import Bound
 from fastproto._kernels.codes import Coding
 from fastproto._kernels.exact import ABSOLUTE, LARGEST, POWER, SQUARED, SQUARES, Norm
-from fastproto._runtime.memory import Array
 
 _U = 2.0**-23  # Twice float32's unit roundoff, which leaves room for the float64 steps.
 ROUNDING = 2 * _U

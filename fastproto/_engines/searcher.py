@@ -12,12 +12,12 @@ from fastproto._engines.plans import FORCED, RECORDS, Plan
 from fastproto._engines.scan import Scan
 from fastproto._engines.screens import spread_indices
 from fastproto._engines.table import Table, is_mapped
-from fastproto._engines.tuning import TUNING
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.tuning import TUNING
 from fastproto._kernels.collect import Job
 from fastproto._kernels.exact import COSINE
 from fastproto._kernels.rows import as_rows
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run, ceil_div
 
 # With few queries, a shard that is not kept should stay in cache between its making and its use.
 _SHARD_BYTES_PER_QUERY = 2**16
@@ -109,7 +109,7 @@ class Searcher:
         for span in run.spans(len(rows), self._shard_rows(tactics, len(rows), request.size)):
             part = rows[span]
             if rest := self._finish(part, request, tactics.share(len(part) / len(rows)), run):
-                self._cover(part, *rest, run.aside())
+                self._cover(part, *rest, run.without_progress())
 
     def _finish(
         self, rows: range, request: _Request, tactics: Tactics, run: Run
@@ -122,7 +122,7 @@ class Searcher:
         retry = planner.after_giving_up(self._problem(len(rows), rest, run), tactics)
         if retry.engine != tactics.engine:
             return rest, retry
-        self._pass(shard, rest, retry, run.aside())
+        self._pass(shard, rest, retry, run.without_progress())
         return None
 
     def _pass(self, shard: _Shard, request: _Request, tactics: Tactics, run: Run) -> Array:

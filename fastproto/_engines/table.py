@@ -10,7 +10,12 @@ from typing import Any, NoReturn
 import numpy as np
 from numba import types
 
-from fastproto._engines.tuning import TUNING, rows_per_task
+from fastproto._jit.ir import F32, F64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import Array, scratch
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.target import LANES
+from fastproto._jit.tuning import TUNING, rows_per_task
 from fastproto._kernels.codes import Totals
 from fastproto._kernels.exact import PLAIN, SQUARES, Norm
 from fastproto._kernels.rows import (
@@ -22,11 +27,6 @@ from fastproto._kernels.rows import (
     as_rows,
     read,
 )
-from fastproto._runtime.ir import F32, F64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._runtime.memory import Array, scratch
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.run import Run, ceil_div
-from fastproto._runtime.target import LANES
 
 # Differences and sums of larger values could overflow.
 LARGEST_VALUE = 1e300

@@ -6,7 +6,12 @@ from fastproto._engines.engine import Engine, Tactics, screened
 from fastproto._engines.packing import pack
 from fastproto._engines.partition import Partition
 from fastproto._engines.screens import Design
-from fastproto._engines.tuning import TUNING, rows_per_task
+from fastproto._jit.compiling import as_int64
+from fastproto._jit.memory import Array, scratch
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.records import address_of
+from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.tuning import TUNING, rows_per_task
 from fastproto._kernels.bounds import SHUT
 from fastproto._kernels.boxes import FAN, LEAF, screen_leaf, screen_node
 from fastproto._kernels.collect import (
@@ -24,11 +29,6 @@ from fastproto._kernels.collect import (
 )
 from fastproto._kernels.rows import Rows, prefetch_code, prefetch_row
 from fastproto._kernels.tiles import Tile, lowest_bit
-from fastproto._runtime.jit import widened
-from fastproto._runtime.memory import Array, scratch
-from fastproto._runtime.parallel import Kernel
-from fastproto._runtime.references import address_of
-from fastproto._runtime.run import Run, ceil_div
 
 _LEVEL_SHIFT = 28  # A stack entry is key << 32 | level << 28 | box.
 
@@ -53,8 +53,8 @@ def _descend(
     stack, keys, slot = stacks[worker], all_keys[worker], worker * (len(slots.gates) // len(stacks))
     shared = address_of((job, screen, for_worker(slots, worker)))
     for place in range(task * step, min((task + 1) * step, len(order))):
-        query = widened(order[place])
-        ahead = widened(order[min(place + 2, len(order) - 1)])
+        query = as_int64(order[place])
+        ahead = as_int64(order[min(place + 2, len(order) - 1)])
         prefetch_row(job.queries, ahead)
         prefetch_code(job.scores[0], ahead)
         prefetch_code(job.indices[0], ahead)
@@ -71,7 +71,7 @@ def _descend(
                 mask = screen_leaf(tile, code, leaves[at], gate, keys)
                 while mask:
                     lane, mask = lowest_bit(mask), mask & (mask - 1)
-                    offer(shared, slot, widened(keys[lane]), at * LEAF + lane)
+                    offer(shared, slot, as_int64(keys[lane]), at * LEAF + lane)
                 review(shared, slot)
                 spend(shared, slot, 1)
                 continue
@@ -80,7 +80,7 @@ def _descend(
             least, best = 2**63 - 1, bottom
             while mask:
                 lane, mask = lowest_bit(mask), mask & (mask - 1)
-                entry = widened(keys[lane]) << 32 | (level - 1) << _LEVEL_SHIFT | at * FAN + lane
+                entry = as_int64(keys[lane]) << 32 | (level - 1) << _LEVEL_SHIFT | at * FAN + lane
                 best += (height - best) * (entry < least)
                 stack[height], least, height = entry, min(least, entry), height + 1
             if height > bottom:  # The best box comes off first. Sorting the others does not pay.

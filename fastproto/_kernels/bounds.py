@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._runtime.jit import inline
+from fastproto._jit.compiling import inline
 
 OPEN, SHUT = np.iinfo(np.int32).max, np.iinfo(np.int32).min
 # Covers the float64 rounding of the formulas below.

@@ -10,11 +10,11 @@ from functools import partial, reduce
 
 from numba import types
 
+from fastproto._jit.ir import F32, I32, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.target import LANES
 from fastproto._kernels.exact import ABSOLUTE, LARGEST, POWER, SQUARES
 from fastproto._kernels.operations import add_difference
 from fastproto._kernels.tiles import Tile
-from fastproto._runtime.ir import F32, I32, Emitter, Pointer, Value, Variable, emitted
-from fastproto._runtime.target import LANES
 
 LEAF, FAN = 32, 16  # Rows in a leaf and boxes in a node, each a power of two.
 
@@ -30,7 +30,7 @@ def _screen(
 ) -> Value:
     starts = range(0, count, LANES)
     totals = [Variable(e.constant(0.0, F32, LANES)) for _ in starts]
-    for kind in e.cases(tile.operation, (SQUARES, ABSOLUTE, LARGEST, POWER), complete=True):
+    for kind in e.cases(tile.operation, (SQUARES, ABSOLUTE, LARGEST, POWER)):
         for at in e.loop(1, query.shape[0]):
             x = query.view(F32).load(at).splat(LANES)
             for start, total in zip(starts, totals, strict=True):

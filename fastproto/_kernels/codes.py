@@ -5,18 +5,7 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from fastproto._kernels.exact import ABSOLUTE, LARGEST, SQUARES
-from fastproto._kernels.operations import (
-    BYTE_PRODUCTS,
-    MAXIMA,
-    NARROW_LARGEST,
-    NARROW_MAXIMA,
-    NARROW_PRODUCTS,
-    PRODUCTS,
-    SHORT_PRODUCTS,
-)
-from fastproto._kernels.rows import ROW_WIDTHS, Rows, read
-from fastproto._runtime.ir import (
+from fastproto._jit.ir import (
     F32,
     F64,
     I8,
@@ -29,6 +18,17 @@ from fastproto._runtime.ir import (
     Variable,
     emitted,
 )
+from fastproto._kernels.exact import ABSOLUTE, LARGEST, SQUARES
+from fastproto._kernels.operations import (
+    BYTE_PRODUCTS,
+    MAXIMA,
+    NARROW_LARGEST,
+    NARROW_MAXIMA,
+    NARROW_PRODUCTS,
+    PRODUCTS,
+    SHORT_PRODUCTS,
+)
+from fastproto._kernels.rows import ROW_WIDTHS, Rows, read
 
 
 class Coding(NamedTuple):

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastproto._jit.compiling import as_int64, inline, serial
+from fastproto._jit.records import contents_of
+from fastproto._jit.run import round_up
 from fastproto._kernels.bounds import OPEN, SHUT, Bound, gate_at, reach_of
 from fastproto._kernels.dots import byte_squares
 from fastproto._kernels.exact import SQUARED, Norm, length_of, quick_distance
@@ -24,9 +27,6 @@ from fastproto._kernels.topk import (
     make_batches,
     select,
 )
-from fastproto._runtime.jit import inline, serial, widened
-from fastproto._runtime.references import contents_of
-from fastproto._runtime.run import round_up
 
 _POSITION = 0xFFFFFFFF
 _PREFETCH_AHEAD = 4
@@ -134,7 +134,7 @@ def review(shared: Any, slot: int) -> None:
     """Call after some offers: it brings the gate up to date with their keys."""
     _, screen, slots = contents_of(shared)
     if slots.kth >= 0 and not screen.eager:
-        key = widened(slots.keys[slot, slots.kth])
+        key = as_int64(slots.keys[slot, slots.kth])
         if key < slots.states[slot, _USED_KEY]:
             trust_key(shared, slot, key)
 
@@ -170,7 +170,7 @@ def _measure(shared: Any, slot: int, at: int) -> float:
             return math.nan
         if finer.lossless and finer.sizes[query] == 0.0:  # float64 would find this same integer.
             return float(total) if job.norm.report == SQUARED else math.sqrt(total)
-    return quick_distance(job.norm, job.queries, query, job.prototypes, widened(screen.order[at]))
+    return quick_distance(job.norm, job.queries, query, job.prototypes, as_int64(screen.order[at]))
 
 
 @inline
@@ -179,7 +179,7 @@ def _prefetch(shared: Any, at: int) -> None:
     if len(screen.finer.prototypes):
         prefetch_code(screen.finer.prototypes, at)
     else:
-        prefetch_row(job.prototypes, widened(screen.order[at]))
+        prefetch_row(job.prototypes, as_int64(screen.order[at]))
 
 
 @serial

@@ -8,6 +8,14 @@ from collections.abc import Callable
 
 from numba import types
 
+from fastproto._jit.ir import F32, F64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.target import (
+    DOUBLE_LANES,
+    DOUBLE_PANEL,
+    TILE_ROWS,
+    TILE_VECTORS,
+    VECTOR_BITS,
+)
 from fastproto._kernels.exact import (
     ABSOLUTE,
     COSINE,
@@ -21,14 +29,6 @@ from fastproto._kernels.exact import (
     accumulate,
 )
 from fastproto._kernels.rows import DOUBLES, SINGLES
-from fastproto._runtime.ir import F32, F64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._runtime.target import (
-    DOUBLE_LANES,
-    DOUBLE_PANEL,
-    TILE_ROWS,
-    TILE_VECTORS,
-    VECTOR_BITS,
-)
 
 
 def tile_sums(

@@ -5,7 +5,7 @@ from functools import reduce
 
 from numba import types
 
-from fastproto._runtime.ir import (
+from fastproto._jit.ir import (
     I8,
     I16,
     I32,
@@ -17,11 +17,11 @@ from fastproto._runtime.ir import (
     call,
     emitted,
 )
-from fastproto._runtime.target import FEATURES, LANES, NATIVE_BITS, VECTOR_BITS, X86_VECTORS
+from fastproto._jit.target import LANES, TARGET, VECTOR_BITS
 
-HAS_SHORT_DOTS = X86_VECTORS
-HAS_NARROW_DOTS = X86_VECTORS and "ssse3" in FEATURES
-HAS_BYTE_DOTS = X86_VECTORS and ("avx512vnni" if NATIVE_BITS == 512 else "avxvnni") in FEATURES
+HAS_SHORT_DOTS = TARGET.has_int16_dots
+HAS_NARROW_DOTS = TARGET.has_narrow_dots
+HAS_BYTE_DOTS = TARGET.has_int8_dots
 
 _SHORT_DOTS = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 _NARROW_DOTS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}

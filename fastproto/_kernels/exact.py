@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from numba import types
 
+from fastproto._jit.compiling import inline, serial
+from fastproto._jit.ir import F64, I64, Emitter, Value, Variable, emitted
 from fastproto._kernels.rows import Rows, cell, read, read_as
-from fastproto._runtime.ir import F64, I64, Emitter, Value, Variable, emitted
-from fastproto._runtime.jit import inline, serial
 
 # How the differences combine.
 SQUARES, ABSOLUTE, LARGEST, POWER = range(4)
@@ -86,7 +86,9 @@ def _plain_squares(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
         return read_as(sizes // 16, x, at, lanes) - read_as(sizes % 16, z, at, lanes)
 
     result = Variable(e.constant(-1.0, F64))
-    for both in e.cases(xs.itemsize * 16 + zs.itemsize, (0x88, 0x84, 0x81, 0x44)):
+    for both in e.cases(
+        xs.itemsize * 16 + zs.itemsize, (0x88, 0x84, 0x81, 0x44), ignore_others=True
+    ):
         result.value = _total(e, SQUARES, result.value, xs.width, partial(difference, both))
     return result.value
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from fastproto._jit.ir import F64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.target import DOUBLE_LANES, DOUBLE_PANEL, TILE_ROWS, TILE_VECTORS
 from fastproto._kernels.dense import multiply_add, tile_sums
 from fastproto._kernels.rows import NATIVE_SIZES, Rows, read_as
-from fastproto._runtime.ir import F64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._runtime.target import DOUBLE_LANES, DOUBLE_PANEL, TILE_ROWS, TILE_VECTORS
 
 _OFFSETS = range(0, DOUBLE_PANEL, DOUBLE_LANES)
 

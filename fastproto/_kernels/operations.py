@@ -1,8 +1,8 @@
 """What a screen's tile does with one word of a query's code and a vector of prototypes' words."""
 
+from fastproto._jit.ir import F32, I16, I32, Value
 from fastproto._kernels.dots import add_byte_dots, add_narrow_dots, add_short_dots
 from fastproto._kernels.exact import LARGEST, POWER, accumulate
-from fastproto._runtime.ir import F32, I16, I32, Value
 
 # Beside exact.py's kinds, which act on the differences of float32 codes. PRODUCTS give
 # |x - z|^2 / 2 and MAXIMA give sum |x - z| / 2, each in fewer instructions than differences need.

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from fastproto._runtime.ir import F32, F64, I8, I32, Emitter, Pointer, Value, Variable, emitted
-from fastproto._runtime.memory import CACHE_LINE, Array
-from fastproto._runtime.target import DOUBLE_LANES
+from fastproto._jit.ir import F32, F64, I8, I32, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import CACHE_LINE, Array
+from fastproto._jit.target import DOUBLE_LANES
 
 NATIVE_SIZES = BYTES, SINGLES, DOUBLES = 1, 4, 8
 NATIVE_TYPES = (np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64))

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from numba import types
 
+from fastproto._jit.ir import I1, I16, I32, I64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from fastproto._kernels.operations import (
     NARROW_LARGEST,
     NARROW_OPERATIONS,
@@ -23,8 +25,6 @@ from fastproto._kernels.operations import (
     step,
     sum_type,
 )
-from fastproto._runtime.ir import I1, I16, I32, I64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._runtime.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 
 NARROW_PANEL = 4 * LANES  # Two vectors, so that a row's mask fits 64 bits on every target.
 # `hits` holds a tile's sums, then each row's limit, then each row's mask of passing lanes.
@@ -128,13 +128,15 @@ def sweep(
         for index in e.loop(first, stop):
             sums = _sums(e, operation, tile.p, group, panels.row(index))
             wanted = Variable(mirrored > 0)
-            for furthest in e.cases(mirrored * 2 + tile.furthest.bitmask(), (False, True)):
+            for furthest in e.cases(
+                mirrored * 2 + tile.furthest.bitmask(), (False, True), ignore_others=True
+            ):
                 wanted.value = _any_passes(sums, _row_limits(hits, sums[0][0].element), furthest)
             with e.when(wanted.value, likely=False):
                 for row, line in enumerate(sums):
                     for v, vector in enumerate(line):
                         hits.store(row * PANEL + v * LANES, vector)
-                e.give(index)
+                e.return_early(index)
     return stop
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._runtime.ir import I32, Emitter, Pointer, Value, Variable, emitted
-from fastproto._runtime.jit import inline, serial, widened
-from fastproto._runtime.memory import Array, scratch
+from fastproto._jit.compiling import as_int64, inline, serial
+from fastproto._jit.ir import I32, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import Array, scratch
 
 VACANT = np.iinfo(np.int64).max  # The index of an unfilled place, which loses every tie.
 KEY_BLOCK = 16
@@ -63,7 +63,7 @@ def _split(scores: Array, indices: Array, low: int, high: int) -> int:
         scores[scan], indices[scan] = scores[front], indices[front]
         scores[front], indices[front] = score, index
         front += np.uint64(_beats(score, index, pivot, pivot_index))
-    return widened(front)
+    return as_int64(front)
 
 
 @inline
@@ -120,7 +120,7 @@ def select(keys: Array, rank: int) -> None:
             key = keys[scan]
             keys[scan], keys[front] = keys[front], key
             front += np.uint64(key < pivot)
-        low, high = (widened(front), high) if widened(front) <= rank else (low, widened(front))
+        low, high = (as_int64(front), high) if as_int64(front) <= rank else (low, as_int64(front))
 
 
 @emitted()

@@ -11,11 +11,11 @@ from sklearn.exceptions import DataConversionWarning
 
 from fastproto._engines.rules import least_column
 from fastproto._engines.table import Table
-from fastproto._engines.tuning import TUNING
 from fastproto._inputs import Labels, as_labels, label_array
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 from fastproto._model import Model
-from fastproto._runtime.memory import Array, refuse_oversized
-from fastproto._runtime.run import Run
 
 
 def as_targets(y: Any, count: int) -> Labels:

@@ -11,10 +11,10 @@ from fastproto._engines.metric import Metric
 from fastproto._engines.rules import class_members
 from fastproto._engines.searcher import Searcher
 from fastproto._engines.table import Table
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._kernels.topk import VACANT
 from fastproto._prototypes import class_ranks
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 
 OWN, OTHER = 0, 1
 

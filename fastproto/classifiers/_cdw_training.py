@@ -7,8 +7,8 @@ from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 
 from fastproto._engines.rules import class_members
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto.classifiers._cdw_objective import Objective
 
 _SHARED_PULL = 0.2

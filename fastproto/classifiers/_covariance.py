@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from fastproto._engines.moments import DIAGONAL, FULL, Moments, measure
 from fastproto._engines.table import Table
 from fastproto._inputs import as_table, check_choice, check_number
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._linalg import SingularCovarianceWarning
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 from fastproto.boundaries import Quadric
 from fastproto.classifiers._base import DistanceClassifier
 from fastproto.classifiers._quadratic_rule import QuadraticRule, Settings
@@ -128,8 +128,8 @@ class CovarianceClassifier(DistanceClassifier):
     def _left_out(self, table: Table, codes: Array, run: Run) -> Array:
         winners = super()._left_out(table, codes, run)
         if (winners < 0).any():
-            split = self._split_doubtful(table, codes, winners < 0, run.aside())
-            self._refit_doubtful(winners, codes, *split, run.aside())
+            split = self._split_doubtful(table, codes, winners < 0, run.without_progress())
+            self._refit_doubtful(winners, codes, *split, run.without_progress())
         return winners
 
     def _moments_of(self, table: Table, codes: Array, counted: Array, run: Run) -> Moments:

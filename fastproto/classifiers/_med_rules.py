@@ -11,12 +11,12 @@ from fastproto._engines.moments import Moments
 from fastproto._engines.rules import least_column, neighbour_sums
 from fastproto._engines.searcher import Searcher
 from fastproto._engines.table import Table
-from fastproto._engines.tuning import TUNING
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 from fastproto._kernels.exact import COSINE
 from fastproto._kernels.topk import VACANT
 from fastproto._prototypes import search
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 from fastproto.classifiers._base import Rule
 
 _NEAR_TIE = 1e-9
@@ -190,7 +190,7 @@ class LocalMeanRule(_SearchRule):
             within = np.minimum(ks, indices.shape[1])
             held = len(ks) + (0 if table.is_native else indices.shape[1])
             for span, block in part.blocks(
-                run.aside(), TUNING.stream_bytes // (8 * held * part.width) + 1
+                run.without_progress(), TUNING.stream_bytes // (8 * held * part.width) + 1
             ):
                 yield (
                     label,

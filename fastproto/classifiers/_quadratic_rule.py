@@ -14,12 +14,12 @@ from fastproto._engines.moments import Moments
 from fastproto._engines.quadratic import QuadraticForms, diagonal_downdate
 from fastproto._engines.rules import least_column
 from fastproto._engines.table import Table
-from fastproto._engines.tuning import TUNING
 from fastproto._inputs import name_classes
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 from fastproto._kernels.exact import SQUARED
 from fastproto._linalg import has_full_rank, inverse_factor
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 from fastproto.classifiers._base import Rule
 from fastproto.classifiers._med_rules import MeanRule
 

@@ -9,8 +9,8 @@ import numpy as np
 from fastproto._engines.moments import Moments, measure
 from fastproto._engines.table import Table
 from fastproto._inputs import as_labels, as_table, as_weights, label_array, name_classes
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto.classifiers._base import as_targets
 
 
@@ -42,7 +42,9 @@ class Summary(NamedTuple):
         if details[1] is None:
             return cls(labels.classes, moments)
         return cls(
-            labels.classes, moments, measure(table, run.aside(), details[1], weights=weights)
+            labels.classes,
+            moments,
+            measure(table, run.without_progress(), details[1], weights=weights),
         )
 
     @classmethod

@@ -10,8 +10,8 @@ from scipy.special import log_softmax
 from fastproto._engines.moments import DIAGONAL, Moments, measure
 from fastproto._engines.table import Table, column_ranges
 from fastproto._inputs import Labels, as_table, check_choice, check_count, check_number
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto.boundaries import Quadric
 from fastproto.classifiers._base import DistanceClassifier, as_targets
 from fastproto.classifiers._cdw_objective import Objective, weighted_searchers
@@ -145,7 +145,7 @@ class CDWClassifier(DistanceClassifier):
         if len(classes) < 2:
             raise ValueError("CDW needs at least two classes, but y has only one class.")
         with self._run() as run:
-            moments = measure(table, run.aside(), DIAGONAL, codes, len(classes))
+            moments = measure(table, run.without_progress(), DIAGONAL, codes, len(classes))
             rows = (table.owned(run) if kind == "all" else table).block(slice(None), run)
             low, high, _ = column_ranges(rows, run.workers)
             constant = np.where(np.abs(high) > 1e-100, np.abs(high), 1.0)
@@ -169,7 +169,7 @@ class CDWClassifier(DistanceClassifier):
                     for s in (spreads, np.where(high > low, high - low, constant))
                 ]
                 start = sigma = min(
-                    starts, key=lambda s: objective(s, prototypes, run.aside()).standing
+                    starts, key=lambda s: objective(s, prototypes, run.without_progress()).standing
                 )
             outcome = descend(objective, start, sigma, prototypes, spreads, schedule, run)
         fitted = {

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
 from fastproto._inputs import as_finite_array
-from fastproto._runtime.memory import Array
+from fastproto._jit.memory import Array
 from fastproto.classifiers._covariance import CovarianceClassifier
 from fastproto.classifiers._quadratic_rule import Settings
 

@@ -14,12 +14,12 @@ from fastproto._engines.matrix import refuse_overflow
 from fastproto._engines.metric import Metric
 from fastproto._engines.rules import vote
 from fastproto._engines.table import Table
-from fastproto._engines.tuning import TUNING
 from fastproto._inputs import as_table, as_weights, check_choice, check_count, label_array
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 from fastproto._model import Model
 from fastproto._prototypes import Prototypes, check_k, search
-from fastproto._runtime.memory import Array, refuse_oversized
-from fastproto._runtime.run import Run
 from fastproto.classifiers._base import as_targets
 from fastproto.metrics import estimator_params, resolve
 

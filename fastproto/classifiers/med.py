@@ -12,11 +12,11 @@ from fastproto._engines.metric import Metric
 from fastproto._engines.moments import MEANS, measure
 from fastproto._engines.searcher import Searcher
 from fastproto._engines.table import Table
-from fastproto._engines.tuning import TUNING
 from fastproto._inputs import Labels, as_table, as_weights, check_choice, check_count
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 from fastproto._prototypes import Prototypes, class_ranks
-from fastproto._runtime.memory import Array, refuse_oversized
-from fastproto._runtime.run import Run
 from fastproto.boundaries import Hyperplane
 from fastproto.classifiers import _med_rules as rules
 from fastproto.classifiers._base import DistanceClassifier, Rule, as_targets, in_chunks

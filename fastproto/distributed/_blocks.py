@@ -12,7 +12,7 @@ import numpy as np
 
 from fastproto._engines.table import Table
 from fastproto._inputs import as_table, check_same_features, label_array
-from fastproto._runtime.memory import Array
+from fastproto._jit.memory import Array
 
 Lazy = Any  # A dask.delayed value.
 _FAN = 8

@@ -9,8 +9,8 @@ from sklearn.base import clone
 from fastproto._engines.moments import Moments
 from fastproto._engines.table import Table
 from fastproto._inputs import Labels, as_labels, check_same_features
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto.classifiers._base import DistanceClassifier, left_out_by_rule
 from fastproto.classifiers._covariance import CovarianceClassifier
 from fastproto.classifiers._streaming import Summary, union

@@ -13,10 +13,10 @@ from fastproto._engines.metric import Metric
 from fastproto._engines.rules import class_members
 from fastproto._engines.searcher import Searcher
 from fastproto._engines.table import Table
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._kernels.topk import VACANT
 from fastproto._prototypes import check_k
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 from fastproto.classifiers._med_rules import distances_to_means
 from fastproto.classifiers.knn import KNeighborsClassifier
 from fastproto.distributed._blocks import Lazy, Sharded, later, opaque

@@ -12,10 +12,10 @@ from fastproto._engines.moments import Moments, measure
 from fastproto._engines.searcher import Searcher
 from fastproto._engines.table import Table
 from fastproto._inputs import as_table
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._kernels.topk import VACANT
 from fastproto._prototypes import check_k
-from fastproto._runtime.memory import Array
-from fastproto._runtime.run import Run
 from fastproto.distributed._blocks import Lazy, Sharded, later, merged, opaque
 from fastproto.metrics import CENTRE_ROWS, estimated_detail, resolve
 from fastproto.search import Neighbors

@@ -8,7 +8,7 @@ import pytest
 from support import run_code
 
 import fastproto as fp
-from fastproto._runtime import run
+from fastproto._jit import run
 
 every_layer = pytest.mark.parametrize("layer", ["workqueue", "omp"])
 MODEL = """

@@ -7,6 +7,8 @@ No instruction carries a fast-math flag, so LLVM keeps the order of every operat
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -14,8 +16,9 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
+
+from fastproto._jit import compat, faults
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
@@ -39,10 +42,10 @@ def _arithmetic(integer: str, real: str = "") -> Callable[[Value, Value | float]
     return apply
 
 
-def _comparison(operator: str) -> Callable[[Value, Value | float], Value]:
+def _comparison(symbol: str) -> Callable[[Value, Value | float], Value]:
     def apply(self: Value, other: Value | float) -> Value:
         compare = self.builder.fcmp_ordered if self.is_real else self.builder.icmp_signed
-        return self._new(compare(operator, self.raw, self.like(other).raw))
+        return self._new(compare(symbol, self.raw, self.like(other).raw))
 
     return apply
 
@@ -94,6 +97,7 @@ class Value:
         return call(name, self.raw.type, self, *others)
 
     def overloaded(self, name: str, *others: Value) -> Value:
+        """Call an LLVM intrinsic whose name ends in its type, such as `llvm.sqrt.v4f64`."""
         prefix = f"v{self.lanes}" if self.lanes > 1 else ""
         letter = "f" if self.is_real else "i"
         return self.call(f"{name}.{prefix}{letter}{_width(self.element)}", *others)
@@ -106,6 +110,7 @@ class Value:
         return self.overloaded("llvm.sqrt")
 
     def choose(self, if_true: Value, if_false: Value | float) -> Value:
+        """`np.where(self, if_true, if_false)`."""
         return self._new(self.builder.select(self.raw, if_true.raw, if_true.like(if_false).raw))
 
     def min(self, other: Value | float) -> Value:
@@ -141,6 +146,7 @@ class Value:
         return ~self.bitmask().equals(0)
 
     def splat(self, lanes: int) -> Value:
+        """This scalar in every lane of a vector."""
         if lanes == 1:
             return self
         empty = ir.Constant(ir.VectorType(self.element, 1), None)
@@ -149,12 +155,14 @@ class Value:
         return self._new(self.builder.shuffle_vector(single, single, mask))
 
     def pick(self, lanes: Sequence[int]) -> Value:
+        """`self[lanes]`."""
         if len(lanes) == 1:
             return self._new(self.builder.extract_element(self.raw, I32(lanes[0])))
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return self._new(self.builder.shuffle_vector(self.raw, self.raw, mask))
 
     def joined(self, other: Value) -> Value:
+        """This vector's lanes, then the other's."""
         mask = ir.Constant(ir.VectorType(I32, 2 * self.lanes), list(range(2 * self.lanes)))
         return self._new(self.builder.shuffle_vector(self.raw, other.raw, mask))
 
@@ -170,35 +178,48 @@ class Value:
 def call(name: str, result: Type, *arguments: Value) -> Value:
     builder = arguments[0].builder
     signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    function = compat.declare_function(builder.module, signature, name)
     return Value(builder, builder.call(function, [argument.raw for argument in arguments]))
 
 
 class Pointer:
-    """The data of a C-ordered array. Nothing checks its bounds."""
+    """An address in a C-ordered array.
 
-    def __init__(self, builder: Any, raw: Any, shape: Sequence[Value] = ()) -> None:
-        self.builder, self.raw, self.shape = builder, raw, shape
+    Loads and stores are checked against the array's ends only under NUMBA_BOUNDSCHECK=1.
+    """
+
+    def __init__(
+        self, builder: Any, raw: Any, array_ends: tuple[Any, Any], shape: Sequence[Value] = ()
+    ) -> None:
+        self.builder, self.raw, self.shape, self._array_ends = builder, raw, shape, array_ends
+
+    def _at(self, raw: Any, shape: Sequence[Value] = ()) -> Pointer:
+        return Pointer(self.builder, raw, self._array_ends, shape)
 
     def __add__(self, offset: Value | int) -> Pointer:
         step = offset.raw if isinstance(offset, Value) else I64(offset)
-        return Pointer(self.builder, self.builder.gep(self.raw, [step]))
+        return self._at(self.builder.gep(self.raw, [step]))
 
     def row(self, index: Value | int) -> Pointer:
-        size = self.shape[1]
-        for extent in self.shape[2:]:
-            size = size * extent
-        return Pointer(self.builder, (self + size * index).raw, self.shape[1:])
+        """What `array[index]` is in NumPy."""
+        row_size = functools.reduce(operator.mul, self.shape[1:])
+        return self._at((self + row_size * index).raw, self.shape[1:])
 
     def view(self, element: Type) -> Pointer:
-        return Pointer(self.builder, self.builder.bitcast(self.raw, element.as_pointer()))
+        return self._at(self.builder.bitcast(self.raw, element.as_pointer()))
+
+    def _address(self, offset: Value | int, kind: Type) -> Any:
+        address = (self + offset).view(kind).raw
+        if compat.CHECKS_BOUNDS:
+            return faults.emit_bounds_check(self.builder, address, self._array_ends)
+        return address
 
     def load(self, offset: Value | int = 0, lanes: int = 1) -> Value:
-        address = (self + offset).view(_vector(self.raw.type.pointee, lanes))
-        return Value(self.builder, self.builder.load(address.raw, align=1))
+        address = self._address(offset, _vector(self.raw.type.pointee, lanes))
+        return Value(self.builder, self.builder.load(address, align=1))
 
     def store(self, offset: Value | int, value: Value) -> None:
-        self.builder.store(value.raw, (self + offset).view(value.raw.type).raw, align=1)
+        self.builder.store(value.raw, self._address(offset, value.raw.type), align=1)
 
     def prefetch(self) -> None:
         arguments = (self.view(I8).raw, I32(0), I32(3), I32(1))
@@ -210,7 +231,7 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._builder = initial.builder
-        self._slot = cgutils.alloca_once(self._builder, initial.raw.type)
+        self._slot = compat.stack_slot(self._builder, initial.raw.type)
         self.value = initial
 
     @property
@@ -237,16 +258,18 @@ class Emitter:
             yield
 
     def cases(
-        self, selector: Value, choices: Iterable[Choice], *, complete: bool = False
+        self, selector: Value, choices: Iterable[Choice], *, ignore_others: bool = False
     ) -> Iterator[Choice]:
         """Emit the body once for each choice, and run the copy that `selector` names.
 
-        `complete` promises that it names one.
+        Any other selector makes the kernel fail, unless `ignore_others` is set.
         """
         end = other = self.builder.append_basic_block()
-        if complete:
+        if not ignore_others:
             other = self.builder.append_basic_block()
-            ir.IRBuilder(other).unreachable()
+            with self.builder.goto_block(other):
+                faults.emit_report(self.builder)
+                self.builder.branch(end)
         switch = self.builder.switch(selector.raw, other)
         for choice in choices:
             block = self.builder.append_basic_block()
@@ -277,7 +300,10 @@ class Emitter:
         return loop
 
     def spans(self, count: Value, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
-        """Cover range(count) by (start, lanes), widest first. Widths are powers of two."""
+        """Loop over range(count) in vectors, as (start, lanes), using the widest that still fits.
+
+        `widths` are descending powers of two.
+        """
         start = self.constant(0)
         for lanes in widths:
             stop = count & -lanes
@@ -287,53 +313,54 @@ class Emitter:
 
     def pair(self, first: Value, second: Value) -> Any:
         """Two values of one type, to be returned as a tuple."""
-        return SimpleNamespace(raw=cgutils.pack_array(self.builder, [first.raw, second.raw]))
+        return SimpleNamespace(raw=compat.make_array(self.builder, [first.raw, second.raw]))
 
-    def give(self, result: Value) -> None:
-        """Return early."""
+    def return_early(self, result: Value) -> None:
         self.builder.ret(result.raw)
 
 
-def _wrap(context: Any, builder: Any, kind: Any, raw: Any) -> Any:
+def _wrap(lowering: compat.Lowering, builder: Any, kind: Any, raw: Any) -> Any:
     if isinstance(kind, types.Array):
         if kind.layout != "C":
             raise TypeError(f"emitted code takes C-ordered arrays, not {kind}")
-        array = context.make_array(kind)(context, builder, raw)
-        shape = [Value(builder, extent) for extent in cgutils.unpack_tuple(builder, array.shape)]
-        return Pointer(builder, array.data, shape)
-    if isinstance(kind, types.BaseNamedTuple):
-        fields = zip(kind, cgutils.unpack_tuple(builder, raw), strict=True)
-        return kind.instance_class(*(_wrap(context, builder, *field) for field in fields))
+        data, extents = lowering.data_and_shape(builder, kind, raw)
+        end = builder.gep(data, [functools.reduce(builder.mul, extents)])
+        return Pointer(builder, data, (data, end), [Value(builder, size) for size in extents])
+    if isinstance(kind, compat.RecordType):
+        fields = zip(kind, compat.unpack_tuple(builder, raw), strict=True)
+        return kind.instance_class(*(_wrap(lowering, builder, *field) for field in fields))
     return Value(builder, raw)
 
 
 def emitted(result: Any = types.void, *, inline: bool = True) -> Callable[[Any], Any]:
     """Make `emit(emitter, *arguments)` callable from compiled code, without the emitter.
 
-    Arrays arrive as `Pointer`, numbers as `Value`, and named tuples with their fields so
-    wrapped. `inline=False` gives the code a register allocation of its own.
+    Arrays arrive as `Pointer`, numbers as `Value`, and records with their fields wrapped in the
+    same way. `inline=False` gives the code a register allocation of its own.
     """
 
     def decorate(emit: Callable[..., Value | None]) -> Any:
-        def lower(context: Any, caller: Any, signature: Any, arguments: Any) -> Any:
-            kinds = tuple(signature.args[0])
-            packer = context.get_arg_packer(kinds)
-            returned = ir.VoidType() if result == types.void else context.get_value_type(result)
-            shape = ir.FunctionType(returned, packer.argument_types)
-            name = caller.module.get_unique_name(emit.__name__)
-            function = ir.Function(caller.module, shape, name)
+        def define(lowering: compat.Lowering, module: Any, kinds: Any) -> Any:
+            returned = ir.VoidType() if result == types.void else lowering.llvm_type(result)
+            function_type = ir.FunctionType(returned, lowering.parameter_types(kinds))
+            function = ir.Function(module, function_type, module.get_unique_name(emit.__name__))
             function.linkage = "internal"
             function.attributes.add("alwaysinline" if inline else "noinline")
             builder = ir.IRBuilder(function.append_basic_block())
-            fields = zip(kinds, packer.from_arguments(builder, function.args), strict=True)
-            value = emit(Emitter(builder), *(_wrap(context, builder, *field) for field in fields))
+            given = zip(kinds, lowering.from_parameters(builder, kinds, function.args), strict=True)
+            value = emit(Emitter(builder), *(_wrap(lowering, builder, *each) for each in given))
             builder.ret_void() if value is None else builder.ret(value.raw)
-            values = cgutils.unpack_tuple(caller, arguments[0])
-            outcome = caller.call(function, packer.as_arguments(caller, values))
-            return context.get_dummy_value() if value is None else outcome
+            return function
+
+        def lower(context: Any, caller: Any, signature: Any, arguments: Any) -> Any:
+            lowering, kinds = compat.Lowering(context), tuple(signature.args[0])
+            values = compat.unpack_tuple(caller, arguments[0])
+            function = define(lowering, caller.module, kinds)
+            outcome = caller.call(function, lowering.to_parameters(caller, kinds, values))
+            return lowering.nothing() if result == types.void else outcome
 
         def typer(typing_context: Any, *kinds: Any) -> Any:
-            return result(types.StarArgTuple.from_types(kinds)), lower
+            return result(compat.star_arguments(kinds)), lower
 
         typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
         return intrinsic(typer)

@@ -5,7 +5,7 @@ import re
 import pytest
 from support import ROOT, run_code, run_python
 
-from fastproto._runtime.target import FEATURES
+from fastproto._jit.target import FEATURES
 
 KERNEL_TESTS = (
     "test_search.py",

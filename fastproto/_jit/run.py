@@ -35,9 +35,10 @@ def _someone_is_watching() -> bool:
 
 
 class Run:
-    """Loops take their steps through `spans`, which may nest, and the bar follows them.
+    """The number of threads that a call may use, and its progress bar.
 
-    Python regains control between steps, which is what lets Ctrl-C through.
+    Long loops take their steps through `spans`, which may nest, and the bar follows them. Python
+    regains control between steps, which is what lets Ctrl-C through.
     """
 
     def __init__(self, n_jobs: int | None = None, progress: bool | None = False) -> None:
@@ -47,6 +48,7 @@ class Run:
         self._progress = progress
         self._bar_due = time.monotonic() + (0 if progress else BAR_DELAY_SECONDS)
         self._bar: Any = None
+        # The fraction of the call that is done, and the fraction that the current step stands for.
         self._done, self._share = 0.0, 1.0
 
     def __enter__(self) -> Self:
@@ -56,13 +58,14 @@ class Run:
         if self._bar is not None:
             self._bar.close()
 
-    def aside(self) -> Run:
+    def without_progress(self) -> Run:
         """The same threads, for work that the bar does not count."""
         twin = object.__new__(Run)
         twin.__dict__.update(vars(self), _progress=False, _bar=None)
         return twin
 
     def spans(self, total: int, step: int) -> Iterator[slice]:
+        """Cover range(total) by slices of `step`."""
         base, share, step = self._done, self._share, max(1, step)
         for start in range(0, total, step):
             stop = min(start + step, total)
@@ -74,6 +77,7 @@ class Run:
         self._share = share
 
     def steps(self, total: int) -> Iterator[int]:
+        """`range(total)`."""
         return (span.start for span in self.spans(total, 1))
 
     def _show(self) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 CACHE_LINE = 64
-_ALWAYS_FITS = 2**26
+_ALWAYS_FITS_BYTES = 2**26
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -27,9 +27,9 @@ def scratch(workers: int, size: int, dtype: DTypeLike = np.float64) -> Array:
 def refuse_oversized(shape: tuple[int, ...], cell_bytes: int, advice: str) -> None:
     """Raise now, rather than let the system end the process when the pages are touched."""
     size = math.prod(shape) * cell_bytes
-    if size < _ALWAYS_FITS:
+    if size < _ALWAYS_FITS_BYTES:
         return
-    import psutil
+    import psutil  # Slow to import, and small calls do without it.
 
     memory = psutil.virtual_memory().total
     if size > memory:

@@ -1,0 +1,1 @@
+"""The caller's data: tables of rows, labels, and the checks on them."""

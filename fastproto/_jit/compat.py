@@ -1,0 +1,192 @@
+"""Every use of a private part of Numba.
+
+No other module imports `numba.core` or reads Numba's private attributes, so this is the one file
+to revisit for a new Numba release. tests/jit/test_compat.py checks each name that it relies on.
+"""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numba
+from numba.core import cgutils, codegen, compiler, config, serialize, types
+from numba.misc import appdirs
+
+# Helpers for writing LLVM instructions.
+stack_slot = cgutils.alloca_once
+stack_copy = cgutils.alloca_once_value
+declare_function = cgutils.get_or_insert_function
+field_address = cgutils.gep_inbounds
+is_null = cgutils.is_null
+make_struct = cgutils.make_anonymous_struct
+make_array = cgutils.pack_array
+unpack_tuple = cgutils.unpack_tuple
+
+# The type of any named tuple, and that of the `*arguments` which an intrinsic receives.
+RecordType = types.BaseNamedTuple
+star_arguments = types.StarArgTuple.from_types
+
+CHECKS_BOUNDS = bool(config.BOUNDSCHECK)
+CPU_NAME = config.CPU_NAME  # None unless NUMBA_CPU_NAME is set.
+CPU_FLAGS = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+# Numba's settings that change the machine code, apart from those that name the processor.
+CODE_SETTINGS = ("OPT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT")
+
+
+def code_settings() -> dict[str, Any]:
+    return {name: getattr(config, name) for name in CODE_SETTINGS}
+
+
+def chosen_cache_folder() -> str:
+    """NUMBA_CACHE_DIR, or an empty string."""
+    return config.CACHE_DIR
+
+
+def user_cache_folder(application: str) -> str:
+    return appdirs.user_cache_dir(application, appauthor=False)
+
+
+class _UnoptimizedLibrary(codegen.JITCodeLibrary):
+    """Keeps a function as LLVM instructions, for its callers to link in and optimise.
+
+    Numba normally optimises each function with all its callees and makes machine code for it, so
+    a function five calls deep is compiled five times. Skipping that halves the time to compile.
+    """
+
+    def add_ir_module(self, module: Any) -> None:
+        # Copying a large function into each of its callers takes long, and gains nothing.
+        for function in module.functions:
+            if function.blocks and "alwaysinline" not in function.attributes:
+                function.attributes.add("noinline")
+        super().add_ir_module(module)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0  # As for any function without a Python wrapper.
+
+    @property
+    def codegen(self) -> Any:
+        """With no machine code there is no environment to set, and kernels never read theirs."""
+        return SimpleNamespace(set_env=lambda name, environment: None)
+
+
+class _CalleePipeline(compiler.Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        target = self.state.targetctx.codegen()
+        self.state.library = _UnoptimizedLibrary(target, function.__qualname__)
+        return super().compile_extra(function)
+
+
+def jit_callee(function: Callable[..., Any], **options: Any) -> Any:
+    """`numba.njit` for a function that only compiled code calls. It cannot allocate."""
+    dispatcher = numba.njit(
+        function,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+        pipeline_class=_CalleePipeline,
+        _nrt=False,
+        **options,
+    )
+    call_template = dispatcher.get_call_template
+
+    def without_literals(kinds: Any, named: Any) -> Any:
+        # Numba would compile once more for each constant passed in, or that starts a counter.
+        return call_template([*map(types.unliteral, kinds)], named)
+
+    dispatcher.get_call_template = without_literals
+    return dispatcher
+
+
+def jit_entry(function: Callable[..., Any], store: Any, *, parallel: bool, **options: Any) -> Any:
+    """`numba.njit` for a function that Python calls, with its machine code kept in `store`.
+
+    `store` has `load(types) -> bytes | None` and `save(types, bytes)`. Only a parallel function
+    gets Numba's runtime. Without it, threads that share an array do not compete for its reference
+    count.
+    """
+    dispatcher = numba.njit(
+        function, parallel=parallel, _nrt=parallel, no_cfunc_wrapper=not parallel, **options
+    )
+    dispatcher._cache = _StoreAsCache(store)
+    return dispatcher
+
+
+class _StoreAsCache:
+    """What a Numba dispatcher expects of its disk cache."""
+
+    cache_path = None
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def load_overload(self, kinds: Any, context: Any) -> Any:
+        context.refresh()
+        saved = self._store.load(kinds)
+        return saved and compiler.CompileResult._rebuild(context, *serialize.loads(saved))
+
+    def save_overload(self, kinds: Any, compiled: Any) -> None:
+        # Code that holds an address in this process would be wrong in another.
+        if not compiled.library.has_dynamic_globals:
+            self._store.save(kinds, serialize.dumps(compiled._reduce()))
+
+
+def compile_for(dispatcher: Any, kinds: Sequence[Any]) -> Any:
+    """The function compiled for these argument types, for the helpers below."""
+    dispatcher.compile(tuple(kinds))
+    return dispatcher.overloads[tuple(kinds)]
+
+
+def return_type(compiled: Any) -> Any:
+    return compiled.signature.return_type
+
+
+def c_address(compiled: Any) -> int:
+    """The address at which a function can be called as C."""
+    return types.CompileResultWAP(compiled).address
+
+
+class Lowering:
+    """What an intrinsic needs from Numba's target context while it writes instructions."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def nothing(self) -> Any:
+        """What an intrinsic with no result returns."""
+        return self._context.get_dummy_value()
+
+    def llvm_type(self, kind: Any) -> Any:
+        return self._context.get_value_type(kind)
+
+    def data_and_shape(self, builder: Any, kind: Any, array: Any) -> tuple[Any, list[Any]]:
+        parts = self._context.make_array(kind)(self._context, builder, array)
+        return parts.data, unpack_tuple(builder, parts.shape)
+
+    def parameter_types(self, kinds: Sequence[Any]) -> Sequence[Any]:
+        """The LLVM parameters of a function that takes these types, one for each field."""
+        return self._context.get_arg_packer(kinds).argument_types
+
+    def to_parameters(self, builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> Any:
+        return self._context.get_arg_packer(kinds).as_arguments(builder, values)
+
+    def from_parameters(self, builder: Any, kinds: Sequence[Any], parameters: Any) -> Any:
+        return self._context.get_arg_packer(kinds).from_arguments(builder, parameters)
+
+    def call(self, builder: Any, compiled: Any, values: Sequence[Any]) -> Any:
+        """Call a compiled function, and pass on any exception that it raises."""
+        self._context.add_linking_libs([compiled.library])
+        return self._context.call_internal(builder, compiled.fndesc, compiled.signature, values)
+
+    def call_fails(self, builder: Any, compiled: Any, values: Sequence[Any]) -> Any:
+        """Call a compiled function, and give whether it raised an exception."""
+        self._context.add_linking_libs([compiled.library])
+        status, _ = self._context.call_internal_no_propagate(
+            builder, compiled.fndesc, compiled.signature, values
+        )
+        return status.is_error

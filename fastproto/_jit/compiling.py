@@ -1,0 +1,40 @@
+"""The decorators that compile a function, all with the same options."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+
+from fastproto._jit import compat
+from fastproto._jit.cache import KernelStore
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Casts an index in compiled code. A callee is compiled again for each integer type that it gets.
+as_int64: Any = numba.int64
+
+# Callees inherit any option that they do not name, so even the defaults are spelled out.
+_OPTIONS = {"nogil": True, "fastmath": False, "error_model": "numpy"}
+
+
+def serial(function: Function) -> Function:
+    """Compile a function that only other compiled code calls."""
+    return compat.jit_callee(function, forceinline=False, **_OPTIONS)
+
+
+def inline(function: Function) -> Function:
+    """Like `serial`, for a function that LLVM must merge into its callers."""
+    return compat.jit_callee(function, forceinline=True, **_OPTIONS)
+
+
+def entry_point(
+    function: Callable[..., Any], cached_as: Callable[..., Any], *, parallel: bool = False
+) -> Any:
+    """Compile a function that Python calls, at its first call, or load it from the disk cache.
+
+    `cached_as` is the function whose name and place identify the code in the cache.
+    """
+    # Machine code is linked by symbol name, so no two entry points may share one.
+    line = cached_as.__code__.co_firstlineno
+    function.__qualname__ = f"{cached_as.__module__}.{cached_as.__name__}_{line}"
+    return compat.jit_entry(function, KernelStore(cached_as), parallel=parallel, **_OPTIONS)

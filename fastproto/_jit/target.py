@@ -1,0 +1,66 @@
+"""The processor that Numba compiles for, and the register tile that suits it."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Collection
+from typing import NamedTuple
+
+from llvmlite.binding import get_host_cpu_name
+
+from fastproto._jit import compat
+
+
+class Target(NamedTuple):
+    """What the kernels and the planner need to know about a processor.
+
+    Where it lacks one of the integer dot products, portable vector code takes the same sums.
+    """
+
+    vector_bits: int
+    vector_registers: int
+    has_int16_dots: bool  # Adds two int16 products in 32 bits: x86's pmaddwd.
+    has_narrow_dots: bool  # Adds two 8-bit products in 16 bits: pmaddubsw.
+    has_int8_dots: bool  # Adds four 8-bit products in 32 bits: VNNI's vpdpbusd.
+
+    @classmethod
+    def of(cls, machine: str, features: Collection[str], vector_bits: int | None = None) -> Target:
+        """From `platform.machine()` and LLVM's feature names. `vector_bits` overrides the width."""
+        native_bits = 512 if "avx512bw" in features else 256 if "avx2" in features else 128
+        bits = vector_bits or native_bits
+        has_x86_vectors = machine.lower() in ("x86_64", "amd64") and bits == native_bits
+        vnni = "avx512vnni" if bits == 512 else "avxvnni"
+        return cls(
+            vector_bits=bits,
+            vector_registers=32 if bits == 512 or machine.lower() in ("arm64", "aarch64") else 16,
+            has_int16_dots=has_x86_vectors,
+            has_narrow_dots=has_x86_vectors and "ssse3" in features,
+            has_int8_dots=has_x86_vectors and vnni in features,
+        )
+
+    @property
+    def lanes(self) -> int:
+        """The 32-bit lanes in a vector."""
+        return self.vector_bits // 32
+
+    @property
+    def tile_rows(self) -> int:
+        """A tile's sums, one step of a panel and one broadcast value fill the registers."""
+        return 8 if self.vector_registers == 32 else 6
+
+    @property
+    def tile_vectors(self) -> int:
+        return 3 if self.vector_registers == 32 else 2
+
+
+CPU_NAME = compat.CPU_NAME or get_host_cpu_name()
+FEATURES = frozenset(flag[1:] for flag in compat.CPU_FLAGS.split(",") if flag.startswith("+"))
+# LLVM splits vectors that are too wide, so with this setting any processor can test any tile shape.
+TARGET = Target.of(platform.machine(), FEATURES, int(os.environ.get("FASTPROTO_VECTOR_BITS", 0)))
+DESCRIPTION = f"{platform.system()} {platform.machine()} {CPU_NAME} {compat.CPU_FLAGS} {TARGET}"
+
+VECTOR_BITS, LANES = TARGET.vector_bits, TARGET.lanes
+TILE_ROWS, TILE_VECTORS = TARGET.tile_rows, TARGET.tile_vectors
+PANEL = LANES * TILE_VECTORS  # The rows in a panel of 32-bit cells.
+DOUBLE_LANES, DOUBLE_PANEL = LANES // 2, PANEL // 2  # The same for float64.

@@ -1,0 +1,60 @@
+"""Block sizes and budgets in one table. None of them can change a result."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from fastproto._jit.target import TARGET, Target
+
+MB = 2**20
+
+
+@dataclasses.dataclass
+class Tuning:
+    # Rows that are checked and then used while they are still in the last-level cache.
+    stream_bytes: int = 8 * MB
+    # Any one temporary array that grows with the queries.
+    chunk_bytes: int = 24 * MB
+    # What an engine builds at a time, when it is used once and when it is kept.
+    shard_bytes: int = 128 * MB
+    kept_shard_bytes: int = 512 * MB
+    # Candidates that wait to be verified, over all threads.
+    slot_bytes: int = 32 * MB
+    # Packed prototypes that stay in a core's own cache, and the queries that share a pass on them.
+    panel_bytes: int = 128 * 1024
+    block_rows: int = 240
+    # The rows in one block of a symmetric self-search.
+    symmetric_block_rows: int = 2000
+    # The estimated time between returns to Python.
+    step_seconds: float = 0.2
+    # Less work than this is not worth waking a thread for.
+    task_seconds: float = 5e-5
+
+    # The rest are for tests.
+    # Whether a self-search screens each pair once. None leaves that to the planner.
+    symmetric: bool | None = None
+    # Whether a screen that passes too many rows hands the query over to a plainer engine.
+    gives_up: bool = True
+    # The processor that the planner chooses for. Its choice runs on any processor.
+    plan_for: Target = TARGET
+
+
+TUNING = Tuning()
+
+
+@contextlib.contextmanager
+def override(**changes: Any) -> Iterator[None]:
+    """Change the table for a while. For tests and benchmarks: it affects every thread."""
+    before = vars(TUNING).copy()
+    vars(TUNING).update(vars(dataclasses.replace(TUNING, **changes)))
+    try:
+        yield
+    finally:
+        vars(TUNING).update(before)
+
+
+def rows_per_task(rows: int, seconds_each: float, workers: int, multiple: int = 1) -> int:
+    """Enough rows to give each worker a few tasks, but never so few that a task does not pay."""
+    size = max(rows / (4 * workers), TUNING.task_seconds / seconds_each)
+    return (int(min(size, rows)) // multiple + 1) * multiple

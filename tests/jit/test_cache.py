@@ -1,0 +1,133 @@
+"""Compiling, and the disk cache."""
+
+import shutil
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import run_code
+
+import fastproto as fp
+
+KERNEL = """
+    import numpy as np
+    from fastproto._jit.parallel import Kernel
+    from fastproto._data.added.callee import number
+
+    @Kernel
+    def _fill(task, worker, out):
+        out[0] = number() + {offset}
+
+    def answer():
+        _fill(1, 1, out := np.zeros(1, np.int64))
+        return int(out[0])
+"""
+CALLEE = """
+    from fastproto._jit.compiling import inline
+
+    @inline
+    def number():
+        return {number}
+"""
+# Prints each kernel's answer, and whether anything was compiled.
+PROGRAM = """
+    import sys
+    sys.path.insert(0, sys.argv[1])
+    from numba.core import event
+    from fastproto._data.added import first, second
+    assert first.__file__.startswith(sys.argv[1])
+    exec(sys.argv[2])
+    with event.install_recorder("numba:compile") as compiled:
+        print(first.answer(), second.answer(), "compiled" if compiled.buffer else "cached")
+"""
+
+
+class Installation:
+    """A copy of the package, with two kernels of one name in a subfolder."""
+
+    def __init__(self, root):
+        self.root, self.added = root, root / "fastproto" / "_data" / "added"
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(Path(fp.__file__).parent, root / "fastproto", ignore=ignore)
+        self.added.mkdir(parents=True)
+        (self.added / "__init__.py").touch()
+        (self.added / "first.py").write_text(textwrap.dedent(KERNEL.format(offset=0)))
+        (self.added / "second.py").write_text(textwrap.dedent(KERNEL.format(offset=100)))
+        self.set_number(1)
+
+    def set_number(self, number):
+        (self.added / "callee.py").write_text(textwrap.dedent(CALLEE.format(number=number)))
+
+    def cached_files(self):
+        return list(self.root.rglob("*.kernel"))
+
+    def run(self, after_import="", path=None, **environment):
+        home = {"HOME": self.root / "home", "XDG_CACHE_HOME": self.root / "home"}
+        settings = home | {"NUMBA_CACHE_DIR": "", "PYTHONDONTWRITEBYTECODE": 1} | environment
+        return run_code(PROGRAM, path or self.root, after_import, **settings).strip()
+
+
+@pytest.fixture
+def installed(tmp_path):
+    return Installation(tmp_path)
+
+
+def test_kernels_of_one_name_survive_a_race_and_notice_an_edit_to_a_callee(installed):
+    with ThreadPoolExecutor() as pool:
+        assert "1 101 compiled" in list(pool.map(installed.run, ["", ""]))
+    assert installed.run() == "1 101 cached"
+    installed.set_number(2)
+    assert installed.run() == "2 102 compiled"
+
+
+def test_importing_compiles_nothing():
+    code = """
+        import sys
+        from numba.core import event
+        with event.install_recorder("numba:compile") as compiled:
+            import fastproto as fp
+            print("sklearn" in sys.modules)
+            fp.MEDClassifier, fp.CDWClassifier, fp.Whitener
+        print(bool(compiled.buffer))
+    """
+    assert run_code(code).split() == ["False", "False"]
+
+
+def test_no_writable_folder(installed):
+    # Files stand in the way, because permissions would not stop root.
+    (installed.root / "fastproto" / "_jit" / "__pycache__").touch()
+    (installed.root / "home").touch()
+    assert installed.run() == "1 101 compiled"
+    assert not installed.cached_files()
+
+
+def test_warm_up_leaves_nothing_to_compile():
+    code = """
+        import gc, numpy as np, fastproto as fp
+        from fastproto._jit.parallel import Kernel
+        def signatures():
+            kernels = (each for each in gc.get_objects() if type(each) is Kernel)
+            return {k.name: len(k.launcher.signatures) for k in kernels}
+        fp.warm_up()
+        before = signatures()
+        assert all(before.values()), before
+        X, y = np.random.default_rng(0).normal(size=(3000, 5)).astype("f4"), np.arange(3000) % 2
+        X.flags.writeable = False
+        fp.furthest(None, X[:, ::2], 3, metric="minkowski", p=3)
+        fp.PrototypeIndex(X, y, metric="seuclidean").nearest(X[:1], per_class=True)
+        fp.pairwise_distances(fp.Whitener().fit_transform(X[:9]).astype("f4"))
+        for model in (*map(fp.MEDClassifier, ["mean", "nearest", "furthest", "k_nearest"]),
+                      fp.MICDClassifier("pooled"), fp.CDWClassifier(2, learn_prototypes=True)):
+            fp.leave_one_out(model, X, y), model.fit(X, y).class_distances(X)
+        fp.KNeighborsClassifier(weights="distance").fit(X, y).predict_proba(X)
+        print([name for name, count in signatures().items() if count != before[name]])
+    """
+    assert run_code(code).strip() == "[]"
+
+
+def test_show_config(capsys):
+    fp.show_config()
+    facts = {line[:14].strip(): line[14:] for line in capsys.readouterr().out.splitlines()}
+    assert facts["fastproto"] == fp.__version__
+    assert {"numba", "processor", "threads", "cache"} < set(facts)

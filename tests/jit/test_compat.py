@@ -1,0 +1,73 @@
+"""The private parts of Numba that fastproto relies on. A failure here names the one that went."""
+
+import ast
+import pkgutil
+import re
+
+import numba
+import pytest
+from support import ROOT
+
+from fastproto._jit import compat
+
+COMPAT = ROOT / "fastproto" / "_jit" / "compat.py"
+MODULES = {
+    "cgutils": "numba.core.cgutils",
+    "codegen": "numba.core.codegen",
+    "compiler": "numba.core.compiler",
+    "config": "numba.core.config",
+    "serialize": "numba.core.serialize",
+    "types": "numba.core.types",
+    "appdirs": "numba.misc.appdirs",
+}
+# Members that compat.py overrides, or reaches through an object rather than a module.
+MEMBERS = {
+    "numba.core.codegen.JITCodeLibrary": "add_ir_module _optimize_final_module codegen "
+    "_finalize_final_module get_pointer_to_function has_dynamic_globals",
+    "numba.core.compiler.Compiler": "compile_extra",
+    "numba.core.compiler.CompileResult": "_reduce _rebuild library fndesc signature",
+    "numba.core.cpu.CPUContext": "add_linking_libs call_internal call_internal_no_propagate "
+    "codegen get_arg_packer get_dummy_value get_value_type make_array refresh",
+    "numba.core.datamodel.ArgPacker": "argument_types as_arguments from_arguments",
+    "numba.core.cpu.CPUTargetOptions": "_nrt no_cpython_wrapper no_cfunc_wrapper forceinline",
+    "numba.core.caching.NullCache": "cache_path load_overload save_overload",
+    "numba.core.types.StarArgTuple": "from_types",
+}
+
+
+def _names_in_source():
+    for node in ast.walk(ast.parse(COMPAT.read_text())):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in MODULES:
+            yield f"{MODULES[node.value.id]}.{node.attr}"
+
+
+NAMES = {*_names_in_source()} | {
+    f"{owner}.{member}" for owner, members in MEMBERS.items() for member in members.split()
+}
+
+
+@pytest.mark.parametrize("name", sorted(NAMES))
+def test_numba_still_has(name):
+    owner, _, member = name.rpartition(".")
+    assert hasattr(pkgutil.resolve_name(owner), member), f"Numba {numba.__version__} has no {name}"
+
+
+@pytest.mark.parametrize("name", ["_cache", "overloads", "get_call_template"])
+def test_a_dispatcher_still_has(name):
+    assert hasattr(numba.njit(lambda: 0), name)
+
+
+def test_numba_still_has_each_setting_in_the_cache_key():
+    assert list(compat.code_settings()) == list(compat.CODE_SETTINGS)
+
+
+def test_the_list_of_modules_is_complete():
+    imports = re.findall(r"^ *from (numba\.\S+) import (.*)", COMPAT.read_text(), re.MULTILINE)
+    imported = {f"{package}.{name}" for package, names in imports for name in names.split(", ")}
+    assert imported == set(MODULES.values())
+
+
+def test_no_other_module_reaches_into_numba():
+    private = re.compile(r"numba\.(core|misc|np|config)\b|\.overloads\b|\bcontext\.\w+\(")
+    sources = (ROOT / "fastproto").rglob("*.py")
+    assert [path for path in sources if private.search(path.read_text())] == [COMPAT]
