@@ -15,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 from datasets import Data, Unavailable, blobs
+from fastproto._kernels import dots
 from peers import PEERS, DoesNotApply
 from timing import best_seconds, markdown
 
 import fastproto as fp
-from fastproto._kernels import dots
 
 QUERIES, PROTOTYPES = (1, 30, 1_000, 100_000), (10, 1_000, 30_000, 1_000_000)
 FEATURES, KS = (2, 8, 32, 128, 1_536), (1, 10, 1_000)

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import fair  # noqa: F401
 import numpy as np
 from datasets import Data, available, blobs, uniform
 from timing import best_seconds, markdown
@@ -59,17 +60,20 @@ def growth() -> Rows:
     )
 
 
-def memory() -> Rows:
-    cases = large_searches() | {"3,000,000 x 2,000 x 128": blobs(3_000_000, 2_000, 128)}
+def peak_megabytes() -> dict[str, float]:
+    cases, peaks = large_searches() | {"3,000,000 x 2,000 x 128": blobs(3_000_000, 2_000, 128)}, {}
     for name, data in cases.items():
         fp.nearest(data.queries, data.X, 10)
         tracemalloc.start()
         result = sum(part.nbytes for part in fp.nearest(data.queries, data.X, 10))
-        yield (
-            f"peak memory beyond inputs and result, {name}",
-            f"{(tracemalloc.get_traced_memory()[1] - result) / 1e6:.0f} MB",
-        )
+        peaks[name] = (tracemalloc.get_traced_memory()[1] - result) / 1e6
         tracemalloc.stop()
+    return peaks
+
+
+def memory() -> Rows:
+    for name, peak in peak_megabytes().items():
+        yield f"peak memory beyond inputs and result, {name}", f"{peak:.0f} MB"
 
 
 def hardware() -> Rows:
@@ -127,23 +131,31 @@ def interrupts() -> Rows:
     yield "longest wait after Ctrl-C", f"{max(delays):.2f} s"
 
 
-def start_up() -> Rows:
+def start_up_seconds(tree: Path) -> dict[str, float]:
+    """The time for a new process that imports the package from this folder."""
     programs = {
-        "trivial": "import numba\n@numba.njit(cache=True)\ndef one(): return 1\none()",
-        "small": "import fastproto as fp\nfp.nearest([[0.0]], [[1.0], [2.0]])",
-        "large": "import fastproto as fp, numpy as np\n"
+        "one trivial Numba function": "import numba\n@numba.njit(cache=True)\ndef one(): 1\none()",
+        "import and a small search": "import fastproto as fp\nfp.nearest([[0.0]], [[1.0], [2.0]])",
+        "import and a large search": "import fastproto as fp, numpy as np\n"
         "X = np.random.rand(20000, 32)\nfp.nearest(X[:1000], X, 5)",
     }
-    with tempfile.TemporaryDirectory() as folder:
-        for name, code in programs.items():
-            (script := Path(folder, f"{name}.py")).write_text(code)
-            environment = os.environ | {"NUMBA_CACHE_DIR": str(Path(folder, name))}
-            process = partial(subprocess.run, [sys.executable, script], env=environment, check=True)
-            cold, warm = best_seconds(process, rounds=1), best_seconds(process, rounds=5)
-            what = (
-                "one trivial Numba function" if name == "trivial" else f"import and a {name} search"
-            )
-            yield f"a new process, {what}", f"{warm:.2f} s cached, {cold:.1f} s not"
+    times = {}
+    for name, code in programs.items():
+        cold = []
+        for _ in range(2):
+            with tempfile.TemporaryDirectory() as folder:
+                (script := Path(folder, "program.py")).write_text(code)
+                environment = os.environ | {"NUMBA_CACHE_DIR": folder, "PYTHONPATH": str(tree)}
+                run = partial(subprocess.run, [sys.executable, script], env=environment, check=True)
+                cold.append(best_seconds(run, rounds=1))
+                times[f"{name}, cached"] = best_seconds(run, rounds=4)
+        times[f"{name}, not cached"] = min(cold)
+    return times
+
+
+def start_up() -> Rows:
+    for name, taken in start_up_seconds(Path(__file__).parents[1]).items():
+        yield f"a new process, {name}", f"{taken:.2f} s"
 
 
 def dask() -> Rows:

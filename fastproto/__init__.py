@@ -1,18 +1,20 @@
 """Exact, fast distance-based search and classification."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from fastproto._engines.catalogue import ENGINES as ENGINES
-from fastproto._engines.plans import Plan as Plan
-from fastproto._engines.plans import record_plans as record_plans
-from fastproto._engines.plans import use_engine as use_engine
-from fastproto._linalg import SingularCovarianceWarning as SingularCovarianceWarning
+from fastproto import metrics as metrics
 from fastproto.boundaries import Hyperplane as Hyperplane
 from fastproto.boundaries import Quadric as Quadric
+from fastproto.exceptions import SingularCovarianceWarning as SingularCovarianceWarning
+from fastproto.index import PrototypeIndex as PrototypeIndex
 from fastproto.pairwise import pairwise_distances as pairwise_distances
+from fastproto.plans import ENGINES as ENGINES
+from fastproto.plans import Plan as Plan
+from fastproto.plans import record_plans as record_plans
+from fastproto.plans import use_engine as use_engine
 from fastproto.search import Neighbors as Neighbors
-from fastproto.search import PrototypeIndex as PrototypeIndex
 from fastproto.search import furthest as furthest
 from fastproto.search import nearest as nearest
 from fastproto.statistics import Ellipsoid as Ellipsoid
@@ -37,6 +39,11 @@ if TYPE_CHECKING:
     from fastproto.whitener import Whitener as Whitener
 
 __version__ = "0.1.0"
+
+# A `Plan` that an earlier release pickled names this module.
+sys.modules["fastproto._engines"] = sys.modules["fastproto._engines.plans"] = sys.modules[
+    Plan.__module__
+]
 
 # These need scikit-learn, which the functions above do without.
 _LAZY = {

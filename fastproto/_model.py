@@ -1,5 +1,7 @@
 """What every estimator shares: an all-or-nothing fit, saving, and checks on new rows."""
 
+import inspect
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -7,10 +9,18 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastproto import _saving
-from fastproto._engines.table import Table
-from fastproto._inputs import as_table, check_same_features
+from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
+
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """Warn from the first line outside this package, however deep the call has gone."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("fastproto."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def _names(columns: Array | None) -> Array | None:
@@ -19,7 +29,11 @@ def _names(columns: Array | None) -> Array | None:
 
 
 class Model(BaseEstimator):
-    """`_saved` holds numbers and plain arrays. `_live` is made from them, and is never saved."""
+    """The base of every estimator.
+
+    A fit's private state is in two parts. `_saved` holds only numbers and plain arrays, and its
+    keys are part of the saved format. `_live` is made from those, and is never saved.
+    """
 
     n_jobs: int | None
     progress: bool | None = False
@@ -27,8 +41,8 @@ class Model(BaseEstimator):
     _saved: dict[str, Any]
     _live: Any
 
-    def _revive(self) -> Any:
-        """The value for `_live`."""
+    def _make_live(self) -> Any:
+        """Make `_live` from `_saved` and the fitted attributes."""
         raise NotImplementedError
 
     def _run(self) -> Run:
@@ -37,13 +51,13 @@ class Model(BaseEstimator):
     def _draft(
         self, width: int, columns: Array | None, saved: dict[str, Any], **fitted: Any
     ) -> Self:
-        """A fitted twin, for `_adopt` once nothing more can fail."""
+        """A fitted copy of this estimator, for `_adopt` to take over once nothing more can fail."""
         draft = object.__new__(type(self))
         draft.__dict__.update({key: value for key, value in vars(self).items() if key[-1] != "_"})
         draft.__dict__.update(fitted, n_features_in_=width, _saved=saved | {"columns": columns})
         if (names := _names(columns)) is not None:
             draft.feature_names_in_ = names.copy()
-        draft._live = draft._revive()
+        draft._live = draft._make_live()
         return draft
 
     def _adopt(self, draft: Self) -> Self:
@@ -58,6 +72,7 @@ class Model(BaseEstimator):
             check_is_fitted(self)
 
     def _queries(self, X: Any) -> Table:
+        """New rows, which must have the features of the fit."""
         self._require_fit()
         table = as_table(X, "X")
         names, known = _names(table.columns), getattr(self, "feature_names_in_", None)
@@ -66,10 +81,16 @@ class Model(BaseEstimator):
         check_same_features(table, self.n_features_in_, self._saved["columns"], type(self).__name__)
         return table
 
+    def __copy__(self) -> Self:
+        """Shares `_live`, which a later fit replaces and never changes."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         return _saving.stamped({key: value for key, value in vars(self).items() if key != "_live"})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_saving.opened(state))
         if self.__sklearn_is_fitted__():
-            self._live = self._revive()
+            self._live = self._make_live()

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastproto._engines.table import Table
-from fastproto._inputs import as_table, check_same_features
+from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
+
+__all__ = ["Hyperplane", "Quadric"]
 
 
 def _evaluate(
@@ -28,24 +30,60 @@ def _evaluate(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Hyperplane:
-    """w.x + w0, which passes through `point`."""
+    """The plane w.x + w0 = 0. Call it on rows to get w.x + w0 for each.
 
-    __module__ = "fastproto"
+    Attributes
+    ----------
+    w : ndarray of shape (d,)
+    point : ndarray of shape (d,)
+        A point on the plane.
+    columns : ndarray of shape (d,), or None
+        The column labels that rows must have, if they have any.
+    w0, distance_from_origin : float
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> plane = fp.MEDClassifier().fit([[0, 0], [6, 8]], ["a", "b"]).decision_boundary("a", "b")
+    >>> plane([[0, 0], [3, 4]]).tolist(), plane.distance_from_origin
+    ([-50.0, 0.0], 5.0)
+    """
+
     w: Array
     point: Array
     columns: Array | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
     def between(cls, a: Array, b: Array, columns: Array | None = None) -> Hyperplane:
-        """The points as far from `a` as from `b`. It is negative on `a`'s side."""
+        """The plane of the points that are as far from `a` as from `b`.
+
+        Parameters
+        ----------
+        a, b : ndarray of shape (d,)
+        columns : ndarray of shape (d,), optional
+
+        Returns
+        -------
+        Hyperplane
+            It is negative on `a`'s side.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import fastproto as fp
+        >>> fp.Hyperplane.between(np.array([0.0]), np.array([4.0])).point.tolist()
+        [2.0]
+        """
         return cls(b - a, (a + b) / 2, columns)
 
     @property
     def w0(self) -> float:
+        """The constant term."""
         return float(-self.w @ self.point)
 
     @property
     def distance_from_origin(self) -> float:
+        """abs(w0) / norm(w). It is a ValueError if `w` is zero."""
         if not self.w.any():
             raise ValueError("The two means are equal, so no plane lies between them.")
         return abs(self.w0) / float(np.linalg.norm(self.w))
@@ -56,12 +94,31 @@ class Hyperplane:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quadric:
-    """x' Q0 x + Q1 x + Q2, which is (x - a)' A (x - a) - (x - b)' B (x - b) + offset.
+    """The surface x' Q0 x + Q1 x + Q2 = 0. Call it on rows to get the left side for each.
 
-    Calls use the second form, since the first cancels badly far from the origin.
+    That equals (x - a)' A (x - a) - (x - b)' B (x - b) + offset. Calls use this second form, since
+    the first cancels badly far from the origin.
+
+    Attributes
+    ----------
+    a, b : ndarray of shape (d,)
+        The two classes' means.
+    A, B : ndarray of shape (d, d)
+        Their inverse covariances.
+    offset : float
+    columns : ndarray of shape (d,), or None
+        The column labels that rows must have, if they have any.
+    Q0, Q1, Q2
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> model = fp.MICDClassifier().fit([[0], [2], [10], [14]], ["a", "a", "b", "b"])
+    >>> quadric = model.decision_boundary("a", "b")
+    >>> quadric.Q0.tolist(), quadric.Q1.tolist(), quadric.Q2
+    ([[0.75]], [4.0], -35.0)
     """
 
-    __module__ = "fastproto"
     a: Array
     A: Array
     b: Array
@@ -71,14 +128,17 @@ class Quadric:
 
     @property
     def Q0(self) -> Array:
+        """The quadratic term, (d, d)."""
         return self.A - self.B
 
     @property
     def Q1(self) -> Array:
+        """The linear term, (d,)."""
         return 2 * (self.b @ self.B - self.a @ self.A)
 
     @property
     def Q2(self) -> float:
+        """The constant term."""
         return float(self.a @ self.A @ self.a - self.b @ self.B @ self.b + self.offset)
 
     def __call__(self, X: ArrayLike) -> Array:

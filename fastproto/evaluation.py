@@ -7,33 +7,72 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone
 
-from fastproto._engines.table import Table
-from fastproto._inputs import Labels, as_table, check_count
+from fastproto._data.arrays import as_table
+from fastproto._data.labels import Labels
+from fastproto._data.parameters import check_count
+from fastproto._data.table import Table
 from fastproto._jit.memory import Array, refuse_oversized
-from fastproto.classifiers._base import DistanceClassifier, as_targets
-from fastproto.classifiers.knn import KNeighborsClassifier
-from fastproto.classifiers.med import MEDClassifier
+from fastproto.classifiers._base import require_classifier
+from fastproto.classifiers._recipes import NeighborRecipe, check_leave_one_out
+from fastproto.classifiers._targets import as_targets
+
+__all__ = ["LeaveOneOutCurve", "LeaveOneOutResult", "leave_one_out", "leave_one_out_curve"]
 
 
 class LeaveOneOutResult(NamedTuple):
-    """`confusion[i, j]` counts the rows of `classes[i]` that were predicted as `classes[j]`."""
+    """What `leave_one_out` found.
+
+    Attributes
+    ----------
+    predictions : ndarray of shape (n,)
+        Each row's label, as predicted without that row.
+    error : float
+        The share of them that is wrong.
+    confusion : ndarray of shape (C, C)
+        `confusion[i, j]` counts the rows of `classes[i]` that were predicted as `classes[j]`.
+    classes : ndarray of shape (C,)
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> result = fp.leave_one_out(fp.MEDClassifier(), [[0], [4], [6], [7]], [0, 0, 1, 1])
+    >>> result.confusion.tolist()
+    [[1, 1], [0, 2]]
+    """
 
     predictions: Array
     error: float
     confusion: Array
     classes: Array
 
-    @classmethod
-    def _of(cls, labels: Labels, winners: Array) -> "LeaveOneOutResult":
-        count = len(labels.classes)
-        refuse_oversized((count, count), 8, "There are too many classes for a confusion matrix.")
-        cells = np.bincount(labels.codes.astype(np.int64) * count + winners, minlength=count**2)
-        error = float(np.mean(winners != labels.codes))
-        return cls(labels.classes[winners], error, cells.reshape(count, count), labels.classes)
+
+def result_from(labels: Labels, winners: Array) -> LeaveOneOutResult:
+    """From each row's true and predicted class numbers."""
+    count = len(labels.classes)
+    refuse_oversized((count, count), 8, "There are too many classes for a confusion matrix.")
+    cells = labels.class_numbers.astype(np.int64) * count + winners
+    confusion = np.bincount(cells, minlength=count**2).reshape(count, count)
+    error = float(np.mean(winners != labels.class_numbers))
+    return LeaveOneOutResult(labels.classes[winners], error, confusion, labels.classes)
 
 
 class LeaveOneOutCurve(NamedTuple):
-    """`best_k` is the least k that has the lowest error."""
+    """What `leave_one_out_curve` found.
+
+    Attributes
+    ----------
+    ks, errors : ndarray
+        Each k, in the order given, and its leave-one-out error.
+    best_k : int
+        The least k that has the lowest error.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> X, y = [[0], [1], [3], [10], [12]], ["a", "a", "b", "b", "b"]
+    >>> fp.leave_one_out_curve(fp.KNeighborsClassifier(), X, y, ks=[1, 3]).best_k
+    1
+    """
 
     ks: Array
     errors: Array
@@ -41,21 +80,17 @@ class LeaveOneOutCurve(NamedTuple):
 
 
 def _unfitted_copy(estimator: Any, n_jobs: int | None, progress: bool | None) -> Any:
-    if not isinstance(estimator, DistanceClassifier | KNeighborsClassifier):
-        raise TypeError(
-            f"estimator must be a fastproto classifier, not {type(estimator).__name__}. For any "
-            "other, use sklearn.model_selection.cross_val_predict with cv=LeaveOneOut()."
-        )
+    advice = " For any other, use sklearn.model_selection.cross_val_predict with cv=LeaveOneOut()."
     given = {"n_jobs": n_jobs, "progress": progress}
-    return clone(estimator).set_params(**{key: at for key, at in given.items() if at is not None})
+    overrides = {key: value for key, value in given.items() if value is not None}
+    return clone(require_classifier(estimator, advice)).set_params(**overrides)
 
 
-def _fit(model: Any, X: ArrayLike, y: ArrayLike) -> tuple[Table, Labels]:
+def _fit(model: Any, recipe: Any, X: ArrayLike, y: ArrayLike) -> tuple[Table, Labels]:
     table = as_table(X, "X")
     labels = as_targets(y, len(table))
-    if len(table) < 2:
-        raise ValueError("Leave-one-out needs at least 2 rows in X.")
-    model.fit(table, labels.classes[labels.codes])
+    check_leave_one_out(recipe, len(table))
+    model.fit(table, labels)
     return table, labels
 
 
@@ -70,12 +105,39 @@ def leave_one_out(
     """Predict each row as a fit to all the other rows would, at about the cost of one `predict`.
 
     An estimated `V` or `VI`, the regulariser and CDW's weights keep their full-data values.
-    `estimator` is not changed; `n_jobs` and `progress` default to its own.
+
+    Parameters
+    ----------
+    estimator : a fastproto classifier
+        It need not be fitted, and is not changed.
+    X : array-like of shape (n, d)
+    y : array-like of shape (n,)
+    n_jobs, progress : optional
+        By default the estimator's own.
+
+    Returns
+    -------
+    LeaveOneOutResult
+        With `predictions`, `error`, `confusion` and `classes`.
+
+    Raises
+    ------
+    TypeError
+        If the estimator is not fastproto's.
+    ValueError
+        If `fit` would raise it, or there are too few rows to leave one out.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> result = fp.leave_one_out(fp.MEDClassifier(), [[0], [4], [6], [7]], [0, 0, 1, 1])
+    >>> result.predictions.tolist(), result.error
+    ([0, 1, 1, 1], 0.25)
     """
     model = _unfitted_copy(estimator, n_jobs, progress)
-    table, labels = _fit(model, X, y)
+    table, labels = _fit(model, model.__fastproto_recipe__(), X, y)
     with model._run() as run:
-        return LeaveOneOutResult._of(labels, model._left_out(table, labels.codes, run))
+        return result_from(labels, model._leave_one_out(table, labels.class_numbers, run))
 
 
 def leave_one_out_curve(
@@ -87,25 +149,50 @@ def leave_one_out_curve(
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> LeaveOneOutCurve:
-    """The leave-one-out error for every k in `ks`, from one search.
+    """The leave-one-out error for every k, from one search.
 
-    For `KNeighborsClassifier` and `MEDClassifier(prototype="k_nearest")`.
+    Parameters
+    ----------
+    estimator : KNeighborsClassifier, or MEDClassifier with `prototype="k_nearest"`
+        It need not be fitted, and is not changed. Its own k is ignored.
+    X : array-like of shape (n, d)
+    y : array-like of shape (n,)
+    ks : iterable of int, default=range(1, 26)
+    n_jobs, progress : optional
+        By default the estimator's own.
+
+    Returns
+    -------
+    LeaveOneOutCurve
+        With `ks`, `errors` and `best_k`.
+
+    Raises
+    ------
+    TypeError
+        If the estimator is not fastproto's.
+    ValueError
+        If it has no k to vary, if `fit` would raise it, or if there are too few rows for a vote.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> X, y = [[0], [1], [3], [10], [12]], ["a", "a", "b", "b", "b"]
+    >>> fp.leave_one_out_curve(fp.KNeighborsClassifier(), X, y, ks=[1, 3]).errors.tolist()
+    [0.2, 0.6]
     """
     model = _unfitted_copy(estimator, n_jobs, progress)
-    local_means = isinstance(model, MEDClassifier) and model.prototype == "k_nearest"
-    if not (local_means or isinstance(model, KNeighborsClassifier)):
-        raise ValueError(
-            f"{estimator!r} has no k to vary: use KNeighborsClassifier or prototype='k_nearest'."
-        )
     asked = np.array([check_count(k, "Each k in ks") for k in ks] if np.iterable(ks) else [])
     if not len(asked):
         raise ValueError(f"ks must list at least one k, not {ks!r}.")
-    ascending, positions = np.unique(asked, return_inverse=True)
-    table, labels = _fit(model, X, y)
+    ascending, places = np.unique(asked, return_inverse=True)
+    recipe = model.__fastproto_recipe__()
+    if not (isinstance(recipe, NeighborRecipe) and (rule := recipe.rule.for_each_k(ascending))):
+        raise ValueError(
+            f"{estimator!r} has no k to vary: use KNeighborsClassifier or prototype='k_nearest'."
+        )
+    table, labels = _fit(model, recipe._replace(rule=rule), X, y)
     mistakes = np.zeros(len(ascending), np.int64)
     with model._run() as run:
-        for span, winners in model._left_out_by_k(table, ascending, run):
-            mistakes += (winners != labels.codes[span, None]).sum(axis=0)
-    return LeaveOneOutCurve(
-        asked, mistakes[positions] / len(table), int(ascending[mistakes.argmin()])
-    )
+        for span, winners in model._predictor().left_out_by(rule, run):
+            mistakes += (winners != labels.class_numbers[span, None]).sum(axis=0)
+    return LeaveOneOutCurve(asked, mistakes[places] / len(table), int(ascending[mistakes.argmin()]))

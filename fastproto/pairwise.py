@@ -5,13 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastproto._engines.matrix import Targets, refuse_overflow, seconds_per_pair
-from fastproto._engines.table import Table
-from fastproto._inputs import as_table, check_same_features
+from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.table import Table
+from fastproto._dense.distances import refuse_overflow
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
-from fastproto.metrics import resolve
+from fastproto._metrics.catalogue import resolve
+
+__all__ = ["pairwise_distances"]
+
+_MOST_COLUMNS = 2**16  # The rows of Y that are packed at a time.
 
 
 def _result(xs: Table, ys: Table, dtype: DTypeLike | None, out: Array | None) -> Array:
@@ -46,10 +50,50 @@ def pairwise_distances(
     progress: bool | None = None,
     **params: Any,
 ) -> Array:
-    """The distance from each row of `X` to each row of `Y` (default `X`), shape (len(X), len(Y)).
+    """The distance from each row of `X` to each row of `Y`.
 
-    The result is float32 when both inputs are, else float64; `dtype` or `out` chooses otherwise.
-    It is always computed from the differences in float64. `params` are the metric's.
+    It is computed from the differences in float64, so a common offset does no harm, and identical
+    rows give exactly 0.
+
+    Parameters
+    ----------
+    X : array-like of shape (m, d)
+    Y : array-like of shape (n, d), optional
+        By default `X`.
+    metric : str, default="euclidean"
+        Any that `fastproto.nearest` takes.
+    dtype : {float32, float64}, optional
+        By default that of `out`, or float32 if both inputs are, or else float64.
+    out : ndarray of shape (m, n), optional
+        Where to write the result. It may be a memory map.
+    n_jobs : int, optional
+        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
+    **params
+        The metric's parameters. An omitted `V` or `VI` is estimated from `Y`.
+
+    Returns
+    -------
+    ndarray of shape (m, n)
+
+    Raises
+    ------
+    ValueError
+        If a value is missing or infinite, the features differ, `out` does not suit, or a distance
+        overflows.
+    TypeError
+        If an input is not a dense array of numbers, or the metric has no such parameter.
+    MemoryError
+        If the result would not fit in memory.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> fp.pairwise_distances([[0, 0], [3, 4]])
+    array([[0., 5.],
+           [5., 0.]])
     """
     xs = as_table(X, "X", may_be_empty=Y is not None)
     ys = xs if Y is None else as_table(Y, "Y")
@@ -59,24 +103,21 @@ def pairwise_distances(
     with Run(n_jobs, progress) as run:
         xs.check(run)
         ys.check(run)
-        measure = resolve(metric, params, ys, run)
-        row_bytes = 8 * max(xs.width, len(measure.norm.scale))
-        most = max(1, TUNING.chunk_bytes // row_bytes)
-        for columns in run.spans(len(ys), min(most, 2**16)):
-            block = measure.prepare(ys.block(columns, run), run.workers, queries=False)
-            targets = Targets(measure.norm, block)
-            pairs = TUNING.step_seconds * run.workers / seconds_per_pair(measure.norm)
+        resolved = resolve(metric, params, ys, run)
+        most_rows = max(1, TUNING.chunk_bytes // (8 * max(xs.width, resolved.prepared_width)))
+        for columns in run.spans(len(ys), min(most_rows, _MOST_COLUMNS)):
+            block = resolved.prepare(ys.block(columns, run), run.workers, queries=False)
+            matrix = resolved.matrix_to(block)
+            pairs = TUNING.step_seconds * run.workers / matrix.seconds_per_distance
             pairs = pairs if in_place else min(pairs, TUNING.chunk_bytes / 8)
-            for rows in run.spans(len(xs), min(most, int(pairs / len(block)))):
-                queries = measure.prepare(xs.block(rows, run), run.workers, queries=True)
-                piece = (
-                    result[rows]
-                    if in_place
-                    else np.empty((len(queries), len(block)), result.dtype.type)
-                )
-                is_huge = targets.fill(queries, piece, run.workers, columns.start * in_place)
-                if not in_place:
+            for rows in run.spans(len(xs), min(most_rows, int(pairs / len(block)))):
+                queries = resolved.prepare(xs.block(rows, run), run.workers, queries=True)
+                if in_place:
+                    may_overflow = matrix.fill(queries, result[rows], run.workers, columns.start)
+                else:
+                    piece = np.empty((len(queries), len(block)), result.dtype.type)
+                    may_overflow = matrix.fill(queries, piece, run.workers)
                     result[rows, columns] = piece
-                if is_huge:
+                if may_overflow:
                     refuse_overflow(result[rows, columns])
     return result

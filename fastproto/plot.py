@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from fastproto._inputs import as_labels, as_table
+from fastproto._data.arrays import as_table
+from fastproto._data.labels import as_labels
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto.evaluation import LeaveOneOutCurve, LeaveOneOutResult
@@ -21,6 +22,15 @@ except ImportError as error:
     raise ImportError(
         "fastproto.plot needs Matplotlib: install it, or the extra fastproto-classify[plot]."
     ) from error
+
+__all__ = [
+    "class_weights",
+    "confusion",
+    "decision_regions",
+    "loo_curve",
+    "training_history",
+    "whitening",
+]
 
 Axes = Any
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text stays text.
@@ -94,7 +104,38 @@ def decision_regions(
     n_std: float = 1.0,
     resolution: int = 400,
 ) -> Axes:
-    """A fitted classifier's regions in the plane, with the samples, prototypes and ellipses."""
+    """Draw a fitted classifier's regions in the plane, with the rows, prototypes and ellipses.
+
+    Parameters
+    ----------
+    classifier : a fitted classifier
+    X : array-like of shape (n, 2)
+    y : array-like of shape (n,)
+    ax : matplotlib Axes, optional
+        By default, those of a new figure.
+    n_std : float, default=1
+        The size of each class's ellipse, in standard deviations.
+    resolution : int, default=400
+        The points that are classified along each side.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Raises
+    ------
+    ValueError
+        If `X` does not have two features, or `y` has a class that the classifier lacks.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True)
+    >>> ax = fp.plot.decision_regions(fp.MICDClassifier().fit(X[:, :2], y), X[:, :2], y)
+    >>> ax.get_xlabel()
+    'feature 0'
+    """
     check_is_fitted(classifier)
     rows, names = _plane(X)
     labels, classes = as_labels(y, len(rows), "y"), classifier.classes_
@@ -108,7 +149,7 @@ def decision_regions(
     ax, colours = _axes(ax), _colours(len(classes))
     tints = (0.75 + 0.25 * colours)[regions.reshape(resolution, resolution)]
     ax.imshow(tints, origin="lower", extent=(left, right, bottom, top), aspect="auto")
-    owners = np.searchsorted(classes, labels.classes)[labels.codes]
+    owners = np.searchsorted(classes, labels.classes)[labels.class_numbers]
     dots = [
         ax.scatter(*rows[owners == at].T, s=9, color=colour) for at, colour in enumerate(colours)
     ]
@@ -121,9 +162,31 @@ def decision_regions(
 
 
 def whitening(X: ArrayLike, ax: Any = None) -> Any:
-    """2-D rows before and after whitening, with contours at 1 and 2 standard deviations.
+    """Draw 2-D rows before and after whitening, with contours at 1 and 2 standard deviations.
 
-    `ax` is a pair of axes, as is made by default, or one on which to draw both.
+    Parameters
+    ----------
+    X : array-like of shape (n, 2)
+    ax : a pair of matplotlib Axes, or one, optional
+        By default, a pair in a new figure.
+
+    Returns
+    -------
+    The pair of Axes, or the one that was given
+
+    Raises
+    ------
+    ValueError
+        If `X` does not have two features.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True)
+    >>> before, after = fp.plot.whitening(X[:, :2])
+    >>> after.get_xlabel()
+    'whitened 0'
     """
     before, names = _plane(X)
     after = Whitener().fit_transform(before)
@@ -153,7 +216,26 @@ def _draw_errors(ax: Axes, xs: Array, errors: Array, best: int, name: str, **sty
 
 
 def loo_curve(curve: LeaveOneOutCurve, ax: Axes | None = None) -> Axes:
-    """The error against k, with the best k marked."""
+    """Draw the leave-one-out error against k, with the best k marked.
+
+    Parameters
+    ----------
+    curve : LeaveOneOutCurve
+    ax : matplotlib Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True)
+    >>> fp.plot.loo_curve(fp.leave_one_out_curve(fp.KNeighborsClassifier(), X, y)).get_xlabel()
+    'k'
+    """
     ax, order = _axes(ax), np.argsort(curve.ks)
     name = f"best k = {curve.best_k}"
     _draw_errors(ax, curve.ks[order], curve.errors[order], curve.best_k, name, marker="o")
@@ -163,7 +245,26 @@ def loo_curve(curve: LeaveOneOutCurve, ax: Axes | None = None) -> Axes:
 
 
 def confusion(result: LeaveOneOutResult, ax: Axes | None = None) -> Axes:
-    """The confusion matrix, true classes down the side."""
+    """Draw a confusion matrix, with the true classes down the side.
+
+    Parameters
+    ----------
+    result : LeaveOneOutResult
+    ax : matplotlib Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True)
+    >>> fp.plot.confusion(fp.leave_one_out(fp.MEDClassifier(), X, y)).get_ylabel()
+    'true class'
+    """
     ax, counts = _axes(ax), result.confusion
     ax.figure.colorbar(ax.imshow(counts, cmap="Blues", vmin=0), ax=ax, label="rows")
     if len(counts) <= 15:
@@ -177,7 +278,31 @@ def confusion(result: LeaveOneOutResult, ax: Axes | None = None) -> Axes:
 
 
 def training_history(cdw: Any, ax: Axes | None = None) -> Axes:
-    """A fitted CDW model's leave-one-out error and criterion by step, the kept step marked."""
+    """Draw a CDW model's leave-one-out error and criterion by step, with the kept step marked.
+
+    Parameters
+    ----------
+    cdw : a fitted CDWClassifier
+    ax : matplotlib Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Raises
+    ------
+    sklearn.exceptions.NotFittedError
+        If the model is not fitted.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True)
+    >>> fp.plot.training_history(fp.CDWClassifier(max_iter=20).fit(X, y)).get_xlabel()
+    'step'
+    """
     check_is_fitted(cdw)
     ax, errors, kept = _axes(ax), cdw.history_["loo_error"], cdw.best_iteration_
     _draw_errors(ax, np.arange(len(errors)), errors, kept, f"kept: step {kept}", label="error")
@@ -190,7 +315,31 @@ def training_history(cdw: Any, ax: Axes | None = None) -> Axes:
 
 
 def class_weights(cdw: Any, ax: Axes | None = None) -> Axes:
-    """A fitted CDW model's weights by class and feature, in units of their starting values."""
+    """Draw a CDW model's weights by class and feature, in units of their starting values.
+
+    Parameters
+    ----------
+    cdw : a fitted CDWClassifier
+    ax : matplotlib Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Raises
+    ------
+    sklearn.exceptions.NotFittedError
+        If the model is not fitted.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True)
+    >>> fp.plot.class_weights(fp.CDWClassifier(max_iter=20).fit(X, y)).get_ylabel()
+    'class'
+    """
     check_is_fitted(cdw)
     ax, weights = _axes(ax), cdw._saved["start"] / cdw.sigma_
     image = ax.imshow(weights, aspect="auto", norm="log", interpolation="nearest")

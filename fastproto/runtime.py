@@ -8,7 +8,8 @@ import numpy as np
 
 import fastproto as fp
 from fastproto._jit import cache, target, tuning
-from fastproto._kernels import dots
+
+__all__ = ["show_config", "warm_up"]
 
 _PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "scikit-learn")
 
@@ -16,7 +17,12 @@ _PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "scikit-learn")
 def warm_up() -> None:
     """Compile every kernel now, into the disk cache, so that no later call or process has to.
 
-    The cache is for one kind of processor: run this on the kind that will use it.
+    The cache is for one kind of processor, so run this on the kind that will use it.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> fp.warm_up()
     """
     random = np.random.default_rng(0)
     X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
@@ -37,12 +43,19 @@ def warm_up() -> None:
 
 
 def show_config() -> None:
-    """Print what a bug report needs: versions, the processor, threads and the cache."""
+    """Print what a bug report needs: versions, the processor, threads and the cache.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> fp.show_config()  # doctest: +ELLIPSIS
+    fastproto ...
+    """
     threads = numba.get_num_threads()  # This starts the threading layer.
     native = {
-        "int16": dots.HAS_SHORT_DOTS,
-        "int8": dots.HAS_BYTE_DOTS,
-        "narrow": dots.HAS_NARROW_DOTS,
+        "int16": target.TARGET.has_int16_dots,
+        "int8": target.TARGET.has_int8_dots,
+        "narrow": target.TARGET.has_narrow_dots,
     }
     facts = {
         "fastproto": fp.__version__,

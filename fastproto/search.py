@@ -1,43 +1,46 @@
-"""Exact nearest and furthest search."""
+"""Exact nearest and furthest search, for prototypes that are searched once."""
 
+import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastproto import _saving
-from fastproto._engines.best import FURTHEST, NEAREST
-from fastproto._engines.metric import Metric
-from fastproto._engines.table import Table
-from fastproto._inputs import Labels, as_labels, as_table, check_same_features
-from fastproto._jit.memory import Array
+from fastproto._data.arrays import as_queries, as_table
 from fastproto._jit.run import Run
-from fastproto._prototypes import Prototypes
-from fastproto.metrics import resolve
+from fastproto._metrics.catalogue import resolve
+from fastproto._search.collectors.collector import FURTHEST, NEAREST
+from fastproto._search.prototypes import Prototypes
+
+__all__ = ["Neighbors", "furthest", "nearest"]
 
 
 class Neighbors(NamedTuple):
-    """Best first, ties to the lower index."""
+    """What a search found for each query: best first, with ties going to the lower index.
+
+    Attributes
+    ----------
+    distances : ndarray of float64, of shape (m, k), or (m, C, k) for a search of each class
+    indices : ndarray of int64, of the same shape
+        Rows of the prototypes.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> distances, indices = fp.nearest([[0]], [[5], [-2]])
+    >>> distances.tolist(), indices.tolist()
+    ([[2.0]], [[1]])
+    """
 
     distances: NDArray[np.float64]
     indices: NDArray[np.int64]
-
-
-def _as_queries(queries: ArrayLike | None, prototypes: Table) -> Table | None:
-    if queries is None:
-        return None
-    if isinstance(queries, list | tuple) and not queries:
-        queries = np.empty((0, prototypes.width))
-    table = as_table(queries, "queries", may_be_empty=True)
-    check_same_features(table, prototypes.width, prototypes.columns, "prototypes")
-    return table
 
 
 def _search_once(
     queries: Any, prototypes: Any, k: int, sign: float, metric: str, params: Any, run: Run
 ) -> Neighbors:
     table = as_table(prototypes, "prototypes")
-    asked = _as_queries(queries, table)
+    asked = as_queries(queries, table)
     with run:
         if asked is not None:
             # So that a bad query is reported now, not after the search has run for an hour.
@@ -56,9 +59,66 @@ def nearest(
     progress: bool | None = None,
     **params: Any,
 ) -> Neighbors:
-    """The `k` nearest prototypes to each query, as (m, k) distances and indices.
+    """Find the exact k nearest neighbours of each query.
 
-    `queries=None` searches each prototype against the others. `params` are the metric's.
+    The result is that of a direct float64 computation, whatever the inputs' type.
+
+    Parameters
+    ----------
+    queries : array-like of shape (m, d), or None
+        None searches each prototype against the others.
+    prototypes : array-like of shape (n, d)
+        The rows to search. They may be a memory map that is larger than memory.
+    k : int, default=1
+    metric : str, default="euclidean"
+        One of these, where e is the difference between two rows:
+
+        ================================  ===================================================
+        "euclidean", "l2"                 sqrt(e.e)
+        "sqeuclidean"                     e.e
+        "manhattan", "cityblock", "l1"    sum abs(e)
+        "chebyshev", "infinity"           max abs(e)
+        "minkowski"                       (sum w abs(e)^p)^(1/p); `p` > 0, and `w` optional
+        "seuclidean"                      sqrt(sum e^2 / V)
+        "weighted"                        norm(W e), for a vector or a matrix `W`
+        "mahalanobis"                     sqrt(e' VI e)
+        "cosine"                          1 - cos; a row of zeros is at 1 from every row
+        ================================  ===================================================
+    n_jobs : int, optional
+        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
+    **params
+        The metric's parameters. An omitted `V` or `VI` is estimated from the prototypes.
+
+    Returns
+    -------
+    Neighbors
+        `distances` and `indices`, each of shape (m, k). Ties go to the lower index.
+
+    Raises
+    ------
+    ValueError
+        If a value is missing or infinite, the features differ, there are fewer than `k` prototypes,
+        or a distance overflows.
+    TypeError
+        If an input is not a dense array of numbers, or the metric has no such parameter.
+    MemoryError
+        If the result would not fit in memory.
+
+    See Also
+    --------
+    PrototypeIndex : For prototypes that are searched more than once.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> prototypes = [[0, 0], [3, 4], [1, 0]]
+    >>> fp.nearest([[0, 0]], prototypes, k=3)
+    Neighbors(distances=array([[0., 1., 5.]]), indices=array([[0, 2, 1]]))
+    >>> fp.nearest(None, prototypes, metric="manhattan").distances.tolist()
+    [[1.0], [6.0], [1.0]]
     """
     return _search_once(queries, prototypes, k, NEAREST, metric, params, Run(n_jobs, progress))
 
@@ -73,98 +133,44 @@ def furthest(
     progress: bool | None = None,
     **params: Any,
 ) -> Neighbors:
-    """The `k` furthest prototypes from each query, furthest first. Otherwise as `nearest`."""
+    """Find the exact k furthest prototypes from each query.
+
+    Parameters
+    ----------
+    queries : array-like of shape (m, d), or None
+        None searches each prototype against the others.
+    prototypes : array-like of shape (n, d)
+    k : int, default=1
+    metric : str, default="euclidean"
+        Any that `nearest` takes.
+    n_jobs : int, optional
+        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
+    **params
+        The metric's parameters.
+
+    Returns
+    -------
+    Neighbors
+        `distances` and `indices`, each of shape (m, k), furthest first. Ties go to the lower index.
+
+    Raises
+    ------
+    ValueError, TypeError, MemoryError
+        As for `nearest`.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> fp.furthest([[0, 0]], [[0, 0], [3, 4], [1, 0]], k=2)
+    Neighbors(distances=array([[5., 1.]]), indices=array([[1, 2]]))
+    """
     return _search_once(queries, prototypes, k, FURTHEST, metric, params, Run(n_jobs, progress))
 
 
-class PrototypeIndex:
-    """Prototypes prepared once, to be searched often.
-
-    The index copies the prototypes, unless they are a memory map, which must then not change.
-    `labels` allow `per_class=True`. `n_jobs` and `progress` are defaults for its searches.
-    """
-
-    __module__ = "fastproto"
-
-    def __init__(
-        self,
-        prototypes: ArrayLike,
-        labels: ArrayLike | None = None,
-        *,
-        metric: str = "euclidean",
-        n_jobs: int | None = None,
-        progress: bool | None = None,
-        **params: Any,
-    ) -> None:
-        self.metric, self.n_jobs, self.progress = metric, n_jobs, progress
-        table, run = as_table(prototypes, "prototypes"), Run(n_jobs, progress)
-        classes = None if labels is None else as_labels(labels, len(table), "labels")
-        measure = resolve(metric, params, table, run)
-        self._prototypes = Prototypes(table.owned(run), measure, classes, keep=True)
-
-    def __len__(self) -> int:
-        return len(self._prototypes.table)
-
-    def __repr__(self) -> str:
-        width = self._prototypes.table.width
-        return f"<PrototypeIndex of {len(self)} x {width}, metric={self.metric!r}>"
-
-    @property
-    def classes(self) -> Array | None:
-        """The sorted labels, which is the order of a per-class result's second axis."""
-        labels = self._prototypes.labels
-        return None if labels is None else labels.classes.copy()
-
-    def nearest(
-        self,
-        queries: ArrayLike | None = None,
-        k: int = 1,
-        *,
-        per_class: bool = False,
-        n_jobs: int | None = None,
-        progress: bool | None = None,
-    ) -> Neighbors:
-        """The `k` nearest prototypes, (m, k), or those of each class, (m, C, k).
-
-        `queries=None` searches each prototype against the others, leaving itself out by index.
-        """
-        return self._find(queries, k, NEAREST, per_class, n_jobs, progress)
-
-    def furthest(
-        self,
-        queries: ArrayLike | None = None,
-        k: int = 1,
-        *,
-        per_class: bool = False,
-        n_jobs: int | None = None,
-        progress: bool | None = None,
-    ) -> Neighbors:
-        """The `k` furthest prototypes, furthest first. Otherwise as `nearest`."""
-        return self._find(queries, k, FURTHEST, per_class, n_jobs, progress)
-
-    def _find(
-        self, queries: Any, k: int, sign: float, per_class: bool, n_jobs: Any, progress: Any
-    ) -> Neighbors:
-        asked = _as_queries(queries, self._prototypes.table)
-        find = self._prototypes.find_per_class if per_class else self._prototypes.find
-        n_jobs = self.n_jobs if n_jobs is None else n_jobs
-        with Run(n_jobs, self.progress if progress is None else progress) as run:
-            if asked is not None:
-                asked.check(run)
-            return Neighbors(*find(asked, k, sign, run))
-
-    def __getstate__(self) -> dict[str, Any]:
-        inner = self._prototypes
-        state = {key: value for key, value in vars(self).items() if key != "_prototypes"}
-        state["rows"], state["columns"] = inner.table.values, inner.table.columns
-        state["labels"] = None if inner.labels is None else tuple(inner.labels)
-        return _saving.stamped(state | {"measure": inner.metric.fields()})
-
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        state = _saving.opened(saved)
-        table = Table(
-            np.asarray(state.pop("rows")), "prototypes", state.pop("columns"), checked=True
-        )
-        labels, metric = state.pop("labels"), Metric(**state.pop("measure"))
-        self._prototypes = Prototypes(table, metric, labels and Labels(*labels), keep=True)
-        vars(self).update(state)
+def __getattr__(name: str) -> Any:
+    if name == "PrototypeIndex":  # Programs may import it from here.
+        return importlib.import_module("fastproto.index").PrototypeIndex
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,33 +1,49 @@
 """Whitening as a scikit-learn transformer."""
 
-import warnings
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from fastproto._engines.matrix import LinearMap
-from fastproto._engines.moments import FULL, measure
-from fastproto._engines.table import Table
-from fastproto._inputs import as_table, check_same_features
+from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.table import Table
+from fastproto._dense.linalg import principal_axes, spectrum
+from fastproto._dense.linear_map import LinearMap
+from fastproto._dense.measuring import measure
+from fastproto._dense.moments import FULL
 from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._linalg import SingularCovarianceWarning, principal_axes, spectrum
-from fastproto._model import Model
+from fastproto._model import Model, warn_caller
+from fastproto.exceptions import SingularCovarianceWarning
+
+__all__ = ["Whitener"]
 
 
 class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
-    """x -> W (x - mean), which gives the training rows zero mean and unit covariance.
+    """Transforms x to W (x - mean), which gives the training rows zero mean and unit covariance.
 
     A direction in which they do not vary gives a column of zeros, and a warning.
 
+    Parameters
+    ----------
+    n_jobs : int, optional
+        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
+
     Attributes
     ----------
-    mean_ : (d,)
-    covariance_, whitening_matrix_ : (d, d)
+    mean_ : ndarray of shape (d,)
+    covariance_, whitening_matrix_ : ndarray of shape (d, d)
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> fp.Whitener().fit_transform([[10], [30]]).tolist()
+    [[-1.0], [1.0]]
     """
 
-    __module__ = "fastproto"
     mean_: Array
     whitening_matrix_: Array
 
@@ -35,6 +51,28 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self.n_jobs, self.progress = n_jobs, progress
 
     def fit(self, X: ArrayLike, y: Any = None) -> Self:
+        """Take the mean and covariance of the rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : ignored
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If `X` has a missing or infinite value. The model is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.Whitener().fit([[10], [30]]).covariance_.tolist()
+        [[100.0]]
+        """
         table = as_table(X, "X")
         with self._run() as run:
             moments = measure(table, run, FULL)
@@ -42,7 +80,7 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         axes, variances = principal_axes(spectrum(covariance))
         if flat := np.count_nonzero(variances == 0):
             message = f"The covariance of X is singular: {flat} of the output columns will be zero."
-            warnings.warn(message, SingularCovarianceWarning, stacklevel=2)
+            warn_caller(message, SingularCovarianceWarning)
         spreads = np.sqrt(variances)
         matrix = axes.T / np.where(spreads > 0, spreads, np.inf)[:, None]
         fitted = {"mean_": moments.means[0], "covariance_": covariance, "whitening_matrix_": matrix}
@@ -50,7 +88,7 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
             self._draft(table.width, table.columns, {"back": axes * spreads}, **fitted)
         )
 
-    def _revive(self) -> tuple[LinearMap, LinearMap]:
+    def _make_live(self) -> tuple[LinearMap, LinearMap]:
         back = LinearMap(self._saved["back"], np.zeros(len(self.mean_)))
         return LinearMap(self.whitening_matrix_, self.mean_), back
 
@@ -67,9 +105,51 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         return out
 
     def transform(self, X: ArrayLike) -> Array:
+        """Whiten rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m, d)
+
+        Raises
+        ------
+        ValueError
+            If `X` has a missing or infinite value, or other features than the fit had.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.Whitener().fit([[10], [30]]).transform([[40]]).tolist()
+        [[2.0]]
+        """
         return self._mapped(self._queries(X), self._live[0])
 
     def inverse_transform(self, X: ArrayLike) -> Array:
+        """Take whitened rows back to the original features.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m, d)
+
+        Raises
+        ------
+        ValueError
+            If `X` has a missing or infinite value, or the wrong width.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.Whitener().fit([[10], [30]]).inverse_transform([[2]]).tolist()
+        [[40.0]]
+        """
         self._require_fit()
         table = as_table(X, "X")
         check_same_features(table, self.n_features_in_, None, type(self).__name__)

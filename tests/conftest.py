@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from support import only_engine
 
 import fastproto as fp
 from fastproto._jit import tuning
@@ -25,8 +26,8 @@ def rng():
 
 @pytest.fixture(params=fp.ENGINES)
 def engine(request):
-    """Made to see every query through, so that no fallback can hide a fault."""
-    with fp.use_engine(request.param), tuning.override(gives_up=False):
+    """Forces each engine in turn, and fails unless it alone made every search of the test."""
+    with only_engine(request.param):
         yield request.param
 
 

@@ -1,5 +1,7 @@
 """Data, metrics and processes that several test files use."""
 
+import contextlib
+import contextvars
 import os
 import subprocess
 import sys
@@ -9,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import fastproto as fp
+from fastproto._jit import tuning
+from fastproto._jit.target import Target
 from fastproto.classifiers.med import PROTOTYPES
 
 ROOT = Path(__file__).parents[1]
@@ -17,6 +21,48 @@ METRICS = (
     *("euclidean", "sqeuclidean", "manhattan", "chebyshev", "cosine", "seuclidean", "mahalanobis"),
     *("p=0.5", "p=1.5", "p=3", "p=4", "p=40", "p=1,w", "p=3,w", "p=inf,w", "W vector", "W matrix"),
 )
+
+
+_EUCLIDEAN = tuple(m for m in METRICS if m[:2] != "p=" and m not in ("manhattan", "chebyshev"))
+# The metrics that each engine must serve.
+SERVED = dict.fromkeys(fp.ENGINES, METRICS) | {
+    "int16": _EUCLIDEAN,
+    "int8": _EUCLIDEAN,
+    "narrow": (*_EUCLIDEAN, "manhattan", "chebyshev", "p=1,w", "p=inf,w"),
+    "projection": _EUCLIDEAN,
+}
+
+# Processors to plan for. Any host can run the plans, in portable code if need be.
+PROCESSORS = {
+    "SSE2": Target.of("x86_64", []),
+    "AVX2": Target.of("x86_64", ["ssse3", "avx2"]),
+    "AVX-512": Target.of("x86_64", ["ssse3", "avx2", "avx512bw"]),
+    "AVX-512 VNNI": Target.of("x86_64", ["ssse3", "avx2", "avx512bw", "avx512vnni"]),
+    "Neon": Target.of("aarch64", ["neon"]),
+}
+
+
+def engines_with(metrics):
+    """Every (engine, metric) among these that must work, to parametrize a test by."""
+    return [(name, metric) for name in fp.ENGINES for metric in metrics if metric in SERVED[name]]
+
+
+@contextlib.contextmanager
+def only_engine(name):
+    """Force an engine, make it see every query through, and check that no other one ran."""
+    with fp.use_engine(name), tuning.override(gives_up=False), fp.record_plans() as plans:
+        yield plans
+    assert {plan.engine for plan in plans} == {name}
+
+
+def directly(call, *arguments, **options):
+    """The result from the engine with no screen, unseen by any `only_engine` around this call."""
+
+    def forced():
+        with only_engine("direct"):
+            return call(*arguments, **options)
+
+    return contextvars.Context().run(forced)
 
 
 def metric_options(name, width):

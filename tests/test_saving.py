@@ -24,7 +24,8 @@ def test_every_released_format_still_opens(number):
 def test_only_public_names_and_arrays_are_saved():
     class Watcher(pickle.Unpickler):
         def find_class(self, module, name):
-            assert module == "fastproto" or module.startswith("numpy"), (module, name)
+            is_public = module.startswith("fastproto") and "._" not in module
+            assert is_public or module.startswith("numpy"), (module, name)
             return super().find_class(module, name)
 
     assert saved.check(*Watcher(io.BytesIO(pickle.dumps(saved.collection()))).load())

@@ -90,7 +90,7 @@ class KernelStore:
 
     def _file_name(self, kinds: Sequence[Any]) -> str | None:
         """None where no name could stand for the code that this process would compile."""
-        definitions = [self._function, *_record_classes(kinds)]
+        definitions: list[Any] = [self._function, *_record_classes(kinds)]
         if not all(map(_is_hashed, definitions)):
             return None
         # After a change on disk, this process may hold old modules, new ones, or some of each.

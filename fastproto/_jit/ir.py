@@ -193,6 +193,14 @@ class Pointer:
     ) -> None:
         self.builder, self.raw, self.shape, self._array_ends = builder, raw, shape, array_ends
 
+    @property
+    def element(self) -> Type:
+        return self.raw.type.pointee
+
+    @property
+    def itemsize(self) -> int:
+        return _width(self.element) // 8
+
     def _at(self, raw: Any, shape: Sequence[Value] = ()) -> Pointer:
         return Pointer(self.builder, raw, self._array_ends, shape)
 
@@ -215,7 +223,7 @@ class Pointer:
         return address
 
     def load(self, offset: Value | int = 0, lanes: int = 1) -> Value:
-        address = self._address(offset, _vector(self.raw.type.pointee, lanes))
+        address = self._address(offset, _vector(self.element, lanes))
         return Value(self.builder, self.builder.load(address, align=1))
 
     def store(self, offset: Value | int, value: Value) -> None:

@@ -17,7 +17,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from fastproto._jit import compat, faults
-from fastproto._jit.compiling import entry_point, serial
+from fastproto._jit.compiling import entry_point, inline, serial
 from fastproto._jit.ir import I64
 
 # A launch's threads share one frame on the caller's stack, with these fields.
@@ -155,3 +155,9 @@ class Kernel:
             self.launcher(0, n_tasks, 1, arguments)
         if faults.COUNT.value != faults_before:
             raise RuntimeError(f"The kernel {self.name} failed. This is a bug in fastproto.")
+
+
+@inline
+def task_rows(task: int, step: int, n_rows: int) -> range:
+    """The rows of one task, where each task takes `step` of them."""
+    return range(task * step, min((task + 1) * step, n_rows))

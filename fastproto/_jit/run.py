@@ -21,6 +21,11 @@ def round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple
 
 
+def even_step(total: int, most: int) -> int:
+    """A step of at most `most`, and at least 1, that covers `total` with no small last piece."""
+    return total if total <= most else ceil_div(total, ceil_div(total, max(1, most)))
+
+
 def _workers(n_jobs: int | None) -> int:
     if n_jobs is None:
         return numba.get_num_threads()

@@ -1,35 +1,42 @@
 """CDW's criterion, leave-one-out error and gradients, at given weights and prototypes."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
 
-from fastproto._engines.best import NEAREST, Best
-from fastproto._engines.gradient import Pairs, pair_distances, pulled_sums
-from fastproto._engines.metric import Metric
-from fastproto._engines.rules import class_members
-from fastproto._engines.searcher import Searcher
-from fastproto._engines.table import Table
+from fastproto._data.labels import Labels, class_members
+from fastproto._data.table import Table
+from fastproto._dense.gradient import Pairs, gradient_sums, weighted_distances
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._kernels.topk import VACANT
-from fastproto._prototypes import class_ranks
+from fastproto._metrics.minkowski import Minkowski
+from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.top_k import VACANT, TopK
+from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
+from fastproto._search.prototypes import Prototypes, RowIds
+from fastproto._search.searcher import Searcher
 
+# Each training row has a nearest prototype in its own class, and one in any other.
 OWN, OTHER = 0, 1
 
 
-def weighted_searchers(
-    prototypes: Table, owners: Array, sigma: Array, *, keep: bool
-) -> list[Searcher]:
-    """One for each class, under that class's weights, reporting `class_ranks`."""
-    ranks, members = class_ranks(owners), class_members(owners, len(sigma))
-    return [
-        Searcher(
-            prototypes, Metric(prototypes.width, scale=1 / spreads), rows, ids=ranks, keep=keep
-        )
-        for spreads, rows in zip(sigma, members, strict=True)
-    ]
+class WeightedPrototypes(Prototypes):
+    """Prototypes that are each measured under the weights of their own class."""
+
+    def __init__(self, rows: Array, class_numbers: Array, sigma: Array, *, keep: bool) -> None:
+        table, labels = Table(rows, "X", checked=True), Labels(np.arange(len(sigma)), class_numbers)
+        super().__init__(table, Minkowski(table.width), labels, keep=keep)
+        self._metrics = [Minkowski(table.width, scale=1 / spreads) for spreads in sigma]
+
+    @functools.cached_property
+    def by_class(self) -> list[Searcher]:
+        return self._class_searchers(self._metrics, None)
+
+    @functools.cached_property
+    def ties_by_class(self) -> list[Searcher]:
+        return self._class_searchers(self._metrics, self.ids_by_class_first())
 
 
 class Evaluation(NamedTuple):
@@ -37,7 +44,7 @@ class Evaluation(NamedTuple):
     error: float
     winners: Array
     by_log_weight: Array  # (C, d): the gradient in log(1 / sigma)
-    by_prototype: Array  # the gradient in the prototypes; empty where they are the samples
+    by_prototype: Array  # the gradient in the prototypes; empty where they are the training rows
 
     @property
     def standing(self) -> tuple[float, float]:
@@ -46,53 +53,72 @@ class Evaluation(NamedTuple):
 
 
 class Objective:
-    """`kind` says how a sample is left out: "all" skips it, "mean" takes it out of its class's
-    mean, and "free" prototypes stay as they are. `beta=None` is the ratio criterion."""
+    """Call it with weights and prototypes, to evaluate them on the training rows.
+
+    `kind` says how a row is left out: "all" hides its own prototype, "mean" takes it out of its
+    class's mean, and "free" prototypes stay as they are. `beta=None` is the ratio criterion.
+    """
 
     def __init__(
-        self, rows: Array, codes: Array, owners: Array, kind: str, beta: float | None
+        self,
+        rows: Array,
+        class_numbers: Array,
+        prototype_classes: Array,
+        kind: str,
+        beta: float | None,
     ) -> None:
-        self._table, self._codes, self._owners = Table(rows, "X", checked=True), codes, owners
-        self._kind, self._beta, counts = kind, beta, np.bincount(codes)
-        self._members = class_members(codes, len(counts))
-        self._skip = class_ranks(codes) if kind == "all" else None
-        self._alone = (counts == 1)[codes] & (kind != "free")
-        self._growth = (counts / np.maximum(counts - 1, 1))[codes] if kind == "mean" else 1.0
-        self._last: Array | None = None
-
-    def _pairs(self, rows: Array, ranks: Array) -> Pairs:
-        labels, prototypes = np.divmod(ranks, len(self._owners))
-        return Pairs(rows, prototypes, labels)
-
-    def _neighbours(self, sigma: Array, prototypes: Array, run: Run) -> tuple[Array, Array]:
-        """(2, n) distances and ranks: the nearest prototype of the own class, and of any other."""
-        count = len(self._table)
-        scores, ranks = np.full((2, count), np.inf), np.full((2, count), VACANT)
-        if self._last is not None and self._kind == "all":
-            # Weights move little in a step, so the last neighbours make tight first guesses.
-            for side, known in enumerate(self._last != VACANT):
-                pairs = self._pairs(np.arange(count), np.where(known, self._last[side], 0))
-                found = pair_distances(
-                    self._table.values, prototypes, pairs, 1 / sigma, run.workers
-                )
-                scores[side], ranks[side] = np.where(known, found, np.inf), self._last[side]
-        searchers = weighted_searchers(
-            Table(prototypes, "X", checked=True), self._owners, sigma, keep=False
+        self._table, self._class_numbers = Table(rows, "X", checked=True), class_numbers
+        self._prototype_classes, self._kind, self._beta = prototype_classes, kind, beta
+        counts = np.bincount(class_numbers)
+        self._members = class_members(class_numbers, len(counts))
+        self._ids = RowIds(len(prototype_classes), len(counts), class_first=True)
+        self._hidden: RowFilter = NO_FILTER
+        if kind == "all":
+            self._hidden = LeaveOut(self._ids.pack(self._table.row_indices, class_numbers))
+        self._is_alone = (counts == 1)[class_numbers] & (kind != "free")
+        # A mean moves straight away from the row that leaves it.
+        self._growth = (
+            (counts / np.maximum(counts - 1, 1))[class_numbers] if kind == "mean" else 1.0
         )
-        best = Best(scores[OTHER, :, None], ranks[OTHER, :, None], NEAREST)
+        self._last_ids: Array | None = None
+
+    def _pairs(self, rows: Array, ids: Array) -> Pairs:
+        return Pairs(rows, self._ids.indices(ids), self._ids.class_numbers(ids))
+
+    def _first_guesses(self, sigma: Array, prototypes: Array, run: Run) -> tuple[Array, Array]:
+        """Weights move little in a step, so the last step's neighbours make tight gates."""
+        table = self._table
+        distances, ids = (
+            np.full((2, len(table)), np.inf),
+            np.full((2, len(table)), VACANT, np.int64),
+        )
+        if self._last_ids is not None and self._kind == "all":
+            for side, is_known in enumerate(self._last_ids != VACANT):
+                pairs = self._pairs(table.row_indices, np.where(is_known, self._last_ids[side], 0))
+                found = weighted_distances(table.values, prototypes, pairs, 1 / sigma, run.workers)
+                distances[side], ids[side] = np.where(is_known, found, np.inf), self._last_ids[side]
+        return distances, ids
+
+    def _neighbors(self, sigma: Array, prototypes: Array, run: Run) -> tuple[Array, Array]:
+        """(2, n) distances and ids, for OWN and OTHER."""
+        distances, ids = self._first_guesses(sigma, prototypes, run)
+        best = TopK(distances[OTHER, :, None], ids[OTHER, :, None], NEAREST)
 
         def swap_sides(rows: Array) -> None:
-            scores[:, rows], ranks[:, rows] = scores[::-1, rows], ranks[::-1, rows]
+            distances[:, rows], ids[:, rows] = distances[::-1, rows], ids[::-1, rows]
 
-        for label in run.steps(len(searchers)):
-            swap_sides(self._members[label])
-            searchers[label].improve(best, self._table, self._skip, run)
-            swap_sides(self._members[label])
-        self._last = ranks
-        return scores, ranks
+        # One search of a class serves every row. It improves the OTHER side, so for its duration
+        # the class's own members have their sides swapped.
+        weighted = WeightedPrototypes(prototypes, self._prototype_classes, sigma, keep=False)
+        for number in run.steps(len(sigma)):
+            swap_sides(self._members[number])
+            weighted.ties_by_class[number].search(self._table, best, self._hidden, run)
+            swap_sides(self._members[number])
+        self._last_ids = ids
+        return distances, ids
 
     def _losses(self, ratios: Array) -> tuple[Array, Array]:
-        """Each sample's share of the criterion, and its derivative in log ratio."""
+        """Each row's share of the criterion, and its derivative in the log of the ratio."""
         finite = np.isfinite(ratios)
         if self._beta is None:
             shares = np.where(finite, ratios, 0) / max(1, finite.sum())
@@ -102,22 +128,31 @@ class Objective:
         return losses / len(ratios), slopes / len(ratios)
 
     def __call__(self, sigma: Array, prototypes: Array, run: Run) -> Evaluation:
-        distances, ranks = self._neighbours(sigma, prototypes, run)
-        own, other = np.where(self._alone, np.inf, distances[OWN] * self._growth), distances[OTHER]
-        rivals = ranks[OTHER] // len(self._owners)
-        stays = (own < other) | ((own == other) & (self._codes < rivals))
+        distances, ids = self._neighbors(sigma, prototypes, run)
+        own = np.where(self._is_alone, np.inf, distances[OWN] * self._growth)
+        other, rivals = distances[OTHER], self._ids.class_numbers(ids[OTHER])
+        is_right = (own < other) | ((own == other) & (self._class_numbers < rivals))
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            losses, slopes = self._losses(np.where(own == other, 1.0, own / other))
-            pulls = slopes * np.array([[1.0], [-1.0]]) / distances**2
+            losses, by_log_ratio = self._losses(np.where(own == other, 1.0, own / other))
+            # The derivative in half of each squared distance.
+            slopes = by_log_ratio * np.array([[1.0], [-1.0]]) / distances**2
         # Where either distance is zero or infinite, no weight changes the ratio.
-        rows = np.flatnonzero((slopes > 0) & (np.abs(pulls) < 1e100).all(axis=0))
-        pairs, weights = self._pairs(np.tile(rows, 2), ranks[:, rows].ravel()), 1 / sigma
-        arguments = self._table.values, prototypes, pairs, weights, pulls[:, rows].ravel()
-        sums = pulled_sums(*arguments, by_prototype=self._kind != "all", workers=run.workers)
+        rows = np.flatnonzero((by_log_ratio > 0) & (np.abs(slopes) < 1e100).all(axis=0))
+        weights = 1 / sigma
+        sums = gradient_sums(
+            self._table.values,
+            prototypes,
+            self._pairs(np.tile(rows, 2), ids[:, rows].ravel()),
+            weights,
+            slopes[:, rows].ravel(),
+            by_prototype=self._kind != "all",
+            workers=run.workers,
+        )
         if self._kind == "all":
             by_log_weight, by_prototype = sums[:, 1], np.empty(0)
         else:
-            by_log_weight, by_prototype = np.zeros(sigma.shape), -sums[:, 0] * weights[self._owners]
-            np.add.at(by_log_weight, self._owners, sums[:, 1])
-        winners = np.where(stays, self._codes, rivals)
-        return Evaluation(losses.sum(), np.mean(~stays), winners, by_log_weight, by_prototype)
+            by_prototype = -sums[:, 0] * weights[self._prototype_classes]
+            by_log_weight = np.zeros(sigma.shape)
+            np.add.at(by_log_weight, self._prototype_classes, sums[:, 1])
+        winners = np.where(is_right, self._class_numbers, rivals)
+        return Evaluation(losses.sum(), np.mean(~is_right), winners, by_log_weight, by_prototype)

@@ -6,22 +6,22 @@ import numpy as np
 from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 
-from fastproto._engines.rules import class_members
+from fastproto._data.labels import class_members
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto.classifiers._cdw_objective import Objective
 
-_SHARED_PULL = 0.2
-_LARGEST_LOG_WEIGHT = 20.0  # From the start. It keeps every weight finite.
+_SHRINKAGE_TO_START = 0.2  # As a share of the shrinkage towards the other classes.
+_LARGEST_LOG_WEIGHT = 20.0  # No weight moves further from its start, so all stay finite.
 
 
 def cluster(
-    rows: Array, codes: Array, count: int, spreads: Array, seed: object
+    rows: Array, class_numbers: Array, count: int, spreads: Array, seed: object
 ) -> tuple[Array, Array]:
     """(centres, their classes): k-means in each class, or its distinct rows where those are few."""
     centres = []
     with threadpool_limits(1):  # k-means adds up its threads' sums in whatever order they finish.
-        for members in class_members(codes, 0):
+        for members in class_members(class_numbers, 0):
             own = rows[members].astype(np.float64)
             distinct = np.unique(own, axis=0)
             if len(distinct) > count:
@@ -50,7 +50,7 @@ class Schedule(NamedTuple):
     max_iter: int
     rate: float
     patience: float
-    shrinkage: float  # for one sample
+    shrinkage: float  # over the number of rows
     learn_prototypes: bool
 
 
@@ -64,7 +64,7 @@ class Outcome(NamedTuple):
 def _shrinkage_gradient(log_weights: Array) -> Array:
     """Draws each class's weights to the classes' average, and that, less hard, to the start."""
     shared = log_weights.mean(axis=0)
-    return log_weights - shared + _SHARED_PULL * (shared - shared.mean()) / len(log_weights)
+    return log_weights - shared + _SHRINKAGE_TO_START * (shared - shared.mean()) / len(log_weights)
 
 
 def descend(
@@ -79,6 +79,7 @@ def descend(
     """From `sigma`, in log(start / sigma). It keeps the step with the least leave-one-out error."""
     for_weights, for_prototypes = _Adam(schedule.rate), _Adam(schedule.rate)
     scores: list[tuple[float, float]] = []
+    # `improved` is the last step that was progress, which is what patience counts from.
     best, kept, improved = 0, (sigma, prototypes), 0
     for step in run.steps(schedule.max_iter + 1):
         now = objective(sigma, prototypes, run)

@@ -1,50 +1,63 @@
 """The estimator that MICD and the Gaussian classifier share."""
 
-import functools
-import warnings
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastproto._engines.moments import DIAGONAL, FULL, Moments, measure
-from fastproto._engines.table import Table
-from fastproto._inputs import as_table, check_choice, check_number
+from fastproto._data.arrays import as_table
+from fastproto._data.parameters import check_choice, check_number
+from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._linalg import SingularCovarianceWarning
+from fastproto._model import warn_caller
 from fastproto.boundaries import Quadric
-from fastproto.classifiers._base import DistanceClassifier
-from fastproto.classifiers._quadratic_rule import QuadraticRule, Settings
-from fastproto.classifiers._streaming import Summary, add_batch
+from fastproto.classifiers._moment_classifier import MomentClassifier
+from fastproto.classifiers._predictor import UNDECIDED
+from fastproto.classifiers._quadratic_predictor import QuadraticPredictor, Settings
+from fastproto.classifiers._recipes import MomentRecipe
+from fastproto.classifiers._summary import Summary
+from fastproto.exceptions import SingularCovarianceWarning
 
 # bench/regularization.py chooses this by leave-one-out error on training sets.
 AUTO_REGULARIZATION = 0.3
 
 
-class _Deferred:
-    """Makes the rule at its first use, so that early batches need not have full rank."""
+class CovarianceRecipe(MomentRecipe):
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.detail = settings, settings.detail
+
+    def predictor(self, summary: Summary, *, warn: bool = True) -> QuadraticPredictor:
+        predictor = QuadraticPredictor(summary.classes, summary.moments, self.settings)
+        if predictor.singular and warn:
+            warn_caller(
+                f"{predictor.singular}, so {predictor.regularization:g} times each feature's "
+                "overall variance was added to every class. Set `regularization` to choose the "
+                "amount.",
+                SingularCovarianceWarning,
+            )
+        return predictor
+
+
+class _LazyPredictor:
+    """Makes the predictor at its first use, so that early batches need not have full rank."""
 
     def __init__(self, saved: dict[str, Any]) -> None:
-        self._saved, self.should_warn = saved, not saved["final"]
+        self._saved = saved
+        self._made: QuadraticPredictor | None = None
 
-    @functools.cached_property
-    def rule(self) -> QuadraticRule:
-        summary = Summary.opened(self._saved)
-        rule = QuadraticRule(summary.classes, summary.moments, Settings(**self._saved["settings"]))
-        if rule.singular and self.should_warn:
-            message = (
-                f"{rule.singular}, so {rule.regularization:g} times each feature's overall "
-                "variance was added to every class. Set `regularization` to choose the amount."
-            )
-            warnings.warn(message, SingularCovarianceWarning, stacklevel=6)
-        return rule
+    def get(self, *, warn: bool = False) -> QuadraticPredictor:
+        """A model from `fit` has warned already, and does not again once it is unpickled."""
+        if self._made is None:
+            recipe = CovarianceRecipe(Settings(**self._saved["settings"]))
+            warn = warn or not self._saved["final"]
+            self._made = recipe.predictor(Summary.from_saved(self._saved), warn=warn)
+        return self._made
 
 
-class CovarianceClassifier(DistanceClassifier):
+class CovarianceClassifier(MomentClassifier):
     covariance: str
     regularization: float | str
-    means_: Array
 
     def _settings(self) -> Settings:
         kind = check_choice(self.covariance, "covariance", ("full", "diagonal", "pooled"))
@@ -53,60 +66,70 @@ class CovarianceClassifier(DistanceClassifier):
             return Settings(kind, 0.0, AUTO_REGULARIZATION)
         return Settings(kind, check_number(self.regularization, "regularization"), 0.0)
 
+    def _moment_recipe(self) -> CovarianceRecipe:
+        return CovarianceRecipe(self._settings())
+
+    def __fastproto_recipe__(self) -> CovarianceRecipe:
+        return self._moment_recipe()
+
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """A row with `sample_weight` w counts as w copies of that row."""
-        table = as_table(X, "X")
-        with self._run() as run:
-            return self._fit_summary(self._summarise(table, y, sample_weight, run), table.columns)
+        """Take each class's mean and covariance, in one pass over the rows.
 
-    def partial_fit(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        classes: ArrayLike | None = None,
-        sample_weight: ArrayLike | None = None,
-    ) -> Self:
-        """Add a batch. New classes may come at any time, unless `classes` has listed them all.
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,)
+            Labels of any sortable type.
+        sample_weight : array-like of shape (n,), optional
+            A row of weight w counts as w copies of that row.
 
-        Ranks are judged, and any warning or error about them given, at the next prediction.
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If an argument or a parameter is bad, or if a covariance is singular and
+            `regularization` is 0. The model is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.MICDClassifier().fit([[0], [2], [10], [16]], [0, 0, 1, 1]).means_.tolist()
+        [[1.0], [13.0]]
         """
-        return add_batch(self, X, y, classes, sample_weight)
+        table = as_table(X, "X")
+        return self.__fastproto_fit__(self._summarize(table, y, sample_weight), table.columns)
 
-    def _summarise(self, table: Table, y: Any, sample_weight: Any, run: Run) -> Summary:
-        detail = DIAGONAL if self._settings().covariance == "diagonal" else FULL
-        return Summary.of(table, y, sample_weight, (detail, None), run)
-
-    def _fit_summary(
+    def _draft_from(
         self,
         summary: Summary,
         columns: Array | None,
         *,
-        final: bool = True,
+        final: bool,
         settings: Settings | None = None,
     ) -> Self:
-        saved = summary.plain() | {
-            "settings": (settings or self._settings())._asdict(),
-            "final": final,
-        }
-        means = np.where(summary.moments.weights[:, None] > 0, summary.moments.means, np.nan)
+        settings = settings or self._settings()
+        saved = summary.saved() | {"settings": settings._asdict(), "final": final}
+        means = summary.means
         draft = self._draft(means.shape[1], columns, saved, classes_=summary.classes, means_=means)
         if final:
-            draft._live.should_warn = True
-            draft._rule()
-        return self._adopt(draft)
+            draft._live.get(warn=True)
+        return draft
 
-    def _revive(self) -> _Deferred:
-        return _Deferred(self._saved)
+    def _make_live(self) -> _LazyPredictor:
+        return _LazyPredictor(self._saved)
 
-    def _rule(self) -> QuadraticRule:
+    def _predictor(self) -> QuadraticPredictor:
         self._require_fit()
-        return self._live.rule
+        return self._live.get()
 
     @property
     def covariances_(self) -> Array:
         """Each class's covariance before regularisation, (C, d, d) for every kind."""
         self._require_fit()
-        moments = Summary.opened(self._saved).moments
+        moments = Summary.from_saved(self._saved).moments
         if self._saved["settings"]["covariance"] == "pooled":
             pooled = moments.scatter.sum(axis=0) / moments.weights.sum()
             return np.broadcast_to(pooled, moments.scatter.shape)
@@ -116,47 +139,47 @@ class CovarianceClassifier(DistanceClassifier):
     @property
     def regularization_(self) -> float:
         """The multiple of each feature's overall variance that was added."""
-        return self._rule().regularization
+        return self._predictor().regularization
 
     def decision_boundary(self, a: Any, b: Any) -> Quadric:
-        """Where classes `a` and `b` tie, negative on `a`'s side."""
-        rule = self._rule()
-        i, j = self._pair(a, b, np.isfinite(rule.offsets))
-        halves = rule.means[i], rule.precision(i), rule.means[j], rule.precision(j)
-        return Quadric(*halves, float(rule.offsets[i] - rule.offsets[j]), self._saved["columns"])
+        """The surface on which two classes tie.
 
-    def _left_out(self, table: Table, codes: Array, run: Run) -> Array:
-        winners = super()._left_out(table, codes, run)
-        if (winners < 0).any():
-            split = self._split_doubtful(table, codes, winners < 0, run.without_progress())
-            self._refit_doubtful(winners, codes, *split, run.without_progress())
-        return winners
+        Parameters
+        ----------
+        a, b : labels
 
-    def _moments_of(self, table: Table, codes: Array, counted: Array, run: Run) -> Moments:
-        detail = DIAGONAL if self._saved["settings"]["covariance"] == "diagonal" else FULL
-        return measure(table, run, detail, codes, len(self.classes_), counted.astype(np.float64))
+        Returns
+        -------
+        Quadric
+            It is negative on `a`'s side.
 
-    def _split_doubtful(
-        self, table: Table, codes: Array, doubtful: Array, run: Run
-    ) -> tuple[Moments, Array]:
-        """The moments of the other rows, and the doubtful rows themselves."""
-        rows = np.array(table.values[doubtful], np.float64)
-        return self._moments_of(table, codes, ~doubtful, run), rows
+        Raises
+        ------
+        ValueError
+            Unless they are two different classes that the model has rows for.
 
-    def _refit_doubtful(
-        self, winners: Array, codes: Array, sure: Moments, rows: Array, run: Run
-    ) -> None:
-        """Really refit without each row that alone gives its class some direction.
-
-        A class has at most about d such rows.
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.MICDClassifier().fit([[0], [2], [10], [14]], ["a", "a", "b", "b"])
+        >>> model.decision_boundary("a", "b")([[1], [12]]).tolist()
+        [-30.25, 121.0]
         """
-        rule, table, doubtful = self._rule(), Table(rows, "X"), np.flatnonzero(winners < 0)
-        settings = rule.settings._replace(regularization=rule.regularization)
-        held = rule.variances if rule.regularization else None
-        for at, row in enumerate(doubtful):
-            moments = sure.merged(self._moments_of(table, codes[doubtful], doubtful != row, run))
-            try:
-                refit = QuadraticRule(rule.names, moments, settings, held)
-            except ValueError as error:
-                raise ValueError(f"Without row {row}: {error}") from error
-            winners[row] = refit.winners(table.part(slice(at, at + 1)), run)[0]
+        predictor = self._predictor()
+        i, j = self._two_class_numbers(a, b, np.isfinite(predictor.offsets))
+        return Quadric(
+            a=predictor.means[i],
+            A=predictor.precision(i),
+            b=predictor.means[j],
+            B=predictor.precision(j),
+            offset=float(predictor.offsets[i] - predictor.offsets[j]),
+            columns=self._saved["columns"],
+        )
+
+    def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
+        predictor, quiet = self._predictor(), run.without_progress()
+        winners = predictor.leave_one_out(table, class_numbers, run)
+        if (winners == UNDECIDED).any():
+            decided, rows = predictor.split_undecided(table, class_numbers, winners, quiet)
+            predictor.refit_undecided(winners, class_numbers, decided, rows, quiet)
+        return winners

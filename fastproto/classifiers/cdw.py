@@ -7,23 +7,47 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
-from fastproto._engines.moments import DIAGONAL, Moments, measure
-from fastproto._engines.table import Table, column_ranges
-from fastproto._inputs import Labels, as_table, check_choice, check_count, check_number
+from fastproto._data.arrays import as_table
+from fastproto._data.labels import Labels
+from fastproto._data.parameters import check_choice, check_count, check_number
+from fastproto._data.table import Table
+from fastproto._dense.measuring import measure
+from fastproto._dense.moments import DIAGONAL, Moments
+from fastproto._dense.ranges import column_ranges
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
+from fastproto._search.collectors.collector import NEAREST
 from fastproto.boundaries import Quadric
-from fastproto.classifiers._base import DistanceClassifier, as_targets
-from fastproto.classifiers._cdw_objective import Objective, weighted_searchers
+from fastproto.classifiers._base import DistanceClassifier
+from fastproto.classifiers._cdw_objective import Objective, WeightedPrototypes
 from fastproto.classifiers._cdw_training import Schedule, cluster, descend
-from fastproto.classifiers._med_rules import NearestRule
-from fastproto.classifiers._quadratic_rule import Settings
-from fastproto.classifiers._streaming import Summary
+from fastproto.classifiers._neighbor_predictor import NeighborPredictor
+from fastproto.classifiers._neighbor_rules import ExtremeMember, NearestRow, Training
+from fastproto.classifiers._quadratic_predictor import Settings
+from fastproto.classifiers._summary import Summary
+from fastproto.classifiers._targets import as_targets
 from fastproto.classifiers.gaussian import GaussianClassifier
+
+__all__ = ["CDWClassifier", "Mixture"]
 
 
 class Mixture(NamedTuple):
-    """Diagonal Gaussians, one to a row. The best `log_weights + log density` gives the class."""
+    """Diagonal Gaussians, one for each prototype, as `CDWClassifier.to_mixture` gives them.
+
+    A row goes to the class of the component with the greatest `log_weights + log density`.
+
+    Attributes
+    ----------
+    means, variances : ndarray of shape (n, d)
+    classes, log_weights : ndarray of shape (n,)
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> model = fp.CDWClassifier("mean").fit([[0], [2], [10], [12]], ["a", "a", "b", "b"])
+    >>> model.to_mixture().classes.tolist()
+    ['a', 'b']
+    """
 
     means: Array
     variances: Array
@@ -31,46 +55,75 @@ class Mixture(NamedTuple):
     log_weights: Array
 
 
+def _feature_scales(rows: Array, moments: Moments, workers: int) -> tuple[Array, Array]:
+    """Each feature's standard deviation and its range. For a constant one, its size."""
+    low, high = column_ranges(rows, workers)
+    size = np.where(np.abs(high) > 1e-100, np.abs(high), 1.0)
+    deviations = np.sqrt(moments.overall_variances)
+    return np.where(high > low, deviations, size), np.where(high > low, high - low, size)
+
+
 class CDWClassifier(DistanceClassifier):
-    """The nearest prototype wins, each measured with the learned weights of its own class.
+    """The nearest prototype wins, each measured with learned class-dependent weights (CDW).
 
     The weights kept are those of the step with the least leave-one-out error. That error is
     optimistic, since the weights were fitted to the same rows.
 
     Parameters
     ----------
-    prototypes : "all", "mean" or int
+    prototypes : {"all", "mean"} or int, default="all"
         Every training row, each class's mean, or so many k-means centres for each class.
-    criterion : "sigmoid" or "ratio"
+    criterion : {"sigmoid", "ratio"}, default="sigmoid"
         With r a row's distance to its own class over that to the nearest other: the mean of
         1 / (1 + exp(beta (1 - r))), or of r.
-    learn_prototypes : bool
+    learn_prototypes : bool, default=False
         Move the prototypes too. Not with "all".
-    max_iter, learning_rate
-        Adam's steps, and their size in log(sigma).
-    n_iter_no_change : int or None
+    max_iter : int, default=300
+        The most steps of Adam.
+    learning_rate : float, default=0.05
+        Their size, in log(sigma).
+    n_iter_no_change : int or None, default=30
         Stop after so many steps without improvement.
-    beta : float
+    beta : float, default=10
         The sigmoid's slope.
-    shrinkage : float
+    shrinkage : float, default=1
         How hard the weights are drawn to each other and to their start. 0 turns it off.
-    warm_start : bool
+    warm_start : bool, default=False
         Start from the last fit's weights and prototypes.
-    random_state
+    random_state : int, RandomState or None, default=0
         For k-means.
-    n_jobs, progress
-        Threads (default: all) and the progress bar (default: after 2 s, if someone can see it).
+    n_jobs : int, optional
+        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
 
     Attributes
     ----------
-    sigma_ : (C, d)
-    prototypes_, prototype_labels_ : (n, d), (n,)
-    history_ : {"criterion": array, "loo_error": array}, from step 0
-    best_iteration_ : the step that was kept
-    n_iter_ : the steps evaluated, step 0 included
+    classes_ : ndarray of shape (C,)
+    sigma_ : ndarray of shape (C, d)
+        Each class divides each feature's difference by its entry.
+    prototypes_ : ndarray of shape (n, d)
+    prototype_labels_ : ndarray of shape (n,)
+    history_ : dict
+        The arrays "criterion" and "loo_error", from step 0.
+    best_iteration_ : int
+        The step that was kept.
+    n_iter_ : int
+        The steps evaluated, step 0 included.
+
+    Examples
+    --------
+    The wines' features differ in scale a thousandfold, which the weights undo.
+
+    >>> import fastproto as fp
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True)
+    >>> model = fp.CDWClassifier().fit(X[::2], y[::2])
+    >>> bool(model.score(X[1::2], y[1::2]) > 0.9)
+    True
     """
 
-    __module__ = "fastproto"
     sigma_: Array
     prototypes_: Array
     prototype_labels_: Array
@@ -102,6 +155,7 @@ class CDWClassifier(DistanceClassifier):
         self.n_jobs, self.progress = n_jobs, progress
 
     def _kind(self) -> str:
+        """The `Objective`'s."""
         if not isinstance(self.prototypes, str):
             check_count(self.prototypes, "prototypes, if not 'all' or 'mean',")
             return "free"
@@ -112,18 +166,19 @@ class CDWClassifier(DistanceClassifier):
             )
         return "free" if self.learn_prototypes else self.prototypes
 
-    def _objective(self, rows: Array, codes: Array, owners: Array) -> Objective:
+    def _objective(self, rows: Array, class_numbers: Array, prototype_classes: Array) -> Objective:
         is_ratio = check_choice(self.criterion, "criterion", ("sigmoid", "ratio")) == "ratio"
         beta = check_number(self.beta, "beta", positive=True)
-        return Objective(rows, codes, owners, self._kind(), None if is_ratio else beta)
+        slope = None if is_ratio else beta
+        return Objective(rows, class_numbers, prototype_classes, self._kind(), slope)
 
-    def _schedule(self, samples: int) -> Schedule:
+    def _schedule(self, n_rows: int) -> Schedule:
         patience = self.n_iter_no_change
         return Schedule(
             check_count(self.max_iter, "max_iter", 0),
             check_number(self.learning_rate, "learning_rate", positive=True),
             math.inf if patience is None else check_count(patience, "n_iter_no_change"),
-            check_number(self.shrinkage, "shrinkage") / samples,
+            check_number(self.shrinkage, "shrinkage") / n_rows,
             bool(self.learn_prototypes),
         )
 
@@ -131,78 +186,108 @@ class CDWClassifier(DistanceClassifier):
         if not (self.warm_start and self.__sklearn_is_fitted__()):
             return False
         self._queries(X)
-        if (
-            not np.array_equal(labels.classes, self.classes_)
-            or self._saved["prototypes"] != self.prototypes
-        ):
+        same_classes = np.array_equal(labels.classes, self.classes_)
+        if not same_classes or self._saved["prototypes"] != self.prototypes:
             raise ValueError("warm_start needs the same classes and `prototypes` as the last fit.")
         return True
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Learn the weights, and the prototypes if asked.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,)
+            Labels of any sortable type, with at least two classes.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If an argument or a parameter is bad. The model is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> X = [[0, 500], [1, 0], [10, 400], [11, 100]]
+        >>> fp.CDWClassifier().fit(X, [0, 0, 1, 1]).predict([[0, 390]]).tolist()
+        [0]
+        """
         table, kind = as_table(X, "X"), self._kind()
         labels, schedule = as_targets(y, len(table)), self._schedule(len(table))
-        (classes, codes), resumes = labels, self._resumes(X, labels)
+        classes, class_numbers = labels.classes, labels.class_numbers
+        resumes = self._resumes(X, labels)
         if len(classes) < 2:
             raise ValueError("CDW needs at least two classes, but y has only one class.")
         with self._run() as run:
-            moments = measure(table, run.without_progress(), DIAGONAL, codes, len(classes))
+            quiet = run.without_progress()
+            moments = measure(table, quiet, DIAGONAL, class_numbers, len(classes))
             rows = (table.owned(run) if kind == "all" else table).block(slice(None), run)
-            low, high, _ = column_ranges(rows, run.workers)
-            constant = np.where(np.abs(high) > 1e-100, np.abs(high), 1.0)
-            spreads = np.where(high > low, np.sqrt(moments.overall_variances), constant)
+            deviations, ranges = _feature_scales(rows, moments, run.workers)
             if kind == "all":
-                prototypes, owners = rows, codes
+                prototypes, prototype_classes = rows, class_numbers
             elif resumes and kind == "free":
-                prototypes, owners = self.prototypes_, self._saved["owners"]
+                prototypes, prototype_classes = self.prototypes_, self._saved["owners"]
             elif isinstance(self.prototypes, str):
-                prototypes, owners = moments.means, np.arange(len(classes))
+                prototypes, prototype_classes = moments.means, np.arange(len(classes))
             else:
-                prototypes, owners = cluster(
-                    rows, codes, self.prototypes, spreads, self.random_state
+                prototypes, prototype_classes = cluster(
+                    rows, class_numbers, self.prototypes, deviations, self.random_state
                 )
-            objective = self._objective(rows, codes, owners)
+            objective = self._objective(rows, class_numbers, prototype_classes)
             if resumes:
                 start, sigma = self._saved["start"], self.sigma_
             else:
-                starts = [
-                    np.tile(s, (len(classes), 1))
-                    for s in (spreads, np.where(high > low, high - low, constant))
-                ]
-                start = sigma = min(
-                    starts, key=lambda s: objective(s, prototypes, run.without_progress()).standing
-                )
-            outcome = descend(objective, start, sigma, prototypes, spreads, schedule, run)
+                starts = [np.tile(scales, (len(classes), 1)) for scales in (deviations, ranges)]
+                start = sigma = min(starts, key=lambda s: objective(s, prototypes, quiet).standing)
+            outcome = descend(objective, start, sigma, prototypes, deviations, schedule, run)
         fitted = {
             "classes_": classes,
             "sigma_": outcome.sigma,
             "prototypes_": outcome.prototypes,
-            "prototype_labels_": classes[owners],
+            "prototype_labels_": classes[prototype_classes],
             "best_iteration_": outcome.best_iteration,
             "history_": outcome.history,
             "n_iter_": len(outcome.history["criterion"]),
         }
-        saved = {"owners": owners, "start": start, "prototypes": self.prototypes}
+        saved = {"owners": prototype_classes, "start": start, "prototypes": self.prototypes}
         return self._adopt(self._draft(table.width, table.columns, saved, **fitted))
 
-    def _revive(self) -> NearestRule:
-        table = Table(self.prototypes_, "X", checked=True)
-        searchers = weighted_searchers(table, self._saved["owners"], self.sigma_, keep=True)
-        return NearestRule(searchers, searchers)
+    def _make_live(self) -> NeighborPredictor:
+        class_numbers = self._saved["owners"]
+        prototypes = WeightedPrototypes(self.prototypes_, class_numbers, self.sigma_, keep=True)
+        training = Training(class_numbers, len(self.sigma_), None, None, prototypes.metric)
+        return NeighborPredictor(prototypes, training, NearestRow(), ExtremeMember(NEAREST))
 
-    def _left_out(self, table: Table, codes: Array, run: Run) -> Array:
-        objective = self._objective(table.block(slice(None), run), codes, self._saved["owners"])
+    def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
+        rows = table.block(slice(None), run)
+        objective = self._objective(rows, class_numbers, self._saved["owners"])
         return objective(self.sigma_, self.prototypes_, run).winners
 
     def to_mixture(self) -> Mixture:
-        """The same rule as a Gaussian mixture that is scored by its best component."""
+        """The same rule as a Gaussian mixture that is scored by its best component.
+
+        Returns
+        -------
+        Mixture
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.CDWClassifier("mean").fit([[0], [2], [10], [12]], ["a", "a", "b", "b"])
+        >>> model.to_mixture().means.tolist()
+        [[1.0], [11.0]]
+        """
         self._require_fit()
         sigma = self.sigma_[self._saved["owners"]]
-        log_weights = log_softmax(np.log(sigma).sum(axis=1))
         return Mixture(
-            self.prototypes_.astype(np.float64),
-            sigma**2,
-            self.prototype_labels_.copy(),
-            log_weights,
+            means=self.prototypes_.astype(np.float64),
+            variances=sigma**2,
+            classes=self.prototype_labels_.copy(),
+            log_weights=log_softmax(np.log(sigma).sum(axis=1)),
         )
 
     def _one_for_each_class(self, method: str) -> Mixture:
@@ -213,17 +298,58 @@ class CDWClassifier(DistanceClassifier):
         return Mixture(*(field[order] for field in self.to_mixture()))
 
     def to_gaussian(self) -> GaussianClassifier:
-        """The fitted `GaussianClassifier` that predicts the same. For one prototype a class."""
+        """The Gaussian classifier that predicts the same.
+
+        Returns
+        -------
+        GaussianClassifier
+            Fitted, with diagonal covariances.
+
+        Raises
+        ------
+        ValueError
+            Unless the model has one prototype for each class.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.CDWClassifier("mean").fit([[0], [2], [10], [12]], ["a", "a", "b", "b"])
+        >>> model.to_gaussian().predict([[3], [9]]).tolist()
+        ['a', 'b']
+        """
         means, variances, classes, log_priors = self._one_for_each_class("to_gaussian")
-        options = {"n_jobs": self.n_jobs, "progress": self.progress}
-        gaussian = GaussianClassifier("diagonal", 0.0, np.exp(log_priors), **options)  # type: ignore[arg-type]
+        gaussian = GaussianClassifier(
+            "diagonal", 0.0, np.exp(log_priors), n_jobs=self.n_jobs, progress=self.progress
+        )
         summary = Summary(classes, Moments(np.ones(len(means)), means, 0 * means, variances))
         settings = Settings("diagonal", 0.0, 0.0, True, log_priors)  # The priors may underflow.
-        return gaussian._fit_summary(summary, self._saved["columns"], settings=settings)
+        return gaussian._draft_from(summary, self._saved["columns"], final=True, settings=settings)
 
     def decision_boundary(self, a: Any, b: Any) -> Quadric:
-        """Where classes `a` and `b` tie, negative on `a`'s side. For one prototype a class."""
+        """The surface on which two classes tie.
+
+        Parameters
+        ----------
+        a, b : labels
+
+        Returns
+        -------
+        Quadric
+            It is negative on `a`'s side.
+
+        Raises
+        ------
+        ValueError
+            Unless the model has one prototype for each class, and these are two of its classes.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.CDWClassifier("mean").fit([[0], [2], [10], [12]], ["a", "a", "b", "b"])
+        >>> (model.decision_boundary("a", "b")([[1], [11]]) < 0).tolist()
+        [True, False]
+        """
         means, variances, _, _ = self._one_for_each_class("decision_boundary")
-        i, j = self._pair(a, b, np.ones(len(means), bool))
+        i, j = self._two_class_numbers(a, b, np.ones(len(means), bool))
         A, B = np.diag(1 / variances[i]), np.diag(1 / variances[j])
         return Quadric(means[i], A, means[j], B, 0.0, self._saved["columns"])

@@ -4,21 +4,49 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
-from fastproto._inputs import as_finite_array
+from fastproto._data.arrays import as_finite_array
 from fastproto._jit.memory import Array
 from fastproto.classifiers._covariance import CovarianceClassifier
-from fastproto.classifiers._quadratic_rule import Settings
+from fastproto.classifiers._quadratic_predictor import Settings
+
+__all__ = ["GaussianClassifier"]
 
 
 class GaussianClassifier(CovarianceClassifier):
-    """MICD plus each class's log-determinant and log prior.
+    """A normal density for each class: QDA, Gaussian naive Bayes or LDA, by `covariance`.
 
-    `class_distances` is minus twice the log joint density. Parameters and attributes are those
-    of `MICDClassifier`, with `priors`: one for each class in sorted order, summing to 1. By
-    default they are the class frequencies; `priors_` holds those in use.
+    It is `MICDClassifier` plus each class's log-determinant and log prior. Its `class_distances`
+    are minus twice the log joint density.
+
+    Parameters
+    ----------
+    covariance : {"full", "diagonal", "pooled"}, default="full"
+        A covariance for each class, only its diagonal, or one for all the classes.
+    regularization : "auto" or float, default="auto"
+        As for `MICDClassifier`.
+    priors : array-like of shape (C,), optional
+        One for each class in sorted order, summing to 1. By default, the class frequencies.
+    n_jobs : int, optional
+        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
+
+    Attributes
+    ----------
+    classes_, means_, covariances_, regularization_
+        As for `MICDClassifier`.
+    priors_ : ndarray of shape (C,)
+        The priors in use.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True)
+    >>> fp.GaussianClassifier().fit(X, y).predict(X[[0, 70, 170]]).tolist()
+    [0, 1, 2]
     """
-
-    __module__ = "fastproto"
 
     def __init__(
         self,
@@ -44,12 +72,55 @@ class GaussianClassifier(CovarianceClassifier):
 
     @property
     def priors_(self) -> Array:
-        return np.exp(self._rule().log_priors)
+        """The priors in use, (C,)."""
+        return np.exp(self._predictor().log_priors)
 
     def predict_log_proba(self, X: ArrayLike) -> Array:
-        """The log of each class's posterior probability, (m, C)."""
+        """The logarithm of each class's posterior probability.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m, C)
+
+        Raises
+        ------
+        ValueError
+            If `X` has a missing or infinite value, or other features than the fit had.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.GaussianClassifier().fit([[0], [2], [4], [6]], [0, 0, 1, 1])
+        >>> model.predict_log_proba([[3]]).round(3).tolist()
+        [[-0.693, -0.693]]
+        """
         return log_softmax(self.class_distances(X) / -2, axis=1)
 
     def predict_proba(self, X: ArrayLike) -> Array:
-        """Each class's posterior probability, (m, C)."""
+        """Each class's posterior probability.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m, C)
+
+        Raises
+        ------
+        ValueError
+            If `X` has a missing or infinite value, or other features than the fit had.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.GaussianClassifier().fit([[0], [2], [4], [6]], [0, 0, 1, 1])
+        >>> model.predict_proba([[3], [4]]).round(3).tolist()
+        [[0.5, 0.5], [0.018, 0.982]]
+        """
         return np.exp(self.predict_log_proba(X))

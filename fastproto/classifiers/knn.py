@@ -1,55 +1,105 @@
-"""The k-nearest vote."""
+"""The vote of the k nearest neighbours."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
-from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
-from fastproto._engines.best import NEAREST
-from fastproto._engines.matrix import refuse_overflow
-from fastproto._engines.metric import Metric
-from fastproto._engines.rules import vote
-from fastproto._engines.table import Table
-from fastproto._inputs import as_table, as_weights, check_choice, check_count, label_array
+from fastproto._data.arrays import as_table, as_weights
+from fastproto._data.labels import Labels, label_array
+from fastproto._data.parameters import check_choice, check_count
+from fastproto._data.table import Table
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
-from fastproto._model import Model
-from fastproto._prototypes import Prototypes, check_k, search
-from fastproto.classifiers._base import as_targets
-from fastproto.metrics import estimator_params, resolve
+from fastproto._metrics.catalogue import estimator_params, resolve, restore, save
+from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.prototypes import Prototypes, check_k
+from fastproto.classifiers._base import Classifier
+from fastproto.classifiers._neighbor_predictor import NeighborPredictor, answer, queries_per_chunk
+from fastproto.classifiers._neighbor_rules import (
+    Found,
+    Training,
+    Vote,
+    equal_weights,
+    inverse_distances,
+)
+from fastproto.classifiers._recipes import NeighborRecipe
+from fastproto.classifiers._targets import as_targets
+
+__all__ = ["KNeighborsClassifier"]
+
+_WEIGHTINGS = {"uniform": equal_weights, "distance": inverse_distances}
 
 
-def _inverse_distances(distances: Array) -> Array:
-    """1 / distance, times a power of two that keeps it finite. Exact matches take all the vote."""
-    closest = distances[:, :1]
-    with np.errstate(divide="ignore"):
-        weights = np.ldexp(0.5, np.frexp(closest)[1]) / distances
-    return np.where(closest == 0, distances == 0, weights)
+def _users_weights(function: Callable[[Array], Array], distances: Array) -> Array:
+    weights = np.array(function(distances.copy()), np.float64, order="C")
+    if weights.shape != distances.shape or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError("weights() must return a finite weight >= 0 for each distance.")
+    if not weights.any(axis=1).all():
+        raise ValueError("weights() gave zero to every neighbour of some sample.")
+    return weights
 
 
-class KNeighborsClassifier(ClassifierMixin, Model):
-    """The vote of the `n_neighbors` nearest training rows: scikit-learn's class, on dense data.
+def _as_outputs(y: Any, count: int) -> list[Labels]:
+    """The labels in each column of `y`."""
+    if y is not None and not isinstance(y, Labels):
+        y = label_array(y, "y")
+        if y.ndim == 2 and y.shape[1] > 1:
+            return [as_targets(column, count) for column in y.T]
+    return [as_targets(y, count)]
+
+
+class KNeighborsClassifier(Classifier):
+    """Exact k-nearest neighbours (kNN): the `n_neighbors` nearest training rows vote.
+
+    It stands in for scikit-learn's class of the same name, on dense data.
 
     Parameters
     ----------
-    n_neighbors, weights, p, metric, metric_params
-        As in scikit-learn, with the metrics of `fastproto.nearest`.
-    algorithm, leaf_size
-        Accepted and checked. They change nothing.
-    tie_break : "first" or "nearest"
-        A tied vote goes to the earlier class, or to the one with the nearest neighbour.
-    n_jobs, progress
-        Threads (default: all) and the progress bar (default: after 2 s, if someone can see it).
+    n_neighbors : int, default=5
+    weights : {"uniform", "distance"}, callable or None, default="uniform"
+        How much each neighbour's vote counts: equally, by 1 / distance, or by a function from an
+        array of distances to an array of weights.
+    algorithm : {"auto", "brute", "kd_tree", "ball_tree"}, default="auto"
+        Accepted for compatibility. It changes nothing.
+    leaf_size : int, default=30
+        Likewise.
+    p : float, default=2
+        For "minkowski".
+    metric : str, default="minkowski"
+        Any that `fastproto.nearest` takes.
+    metric_params : dict, optional
+        The metric's other parameters. An omitted `V` or `VI` is estimated from the training rows.
+    tie_break : {"first", "nearest"}, default="first"
+        A tied vote goes to the earlier class in `classes_`, or to the one with the nearest member.
+    n_jobs : int, optional
+        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (C,), or a list of those if `y` had several columns
+    n_samples_fit_ : int
+    outputs_2d_ : bool
+    effective_metric_ : str
+    effective_metric_params_ : dict
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> model = fp.KNeighborsClassifier(3).fit([[0], [1], [2], [9]], ["a", "a", "b", "b"])
+    >>> model.predict([[1.4], [8]]).tolist()
+    ['a', 'b']
     """
 
-    __module__ = "fastproto"
-    classes_: Any
     outputs_2d_: bool
+    n_samples_fit_: int
 
     def __init__(
         self,
@@ -75,38 +125,85 @@ class KNeighborsClassifier(ClassifierMixin, Model):
         tags.classifier_tags.multi_label = tags.target_tags.multi_output = True
         return tags
 
-    def _check_vote(self) -> None:
-        check_count(self.n_neighbors, "n_neighbors")
-        check_choice(self.tie_break, "tie_break", ("first", "nearest"))
-        if not (self.weights is None or callable(self.weights)):
-            check_choice(self.weights, "weights", ("uniform", "distance"))
+    def _vote(self) -> Vote:
+        """Made anew for each call, since these parameters may be changed without a refit."""
+        k = check_count(self.n_neighbors, "n_neighbors")
+        tie_break = check_choice(self.tie_break, "tie_break", ("first", "nearest"))
+        if callable(self.weights):
+            weighting: Any = functools.partial(_users_weights, self.weights)
+        else:
+            name = "uniform" if self.weights is None else self.weights
+            weighting = _WEIGHTINGS[check_choice(name, "weights", _WEIGHTINGS)]
+        return Vote([k], weighting, tie_break == "nearest")
+
+    def __fastproto_recipe__(self) -> NeighborRecipe:
+        params = estimator_params(self.metric, self.p, self.metric_params)
+        return NeighborRecipe(self._vote(), self.metric, params, k_name="n_neighbors")
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Keep the rows. `sample_weight` scales each one's vote; `y` may have several columns."""
-        self._check_vote()
+        """Keep the training rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,) or (n, outputs)
+            Labels of any sortable type.
+        sample_weight : array-like of shape (n,), optional
+            Scales each row's vote.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If an argument or a parameter is bad. The model is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.KNeighborsClassifier(3).fit([[0], [1], [2]], ["a", "a", "b"], [1, 1, 6])
+        >>> model.predict([[0]]).tolist()
+        ['b']
+        """
+        params = self.__fastproto_recipe__().metric_params
         check_choice(self.algorithm, "algorithm", ("auto", "brute", "kd_tree", "ball_tree"))
         check_count(self.leaf_size, "leaf_size")
-        params = estimator_params(self.metric, self.p, self.metric_params)
-        table, values = as_table(X, "X"), label_array(y, "y")
-        several = values.ndim == 2 and values.shape[1] > 1
-        outputs = [as_targets(column, len(table)) for column in (values.T if several else [y])]
-        weights = as_weights(sample_weight, len(table))
+        table = as_table(X, "X")
+        outputs, weights = _as_outputs(y, len(table)), as_weights(sample_weight, len(table))
         with self._run() as run:
             metric, rows = resolve(self.metric, params, table, run), table.owned(run).values
-        codes = [output.codes for output in outputs]
+        classes = [output.classes for output in outputs]
         fitted = {
-            "classes_": [output.classes for output in outputs] if several else outputs[0].classes,
-            "outputs_2d_": several,
+            "classes_": classes if len(outputs) > 1 else classes[0],
+            "outputs_2d_": len(outputs) > 1,
             "n_samples_fit_": len(table),
             "effective_metric_": self.metric,
             "effective_metric_params_": params,
         }
-        saved = {"rows": rows, "codes": codes, "weights": weights, "metric": metric.fields()}
+        class_numbers = [output.class_numbers for output in outputs]
+        saved = {"rows": rows, "codes": class_numbers, "weights": weights, "metric": save(metric)}
         return self._adopt(self._draft(table.width, table.columns, saved, **fitted))
 
-    def _revive(self) -> Prototypes:
-        table = Table(self._saved["rows"], "X", checked=True)
-        return Prototypes(table, Metric(**self._saved["metric"]), None, keep=True)
+    def _classes_by_output(self) -> list[Array]:
+        return self.classes_ if self.outputs_2d_ else [self.classes_]
+
+    def _make_live(self) -> tuple[Prototypes, list[Training]]:
+        saved = self._saved
+        table, metric = Table(saved["rows"], "X", checked=True), restore(saved["metric"])
+        by_output = [
+            Training(class_numbers, len(classes), saved["weights"], table, metric)
+            for class_numbers, classes in zip(
+                saved["codes"], self._classes_by_output(), strict=True
+            )
+        ]
+        return Prototypes(table, metric, None, keep=True), by_output
+
+    def _predictor(self) -> NeighborPredictor:
+        """For a `y` of one column."""
+        prototypes, (training,) = self._live
+        return NeighborPredictor(prototypes, training, self._vote())
 
     def _queries_or_self(self, X: ArrayLike | None, run: Run) -> Table | None:
         self._require_fit()
@@ -122,17 +219,71 @@ class KNeighborsClassifier(ClassifierMixin, Model):
         n_neighbors: int | None = None,
         return_distance: bool = True,
     ) -> Any:
-        """(distances, indices) of the nearest training rows. `X=None` leaves each of those out."""
+        """Find each row's nearest training rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d), optional
+            By default each training row, which is then not its own neighbour.
+        n_neighbors : int, optional
+            By default the model's own.
+        return_distance : bool, default=True
+
+        Returns
+        -------
+        distances : ndarray of shape (m, n_neighbors)
+            Ascending. Left out unless `return_distance` is set.
+        indices : ndarray of shape (m, n_neighbors)
+            Equal distances go to the lower index.
+
+        Raises
+        ------
+        ValueError
+            If `X` is bad, or there are too few training rows.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.KNeighborsClassifier(2).fit([[0], [3], [4]], [0, 0, 1])
+        >>> model.kneighbors([[5]])
+        (array([[1., 2.]]), array([[2, 1]]))
+        """
         k = self.n_neighbors if n_neighbors is None else n_neighbors
         with self._run() as run:
             queries = self._queries_or_self(X, run)
-            found = self._live.find(queries, k, NEAREST, run, "n_neighbors")
+            found = self._live[0].find(queries, k, NEAREST, run, "n_neighbors")
         return found if return_distance else found[1]
 
     def kneighbors_graph(
         self, X: ArrayLike | None = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> scipy.sparse.csr_matrix:
-        """The neighbours as a sparse (m, n) matrix of ones or, by `mode`, of distances."""
+        """The result of `kneighbors` as a sparse matrix.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d), optional
+            By default each training row, which is then not its own neighbour.
+        n_neighbors : int, optional
+            By default the model's own.
+        mode : {"connectivity", "distance"}, default="connectivity"
+            Whether the entries are ones or distances.
+
+        Returns
+        -------
+        scipy.sparse.csr_matrix of shape (m, n_samples_fit_)
+
+        Raises
+        ------
+        ValueError
+            If `X` or `mode` is bad, or there are too few training rows.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.KNeighborsClassifier(1).fit([[0], [3], [4]], [0, 0, 1])
+        >>> model.kneighbors_graph().toarray().tolist()
+        [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0], [0.0, 1.0, 0.0]]
+        """
         check_choice(mode, "mode", ("connectivity", "distance"))
         distances, indices = self.kneighbors(X, n_neighbors)
         values = distances.ravel() if mode == "distance" else np.ones(indices.size)
@@ -140,87 +291,85 @@ class KNeighborsClassifier(ClassifierMixin, Model):
         shape = (len(indices), self.n_samples_fit_)
         return scipy.sparse.csr_matrix((values, indices.ravel(), starts), shape=shape)
 
-    def _neighbours(
-        self, queries: Table | None, k: int, run: Run
-    ) -> Iterator[tuple[slice, Array, Array]]:
-        self._check_vote()
-        k = check_k(k, self.n_samples_fit_, queries is None, "n_neighbors")
-        table = self._live.table if queries is None else queries
-        for span in run.spans(len(table), 2 * TUNING.chunk_bytes // (16 * k)):
-            part = table.part(span)
-            skip = part.positions if queries is None else None
-            distances, indices = search(self._live.overall, part, k, NEAREST, skip, run)
-            refuse_overflow(distances)
-            yield span, distances, indices
-
-    def _vote_weights(self, distances: Array, sample_weights: Array | None) -> Array:
-        if callable(self.weights):
-            weights = np.array(self.weights(distances.copy()), np.float64, order="C")
-            if (
-                weights.shape != distances.shape
-                or not (np.isfinite(weights) & (weights >= 0)).all()
-            ):
-                raise ValueError("weights() must return a finite weight >= 0 for each distance.")
-            if not weights.any(axis=1).all():
-                raise ValueError("weights() gave zero to every neighbour of some sample.")
-        elif self.weights == "distance":
-            weights = _inverse_distances(distances)
-        else:
-            weights = np.ones(distances.shape)
-        if sample_weights is None:
-            return weights
-        scaled = weights * sample_weights
-        return np.where(scaled.any(axis=1, keepdims=True), scaled, weights)
-
-    def _weights_of(self, distances: Array, indices: Array) -> Array:
-        given = self._saved["weights"]
-        return self._vote_weights(distances, None if given is None else given[indices])
-
-    def _decide(self, X: ArrayLike | None, with_shares: bool) -> list[Array]:
-        """For each output, the predictions or the probabilities."""
-        with self._run() as run:
-            queries = self._queries_or_self(X, run)
-            count = self.n_samples_fit_ if queries is None else len(queries)
-            classes = self.classes_ if self.outputs_2d_ else [self.classes_]
-            if with_shares:
-                refuse_oversized((count, sum(map(len, classes))), 8, "Pass the rows in batches.")
-            results = [
-                np.empty((count, len(c))) if with_shares else np.empty(count, c.dtype)
-                for c in classes
-            ]
-            by_nearest = self.tie_break == "nearest"
-            for span, distances, indices in self._neighbours(queries, self.n_neighbors, run):
-                weights = self._weights_of(distances, indices)
-                for result, names, codes in zip(
-                    results, classes, self._saved["codes"], strict=True
-                ):
-                    labels = codes[indices].astype(np.int64)
-                    cast = vote(labels, weights, len(names), by_nearest, with_shares, run.workers)
-                    result[span] = cast if with_shares else names[cast]
-        return results
+    def _searches(
+        self, vote: Vote, queries: Table | None, run: Run
+    ) -> Iterator[tuple[slice, Table, list[Found]]]:
+        """One search for each chunk of queries, which all the outputs share."""
+        (prototypes, by_output), is_self = self._live, queries is None
+        check_k(vote.request.k, self.n_samples_fit_, is_self, "n_neighbors")
+        table = prototypes.table if queries is None else queries
+        step = queries_per_chunk(vote.request, by_output[0], self.n_samples_fit_)
+        for span in run.spans(len(table), step):
+            chunk = table if step >= len(table) else table.chunk(span)
+            yield span, chunk, list(answer(vote.request, prototypes, chunk, run, leave_out=is_self))
 
     def predict(self, X: ArrayLike | None) -> Array:
-        """The class with the most votes. `X=None` predicts each training row from the others."""
-        results = self._decide(X, with_shares=False)
+        """The class with the most votes for each row.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d), or None
+            None predicts each training row from the others.
+
+        Returns
+        -------
+        ndarray of shape (m,) or (m, outputs)
+
+        Raises
+        ------
+        ValueError
+            If `X` is bad, or there are fewer training rows than `n_neighbors`.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.KNeighborsClassifier(1).fit([[0], [3], [4]], ["a", "a", "b"])
+        >>> model.predict(None).tolist()
+        ['a', 'b', 'a']
+        """
+        with self._run() as run:
+            queries, vote = self._queries_or_self(X, run), self._vote()
+            count = self.n_samples_fit_ if queries is None else len(queries)
+            classes = self._classes_by_output()
+            results = [np.empty(count, names.dtype) for names in classes]
+            for span, chunk, found in self._searches(vote, queries, run):
+                for result, names, training in zip(results, classes, self._live[1], strict=True):
+                    result[span] = names[vote.decide(found, chunk, training, run)[:, 0]]
         return np.column_stack(results) if self.outputs_2d_ else results[0]
 
     def predict_proba(self, X: ArrayLike | None) -> Any:
-        """Each class's share of the vote, (m, C); a list of those if `y` had several columns."""
-        results = self._decide(X, with_shares=True)
+        """Each class's share of the vote for each row.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d), or None
+            None predicts each training row from the others.
+
+        Returns
+        -------
+        ndarray of shape (m, C), or a list of those if `y` had several columns
+
+        Raises
+        ------
+        ValueError
+            If `X` is bad, or there are fewer training rows than `n_neighbors`.
+        MemoryError
+            If the result would not fit in memory.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.KNeighborsClassifier(4).fit([[0], [1], [2], [9]], ["a", "a", "a", "b"])
+        >>> model.predict_proba([[1]]).tolist()
+        [[0.75, 0.25]]
+        """
+        with self._run() as run:
+            queries, vote, by_output = self._queries_or_self(X, run), self._vote(), self._live[1]
+            count = self.n_samples_fit_ if queries is None else len(queries)
+            n_columns = sum(training.n_classes for training in by_output)
+            refuse_oversized((count, n_columns), 8, "Pass the rows in batches.")
+            results = [np.empty((count, training.n_classes)) for training in by_output]
+            for span, _, found in self._searches(vote, queries, run):
+                for result, training in zip(results, by_output, strict=True):
+                    result[span] = vote.shares(found, training, run)
         return results if self.outputs_2d_ else results[0]
-
-    def _winners(self, labels: Array, weights: Array, classes: int, workers: int) -> Array:
-        return vote(labels, weights, classes, self.tie_break == "nearest", False, workers)
-
-    def _left_out(self, table: Table, codes: Array, run: Run) -> Array:
-        by_k = self._left_out_by_k(table, np.array([self.n_neighbors]), run)
-        return np.concatenate([winners[:, 0] for _, winners in by_k])
-
-    def _left_out_by_k(self, table: Table, ks: Array, run: Run) -> Iterator[tuple[slice, Array]]:
-        for span, distances, indices in self._neighbours(None, ks[-1], run):
-            labels = self._saved["codes"][0][indices].astype(np.int64)
-            winners = np.empty((len(labels), len(ks)), np.int64)
-            for at, k in enumerate(ks):
-                weights = self._weights_of(distances[:, :k], indices[:, :k])
-                winners[:, at] = self._winners(labels, weights, len(self.classes_), run.workers)
-            yield span, winners

@@ -1,38 +1,64 @@
 """The minimum Euclidean distance classifier."""
 
-from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils.metaestimators import available_if
 
-from fastproto._engines.matrix import LinearMap
-from fastproto._engines.metric import Metric
-from fastproto._engines.moments import MEANS, measure
-from fastproto._engines.searcher import Searcher
-from fastproto._engines.table import Table
-from fastproto._inputs import Labels, as_table, as_weights, check_choice, check_count
+from fastproto._data.arrays import as_table, as_weights
+from fastproto._data.labels import Labels
+from fastproto._data.parameters import check_choice, check_count
+from fastproto._data.table import Table
+from fastproto._dense.linear_map import LinearMap
+from fastproto._dense.measuring import measure
+from fastproto._dense.moments import MEANS
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
-from fastproto._prototypes import Prototypes, class_ranks
+from fastproto._metrics.catalogue import estimated_detail, estimator_params, resolve, restore, save
+from fastproto._metrics.metric import Metric
+from fastproto._search.collectors.collector import FURTHEST, NEAREST
+from fastproto._search.prototypes import Prototypes
 from fastproto.boundaries import Hyperplane
-from fastproto.classifiers import _med_rules as rules
-from fastproto.classifiers._base import DistanceClassifier, Rule, as_targets, in_chunks
-from fastproto.classifiers._streaming import Summary, add_batch
-from fastproto.metrics import DegenerateEstimate, estimated_detail, estimator_params, resolve
+from fastproto.classifiers._mean_predictor import MeanPredictor
+from fastproto.classifiers._moment_classifier import MomentClassifier
+from fastproto.classifiers._neighbor_predictor import NeighborPredictor
+from fastproto.classifiers._neighbor_rules import (
+    ClassPrototypeRule,
+    ExtremeMember,
+    LocalMean,
+    NearestRow,
+    NeighborRule,
+    Training,
+)
+from fastproto.classifiers._predictor import Predictor, in_chunks
+from fastproto.classifiers._recipes import MomentRecipe, NeighborRecipe, Recipe
+from fastproto.classifiers._summary import Summary
+from fastproto.classifiers._targets import as_targets
+from fastproto.exceptions import DegenerateEstimate
+
+__all__ = ["MEDClassifier"]
 
 PROTOTYPES = ("mean", "nearest", "furthest", "k_nearest")
+_LARGEST_K = 2**62  # Any k from here up means every member, and this one fits int64.
 
 
-def _has_means(model: "MEDClassifier") -> bool:
-    if model.prototype != "mean":
-        raise AttributeError("This method needs prototype='mean'.")
-    return True
+class _MeanRecipe(MomentRecipe):
+    detail = MEANS
+
+    def __init__(self, metric: str, metric_params: dict[str, Any]) -> None:
+        self._metric, self._metric_params = metric, metric_params
+        self.overall_detail = estimated_detail(metric, metric_params)
+
+    def metric_for(self, summary: Summary) -> Metric:
+        means = Table(summary.moments.means[summary.moments.weights > 0], "X")
+        return resolve(self._metric, self._metric_params, means, Run(1), summary.overall)
+
+    def predictor(self, summary: Summary) -> MeanPredictor:
+        return MeanPredictor(summary.moments, self.metric_for(summary))
 
 
-class _Unready(Rule):
+class _NotReady(Predictor):
     """Stands in while the batches so far are too few to estimate the metric from."""
 
     def __init__(self, reason: str) -> None:
@@ -42,28 +68,55 @@ class _Unready(Rule):
         raise ValueError(self._reason)
 
 
-class MEDClassifier(DistanceClassifier):
-    """Each class offers one prototype for the query, and the closest prototype wins.
+def _rules(
+    prototype: str, k: int, weights: Array | None = None
+) -> tuple[NeighborRule, ClassPrototypeRule]:
+    """The rule that predicts, and the one that gives each class's distance."""
+    if prototype == "nearest":
+        return NearestRow(), ExtremeMember(NEAREST)
+    rule = LocalMean([k], weights) if prototype == "k_nearest" else ExtremeMember(FURTHEST)
+    return rule, rule
+
+
+class MEDClassifier(MomentClassifier):
+    """Minimum distance: each class offers one prototype for the query, and the closest wins.
+
+    With the default `prototype` this is the nearest centroid classifier.
 
     Parameters
     ----------
-    prototype : "mean", "nearest", "furthest" or "k_nearest"
-        The class's mean, its member nearest to or furthest from the query, or the mean of its
-        `k` members nearest to the query (all of them where it has fewer).
-    k : int
+    prototype : {"mean", "nearest", "furthest", "k_nearest"}, default="mean"
+        The class's mean, its member nearest to or furthest from the query, or the mean of its `k`
+        members nearest to the query (all of them, where it has fewer).
+    k : int, default=5
         For "k_nearest".
-    metric, p, metric_params
-        As for `fastproto.nearest`; `p` is for "minkowski".
-    n_jobs, progress
-        Threads (default: all) and the progress bar (default: after 2 s, if someone can see it).
+    metric : str, default="euclidean"
+        Any that `fastproto.nearest` takes.
+    p : float, default=2
+        For "minkowski".
+    metric_params : dict, optional
+        The metric's other parameters. An omitted `V` or `VI` is estimated from the training rows.
+    n_jobs : int, optional
+        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
 
     Attributes
     ----------
-    classes_ : (C,)
-    means_ : (C, d), with prototype="mean"
-    """
+    classes_ : ndarray of shape (C,)
+    means_ : ndarray of shape (C, d)
+        Only with `prototype="mean"`.
 
-    __module__ = "fastproto"
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> X, y = [[0], [8], [10], [12]], ["a", "a", "b", "b"]
+    >>> fp.MEDClassifier().fit(X, y).predict([[8]]).tolist()
+    ['b']
+    >>> fp.MEDClassifier("nearest").fit(X, y).predict([[8]]).tolist()
+    ['a']
+    """
 
     def __init__(
         self,
@@ -83,114 +136,192 @@ class MEDClassifier(DistanceClassifier):
     def _metric_params(self) -> dict[str, Any]:
         return estimator_params(self.metric, self.p, self.metric_params)
 
-    def _checked_rule(self) -> dict[str, Any]:
+    def _rule_params(self) -> dict[str, Any]:
         prototype = check_choice(self.prototype, "prototype", PROTOTYPES)
-        return {"prototype": prototype, "k": min(check_count(self.k, "k"), 2**62)}
+        return {"prototype": prototype, "k": min(check_count(self.k, "k"), _LARGEST_K)}
+
+    def _learns_from_moments(self) -> bool:
+        if self.prototype != "mean":
+            raise AttributeError("This method needs prototype='mean'.")
+        return True
+
+    def _moment_recipe(self) -> _MeanRecipe:
+        return _MeanRecipe(self.metric, self._metric_params())
+
+    def __fastproto_recipe__(self) -> Recipe:
+        params = self._rule_params()
+        if params["prototype"] == "mean":
+            return self._moment_recipe()
+        return NeighborRecipe(_rules(**params)[0], self.metric, self._metric_params())
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """A row with `sample_weight` w counts as w copies of that row."""
-        table, rule = as_table(X, "X"), self._checked_rule()
+        """Take each class's mean or, for the other kinds of prototype, keep the rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,)
+            Labels of any sortable type.
+        sample_weight : array-like of shape (n,), optional
+            A row of weight w counts as w copies of that row.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If an argument or a parameter is bad. The model is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.MEDClassifier().fit([[0], [4], [9]], [0, 0, 1], [1, 3, 1]).means_.tolist()
+        [[3.0], [9.0]]
+        """
+        table, saved = as_table(X, "X"), self._rule_params()
+        if self.prototype == "mean":
+            return self.__fastproto_fit__(self._summarize(table, y, sample_weight), table.columns)
+        labels, weights = as_targets(y, len(table)), as_weights(sample_weight, len(table))
+        classes, class_numbers = labels.classes, labels.class_numbers
         with self._run() as run:
-            if self.prototype == "mean":
-                summary = self._summarise(table, y, sample_weight, run)
-                return self._fit_summary(summary, table.columns)
-            classes, codes = as_targets(y, len(table))
-            weights = as_weights(sample_weight, len(table))
             params, overall = self._metric_params(), None
             if (detail := estimated_detail(self.metric, params)) is not None:
                 overall = measure(table, run, detail, weights=weights)
             metric = resolve(self.metric, params, table, run, overall)
             rows = table.owned(run).values
         if weights is not None and not (kept := weights > 0).all():
-            present, codes = np.unique(codes[kept], return_inverse=True)
+            present, class_numbers = np.unique(class_numbers[kept], return_inverse=True)
             classes, rows, weights = classes[present], rows[kept], weights[kept]
-        saved = rule | {"rows": rows, "codes": codes, "weights": weights, "metric": metric.fields()}
+        saved |= {
+            "rows": rows,
+            "codes": class_numbers,
+            "weights": weights,
+            "metric": save(metric),
+        }
         return self._adopt(self._draft(table.width, table.columns, saved, classes_=classes))
 
-    @available_if(_has_means)
-    def partial_fit(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        classes: ArrayLike | None = None,
-        sample_weight: ArrayLike | None = None,
-    ) -> Self:
-        """Add a batch. New classes may come at any time, unless `classes` has listed them all."""
-        return add_batch(self, X, y, classes, sample_weight)
-
-    def _summarise(self, table: Table, y: Any, sample_weight: Any, run: Run) -> Summary:
-        details = MEANS, estimated_detail(self.metric, self._metric_params())
-        return Summary.of(table, y, sample_weight, details, run)
-
-    def _fit_summary(self, summary: Summary, columns: Array | None, *, final: bool = True) -> Self:
-        saved, means = self._checked_rule() | summary.plain(), summary.moments.means
-        present = summary.moments.weights > 0
-        centres = Table(means[present], "X")
+    def _draft_from(self, summary: Summary, columns: Array | None, *, final: bool) -> Self:
+        saved, means = self._rule_params() | summary.saved(), summary.means
         try:
-            metric = resolve(self.metric, self._metric_params(), centres, Run(1), summary.overall)
-            saved["metric"] = metric.fields()
+            saved["metric"] = save(self._moment_recipe().metric_for(summary))
         except DegenerateEstimate as error:
             if final:
                 raise
             saved["unready"] = str(error)
-        fitted = {"classes_": summary.classes, "means_": np.where(present[:, None], means, np.nan)}
-        return self._adopt(self._draft(means.shape[1], columns, saved, **fitted))
+        return self._draft(means.shape[1], columns, saved, classes_=summary.classes, means_=means)
 
-    def _revive(self) -> Rule:
+    def _make_live(self) -> Predictor:
         saved = self._saved
         if "unready" in saved:
-            return _Unready(saved["unready"])
-        metric = Metric(**saved["metric"])
+            return _NotReady(saved["unready"])
+        metric = restore(saved["metric"])
         if saved["prototype"] == "mean":
-            return rules.MeanRule(Summary.opened(saved).moments, metric)
-        table = Table(saved["rows"], "X", checked=True)
-        labels = Labels(self.classes_, saved["codes"])
-        members = Prototypes(table, metric, labels, keep=True).by_class
-        if saved["prototype"] == "k_nearest":
-            return rules.LocalMeanRule(members, saved["k"], saved["weights"])
-        if saved["prototype"] == "nearest":
-            everyone = Searcher(table, metric, ids=class_ranks(labels.codes), keep=True)
-            return rules.NearestRule(members, [everyone])
-        return rules.FurthestRule(members)
+            return MeanPredictor(Summary.from_saved(saved).moments, metric)
+        table, weights = Table(saved["rows"], "X", checked=True), saved["weights"]
+        prototypes = Prototypes(table, metric, Labels(self.classes_, saved["codes"]), keep=True)
+        training = Training(saved["codes"], len(self.classes_), weights, table, metric)
+        rules = _rules(saved["prototype"], saved["k"], weights)
+        return NeighborPredictor(prototypes, training, *rules)
 
     def class_prototypes(self, X: ArrayLike) -> Array:
-        """The prototype that each class offers for each row, (m, C, d)."""
+        """The prototype that each class offers for each row.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m, C, d)
+
+        Raises
+        ------
+        ValueError
+            If `X` has a missing or infinite value, or other features than the fit had.
+        MemoryError
+            If the result would not fit in memory.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.MEDClassifier("k_nearest", k=2).fit([[0], [2], [4], [9]], [0, 0, 0, 1])
+        >>> model.class_prototypes([[5]]).tolist()
+        [[[3.0], [9.0]]]
+        """
         table = self._queries(X)
         shape = (len(table), len(self.classes_), table.width)
         refuse_oversized(shape, 8, "Pass the rows in batches, or use class_distances.")
-        rows = min(
-            self._live.chunk_rows(table), TUNING.chunk_bytes // (8 * shape[1] * shape[2]) + 1
-        )
+        by_memory = TUNING.chunk_bytes // (8 * shape[1] * shape[2]) + 1
+        rows = min(self._live.chunk_rows(table), by_memory)
         with self._run() as run:
             return in_chunks(table, rows, self._live.prototypes, run)
 
     def _euclidean_means(self, method: str) -> Array:
         self._require_fit()
-        if not (isinstance(self._live, rules.MeanRule) and self._live.metric.is_euclidean):
+        if not (isinstance(self._live, MeanPredictor) and self._live.metric.is_euclidean):
             raise ValueError(f"{method} needs prototype='mean' and the Euclidean metric.")
         return self.means_
 
     def discriminants(self, X: ArrayLike) -> Array:
-        """g_c(x) = -z_c.x + z_c.z_c / 2 for each class mean z_c, (m, C). The least wins."""
-        table, means = self._queries(X), self._euclidean_means("discriminants")
-        empty, means = np.isnan(means[:, 0]), np.nan_to_num(means)
-        products = LinearMap(-means, np.zeros(table.width))
-        offsets = np.where(empty, np.inf, (means**2).sum(axis=1) / 2)
+        """The linear function -z.x + z.z / 2 for each class mean z. The least wins.
 
-        def compute(part: Table, run: Run) -> Array:
-            return products(part.block(slice(None), run), run.workers) + offsets
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m, C)
+
+        Raises
+        ------
+        ValueError
+            Unless the model has `prototype="mean"` and the Euclidean metric, or if `X` is bad.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.MEDClassifier().fit([[2], [4]], [0, 1]).discriminants([[1]]).tolist()
+        [[0.0, 4.0]]
+        """
+        table, means = self._queries(X), self._euclidean_means("discriminants")
+        is_empty, means = np.isnan(means[:, 0]), np.nan_to_num(means)
+        products = LinearMap(-means, np.zeros(table.width))
+        offsets = np.where(is_empty, np.inf, (means**2).sum(axis=1) / 2)
+
+        def compute(chunk: Table, run: Run) -> Array:
+            return products(chunk.block(slice(None), run), run.workers) + offsets
 
         with self._run() as run:
             return in_chunks(table, self._live.chunk_rows(table), compute, run)
 
     def decision_boundary(self, a: Any, b: Any) -> Hyperplane:
-        """The plane halfway between the means of classes `a` and `b`, negative on `a`'s side."""
-        means = self._euclidean_means("decision_boundary")
-        first, second = self._pair(a, b, ~np.isnan(means[:, 0]))
-        return Hyperplane.between(means[first], means[second], self._saved["columns"])
+        """The plane halfway between the means of two classes.
 
-    def _left_out_by_k(self, table: Table, ks: Array, run: Run) -> Iterator[tuple[slice, Array]]:
-        for span in run.spans(
-            len(table), TUNING.chunk_bytes // (16 * len(ks) + 16 * min(ks[-1], len(table)))
-        ):
-            yield span, self._live.left_out_by_k(table.part(span), ks, run)
+        Parameters
+        ----------
+        a, b : labels
+
+        Returns
+        -------
+        Hyperplane
+            It is negative on `a`'s side.
+
+        Raises
+        ------
+        ValueError
+            Unless the model has `prototype="mean"` and the Euclidean metric, and these are two
+            different classes that it has rows for.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> plane = fp.MEDClassifier().fit([[0, 0], [6, 8]], ["a", "b"]).decision_boundary("a", "b")
+        >>> plane.w.tolist(), plane.w0
+        ([6.0, 8.0], -50.0)
+        """
+        means = self._euclidean_means("decision_boundary")
+        first, second = self._two_class_numbers(a, b, ~np.isnan(means[:, 0]))
+        return Hyperplane.between(means[first], means[second], self._saved["columns"])

@@ -2,30 +2,50 @@
 
 from fastproto.classifiers._covariance import CovarianceClassifier
 
+__all__ = ["MICDClassifier"]
+
 
 class MICDClassifier(CovarianceClassifier):
-    """The class that is fewest of its own standard deviations away wins.
+    """Minimum intra-class distance: the class that is fewest of its own deviations away wins.
 
-    There is no log-determinant and no prior. Features that never vary in training are ignored.
+    This is the Mahalanobis distance to each class's mean, under that class's covariance. There is
+    no log-determinant and no prior. Features that never vary in training are ignored.
 
     Parameters
     ----------
-    covariance : "full", "diagonal" or "pooled"
-    regularization : "auto" or a number
+    covariance : {"full", "diagonal", "pooled"}, default="full"
+        A covariance for each class, only its diagonal, or one for all the classes.
+    regularization : "auto" or float, default="auto"
         The multiple of each feature's overall variance to add to the diagonal. "auto" adds
         nothing unless a covariance is singular, and then warns. With 0 that is an error.
-    n_jobs, progress
-        Threads (default: all) and the progress bar (default: after 2 s, if someone can see it).
+    n_jobs : int, optional
+        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
 
     Attributes
     ----------
-    classes_ : (C,)
-    means_ : (C, d)
-    covariances_ : (C, d, d)
+    classes_ : ndarray of shape (C,)
+    means_ : ndarray of shape (C, d)
+    covariances_ : ndarray of shape (C, d, d)
+        Before regularisation. They divide by N.
     regularization_ : float
-    """
+        The multiple that was added.
 
-    __module__ = "fastproto"
+    See Also
+    --------
+    GaussianClassifier : The same, with each class's log-determinant and prior.
+
+    Examples
+    --------
+    The query is nearer to the mean of "tight", but fewer deviations from that of "wide".
+
+    >>> import fastproto as fp
+    >>> X, y = [[-1], [1], [4], [16]], ["tight", "tight", "wide", "wide"]
+    >>> fp.MICDClassifier().fit(X, y).predict([[3]]).tolist()
+    ['wide']
+    """
 
     def __init__(
         self,

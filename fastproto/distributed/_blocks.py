@@ -10,12 +10,13 @@ import dask
 import dask.array as da
 import numpy as np
 
-from fastproto._engines.table import Table
-from fastproto._inputs import as_table, check_same_features, label_array
+from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.labels import label_array
+from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 
 Lazy = Any  # A dask.delayed value.
-_FAN = 8
+_MERGED_AT_ONCE = 8
 
 
 def later(function: Callable[..., Any], *arguments: Any) -> Lazy:
@@ -32,8 +33,10 @@ def _fold(combine: Callable[[Any, Any], Any], *parts: Any) -> Any:
 
 
 def merged(combine: Callable[[Any, Any], Any], parts: list[Lazy]) -> Lazy:
+    """Combine the parts in order, in a tree of tasks."""
     while len(parts) > 1:
-        parts = [later(_fold, combine, *parts[at : at + _FAN]) for at in range(0, len(parts), _FAN)]
+        starts = range(0, len(parts), _MERGED_AT_ONCE)
+        parts = [later(_fold, combine, *parts[at : at + _MERGED_AT_ONCE]) for at in starts]
     return parts[0]
 
 
@@ -51,14 +54,16 @@ def _table(block: Any, name: str, columns: Array | None, first_row: int) -> Tabl
     return table
 
 
-class Sharded(NamedTuple):
-    tables: list[Lazy]
-    spans: list[range]
+class Blocks(NamedTuple):
+    """A 2-D array, cut into blocks of whole rows."""
+
+    tables: list[Lazy]  # A `Table` for each block that has any rows.
+    spans: list[range]  # The rows of each of those.
     array: Any
     outline: Table  # Has the shape and the column names, and zeros for values.
 
     @classmethod
-    def of(cls, data: Any, name: str, *, may_be_empty: bool = False) -> Sharded:
+    def of(cls, data: Any, name: str, *, may_be_empty: bool = False) -> Blocks:
         if dask.is_dask_collection(data):
             columns = np.fromiter(data.columns, object) if hasattr(data, "columns") else None
             array = _as_dask(data, name)
@@ -81,9 +86,9 @@ class Sharded(NamedTuple):
         ]
         return cls(tables, [span for span in spans if span], array, outline)
 
-    def like(self, data: Any, name: str) -> Sharded:
+    def like(self, data: Any, name: str) -> Blocks:
         """Other rows, which must have the same features."""
-        other, outline = Sharded.of(data, name, may_be_empty=True), self.outline
+        other, outline = Blocks.of(data, name, may_be_empty=True), self.outline
         check_same_features(other.outline, outline.width, outline.columns, outline.name)
         return other
 

@@ -1,75 +1,89 @@
-"""Fitting, predicting and leave-one-out over blocks."""
+"""Fitting, predicting and leave-one-out over blocks, through each classifier's recipe."""
 
+import copy
 from typing import Any
 
 import dask
 import numpy as np
-from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
 
-from fastproto._engines.moments import Moments
-from fastproto._engines.table import Table
-from fastproto._inputs import Labels, as_labels, check_same_features
+from fastproto._data.arrays import check_same_features
+from fastproto._data.labels import Labels, as_labels, union_of_classes
+from fastproto._data.table import Table
+from fastproto._dense.moments import Moments
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto.classifiers._base import DistanceClassifier, left_out_by_rule
-from fastproto.classifiers._covariance import CovarianceClassifier
-from fastproto.classifiers._streaming import Summary, union
-from fastproto.classifiers.knn import KNeighborsClassifier
-from fastproto.classifiers.med import MEDClassifier
-from fastproto.distributed._blocks import Lazy, Sharded, later, merged, opaque
-from fastproto.distributed._rules import neighbour_winners
-from fastproto.evaluation import LeaveOneOutResult
+from fastproto.classifiers._base import require_classifier
+from fastproto.classifiers._predictor import UNDECIDED, Predictor
+from fastproto.classifiers._recipes import MomentRecipe, Recipe, check_leave_one_out
+from fastproto.classifiers._summary import Summary
+from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
+from fastproto.distributed._neighbors import neighbor_winners
+from fastproto.evaluation import LeaveOneOutResult, result_from
 
 
-def _uses_moments(estimator: Any) -> bool:
-    is_mean = isinstance(estimator, MEDClassifier) and estimator.prototype == "mean"
-    return is_mean or isinstance(estimator, CovarianceClassifier)
-
-
-def _for_workers(estimator: Any, n_jobs: int) -> Any:
-    """A twin that shares the fitted arrays, and that a later fit does not reach."""
-    if not isinstance(estimator, DistanceClassifier | KNeighborsClassifier):
+def _recipe_of(estimator: Any) -> Recipe:
+    if (recipe := require_classifier(estimator).__fastproto_recipe__()) is None:
         raise TypeError(
-            f"estimator must be a fastproto classifier, not {type(estimator).__name__}."
+            f"{type(estimator).__name__} trains on one machine. Fit it there, then use predict."
         )
-    twin = object.__new__(type(estimator))
-    twin.__dict__.update(vars(estimator), n_jobs=n_jobs, progress=False)
-    return twin
+    return recipe
 
 
-def _trainable(estimator: Any, n_jobs: int) -> Any:
-    model = clone(_for_workers(estimator, n_jobs))
-    if not isinstance(model, MEDClassifier | KNeighborsClassifier | CovarianceClassifier):
-        raise TypeError(
-            f"{type(model).__name__} trains on one machine. Fit it there, then use predict."
-        )
-    return model
-
-
-def _summarise(model: Any, table: Table, y: Any, weights: Any) -> Summary:
-    return model._summarise(table, y, weights, model._run())
+def _summarize(recipe: MomentRecipe, table: Table, y: Any, weights: Any, n_jobs: int) -> Summary:
+    return recipe.summarize(table, y, weights, Run(n_jobs))
 
 
 def _summary(
-    model: Any, training: Sharded, labels: list[Lazy], weights: list[Lazy] | None = None
+    recipe: MomentRecipe,
+    training: Blocks,
+    labels: list[Lazy],
+    weights: list[Lazy] | None,
+    n_jobs: int,
 ) -> Lazy:
     blocks = zip(training.tables, labels, weights or [None] * len(labels), strict=True)
-    shared = opaque(model)
-    return merged(Summary.merged, [later(_summarise, shared, *block) for block in blocks])
-
-
-def _fitted(model: Any, summary: Summary, columns: Array | None) -> Any:
-    return clone(model)._fit_summary(summary, columns)
+    shared = opaque(recipe)
+    return merged(Summary.merged, [later(_summarize, shared, *block, n_jobs) for block in blocks])
 
 
 def fit(estimator: Any, X: Any, y: Any, sample_weight: Any = None, *, n_jobs: int = 1) -> Any:
-    """Fit mean MED, MICD or a Gaussian classifier from each block's moments, and return it."""
-    model, training = _trainable(estimator, n_jobs), Sharded.of(X, "X")
-    if not _uses_moments(model):
+    """Fit a classifier from the merged moments of each block, now.
+
+    Parameters
+    ----------
+    estimator : MEDClassifier with `prototype="mean"`, MICDClassifier or GaussianClassifier
+    X : Dask array, Dask frame or array-like of shape (n, d)
+    y : Dask array, Dask series or array-like of shape (n,)
+    sample_weight : the same, optional
+    n_jobs : int, default=1
+        The threads in each task.
+
+    Returns
+    -------
+    estimator
+        The same object, fitted. It equals a local fit, up to rounding.
+
+    Raises
+    ------
+    TypeError
+        If the estimator does not learn from moments.
+    ValueError
+        If its own `fit` would raise it. The estimator is then as it was.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> import fastproto as fp
+    >>> X = da.arange(100, chunks=25)[:, None]
+    >>> fp.distributed.fit(fp.MEDClassifier(), X, X[:, 0] >= 50).means_.tolist()
+    [[24.5], [74.5]]
+    """
+    recipe, training = _recipe_of(estimator), Blocks.of(X, "X")
+    if not isinstance(recipe, MomentRecipe):
         raise TypeError(f"{estimator!r} keeps every training row. Use classify instead of fit.")
     weights = None if sample_weight is None else training.beside(sample_weight, "sample_weight")[0]
-    summary = _summary(model, training, training.beside(y, "y")[0], weights).compute()
-    return estimator._fit_summary(summary, training.outline.columns)
+    summary = _summary(recipe, training, training.beside(y, "y")[0], weights, n_jobs).compute()
+    return estimator.__fastproto_fit__(summary, training.outline.columns)
 
 
 def _predict(model: Any, table: Table) -> Array:
@@ -77,16 +91,45 @@ def _predict(model: Any, table: Table) -> Array:
 
 
 def predict(estimator: Any, X: Any, *, n_jobs: int = 1) -> Any:
-    """A fitted classifier's predictions, as a lazy Dask array."""
-    model, queries = _for_workers(estimator, n_jobs), Sharded.of(X, "X", may_be_empty=True)
-    model._require_fit()
-    check_same_features(
-        queries.outline, model.n_features_in_, model._saved["columns"], type(model).__name__
-    )
-    shared, outputs = opaque(model), model.classes_ if getattr(model, "outputs_2d_", False) else []
+    """A fitted classifier's predictions for each block.
+
+    Parameters
+    ----------
+    estimator : a fitted fastproto classifier
+        Each worker gets a copy, so a later fit does not change the result.
+    X : Dask array, Dask frame or array-like of shape (m, d)
+    n_jobs : int, default=1
+        The threads in each task.
+
+    Returns
+    -------
+    Dask array of shape (m,)
+
+    Raises
+    ------
+    TypeError
+        If the estimator is not fastproto's.
+    ValueError
+        If it is not fitted, or `X` has other features. A bad value is found only when the result is
+        computed.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> import fastproto as fp
+    >>> model = fp.MEDClassifier().fit([[0], [3]], ["low", "high"])
+    >>> fp.distributed.predict(model, da.arange(4, chunks=2)[:, None]).compute().tolist()
+    ['low', 'low', 'high', 'high']
+    """
+    model = copy.copy(require_classifier(estimator)).set_params(n_jobs=n_jobs, progress=False)
+    queries = Blocks.of(X, "X", may_be_empty=True)
+    check_is_fitted(model)
+    names = getattr(model, "feature_names_in_", None)
+    check_same_features(queries.outline, model.n_features_in_, names, type(model).__name__)
+    shared = opaque(model)
     parts = [later(_predict, shared, table) for table in queries.tables]
-    if outputs:
-        return queries.joined(parts, (len(outputs),), np.result_type(*outputs))
+    if getattr(model, "outputs_2d_", False):
+        return queries.joined(parts, (len(model.classes_),), np.result_type(*model.classes_))
     return queries.joined(parts, (), model.classes_.dtype)
 
 
@@ -94,65 +137,131 @@ def _classes_of(labels: Any) -> Array:
     return as_labels(labels, len(labels), "y").classes
 
 
-def _coded(labels: list[Lazy]) -> tuple[Lazy, list[Lazy]]:
-    classes = merged(union, [later(_classes_of, block) for block in labels])
+def _numbered(labels: list[Lazy]) -> tuple[Lazy, list[Lazy]]:
+    """All the classes, and each block's class numbers."""
+    classes = merged(union_of_classes, [later(_classes_of, block) for block in labels])
     return classes, [later(np.searchsorted, classes, block) for block in labels]
 
 
-def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -> Any:
-    """What `estimator.fit(X, y).predict(queries)` gives, as a lazy Dask array.
+def _winners(predictor: Predictor, table: Table, n_jobs: int) -> Array:
+    return predictor.predict(table, Run(n_jobs))
 
-    No worker holds all of `X`, and `estimator` is not changed.
+
+def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -> Any:
+    """What `estimator.fit(X, y).predict(queries)` gives, where no one worker holds all of `X`.
+
+    Parameters
+    ----------
+    estimator : any fastproto classifier but CDWClassifier
+        It is not changed.
+    X : Dask array, Dask frame or array-like of shape (n, d)
+    y : Dask array, Dask series or array-like of shape (n,)
+    queries : Dask array, Dask frame or array-like of shape (m, d)
+    n_jobs : int, default=1
+        The threads in each task.
+
+    Returns
+    -------
+    Dask array of shape (m,)
+
+    Raises
+    ------
+    TypeError
+        If the estimator can be trained on one machine only.
+    ValueError
+        If a parameter or a shape is bad. A bad value is found only when the result is computed.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> import fastproto as fp
+    >>> X = da.arange(100, chunks=25)[:, None]
+    >>> lazy = fp.distributed.classify(fp.KNeighborsClassifier(), X, X[:, 0] >= 50, [[3], [80]])
+    >>> lazy.compute().tolist()
+    [False, True]
     """
-    model, training = _trainable(estimator, n_jobs), Sharded.of(X, "X")
+    recipe, training = _recipe_of(estimator), Blocks.of(X, "X")
     asked, (labels, dtype) = training.like(queries, "queries"), training.beside(y, "y")
-    if _uses_moments(model):
-        fitted = later(_fitted, opaque(model), _summary(model, training, labels), None)
-        return asked.joined([later(_predict, fitted, table) for table in asked.tables], (), dtype)
-    classes, codes = _coded(labels)
-    winners = neighbour_winners(model, training, codes, classes, asked, n_jobs)
+    if isinstance(recipe, MomentRecipe):
+        summary = _summary(recipe, training, labels, None, n_jobs)
+        classes, predictor = summary.classes, later(type(recipe).predictor, opaque(recipe), summary)
+        winners = [later(_winners, predictor, table, n_jobs) for table in asked.tables]
+    else:
+        classes, class_numbers = _numbered(labels)
+        winners = neighbor_winners(recipe, training, class_numbers, classes, asked, n_jobs)
     return asked.joined([later(np.take, classes, block) for block in winners], (), dtype)
 
 
-def _left_out_block(model: Any, table: Table, codes: Array) -> Array:
-    return left_out_by_rule(model._rule(), table, codes, model._run())
+def _left_out(predictor: Predictor, table: Table, class_numbers: Array, n_jobs: int) -> Array:
+    return predictor.leave_one_out(table, class_numbers, Run(n_jobs))
 
 
-def _split_doubtful(
-    model: Any, table: Table, codes: Array, winners: Array
+def _split_undecided(
+    predictor: Any, table: Table, class_numbers: Array, winners: Array, n_jobs: int
 ) -> tuple[Moments, Array]:
-    return model._split_doubtful(table, codes, winners < 0, model._run())
+    return predictor.split_undecided(table, class_numbers, winners, Run(n_jobs))
 
 
 def _left_out_by_moments(
-    model: Any, training: Sharded, labels: list[Lazy], codes: list[Lazy]
+    predictor: Any, training: Blocks, lazy_numbers: list[Lazy], n_jobs: int
 ) -> tuple[Array, Array]:
-    model = _fitted(model, _summary(model, training, labels).compute(), None)
-    shared = opaque(model)
-    blocks = [(shared, *block) for block in zip(training.tables, codes, strict=True)]
-    parts, own = dask.compute([later(_left_out_block, *block) for block in blocks], codes)
-    winners, all_codes = np.concatenate(parts), np.concatenate(own)
-    if (winners < 0).any():
+    """Every row's winner, and its own class number."""
+    shared = opaque(predictor)
+    blocks = [(shared, *block) for block in zip(training.tables, lazy_numbers, strict=True)]
+    lazy_winners = [later(_left_out, *block, n_jobs) for block in blocks]
+    by_block, numbers = dask.compute(lazy_winners, lazy_numbers)
+    winners, class_numbers = np.concatenate(by_block), np.concatenate(numbers)
+    if (winners == UNDECIDED).any():
         splits = [
-            later(_split_doubtful, *block, part) for block, part in zip(blocks, parts, strict=True)
+            later(_split_undecided, *block, block_winners, n_jobs)
+            for block, block_winners in zip(blocks, by_block, strict=True)
         ]
-        sure, rows = dask.compute(
-            merged(Moments.merged, [s[0] for s in splits]), [s[1] for s in splits]
-        )
-        model._refit_doubtful(winners, all_codes, sure, np.concatenate(rows), Run())
-    return winners, all_codes
+        lazy_moments = merged(Moments.merged, [split[0] for split in splits])
+        decided, rows = dask.compute(lazy_moments, [split[1] for split in splits])
+        predictor.refit_undecided(winners, class_numbers, decided, np.concatenate(rows), Run())
+    return winners, class_numbers
 
 
 def leave_one_out(estimator: Any, X: Any, y: Any, *, n_jobs: int = 1) -> LeaveOneOutResult:
-    """`fastproto.leave_one_out`, computed now. The result's arrays are NumPy's."""
-    model, training = _trainable(estimator, n_jobs), Sharded.of(X, "X")
-    if len(training.outline) < 2:
-        raise ValueError("Leave-one-out needs at least 2 rows in X.")
+    """`fastproto.leave_one_out`, over Dask arrays, computed now.
+
+    Parameters
+    ----------
+    estimator : any fastproto classifier but CDWClassifier
+        It is not changed.
+    X : Dask array, Dask frame or array-like of shape (n, d)
+    y : Dask array, Dask series or array-like of shape (n,)
+    n_jobs : int, default=1
+        The threads in each task.
+
+    Returns
+    -------
+    LeaveOneOutResult
+        Its arrays are NumPy's.
+
+    Raises
+    ------
+    TypeError
+        If the estimator can be trained on one machine only.
+    ValueError
+        As for `fastproto.leave_one_out`.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> import fastproto as fp
+    >>> X = da.arange(100, chunks=25)[:, None]
+    >>> fp.distributed.leave_one_out(fp.KNeighborsClassifier(1), X, X[:, 0] >= 50).error
+    0.01
+    """
+    recipe, training = _recipe_of(estimator), Blocks.of(X, "X")
+    check_leave_one_out(recipe, len(training.outline))
     labels, _ = training.beside(y, "y")
-    classes, codes = _coded(labels)
-    if _uses_moments(model):
-        winners, own = _left_out_by_moments(model, training, labels, codes)
+    classes, lazy_numbers = _numbered(labels)
+    if isinstance(recipe, MomentRecipe):
+        predictor = recipe.predictor(_summary(recipe, training, labels, None, n_jobs).compute())
+        winners, class_numbers = _left_out_by_moments(predictor, training, lazy_numbers, n_jobs)
     else:
-        lazy = neighbour_winners(model, training, codes, classes, None, n_jobs), codes
-        winners, own = map(np.concatenate, dask.compute(*lazy))
-    return LeaveOneOutResult._of(Labels(classes.compute(), own), winners)
+        lazy_winners = neighbor_winners(recipe, training, lazy_numbers, classes, None, n_jobs)
+        winners, class_numbers = map(np.concatenate, dask.compute(lazy_winners, lazy_numbers))
+    return result_from(Labels(classes.compute(), class_numbers), winners)

@@ -1,23 +1,25 @@
 """Every block of queries against every block of prototypes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._engines.best import FURTHEST, NEAREST, Best
-from fastproto._engines.matrix import refuse_overflow
-from fastproto._engines.metric import Metric
-from fastproto._engines.moments import Moments, measure
-from fastproto._engines.searcher import Searcher
-from fastproto._engines.table import Table
-from fastproto._inputs import as_table
+from fastproto._data.arrays import as_table
+from fastproto._data.table import Table
+from fastproto._dense.measuring import measure
+from fastproto._dense.moments import Moments
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._kernels.topk import VACANT
-from fastproto._prototypes import check_k
-from fastproto.distributed._blocks import Lazy, Sharded, later, merged, opaque
-from fastproto.metrics import CENTRE_ROWS, estimated_detail, resolve
+from fastproto._metrics.catalogue import definition_of, estimated_detail, resolve
+from fastproto._metrics.mapped import CENTRE_ROWS
+from fastproto._metrics.metric import Metric
+from fastproto._search.collectors.collector import FURTHEST, NEAREST
+from fastproto._search.collectors.top_k import TopK
+from fastproto._search.filters import NO_FILTER, LeaveOut
+from fastproto._search.prototypes import check_k, top_k
+from fastproto._search.searcher import Searcher
+from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
 from fastproto.search import Neighbors
 
 
@@ -29,71 +31,60 @@ def _resolve(name: str, params: Any, leading: Any, source: str, overall: Moments
     return resolve(name, params, as_table(leading, source), Run(1), overall)
 
 
-def lazy_metric(name: str, params: dict[str, Any], prototypes: Sharded, n_jobs: int) -> Lazy:
-    """As it would be resolved locally. Parameters that are given are checked now."""
-    detail, width, overall = estimated_detail(name, params), prototypes.outline.width, None
-    stand_in: dict[str, Array] = {}
-    if detail is not None:
-        stand_in = {"V": np.ones(width)} if name == "seuclidean" else {"VI": np.eye(width)}
-    metric = resolve(name, params | stand_in, prototypes.outline, Run(n_jobs))
-    if detail is not None:
-        overall = merged(
-            Moments.merged, [later(_moments, t, detail, n_jobs) for t in prototypes.tables]
-        )
-    elif metric.matrix is None:
-        return opaque(metric)
+def lazy_metric(name: str, params: dict[str, Any], prototypes: Blocks, n_jobs: int) -> Lazy:
+    """The metric as it would be resolved locally. Parameters that are given are checked now."""
+    overall = None
+    if (detail := estimated_detail(name, params)) is not None:
+        each = [later(_moments, table, detail, n_jobs) for table in prototypes.tables]
+        overall = merged(Moments.merged, each)
+    else:
+        metric = resolve(name, params, prototypes.outline, Run(n_jobs))
+        if not definition_of(name, params).reads_prototypes:
+            return opaque(metric)
     leading = prototypes.array[:CENTRE_ROWS]
     return later(_resolve, name, opaque(params), leading, prototypes.outline.name, overall)
 
 
-def best_of(
-    searcher: Searcher, queries: Table, k: int, sign: float, skip: Array | None, n_jobs: int
-) -> Best:
-    best = Best.vacant(len(queries), k, sign)
-    if len(searcher):
-        searcher.improve(best, queries, skip, Run(n_jobs))
-    return best
-
-
 def all_pairs(
-    search: Callable[..., Best],
+    search: Callable[..., TopK],
     queries: list[tuple[Lazy, ...]],
     prototypes: list[tuple[Lazy, ...]],
-    *rest: Any,
+    *shared: Any,
 ) -> list[Lazy]:
-    """For each block of queries, the merged `search(*its parts, *a prototype block's, *rest)`."""
+    """For each block of queries, its results against every block of prototypes, merged.
+
+    Each task is `search(*query_block, *prototype_block, *shared)`.
+    """
     return [
-        merged(Best.merged, [later(search, *q, *p, *rest) for p in prototypes]) for q in queries
+        merged(TopK.merged, [later(search, *q, *p, *shared) for p in prototypes]) for q in queries
     ]
 
 
-def _search_block(
-    queries: Table,
-    prototypes: Table,
-    metric: Metric,
-    k: int,
-    sign: float,
-    is_self: bool,
-    n_jobs: int,
-) -> Best:
-    searcher = Searcher(prototypes, metric, ids=prototypes.positions, keep=False)
-    return best_of(searcher, queries, k, sign, queries.positions if is_self else None, n_jobs)
+def finished(best: TopK) -> tuple[Array, Array]:
+    return best.copy().finish()  # Dask may hand the same input to a rerun.
 
 
-def finished(best: Best) -> tuple[Array, Array]:
-    distances, indices = best.copy().finish()  # Dask may hand the same input to a rerun.
-    refuse_overflow(distances[indices != VACANT])
-    return distances, indices
+class _Settings(NamedTuple):
+    k: int
+    sign: float
+    is_self: bool
+    n_jobs: int
+
+
+def _search_block(queries: Table, prototypes: Table, metric: Metric, settings: _Settings) -> TopK:
+    searcher = Searcher(prototypes, metric, ids=prototypes.row_indices, keep=False)
+    hidden = LeaveOut(queries.row_indices) if settings.is_self else NO_FILTER
+    return top_k([searcher], queries, settings.k, settings.sign, hidden, Run(settings.n_jobs))
 
 
 def _search(
     queries: Any, prototypes: Any, k: int, sign: float, name: str, params: Any, n_jobs: int
 ) -> Neighbors:
-    held = Sharded.of(prototypes, "prototypes")
-    asked = held if queries is None else held.like(queries, "queries")
-    k = check_k(k, len(held.outline), queries is None)
-    rest = lazy_metric(name, params, held, n_jobs), k, sign, queries is None, n_jobs
-    bests = all_pairs(_search_block, list(zip(asked.tables)), list(zip(held.tables)), *rest)
+    held, is_self = Blocks.of(prototypes, "prototypes"), queries is None
+    asked = held if is_self else held.like(queries, "queries")
+    k = check_k(k, len(held.outline), is_self)
+    shared = lazy_metric(name, params, held, n_jobs), opaque(_Settings(k, sign, is_self, n_jobs))
+    bests = all_pairs(_search_block, list(zip(asked.tables)), list(zip(held.tables)), *shared)
     found = [later(finished, best) for best in bests]
     return Neighbors(
         asked.joined([pair[0] for pair in found], (k,), np.float64),
@@ -110,7 +101,39 @@ def nearest(
     n_jobs: int = 1,
     **params: Any,
 ) -> Neighbors:
-    """`fastproto.nearest`, as two lazy Dask arrays. Compute them together to search only once."""
+    """`fastproto.nearest`, over Dask arrays.
+
+    Parameters
+    ----------
+    queries : Dask array, Dask frame or array-like of shape (m, d), or None
+        None searches each prototype against the others.
+    prototypes : Dask array, Dask frame or array-like of shape (n, d)
+    k : int, default=1
+    metric : str, default="euclidean"
+    n_jobs : int, default=1
+        The threads in each task.
+    **params
+        The metric's parameters.
+
+    Returns
+    -------
+    Neighbors
+        Two lazy Dask arrays of shape (m, k). Compute them together, to search only once.
+
+    Raises
+    ------
+    ValueError, TypeError
+        As for `fastproto.nearest`. A bad value is found only when the result is computed.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> from fastproto import distributed as fpd
+    >>> prototypes = da.arange(100, chunks=25)[:, None]
+    >>> distances, indices = da.compute(*fpd.nearest([[49.75]], prototypes, k=2))
+    >>> indices.tolist()
+    [[50, 49]]
+    """
     return _search(queries, prototypes, k, NEAREST, metric, params, n_jobs)
 
 
@@ -123,5 +146,28 @@ def furthest(
     n_jobs: int = 1,
     **params: Any,
 ) -> Neighbors:
-    """`fastproto.furthest`, as two lazy Dask arrays."""
+    """`fastproto.furthest`, over Dask arrays.
+
+    Parameters
+    ----------
+    queries, prototypes, k, metric, n_jobs, **params
+        As for `nearest` in this module.
+
+    Returns
+    -------
+    Neighbors
+        Two lazy Dask arrays of shape (m, k), furthest first.
+
+    Raises
+    ------
+    ValueError, TypeError
+        As for `nearest` in this module.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> from fastproto import distributed as fpd
+    >>> fpd.furthest([[10]], da.arange(100, chunks=25)[:, None]).indices.compute().tolist()
+    [[99]]
+    """
     return _search(queries, prototypes, k, FURTHEST, metric, params, n_jobs)

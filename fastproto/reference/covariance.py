@@ -66,6 +66,27 @@ def class_covariances(X: Any, y: Any, kind: str = "full", ridge: Any = None) -> 
 
 
 def micd_distances(X: Any, y: Any, x: Any, **options: Any) -> dict[Any, float]:
+    """The Mahalanobis distance to each class's mean.
+
+    Parameters
+    ----------
+    X, y : the training rows and their labels
+    x : one query
+    **options
+        `kind`, which is "full", "diagonal" or "pooled"; and `ridge`, which lists what is added to
+        the diagonal.
+
+    Returns
+    -------
+    dict
+        From each class, in sorted order, to its distance.
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.micd_distances([[0], [2], [10], [14]], "aabb", [4])
+    {'a': 3.0, 'b': 4.0}
+    """
     S = class_covariances(X, y, **options)
     return {
         c: math.sqrt(form_and_log_det(S[c], minus(x, mean(rows)))[0])
@@ -76,7 +97,28 @@ def micd_distances(X: Any, y: Any, x: Any, **options: Any) -> dict[Any, float]:
 def gaussian_distances(
     X: Any, y: Any, x: Any, priors: Any = None, **options: Any
 ) -> dict[Any, float]:
-    """`priors` maps each class to its prior."""
+    """Minus twice the log joint density under each class.
+
+    Parameters
+    ----------
+    X, y : the training rows and their labels
+    x : one query
+    priors : dict, optional
+        From each class to its prior. By default, the class frequencies.
+    **options
+        As for `micd_distances`.
+
+    Returns
+    -------
+    dict
+        From each class, in sorted order, to its distance.
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.gaussian_distances([[0], [2], [10], [14]], "aabb", [4])["a"]  # doctest: +ELLIPSIS
+    12.22...
+    """
     S, classes = class_covariances(X, y, **options), by_class(X, y)
     priors = priors or {c: len(rows) / len(y) for c, rows in classes.items()}
     return {
@@ -86,8 +128,46 @@ def gaussian_distances(
 
 
 def micd_predict(X: Any, y: Any, x: Any, **options: Any) -> Any:
+    """The class with the least of `micd_distances`.
+
+    Parameters
+    ----------
+    X, y : the training rows and their labels
+    x : one query
+    **options
+        As for `micd_distances`.
+
+    Returns
+    -------
+    label
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.micd_predict([[0], [2], [10], [14]], "aabb", [4])
+    'a'
+    """
     return least(micd_distances(X, y, x, **options))
 
 
 def gaussian_predict(X: Any, y: Any, x: Any, **options: Any) -> Any:
+    """The class with the least of `gaussian_distances`.
+
+    Parameters
+    ----------
+    X, y : the training rows and their labels
+    x : one query
+    **options
+        As for `gaussian_distances`.
+
+    Returns
+    -------
+    label
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.gaussian_predict([[0], [2], [10], [14]], "aabb", [4])
+    'a'
+    """
     return least(gaussian_distances(X, y, x, **options))

@@ -41,6 +41,25 @@ def cosine(x: Vector, z: Vector) -> float:
 
 
 def distance(x: Any, z: Any, metric: str = "euclidean", **params: Any) -> float:
+    """The distance between two rows.
+
+    Parameters
+    ----------
+    x, z : sequences of numbers
+    metric : str, default="euclidean"
+    **params
+        The metric's parameters. None is estimated.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.distance([0, 0], [3, 4])
+    5.0
+    """
     e = minus(x, z)
     match metric:
         case "euclidean" | "l2":
@@ -67,6 +86,26 @@ def distance(x: Any, z: Any, metric: str = "euclidean", **params: Any) -> float:
 
 
 def pairwise_distances(X: Any, Y: Any = None, metric: str = "euclidean", **params: Any) -> Matrix:
+    """The distance from each row of `X` to each row of `Y`.
+
+    Parameters
+    ----------
+    X, Y : sequences of rows
+        `Y` is `X` by default.
+    metric : str, default="euclidean"
+    **params
+        The metric's parameters. None is estimated.
+
+    Returns
+    -------
+    list of lists of float
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.pairwise_distances([[0], [3]])
+    [[0.0, 3.0], [3.0, 0.0]]
+    """
     others = floats(X if Y is None else Y)
     return [[distance(x, z, metric, **params) for z in others] for x in floats(X)]
 
@@ -86,11 +125,54 @@ def _search(
 def nearest(
     queries: Any, prototypes: Any, k: int = 1, *, among: Any = None, **params: Any
 ) -> tuple[Matrix, list[list[int]]]:
-    """(distances, indices). `among` lists the rows to search, such as one class's."""
+    """The k nearest prototypes to each query, by sorting every distance.
+
+    Parameters
+    ----------
+    queries, prototypes : sequences of rows
+        `queries=None` searches each prototype against the others.
+    k : int, default=1
+    among : sequence of int, optional
+        The rows to search, such as one class's.
+    **params
+        `metric` and its parameters.
+
+    Returns
+    -------
+    distances, indices : lists of lists
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.nearest([[0]], [[5], [2]])
+    ([[2.0]], [[1]])
+    """
     return _search(queries, prototypes, k, 1, among, params)
 
 
 def furthest(
     queries: Any, prototypes: Any, k: int = 1, *, among: Any = None, **params: Any
 ) -> tuple[Matrix, list[list[int]]]:
+    """The k furthest prototypes from each query, by sorting every distance.
+
+    Parameters
+    ----------
+    queries, prototypes : sequences of rows
+        `queries=None` searches each prototype against the others.
+    k : int, default=1
+    among : sequence of int, optional
+        The rows to search, such as one class's.
+    **params
+        `metric` and its parameters.
+
+    Returns
+    -------
+    distances, indices : lists of lists
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.furthest([[0]], [[5], [2]])
+    ([[5.0]], [[0]])
+    """
     return _search(queries, prototypes, k, -1, among, params)

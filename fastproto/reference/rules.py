@@ -32,6 +32,28 @@ def class_prototype(members: Matrix, x: Any, prototype: str, k: int, **params: A
 def med_distances(
     X: Any, y: Any, x: Any, prototype: str = "mean", k: int = 5, **params: Any
 ) -> dict[Any, float]:
+    """The distance to the prototype that each class offers.
+
+    Parameters
+    ----------
+    X, y : the training rows and their labels
+    x : one query
+    prototype : {"mean", "nearest", "furthest", "k_nearest"}, default="mean"
+    k : int, default=5
+    **params
+        `metric` and its parameters.
+
+    Returns
+    -------
+    dict
+        From each class, in sorted order, to its distance.
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.med_distances([[0], [2], [10], [14]], "aabb", [4])
+    {'a': 3.0, 'b': 8.0}
+    """
     return {
         c: distance(x, class_prototype(members, x, prototype, k, **params), **params)
         for c, members in by_class(X, y).items()
@@ -39,6 +61,25 @@ def med_distances(
 
 
 def med_predict(X: Any, y: Any, x: Any, **options: Any) -> Any:
+    """The class with the least of `med_distances`.
+
+    Parameters
+    ----------
+    X, y : the training rows and their labels
+    x : one query
+    **options
+        As for `med_distances`.
+
+    Returns
+    -------
+    label
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.med_predict([[0], [2], [10], [14]], "aabb", [4])
+    'a'
+    """
     return least(med_distances(X, y, x, **options))
 
 
@@ -51,6 +92,28 @@ def knn_predict(
     tie_break: str = "first",
     **params: Any,
 ) -> Any:
+    """The vote of the nearest rows.
+
+    Parameters
+    ----------
+    X, y : the training rows and their labels
+    x : one query
+    n_neighbors : int, default=5
+    weights : {"uniform", "distance"}, default="uniform"
+    tie_break : {"first", "nearest"}, default="first"
+    **params
+        `metric` and its parameters.
+
+    Returns
+    -------
+    label
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.knn_predict([[0], [2], [10], [14]], "aabb", [9], n_neighbors=3)
+    'b'
+    """
     (distances,), (indices,) = nearest([x], X, n_neighbors, **params)
     votes: dict[Any, float] = {}  # Classes enter in the order of their nearest members.
     for d, j in zip(distances, indices, strict=True):
@@ -60,6 +123,25 @@ def knn_predict(
 
 
 def leave_one_out(predict: Callable[..., Any], X: Any, y: Any, **options: Any) -> list[Any]:
-    """Each row's prediction from all the other rows."""
+    """Each row's prediction from all the other rows.
+
+    Parameters
+    ----------
+    predict : callable
+        One of the `predict` functions here.
+    X, y : the rows and their labels
+    **options
+        For `predict`.
+
+    Returns
+    -------
+    list of labels
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.leave_one_out(reference.med_predict, [[0], [4], [6], [7]], "aabb")
+    ['a', 'b', 'b', 'b']
+    """
     X, y = floats(X), list(y)
     return [predict(X[:i] + X[i + 1 :], y[:i] + y[i + 1 :], X[i], **options) for i in range(len(X))]

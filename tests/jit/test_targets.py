@@ -5,19 +5,21 @@ import re
 import pytest
 from support import ROOT, run_code, run_python
 
-from fastproto._jit.target import FEATURES
+from fastproto._jit.target import FEATURES, Target
 
 KERNEL_TESTS = (
-    "test_search.py",
-    "test_bounds.py",
-    "test_pairwise.py",
-    "test_covariance.py",
-    "test_med.py",
+    "search/test_search.py",
+    "search/test_bounds.py",
+    "dense/test_pairwise.py",
+    "classifiers/test_covariance.py",
+    "classifiers/test_med.py",
 )
+HASWELL = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt,+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt"
 TARGETS = {
     "generic": {"NUMBA_CPU_NAME": "generic"},
-    "haswell": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi,+bmi2"},
-    "512-bit tiles": {"FASTPROTO_VECTOR_BITS": 512},
+    "haswell": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": HASWELL},
+    # The widest tiles have the most padding, and so the most ways to overrun an array.
+    "512-bit tiles, bounds checked": {"FASTPROTO_VECTOR_BITS": 512, "NUMBA_BOUNDSCHECK": 1},
 }
 
 
@@ -31,6 +33,11 @@ def test_target(target):
     assert " passed" in output
 
 
+def test_the_haswell_run_has_the_instructions_of_a_haswell():
+    features = HASWELL.replace("+", "").split(",")
+    assert Target.of("x86_64", features) == Target(256, 16, True, True, has_int8_dots=False)
+
+
 @pytest.mark.skipif("sse2" not in FEATURES, reason="needs LLVM's x86 back end")
 @pytest.mark.parametrize(
     ("name", "features", "register"),
@@ -42,10 +49,10 @@ def test_target(target):
 def test_the_8_bit_tile_compiles_to_vnni_without_spills(name, features, register):
     code = """
         import numba, numpy as np
-        from fastproto._kernels.tiles import Tile, sweep
+        from fastproto._search.codes.tiles import Tile, sweep
         panels = np.zeros((1, 1, 1), np.int32)
-        kinds = tuple(map(numba.typeof, (Tile(0, 0.0, False, 0), panels, panels[0, 0], 0)))
-        caller = numba.njit(lambda tile, p, hits, n: sweep(tile, p[0], p, n, 9, n, hits))
+        kinds = tuple(map(numba.typeof, (Tile(0, False, 0, 0.0, False), panels, panels[0, 0], 0)))
+        caller = numba.njit(lambda tile, p, hits, n: sweep(tile, p[0], p, n, 9, n > 0, hits))
         caller.compile(kinds)
         print(caller.inspect_asm(kinds))
     """

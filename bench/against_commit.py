@@ -1,0 +1,197 @@
+"""This checkout beside an earlier commit, in one run: `python bench/against_commit.py COMMIT`.
+
+Name sections after the commit to run only those:
+
+bits      every engine, metric and classifier must give the same bits as before
+speed     each workload of workloads.py, in alternating rounds
+memory    the peak beyond inputs and result
+start_up  a new process, with a cold cache and a warm one
+
+Each side runs in a process of its own, and uses only the public API.
+"""
+
+import hashlib
+import io
+import itertools
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from timing import markdown
+
+ROOT = Path(__file__).parents[1]
+_ROUND_BUDGET_SECONDS, _MOST_ROUNDS = 6.0, 25
+_current: dict[str, Callable[[], Any]] = {}  # In a side's process, the workload being timed.
+
+
+def _enter(tree: Path) -> None:
+    sys.path.insert(0, str(tree))
+    warnings.simplefilter("ignore")
+    import fastproto
+
+    assert Path(fastproto.__file__).is_relative_to(tree)
+
+
+def _metric_options(width: int) -> Iterator[dict[str, Any]]:
+    random = np.random.default_rng(width)
+    vector, matrix = random.uniform(0.2, 3, width), random.normal(size=(width + 1, width))
+    for name in ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "cosine"):
+        yield {"metric": name}
+    for p in (0.5, 1.5, 3, 40):
+        yield {"metric": "minkowski", "p": p}
+    for p in (1, 2, 3, np.inf):
+        yield {"metric": "minkowski", "p": p, "w": vector}
+    yield from ({"metric": "weighted", "W": W} for W in (vector, matrix[: width // 2 + 1]))
+    yield from ({"metric": name} for name in ("seuclidean", "mahalanobis"))
+    yield {"metric": "mahalanobis", "VI": matrix.T @ matrix}
+
+
+def _results() -> Iterator[tuple[str, Any]]:
+    import fastproto as fp
+
+    for width, dtype in (3, "f8"), (21, "f4"), (100, "u1"):
+        rows = (128 + 25 * np.random.default_rng(0).normal(size=(1560, width))).astype(dtype)
+        X, queries, y = rows[60:], rows[:60], np.arange(1500) % 3
+        for at, options in enumerate(_metric_options(width)):
+            name = f"{dtype}, metric {at} ({options['metric']})"
+            yield f"{name}, pairwise", [fp.pairwise_distances(queries, X, **options)]
+            for engine, search in itertools.product(fp.ENGINES, (fp.nearest, fp.furthest)):
+                with fp.use_engine(engine):
+                    found = *search(queries, X, 7, **options), *search(None, X[:300], 2, **options)
+                yield f"{name}, {engine} {search.__name__}", found
+            params = {"metric": options.pop("metric"), "metric_params": options}
+            for kind in ("mean", "nearest", "furthest", "k_nearest"):
+                model = fp.MEDClassifier(kind, **params).fit(X[:300], y[:300])
+                left_out = fp.leave_one_out(model, X[:300], y[:300]).predictions
+                yield f"{name}, MED {kind}", [model.class_distances(queries), left_out]
+        models = [
+            *map(fp.MICDClassifier, ("full", "diagonal", "pooled")),
+            *map(fp.GaussianClassifier, ("full", "diagonal", "pooled")),
+            *(fp.CDWClassifier(prototypes, max_iter=4) for prototypes in ("all", "mean", 2)),
+            fp.KNeighborsClassifier(weights="distance"),
+        ]
+        for model in models:
+            scores = getattr(model.fit(X, y), "class_distances", None) or model.predict_proba
+            yield (
+                f"{dtype}, {model!r}",
+                [scores(queries), fp.leave_one_out(model, X, y).predictions],
+            )
+
+
+def _digests() -> dict[str, str]:
+    return {
+        name: hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+        for name, arrays in _results()
+    }
+
+
+def _workload_names() -> list[str]:
+    from workloads import WORKLOADS
+
+    return list(WORKLOADS)
+
+
+def _load_workload(name: str | None) -> bool:
+    from datasets import Unavailable
+    from workloads import WORKLOADS
+
+    _current.clear()
+    try:
+        _current.update({"call": WORKLOADS[name][1]().ours} if name else {})
+    except Unavailable:
+        return False
+    return True
+
+
+def _time_workload() -> float:
+    start = time.perf_counter()
+    _current["call"]()
+    return time.perf_counter() - start
+
+
+def _memory() -> dict[str, float]:
+    from scaling import peak_megabytes
+
+    return peak_megabytes()
+
+
+def _start_up(tree: Path) -> dict[str, float]:
+    from scaling import start_up_seconds
+
+    return start_up_seconds(tree)
+
+
+class Sides:
+    """The earlier commit and this checkout. Only one of them works at a time."""
+
+    def __init__(self, earlier: Path) -> None:
+        self.trees, context = (earlier, ROOT), multiprocessing.get_context("spawn")
+        self.processes = [ProcessPoolExecutor(1, context, _enter, (tree,)) for tree in self.trees]
+
+    def each(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return [process.submit(function, *arguments).result() for process in self.processes]
+
+
+def _compared(header: str, before: dict[str, float], now: dict[str, float]) -> str:
+    rows = (
+        [name, f"{was:.3g}", f"{now[name]:.3g}", f"{now[name] / was:.2f}"]
+        for name, was in before.items()
+    )
+    return markdown([header, "before", "now", "now over before"], rows)
+
+
+def bits(sides: Sides) -> str:
+    before, now = sides.each(_digests)
+    different = [name for name in before if before[name] != now[name]]
+    return "\n".join([f"{len(different)} of {len(before)} results differ.", *different])
+
+
+def speed(sides: Sides) -> str:
+    before, now = {}, {}
+    for name in sides.each(_workload_names)[0]:
+        if (
+            _ONLY
+            and not any(word in name for word in _ONLY)
+            or not all(sides.each(_load_workload, name))
+        ):
+            continue
+        sides.each(_time_workload)  # So that compiling is not counted.
+        rounds = [sides.each(_time_workload)]
+        count = int(_ROUND_BUDGET_SECONDS / sum(rounds[0]))
+        rounds += [sides.each(_time_workload) for _ in range(min(max(2, count), _MOST_ROUNDS))]
+        before[name], now[name] = np.min(rounds, axis=0)
+    sides.each(_load_workload, None)
+    return _compared("seconds", before, now)
+
+
+def memory(sides: Sides) -> str:
+    return _compared("MB", *sides.each(_memory))
+
+
+def start_up(sides: Sides) -> str:
+    pairs = zip(sides.processes, sides.trees, strict=True)
+    return _compared("seconds", *(side.submit(_start_up, tree).result() for side, tree in pairs))
+
+
+SECTIONS = {section.__name__: section for section in (bits, speed, memory, start_up)}
+# Any other argument picks the workloads that have it in their names.
+_ONLY = [word for word in sys.argv[2:] if word not in SECTIONS]
+
+if __name__ == "__main__":
+    archive = subprocess.check_output(
+        ["git", "archive", "--format=zip", sys.argv[1], "fastproto"], cwd=ROOT
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
+        both = Sides(Path(folder))
+        for chosen in [name for name in SECTIONS if name in sys.argv[2:]] or SECTIONS:
+            print(SECTIONS[chosen](both), end="\n\n", flush=True)

@@ -1,0 +1,87 @@
+"""Class labels, and the class numbers that stand for them in kernels."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from fastproto._data.arrays import is_missing
+from fastproto._jit.memory import Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Labels:
+    classes: Array  # The distinct labels, sorted.
+    class_numbers: Array  # Each row's place in `classes`, in the narrowest unsigned type.
+
+    def __len__(self) -> int:
+        return len(self.class_numbers)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        """Each row's label, for a subclass's `fit` that is handed these as its `y`."""
+        return np.asarray(self.classes[self.class_numbers], dtype)
+
+
+def label_array(data: Any, name: str) -> Array:
+    """The labels as an array, with each one's value and kind as it was given."""
+    if np.ma.isMaskedArray(data) and np.ma.is_masked(data):
+        raise ValueError(f"{name} has a masked entry at row {np.argwhere(data.mask)[0, 0]}.")
+    values = np.asarray(data)
+    if isinstance(data, list | tuple) and values.dtype.kind in "US":
+        cells = np.array(data, dtype=object)
+        if not all(isinstance(cell, str | bytes) for cell in cells.flat):
+            return cells  # NumPy would have turned the numbers and NaN among them into text.
+    return values
+
+
+def as_labels(data: Any, count: int, name: str) -> Labels:
+    """One label for each of `count` rows."""
+    values = label_array(data, name)
+    if values.shape != (count,):
+        raise ValueError(
+            f"{name} must have one label for each of the {count} rows, not shape {values.shape}."
+        )
+    kind = values.dtype.kind
+    if kind == "c":
+        raise ValueError(f"Complex data not supported: {name} has type {values.dtype}.")
+    missing: Any = ~np.isfinite(values) if kind in "fmM" else []
+    if kind == "O" and set(map(type, values)) != {str}:
+        missing = [is_missing(cell) for cell in values]
+    if np.any(missing):
+        raise ValueError(
+            f"{name} contains NaN, infinity or a missing label at row {np.argmax(missing)}."
+        )
+    if kind in "iu" and count and values.min() >= 0 and values.max() < 4 * count:
+        # Counting is many times quicker than sorting.
+        present = np.bincount(values.astype(np.intp, copy=False)) > 0
+        classes = np.flatnonzero(present).astype(values.dtype)
+        numbering = (np.cumsum(present) - 1).astype(np.min_scalar_type(len(classes)))
+        return Labels(classes, numbering[values])
+    try:
+        classes, class_numbers = np.unique(values, return_inverse=True)
+    except TypeError as error:
+        raise TypeError(f"The labels in {name} cannot be sorted: {error}.") from error
+    return Labels(classes, class_numbers.astype(np.min_scalar_type(len(classes))))
+
+
+def union_of_classes(old: Array, new: Array) -> Array:
+    """The sorted classes of two batches. It is `old` itself if `new` adds none."""
+    kinds = {old.dtype.kind, new.dtype.kind}
+    # NumPy would turn numbers into text, or large integers into floats.
+    exact = len(kinds) == 1 or np.result_type(old, new).kind in "iuO" or kinds == {"i", "f"}
+    both = np.concatenate([old, new], dtype=None if exact else object)
+    classes = as_labels(both, len(both), "this batch and the earlier ones").classes
+    return old if len(classes) == len(old) else classes
+
+
+def class_members(class_numbers: Array, n_classes: int) -> list[Array]:
+    """Each class's row indices, ascending."""
+    counts = np.bincount(class_numbers, minlength=n_classes)
+    return np.split(np.argsort(class_numbers, kind="stable"), np.cumsum(counts)[:-1])
+
+
+def name_classes(classes: Array) -> str:
+    """'class 3' or "classes 'a', 'b'", for messages."""
+    names = ", ".join(repr(label) for label in classes[:12].tolist())
+    more = f" and {len(classes) - 12} more" if len(classes) > 12 else ""
+    return f"class {names}" if len(classes) == 1 else f"classes {names}{more}"

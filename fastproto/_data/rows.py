@@ -1,0 +1,106 @@
+"""The caller's rows as kernels see them.
+
+The element type is a run-time value, so one compiled kernel reads uint8, float32 and float64
+without a converted copy.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from fastproto._jit.ir import F32, F64, I8, I32, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import CACHE_LINE, Array
+from fastproto._jit.target import DOUBLE_LANES
+
+NATIVE_TYPES = (np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64))
+NATIVE_SIZES = BYTES, SINGLES, DOUBLES = 1, 4, 8
+# A walk along a row takes vectors of the first width, and then the remaining cells one by one.
+ROW_WIDTHS = (2 * DOUBLE_LANES, 1)
+_PREFETCHED_LINES = 16  # The processor's own prefetcher follows a longer row from there.
+
+
+class Rows(NamedTuple):
+    raw: Any  # uint8 (rows, width * itemsize), read-only
+    itemsize: Any
+    width: Any
+
+
+def as_rows(values: Array) -> Rows:
+    """View a C-ordered array whose type is one of NATIVE_TYPES."""
+    if values.dtype not in NATIVE_TYPES:
+        raise TypeError(f"Kernels read uint8, float32 and float64, not {values.dtype}.")
+    raw = np.asarray(values).view(np.uint8)
+    raw.flags.writeable = False  # Numba would compile again for writable rows.
+    return Rows(raw, values.itemsize, values.shape[1])
+
+
+def read_as(itemsize: int, row: Pointer, start: Value | int, lanes: int) -> Value:
+    """`read`, where the element type is known at compile time."""
+    if itemsize == BYTES:
+        return row.load(start, lanes).to(I32, unsigned=True).to(F64)
+    return row.view(F32 if itemsize == SINGLES else F64).load(start, lanes).to(F64)
+
+
+def read(e: Emitter, rows: Rows, index: Value, start: Value, lanes: int) -> Value:
+    """Emit a load of `lanes` cells of a row, as float64."""
+    cells = Variable(e.constant(0.0, F64, lanes))
+    for itemsize in e.cases(rows.itemsize, NATIVE_SIZES):
+        cells.value = read_as(itemsize, rows.raw.row(index), start, lanes)
+    return cells.value
+
+
+class RowTotal:
+    """A running sum or maximum along a row, with a register for each of ROW_WIDTHS."""
+
+    def __init__(self, e: Emitter) -> None:
+        self._by_lanes = {lanes: Variable(e.constant(0.0, F64, lanes)) for lanes in ROW_WIDTHS}
+
+    def add(self, value: Value) -> None:
+        total = self._by_lanes[value.lanes]
+        total.value = total.value + value
+
+    def raise_to(self, value: Value) -> None:
+        total = self._by_lanes[value.lanes]
+        total.value = total.value.max(value)
+
+    def result(self, merge: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+        wide, single = (total.value.fold(merge) for total in self._by_lanes.values())
+        return merge(wide, single)
+
+
+@emitted(types.float64)
+def cell(e: Emitter, rows: Rows, index: Value, column: Value) -> Value:
+    return read(e, rows, index, column, 1)
+
+
+@emitted()
+def copy_row(e: Emitter, rows: Rows, index: Value, out: Pointer) -> None:
+    for start, lanes in e.spans(rows.width, ROW_WIDTHS):
+        out.store(start, read(e, rows, index, start, lanes))
+
+
+@emitted()
+def centre_row(e: Emitter, rows: Rows, index: Value, origin: Pointer, out: Pointer) -> None:
+    """out = row - origin."""
+    for start, lanes in e.spans(rows.width, ROW_WIDTHS):
+        out.store(start, read(e, rows, index, start, lanes) - origin.load(start, lanes))
+
+
+@emitted()
+def add_centred_row(
+    e: Emitter, rows: Rows, index: Value, origin: Pointer, weight: Value, total: Pointer
+) -> None:
+    """total += weight * (row - origin)."""
+    for start, lanes in e.spans(rows.width, ROW_WIDTHS):
+        difference = read(e, rows, index, start, lanes) - origin.load(start, lanes)
+        total.store(start, total.load(start, lanes).plus_product(difference, weight))
+
+
+@emitted()
+def prefetch(e: Emitter, array: Pointer, index: Value) -> None:
+    """Start to bring `array[index]` into the cache."""
+    n_bytes = array.shape[1] * array.itemsize
+    for offset in e.loop(0, n_bytes.min(_PREFETCHED_LINES * CACHE_LINE), CACHE_LINE):
+        (array.row(index).view(I8) + offset).prefetch()

@@ -1,0 +1,183 @@
+"""The caller's array, converted and checked one block at a time."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from numba import types
+
+from fastproto._data.rows import DOUBLES, NATIVE_TYPES, SINGLES, Rows, as_rows
+from fastproto._jit.costs import COSTS
+from fastproto._jit.ir import F32, F64, Emitter, Value, Variable, emitted
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.target import LANES
+from fastproto._jit.tuning import TUNING, rows_per_task
+
+# Differences and sums of larger values could overflow.
+LARGEST_VALUE = 1e300
+
+
+@emitted(types.boolean)
+def _all_in_range(e: Emitter, rows: Rows, start: Value, stop: Value) -> Value:
+    fine = {lanes: Variable(e.constant(1, lanes=lanes) > 0) for lanes in (2 * LANES, 1)}
+    for itemsize in e.cases(rows.itemsize, (SINGLES, DOUBLES)):
+        element, limit = (F32, np.finfo("f4").max) if itemsize == SINGLES else (F64, LARGEST_VALUE)
+        cells = rows.raw.row(start).view(element)
+        for at, lanes in e.spans((stop - start) * rows.width, tuple(fine)):
+            fine[lanes].value = fine[lanes].value & (abs(cells.load(at, lanes)) <= float(limit))
+    return fine[1].value & ~(~fine[2 * LANES].value).any()
+
+
+@Kernel
+def _check_range(task: int, worker: int, rows: Rows, step: int, found_bad: Array) -> None:
+    if not _all_in_range(rows, task * step, min((task + 1) * step, len(rows.raw))):
+        found_bad[0] = True
+
+
+def split_rows(block: Array, workers: int, passes: int = 1) -> tuple[int, int]:
+    """(tasks, rows in each) for a kernel that takes as long as reading the block `passes` times."""
+    seconds = passes * block.shape[1] * block.itemsize * COSTS.read_byte
+    step = rows_per_task(len(block), seconds, workers)
+    return ceil_div(len(block), step), step
+
+
+def in_range(block: Array, workers: int) -> bool:
+    """Whether every float is a number within ±LARGEST_VALUE."""
+    found_bad = np.zeros(1, bool)
+    n_tasks, step = split_rows(block, workers)
+    _check_range(n_tasks, workers, as_rows(block), step, found_bad)
+    return not found_bad[0]
+
+
+@functools.cache
+def native_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrowest type that kernels read and that holds what a float64 copy would."""
+    return next((t for t in NATIVE_TYPES if np.can_cast(dtype, t)), NATIVE_TYPES[-1])
+
+
+def is_mapped(values: Any) -> bool:
+    """Whether an array's memory is a file's."""
+    while isinstance(values, np.ndarray):
+        values = values.base
+    return isinstance(values, mmap.mmap)
+
+
+def describe_cell(row: int, column: int, columns: Array | None) -> str:
+    label = "" if columns is None else f" ({columns[column]!r})"
+    return f"row {row}, column {column}{label}"
+
+
+class Table:
+    """A 2-D array of real numbers, in whatever type and layout it came.
+
+    `name` is the argument that it came in, and `columns` its column labels, both for messages.
+    Until it is `checked`, each block that is taken from it is searched for NaN and infinity.
+    """
+
+    def __init__(
+        self, values: Array, name: str, columns: Array | None = None, *, checked: bool = False
+    ) -> None:
+        self.values, self.name, self.columns = values, name, columns
+        self.width: int = values.shape[1]
+        self.dtype = native_type(values.dtype)
+        self.checked = checked or values.dtype.kind != "f"
+        self.first_row = 0  # Where this table starts in the caller's array.
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether kernels can read it in place."""
+        flags = self.values.flags
+        return self.values.dtype == self.dtype and flags.c_contiguous and flags.aligned
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row of a block."""
+        return self.width * self.dtype.itemsize
+
+    @property
+    def stream_rows(self) -> int:
+        """The rows in a block that stays in cache from its check to its use."""
+        return max(1, TUNING.stream_bytes // self.row_bytes)
+
+    @property
+    def row_indices(self) -> Array:
+        """Each row's index in the caller's array."""
+        return np.arange(self.first_row, self.first_row + len(self), dtype=np.int64)
+
+    def is_same(self, other: Table) -> bool:
+        """Whether both view the same cells."""
+        mine, theirs = self.values, other.values
+        return mine.shape == theirs.shape and mine.__array_interface__ == theirs.__array_interface__
+
+    def chunk(self, span: slice) -> Table:
+        """Some consecutive rows, neither converted nor checked yet."""
+        chunk = Table(self.values[span], self.name, self.columns, checked=self.checked)
+        chunk.first_row = self.first_row + (span.start or 0)
+        return chunk
+
+    def block(self, rows: slice | Array, run: Run) -> Array:
+        """Checked rows that kernels can read; a view where possible."""
+        is_native = self.is_native
+        if is_native and not isinstance(rows, slice):
+            block = self.values.take(rows, axis=0)  # Quicker than indexing.
+        else:
+            block = self.values[rows]
+        if not is_native:
+            with np.errstate(over="ignore"):  # A long double may become infinite.
+                block = np.array(block, self.dtype, order="C")
+        if not (self.checked or in_range(block, run.workers)):
+            self._refuse(block, rows)
+        return block
+
+    def blocks(self, run: Run, most_rows: int | None = None) -> Iterator[tuple[slice, Array]]:
+        """Every row, as (span, block)."""
+        for span in run.spans(len(self), min(self.stream_rows, most_rows or len(self))):
+            yield span, self.block(span, run)
+        self.checked = True
+
+    def check(self, run: Run) -> None:
+        """Raise now if any cell is bad."""
+        if not self.checked:
+            for start in range(0, len(self), step := self.stream_rows):
+                self.block(slice(start, start + step), run)
+            self.checked = True
+
+    def unchecked(self) -> Table:
+        """The same rows with no check, which saves a pass over the memory.
+
+        For a caller whose own results show up any bad value, and who then calls `check`.
+        """
+        return Table(self.values, self.name, self.columns, checked=True)
+
+    def owned(self, run: Run) -> Table:
+        """A checked table that later edits to the caller's array cannot reach.
+
+        A memory map stays on disk instead, since it may be larger than memory.
+        """
+        self.check(run)
+        if is_mapped(self.values):
+            return self
+        values = np.array(self.values, self.dtype, order="C")
+        return Table(values, self.name, self.columns, checked=True)
+
+    def _refuse(self, block: Array, rows: slice | Array) -> NoReturn:
+        fine = np.abs(block) <= np.float64(LARGEST_VALUE)
+        row, column = divmod(int(np.argmin(fine)), self.width)
+        value = float(block[row, column])
+        row = range(len(self))[rows][row] if isinstance(rows, slice) else rows[row]
+        place = describe_cell(self.first_row + int(row), column, self.columns)
+        if np.isfinite(value):
+            raise ValueError(
+                f"{self.name} has {value:g} at {place}; the limit is ±{LARGEST_VALUE:g}."
+            )
+        what = "NaN or a missing value" if np.isnan(value) else "infinity"
+        raise ValueError(f"{self.name} contains {what} at {place}.")

@@ -1,0 +1,1 @@
+"""Float64 arithmetic that keeps every result: distances, products, moments, forms and votes."""

@@ -1,0 +1,87 @@
+"""Exact distances under any metric, one pair at a time."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fastproto._data.rows import Rows, as_rows
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.records import record_method
+from fastproto._jit.run import ceil_div
+from fastproto._jit.tuning import rows_per_task
+
+
+@record_method
+def distance(metric: Any, queries: Rows, i: int, prototypes: Rows, j: int) -> float:
+    """The float64 distance between prepared query i and prepared prototype j.
+
+    `metric` is a metric's `exact` record. Every distance that a search reports comes from here,
+    which is why all engines agree bit for bit.
+    """
+    raise NotImplementedError
+
+
+def refuse_overflow(distances: Array) -> None:
+    if distances.size and distances.max() == np.inf:
+        raise ValueError(
+            f"A distance is too large for {distances.dtype}. Rescale the data, or change the "
+            "metric or its parameters."
+        )
+
+
+class _PairList(NamedTuple):
+    """Pair p is query `p // per_query` with prototype `p % n_prototypes`."""
+
+    metric: Any
+    queries: Rows
+    prototypes: Rows
+    per_query: Any
+
+
+@Kernel
+def _measure_pairs(task: int, worker: int, pairs: _PairList, step: int, out: Array) -> None:
+    for pair in task_rows(task, step, len(out)):
+        i, j = pair // pairs.per_query, pair % len(pairs.prototypes.raw)
+        out[pair] = distance(pairs.metric, pairs.queries, i, pairs.prototypes, j)
+
+
+def measure_pairs(
+    metric: Any, queries: Array, prototypes: Array, per_query: int, seconds: float, workers: int
+) -> Array:
+    """(queries, per_query) distances, each query taking the next prototypes in turn.
+
+    The prototypes start again when they run out. `seconds` is the time for one distance.
+    """
+    out = np.empty(len(queries) * per_query)
+    step = rows_per_task(len(out), seconds, workers)
+    pairs = _PairList(metric, as_rows(queries), as_rows(prototypes), per_query)
+    _measure_pairs(ceil_div(len(out), step), workers, pairs, step, out)
+    return out.reshape(len(queries), per_query)
+
+
+class DistanceMatrix(Protocol):
+    """Prepared prototypes, ready to have their distances to many queries taken."""
+
+    seconds_per_distance: float
+
+    def fill(self, queries: Array, out: Array, workers: int, first_column: int = 0) -> bool:
+        """Write the distances into the C-ordered `out`, from `first_column` on.
+
+        Returns False only if every one of them is a number within float32's range.
+        """
+
+
+class LoopedMatrix:
+    """The `DistanceMatrix` of a metric that has no tile of its own."""
+
+    def __init__(self, metric: Any, prototypes: Array, seconds_per_distance: float) -> None:
+        self._metric, self._prototypes = metric, prototypes
+        self.seconds_per_distance = seconds_per_distance
+
+    def fill(self, queries: Array, out: Array, workers: int, first_column: int = 0) -> bool:
+        count, seconds = len(self._prototypes), self.seconds_per_distance
+        found = measure_pairs(self._metric, queries, self._prototypes, count, seconds, workers)
+        with np.errstate(over="ignore"):
+            out[:, first_column : first_column + count] = found
+        return True

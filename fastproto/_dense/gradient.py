@@ -1,0 +1,106 @@
+"""Distances and gradients for chosen (row, prototype) pairs under class-dependent weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.rows import Rows, as_rows, centre_row, copy_row
+from fastproto._data.table import split_rows
+from fastproto._dense.norms import PLAIN, SQUARES, Norm, norm_distance
+from fastproto._jit.memory import Array, scratch
+from fastproto._jit.parallel import Kernel, task_rows
+
+# One task sums at most this many pairs, in order. It is fixed, so threads cannot change a sum.
+_PAIRS_PER_SEGMENT = 2048
+_CELLS_WORTH_THREADS = 2**14
+
+
+class Pairs(NamedTuple):
+    """Three int64 arrays, with an entry for each pair."""
+
+    rows: Any
+    prototypes: Any
+    class_numbers: Any  # of the prototypes
+
+
+class _WeightedPairs(NamedTuple):
+    rows: Rows
+    prototypes: Rows
+    pairs: Pairs
+    weights: Any  # (C, d)
+
+
+@Kernel
+def _measure_weighted(task: int, worker: int, work: _WeightedPairs, step: int, out: Array) -> None:
+    rows, prototypes, pairs, weights = work
+    for at in task_rows(task, step, len(out)):
+        norm = Norm(SQUARES, 2.0, PLAIN, weights[pairs.class_numbers[at]], True)
+        out[at] = norm_distance(norm, rows, pairs.rows[at], prototypes, pairs.prototypes[at])
+
+
+def weighted_distances(
+    rows: Array, prototypes: Array, pairs: Pairs, weights: Array, workers: int
+) -> Array:
+    """Bit for bit what a search under each class's weights reports for these pairs."""
+    out = np.empty(len(pairs.rows))
+    n_tasks, step = split_rows(rows, workers, passes=8)
+    work = _WeightedPairs(as_rows(rows), as_rows(prototypes), pairs, weights)
+    _measure_weighted(n_tasks, workers, work, step, out)
+    return out
+
+
+class _Segments(NamedTuple):
+    """Consecutive pairs that have one class."""
+
+    starts: Any
+    slopes: Any  # one for each pair
+    sums: Any  # (segments, 2, d)
+
+
+@Kernel
+def _sum_segments(
+    segment: int, worker: int, work: _WeightedPairs, segments: _Segments, spare: Array
+) -> None:
+    rows, prototypes, pairs, weights = work
+    start, stop = segments.starts[segment], segments.starts[segment + 1]
+    prototype, difference = spare[worker], spare[worker, rows.width :]
+    linear, squared = segments.sums[segment, 0], segments.sums[segment, 1]
+    weight = weights[pairs.class_numbers[start]]
+    for at in range(start, stop):
+        copy_row(prototypes, pairs.prototypes[at], prototype)
+        centre_row(rows, pairs.rows[at], prototype, difference)
+        slope = segments.slopes[at]
+        for column in range(rows.width):
+            scaled = difference[column] * weight[column]
+            linear[column] += slope * scaled
+            squared[column] += slope * scaled * scaled
+
+
+def gradient_sums(
+    rows: Array,
+    prototypes: Array,
+    pairs: Pairs,
+    weights: Array,
+    slopes: Array,
+    *,
+    by_prototype: bool,
+    workers: int,
+) -> Array:
+    """With s = weight * (row - prototype): the sums of slope * s and slope * s^2, (sets, 2, d).
+
+    A set is the pairs of one class or, with `by_prototype`, of one prototype.
+    """
+    sets = pairs.prototypes if by_prototype else pairs.class_numbers
+    n_sets, width = len(prototypes if by_prototype else weights), rows.shape[1]
+    order = np.argsort(sets.astype(np.min_scalar_type(n_sets)), kind="stable")
+    sets, pairs = sets[order], Pairs(*(field[order] for field in pairs))
+    starts_segment = np.diff(sets, prepend=-1) > 0
+    starts_segment[::_PAIRS_PER_SEGMENT] = True
+    starts = np.append(np.flatnonzero(starts_segment), len(sets))
+    segments = _Segments(starts, slopes[order], np.zeros((len(starts) - 1, 2, width)))
+    work = _WeightedPairs(as_rows(rows), as_rows(prototypes), pairs, weights)
+    workers = workers if rows.size > _CELLS_WORTH_THREADS else 1
+    _sum_segments(len(segments.sums), workers, work, segments, scratch(workers, 2 * width))
+    totals = np.zeros((n_sets, 2, width))
+    np.add.at(totals, sets[starts[:-1]], segments.sums)
+    return totals

@@ -1,0 +1,103 @@
+"""Symmetric matrices, judged in correlation form so that no feature's unit matters."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.arrays import as_finite_array
+from fastproto._jit.memory import Array
+
+# How far from symmetric, or below zero, rounding can leave a matrix that has a unit diagonal.
+_ROUNDING = 1e-6
+
+
+def rank_tolerance(width: int) -> float:
+    """A correlation matrix with an eigenvalue below this is singular."""
+    return 1e-13 * (width + 10)
+
+
+class Spectrum(NamedTuple):
+    """matrix = D V diag(values) V' D, with `units` on the diagonal of D."""
+
+    units: Array
+    values: Array
+    vectors: Array
+
+    @property
+    def is_singular(self) -> bool:
+        return bool(self.values[0] < rank_tolerance(len(self.values)))
+
+    def root(self) -> Array:
+        """R with R'R = matrix."""
+        return np.sqrt(np.maximum(self.values, 0))[:, None] * self.vectors.T * self.units
+
+    def inverse_root(self) -> Array:
+        """R with R'R = inverse of the matrix."""
+        return self.vectors.T / np.sqrt(self.values)[:, None] / self.units
+
+
+def correlation_form(matrix: Array) -> tuple[Array, Array]:
+    """(units, the matrix in those units). A feature with no variance keeps its zeros."""
+    units = np.sqrt(np.abs(np.diagonal(matrix)))
+    divisor = np.where(units > 0, units, 1.0)
+    return units, matrix / divisor / divisor[:, None]
+
+
+def spectrum(matrix: Array) -> Spectrum:
+    units, correlation = correlation_form(matrix)
+    return Spectrum(units, *np.linalg.eigh(correlation))
+
+
+def has_full_rank(matrix: Array) -> bool:
+    """For a covariance, or the diagonal of one."""
+    if matrix.ndim == 1:
+        return bool(matrix.all())
+    margin = rank_tolerance(len(matrix)) * np.eye(len(matrix))
+    try:
+        np.linalg.cholesky(correlation_form(matrix)[1] - margin)
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
+def inverse_factor(matrix: Array) -> Array:
+    """The lower-triangular F with F'F = inverse of a positive definite matrix."""
+    from scipy.linalg.lapack import dtrtri  # Slow to import, and searches do without it.
+
+    units, correlation = correlation_form(matrix)
+    return dtrtri(np.linalg.cholesky(correlation), lower=True)[0] / units if len(units) else matrix
+
+
+def principal_axes(parts: Spectrum) -> tuple[Array, Array]:
+    """Eigenvectors in columns, each with its largest entry positive, and descending eigenvalues.
+
+    Jacobi's SVD of the root keeps small eigenvalues accurate when features differ in scale.
+    """
+    from scipy.linalg.lapack import dgejsv
+
+    null = parts.values < rank_tolerance(len(parts.values))
+    root = parts._replace(values=np.where(null, 0, parts.values)).root()
+    values, _, axes, work, _, failed = dgejsv(root, joba=0, jobu=0, jobv=0)
+    if failed:
+        raise np.linalg.LinAlgError("The covariance's eigenvalues did not converge.")
+    signs = np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(len(axes))])
+    return axes * signs, np.where(null[::-1], 0, (values * (work[0] / work[1])) ** 2)
+
+
+def as_semidefinite(data: Any, name: str, width: int | None = None) -> tuple[Array, Spectrum]:
+    """A caller's covariance or its inverse, checked and made exactly symmetric."""
+    matrix = as_finite_array(data, name, (width, width))
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"{name} must be square, not of shape {matrix.shape}.")
+    units, correlation = correlation_form(matrix)
+    asymmetry = np.abs(correlation - correlation.T)
+    if asymmetry.max() > _ROUNDING:
+        row, column = np.unravel_index(asymmetry.argmax(), asymmetry.shape)
+        raise ValueError(
+            f"{name} is not symmetric: [{row}, {column}] and [{column}, {row}] differ."
+        )
+    matrix = (matrix + matrix.T) / 2
+    parts = spectrum(matrix)
+    if parts.values[0] < -_ROUNDING * parts.values[-1] or matrix[units == 0].any():
+        raise ValueError(f"{name} is not positive semi-definite.")
+    return matrix, parts

@@ -1,0 +1,168 @@
+"""Taking each class's moments in one pass over a table."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.rows import Rows, add_centred_row, as_rows, centre_row, copy_row, prefetch
+from fastproto._data.table import LARGEST_VALUE, Table
+from fastproto._dense.moments import DIAGONAL, FULL, MEANS, Moments, refuse_infinite
+from fastproto._dense.tiles import tile_sums
+from fastproto._jit.ir import Emitter, Pointer, Value, emitted
+from fastproto._jit.memory import Array, aligned_zeros, refuse_oversized, scratch
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import Run, ceil_div, round_up
+from fastproto._jit.target import DOUBLE_LANES, DOUBLE_PANEL, TILE_ROWS
+from fastproto._jit.tuning import TUNING
+
+_GRAM_DEPTH = 64  # Rows that stay in cache while every tile of the scatter takes them.
+_PREFETCH_AHEAD = 6
+_CELLS_WORTH_THREADS = 2**15
+
+
+class _Segments(NamedTuple):
+    """A block's rows, sorted into a segment for each class that it holds."""
+
+    order: Any  # the rows of positive weight, by class
+    starts: Any  # where each segment starts in `order`, and where the last ends
+    class_numbers: Any  # of each segment
+    weights: Any  # of each row of the block
+
+
+class _MomentWork(NamedTuple):
+    moments: Moments  # Updated in place.
+    detail: Any
+    shifts: Any  # scratch (workers, width): a segment's mean, less the class's anchor
+    # Rows whose outer products add up to the new scatter. Segment s starts at `starts[s] + s`,
+    # since each has one more row than it has members: the gap between the old mean and its own.
+    centred: Any
+
+
+@Kernel
+def _add_segments(
+    segment: int, worker: int, rows: Rows, segments: _Segments, work: _MomentWork
+) -> None:
+    """Update one class's weight and total, and write the rows that its scatter needs."""
+    moments, detail, centred = work.moments, work.detail, work.centred
+    order, weights, class_number = segments.order, segments.weights, segments.class_numbers[segment]
+    start, stop = segments.starts[segment], segments.starts[segment + 1]
+    anchor, total = moments.anchors[class_number], moments.totals[class_number]
+    shift, before, added = work.shifts[worker], moments.weights[class_number], 0.0
+    if before == 0.0:
+        copy_row(rows, order[start], anchor)
+    for column in range(rows.width):
+        shift[column] = 0.0
+    for at in range(start, stop):
+        prefetch(rows.raw, order[min(at + _PREFETCH_AHEAD, stop - 1)])
+        added += weights[order[at]]
+        add_centred_row(rows, order[at], anchor, weights[order[at]], shift)
+    moments.weights[class_number] = before + added
+
+    gap = centred[0 if detail == MEANS else stop + segment]
+    factor = math.sqrt(before / (before + added) * added)
+    for column in range(rows.width):
+        earlier = total[column] / before if before else 0.0
+        total[column] += shift[column]
+        shift[column] /= added
+        if detail != MEANS:
+            gap[column] = factor * (shift[column] - earlier)
+    if detail == MEANS:
+        return
+
+    for at in range(start, stop):
+        row, factor = centred[at + segment], math.sqrt(weights[order[at]])
+        centre_row(rows, order[at], anchor, row)
+        for column in range(rows.width):
+            row[column] = factor * (row[column] - shift[column])
+    if detail == DIAGONAL:
+        squares = moments.scatter[class_number, 0]
+        for at in range(start + segment, stop + segment + 1):
+            row = centred[at]
+            for column in range(rows.width):
+                squares[column] += row[column] * row[column]
+
+
+@emitted(inline=False)
+def _add_gram_tile(e: Emitter, rows: Pointer, top: Value, left: Value, out: Pointer) -> None:
+    """Add to `out` the tile of rows' * rows whose corner is (top, left)."""
+    sums = tile_sums(
+        e,
+        rows.shape[0],
+        lambda row, at: rows.row(at).load(top + row),
+        lambda at: rows.row(at) + left,
+    )
+    for row, vectors in enumerate(sums):
+        for v, vector in enumerate(vectors):
+            cells = out.row(top + row) + (left + v * DOUBLE_LANES)
+            cells.store(0, cells.load(0, DOUBLE_LANES) + vector)
+
+
+@Kernel
+def _add_scatter(
+    task: int, worker: int, segments: _Segments, work: _MomentWork, tasks_per_segment: int
+) -> None:
+    """Add the centred rows' outer products to some rows of the scatter's lower triangle."""
+    segment, share = divmod(task, tasks_per_segment)
+    scatter = work.moments.scatter[segments.class_numbers[segment]]
+    width, stop = work.moments.totals.shape[1], segments.starts[segment + 1] + segment + 1
+    for first in range(segments.starts[segment] + segment, stop, _GRAM_DEPTH):
+        rows = work.centred[first : min(first + _GRAM_DEPTH, stop)]
+        for top in range(share * TILE_ROWS, width, tasks_per_segment * TILE_ROWS):
+            for left in range(0, min(top + TILE_ROWS, width), DOUBLE_PANEL):
+                _add_gram_tile(rows, top, left, scatter)
+
+
+def _by_class(class_numbers: Array, weights: Array | None) -> _Segments:
+    order = np.argsort(class_numbers, kind="stable")
+    if weights is not None:
+        order = order[weights[order] > 0]
+        class_numbers = class_numbers[order]
+    counts = np.bincount(class_numbers)
+    present = np.flatnonzero(counts)
+    starts = np.concatenate(([0], np.cumsum(counts[present])))
+    # The copy is writable and contiguous, as the compiled kernel expects.
+    row_weights = np.ones(len(order)) if weights is None else weights.copy()
+    return _Segments(order, starts, present, row_weights)
+
+
+def measure(
+    table: Table,
+    run: Run,
+    detail: int,
+    class_numbers: Array | None = None,
+    n_classes: int = 1,
+    weights: Array | None = None,
+) -> Moments:
+    """The moments of each class or, without `class_numbers`, of all the rows as one class."""
+    width = table.width
+    padded = round_up(width, math.lcm(TILE_ROWS, DOUBLE_PANEL)) if detail == FULL else width
+    shape = (n_classes, {MEANS: 0, DIAGONAL: 1, FULL: padded}[detail], padded)
+    refuse_oversized(shape, 24, 'Use fewer features or covariance="diagonal".')
+    anchors, totals = np.zeros((2, n_classes, width))
+    moments = Moments(np.zeros(n_classes), anchors, totals, aligned_zeros(shape, np.float64))
+    block_rows = min(len(table), max(_GRAM_DEPTH, TUNING.stream_bytes // (8 * padded)))
+    centred_rows = 1 if detail == MEANS else block_rows + min(block_rows, n_classes)
+    centred = aligned_zeros((centred_rows, padded), np.float64)
+    work = _MomentWork(moments, detail, scratch(run.workers, width), centred)
+
+    # A bad value shows in its class's anchor or total, unless its row has no weight.
+    source = table.unchecked() if weights is None else table
+    for span, block in source.blocks(run, block_rows):
+        in_block = np.zeros(len(block), np.uint8) if class_numbers is None else class_numbers[span]
+        segments = _by_class(in_block, None if weights is None else weights[span])
+        n_segments = len(segments.class_numbers)
+        workers = run.workers if block.size > _CELLS_WORTH_THREADS else 1
+        _add_segments(n_segments, workers, as_rows(block), segments, work)
+        if detail == FULL and n_segments:
+            tasks_each = min(ceil_div(width, TILE_ROWS), ceil_div(4 * workers, n_segments))
+            _add_scatter(n_segments * tasks_each, workers, segments, work, tasks_each)
+    if not (np.abs([anchors, totals]) <= LARGEST_VALUE / 2).all():
+        table.check(run)
+
+    if detail == FULL:
+        lower = moments.scatter[:, :width, :width]
+        scatter = np.where(np.tri(width, dtype=bool), lower, lower.transpose(0, 2, 1))
+    else:
+        scatter = moments.scatter.reshape(n_classes, shape[1] * width)
+    return refuse_infinite(moments._replace(scatter=np.ascontiguousarray(scatter)))

@@ -1,0 +1,86 @@
+"""From a table of distances, or from neighbours' classes, to a winning class."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.table import split_rows
+from fastproto._jit.memory import Array, scratch
+from fastproto._jit.parallel import Kernel, task_rows
+
+
+@Kernel
+def _least_columns(task: int, worker: int, values: Array, step: int, out: Array) -> None:
+    for row in task_rows(task, step, len(values)):
+        least, winner = values[row, 0], 0
+        for column in range(1, values.shape[1]):
+            value = values[row, column]
+            winner = column if value < least else winner
+            least = min(least, value)
+        out[row] = winner
+
+
+def least_column(values: Array, workers: int) -> Array:
+    """`argmin(axis=1)`, without NumPy's cost for each short row."""
+    out = np.empty(len(values), np.int64)
+    n_tasks, step = split_rows(values, workers, passes=4)
+    _least_columns(n_tasks, workers, values, step, out)
+    return out
+
+
+class Ballots(NamedTuple):
+    """Each query's neighbours, nearest first."""
+
+    class_numbers: Any  # int64 (m, k or more); only the first k vote
+    weights: Any  # float64 (m, k)
+    n_classes: Any
+    ties_to_nearest: Any  # Otherwise a tied vote goes to the earlier class.
+
+
+@Kernel
+def _count_votes(
+    task: int,
+    worker: int,
+    ballots: Ballots,
+    step: int,
+    tallies: Array,
+    winners: Array,
+    shares: Array,
+) -> None:
+    tally, k = tallies[worker], ballots.weights.shape[1]
+    for row in task_rows(task, step, len(winners)):
+        voters, weights, total, winner = ballots.class_numbers[row], ballots.weights[row], 0.0, -1
+        for at in range(k):
+            tally[voters[at]] += weights[at]
+            total += weights[at]
+        for at in range(k):
+            candidate = voters[at]
+            if winner < 0 or tally[candidate] > tally[winner]:
+                winner = candidate
+            elif tally[candidate] == tally[winner] and not ballots.ties_to_nearest:
+                winner = min(winner, candidate)
+            if len(shares):
+                shares[row, candidate] = tally[candidate] / total
+        winners[row] = winner
+        for at in range(k):
+            tally[voters[at]] = 0.0
+
+
+def _count(ballots: Ballots, shares: Array, workers: int) -> Array:
+    winners = np.empty(len(ballots.weights), np.int64)
+    n_tasks, step = split_rows(ballots.weights, workers, passes=10)
+    tallies = scratch(workers, ballots.n_classes)
+    _count_votes(n_tasks, workers, ballots, step, tallies, winners, shares)
+    return winners
+
+
+def vote_winners(ballots: Ballots, workers: int) -> Array:
+    """The class number that wins each query's vote."""
+    return _count(ballots, np.empty((0, 0)), workers)
+
+
+def vote_shares(ballots: Ballots, workers: int) -> Array:
+    """(m, C): each class's share of each query's vote."""
+    shares = np.zeros((len(ballots.weights), ballots.n_classes))
+    _count(ballots, shares, workers)
+    return shares

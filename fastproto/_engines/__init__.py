@@ -1,1 +1,0 @@
-"""Parallel kernels and the Python that feeds them bounded pieces of work."""

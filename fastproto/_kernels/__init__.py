@@ -1,1 +1,0 @@
-"""Serial compiled parts: rows, exact distances, tiles, bounds and top-k lists."""

@@ -1,0 +1,1 @@
+"""The metrics. metric.py is the contract, and catalogue.py lists them by name."""

@@ -1,0 +1,99 @@
+"""The list of metrics, and the way from a name and parameters to a `Metric`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from fastproto._data.parameters import check_choice
+from fastproto._data.table import Table
+from fastproto._dense import norms
+from fastproto._dense.measuring import measure
+from fastproto._dense.moments import Moments
+from fastproto._jit.run import Run
+from fastproto._metrics import cosine, mapped, minkowski
+from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
+
+BUILT_IN = (
+    minkowski.EUCLIDEAN,
+    minkowski.SQEUCLIDEAN,
+    minkowski.MANHATTAN,
+    minkowski.CHEBYSHEV,
+    cosine.COSINE,
+    minkowski.MINKOWSKI,
+    minkowski.SEUCLIDEAN,
+    mapped.WEIGHTED,
+    mapped.MAHALANOBIS,
+)
+# By every name that `metric=` accepts. Code outside the package may add to it.
+DEFINITIONS: dict[str, MetricDefinition] = {
+    **{definition.name: definition for definition in BUILT_IN},
+    **{alias: definition for definition in BUILT_IN for alias in definition.aliases},
+}
+
+
+def definition_of(name: Any, params: Mapping[str, Any]) -> MetricDefinition:
+    """Raises unless the metric exists and takes parameters of these names."""
+    definition = DEFINITIONS[check_choice(name, "metric", DEFINITIONS)]
+    for key in params:
+        if key not in definition.parameters:
+            takes = " and ".join(definition.parameters) or "no parameters"
+            raise TypeError(
+                f"Unexpected argument {key!r}: metric={definition.name!r} takes {takes}."
+            )
+    return definition
+
+
+def estimator_params(name: Any, p: Any, metric_params: Any) -> dict[str, Any]:
+    """An estimator's `p` and `metric_params` as one mapping, in which the second wins."""
+    if not isinstance(metric_params, Mapping | None):
+        raise TypeError(f"metric_params must be a dict or None, not {metric_params!r}.")
+    params = dict(metric_params or {})
+    if "p" in definition_of(name, {}).parameters:
+        params.setdefault("p", p)
+    elif p is not None:
+        minkowski.check_p(p)
+    return params
+
+
+def estimated_detail(name: Any, params: Mapping[str, Any]) -> int | None:
+    """The detail of the prototypes' moments that this metric is estimated from, if it is."""
+    for key, detail in definition_of(name, params).estimates.items():
+        if params.get(key) is None:
+            return detail
+    return None
+
+
+def resolve(
+    name: Any,
+    params: Mapping[str, Any],
+    prototypes: Table,
+    run: Run,
+    overall: Moments | None = None,
+) -> Metric:
+    """The metric of this name for these prototypes. `overall` stands in for their own moments."""
+    definition, moments = definition_of(name, params), None
+    if definition.estimates and (detail := estimated_detail(name, params)) is not None:
+        moments = overall or measure(prototypes, run.without_progress(), detail)
+    return definition.make(MetricData(prototypes, run, moments), **params)
+
+
+def save(metric: Metric) -> dict[str, Any]:
+    """The metric as plain values, for a saved model."""
+    fields = {field.name: getattr(metric, field.name) for field in dataclasses.fields(metric)}
+    # Format 1 names no class for these three, since their fields tell them apart.
+    if type(metric) in (minkowski.Minkowski, cosine.Cosine, mapped.Mapped):
+        return fields
+    return {"class": type(metric).__name__, **fields}
+
+
+def restore(saved: Mapping[str, Any]) -> Metric:
+    """The inverse of `save`."""
+    fields = dict(saved)
+    if (class_name := fields.pop("class", None)) is not None:
+        if class_name not in Metric.classes_by_name:
+            raise ValueError(f"This model uses the metric {class_name}. Import it first.")
+        return Metric.classes_by_name[class_name](**fields)
+    matrix, centre = fields.pop("matrix", None), fields.pop("centre", None)
+    if matrix is not None:
+        return mapped.Mapped(**fields, matrix=matrix, centre=centre)
+    return (cosine.Cosine if fields["report"] == norms.COSINE else minkowski.Minkowski)(**fields)

@@ -1,0 +1,132 @@
+"""The contract for a metric.
+
+A metric answers three questions: how rows are prepared, what the exact distance between two
+prepared rows is, and which screens are valid for it. Only the second has no default.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from fastproto._data.table import Table
+from fastproto._dense.distances import DistanceMatrix, LoopedMatrix, measure_pairs, refuse_overflow
+from fastproto._dense.moments import Moments
+from fastproto._dense.norms import Norm
+from fastproto._jit.costs import COSTS
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Metric:
+    """A metric with its parameters settled, for rows of `width` features.
+
+    A saved model keeps the fields, so they hold only numbers and plain arrays.
+    """
+
+    width: int
+
+    classes_by_name: ClassVar[dict[str, type[Metric]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Metric.classes_by_name[cls.__name__] = cls
+
+    # What is the exact distance?
+
+    @property
+    def exact(self) -> Any:
+        """A record with the compiled method `distance` that `_dense/distances.py` declares."""
+        raise NotImplementedError
+
+    @property
+    def seconds_per_distance(self) -> float:
+        """An estimate, for one distance between prepared rows that are in cache."""
+        return COSTS.distance + self.prepared_width * COSTS.unknown_term
+
+    # How are rows prepared?
+
+    @property
+    def prepared_width(self) -> int:
+        return self.width
+
+    @property
+    def copies_rows(self) -> bool:
+        """Whether `prepare` makes a new float64 array."""
+        return False
+
+    def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
+        """The rows as `exact` and the screens read them."""
+        return block
+
+    def prepares_both_sides_alike(self, table: Table, run: Run) -> bool:
+        """Whether these rows, prepared as prototypes, can serve as the queries too."""
+        return True
+
+    # Which screens are valid?
+
+    @property
+    def norm(self) -> Norm | None:
+        """The weighted p-norm that `exact` is, if it is one. The screens bound only those."""
+        return None
+
+    # What follows from those. A metric overrides these only to be quicker or more accurate.
+
+    @property
+    def degree(self) -> int | None:
+        """Scaling x - z by s scales the distance by s ** degree. None if x - z is not enough."""
+        return None
+
+    @property
+    def is_euclidean(self) -> bool:
+        """Whether it orders pairs as the plain Euclidean distance does."""
+        return False
+
+    def matrix_to(self, prepared: Array) -> DistanceMatrix:
+        """For the distances from many queries to all of these prototypes."""
+        return LoopedMatrix(self.exact, prepared, self.seconds_per_distance)
+
+    def paired(self, queries: Array, prototypes: Array, workers: int) -> Array:
+        """(m, j) distances from m queries to their own j prototypes each, neither yet prepared."""
+        distances = measure_pairs(
+            self.exact,
+            self.prepare(queries, workers, queries=True),
+            self.prepare(prototypes, workers, queries=False),
+            len(prototypes) // len(queries),
+            self.seconds_per_distance,
+            workers,
+        )
+        refuse_overflow(distances)
+        return distances
+
+    def origins_for_sums(self, queries: Array) -> Array:
+        """The points from which `to_means` wants each query's neighbours to be summed."""
+        return np.zeros(queries.shape, np.uint8)
+
+    def to_means(self, queries: Array, sums: Array, counts: Array, workers: int) -> Array:
+        """(m, j) distances to means, from (m, j, d) sums of rows and their (m, j) weights."""
+        return self.paired(queries, (sums / counts[..., None]).reshape(-1, self.width), workers)
+
+
+class MetricData(NamedTuple):
+    """What a metric may learn its parameters from."""
+
+    prototypes: Table
+    run: Run
+    moments: Moments | None  # of all the prototypes, if the definition asks for them
+
+
+class MetricDefinition(NamedTuple):
+    """One name that `metric=` accepts."""
+
+    name: str
+    make: Callable[..., Metric]  # Called with a MetricData and the user's parameters, by keyword.
+    parameters: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    # A parameter that is estimated if it is omitted, and the detail of the moments needed for that.
+    estimates: Mapping[str, int] = {}
+    # Whether `make` reads the values of the leading prototypes, rather than just their width.
+    reads_prototypes: bool = False

@@ -1,0 +1,79 @@
+"""From a tile's low-precision value to a proven range for the distance, and back.
+
+For a pair at scaled distance t, whose codes are c apart and whose tile value is v:
+
+    |c - t|   <= code_error * t   + code_slack
+    |v - c^q| <= tile_error * c^q + tile_slack
+
+The slacks depend on the query alone, through its *error scale*. docs/architecture.md derives all
+four numbers for each screen.
+
+Tiles compare int32 keys: an integer tile's sum, or the bits of a float32 sum, which order as
+the non-negative floats do. A furthest search inverts the bits, so that lower is always better.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._jit.compiling import inline
+
+# The gates that every key passes, and that none does.
+OPEN, SHUT = np.iinfo(np.int32).max, np.iinfo(np.int32).min
+# Covers the float64 rounding of the formulas below.
+_MARGIN = 2.0**-40
+
+
+class Bound(NamedTuple):
+    scale: Any  # code units in one unit of distance
+    q: Any
+    unit: Any  # v over the tile's sum
+    integer: Any  # whether keys are integer sums
+    code_error: Any
+    tile_error: Any
+    code_slack: Any = 0.0  # plus code_growth * the query's error scale
+    code_growth: Any = 0.0
+    tile_slack: Any = 0.0  # plus tile_growth * the query's error scale ** q
+    tile_growth: Any = 0.0
+
+
+@inline
+def _raised(base: float, q: float) -> float:
+    return base * base if q == 2.0 else base if q == 1.0 else base**q
+
+
+@inline
+def _slacks(bound: Bound, error_scale: float) -> tuple[float, float]:
+    code_slack = bound.code_slack + bound.code_growth * error_scale
+    return code_slack, bound.tile_slack + bound.tile_growth * _raised(error_scale, bound.q)
+
+
+@inline
+def worst_key(bound: Bound, error_scale: float, sign: float, length: float) -> int:
+    """The worst key that a pair at this scaled distance, or a better one, can have."""
+    if not (error_scale < math.inf and length < math.inf):
+        return OPEN
+    code_slack, tile_slack = _slacks(bound, error_scale)
+    between_codes = max(0.0, (1.0 + sign * bound.code_error) * length + sign * code_slack)
+    value = (1.0 + sign * bound.tile_error) * _raised(between_codes, bound.q) + sign * tile_slack
+    total = value * (1.0 + sign * _MARGIN) / bound.unit
+    if bound.integer:
+        key = int(min(max(total, 0.0), OPEN - 1.0))
+    else:
+        key = int(np.float32(min(max(total, 0.0), 3e38)).view(np.int32))
+    # One more step outwards covers the rounding to a key.
+    if sign > 0.0:
+        return key + 1
+    return OPEN if key <= 1 else ~(key - 1)
+
+
+@inline
+def worst_length(bound: Bound, error_scale: float, sign: float, key: int) -> float:
+    """The worst scaled distance that a pair with this key, or a better one, can have."""
+    bits = np.int32(max(0, key if sign > 0.0 else ~key))
+    total = np.float64(bits) if bound.integer else np.float64(np.int32(bits).view(np.float32))
+    code_slack, tile_slack = _slacks(bound, error_scale)
+    power = max(0.0, bound.unit * total + sign * tile_slack) / (1.0 - sign * bound.tile_error)
+    between_codes = math.sqrt(power) if bound.q == 2.0 else _raised(power, 1.0 / bound.q)
+    return max(0.0, between_codes + sign * code_slack) / (1.0 - sign * bound.code_error)

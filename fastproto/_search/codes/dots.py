@@ -1,0 +1,73 @@
+"""Integer dot products of neighbouring lanes.
+
+Each is one instruction where the processor has it, and the same sums in portable vector code where
+it does not.
+"""
+
+from functools import reduce
+
+from numba import types
+
+from fastproto._jit.ir import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Emitter,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    call,
+    emitted,
+)
+from fastproto._jit.target import LANES, TARGET, VECTOR_BITS
+
+_PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
+
+
+def _portable_dots(x: Value, z: Value, result: Type, products_per_lane: int) -> Value:
+    products = x.to(result, unsigned=x.element == I8) * z.to(result)
+    terms = (
+        products.pick(range(at, x.lanes, products_per_lane)) for at in range(products_per_lane)
+    )
+    return reduce(Value.__add__, terms)
+
+
+def add_int16_dots(total: Value, x: Value, z: Value) -> Value:
+    """Add two int16 * int16 products to each int32 lane."""
+    x, z = x.view(I16), z.view(I16)
+    if TARGET.has_int16_dots:
+        return total + call(f"llvm.x86.{_PMADDWD[VECTOR_BITS]}", total.raw.type, x, z)
+    return total + _portable_dots(x, z, I32, 2)
+
+
+def add_int8_dots(total: Value, x: Value, z: Value) -> Value:
+    """Add four uint8 * int8 products to each int32 lane."""
+    if TARGET.has_int8_dots:
+        # LLVM 22 wants byte operands, and upgrades this older form as it parses.
+        return total.call(f"llvm.x86.avx512.vpdpbusd.{VECTOR_BITS}", x.view(I32), z.view(I32))
+    return total + _portable_dots(x.view(I8), z.view(I8), I32, 4)
+
+
+def add_narrow_dots(total: Value, x: Value, z: Value) -> Value:
+    """Add two uint8 * int8 products to each int16 lane. The sum of the two must fit int16."""
+    x, z = x.view(I8), z.view(I8)
+    if TARGET.has_narrow_dots:
+        return total + call(f"llvm.x86.{_PMADDUBSW[VECTOR_BITS]}", total.raw.type, x, z)
+    return total + _portable_dots(x, z, I16, 2)
+
+
+@emitted(types.int64)
+def byte_squares(e: Emitter, xs: Pointer, i: Value, zs: Pointer, j: Value) -> Value:
+    """The squared distance between two rows that `pack_bytes` made."""
+    x, z = (xs.row(i) + 1).view(I8), (zs.row(j) + 1).view(I8)
+    totals = [Variable(e.constant(0, I32, LANES)) for _ in range(2)]
+    for start in e.loop(0, (xs.shape[1] - 1) * 4, 4 * LANES):
+        # With the top bit flipped, unsigned bytes compare correctly as signed ones.
+        a, b = (row.load(start, 4 * LANES) ^ -128 for row in (x, z))
+        gaps = (a.max(b) - a.min(b)).view(I16)
+        for total, half in zip(totals, (gaps & 255, gaps >> 8 & 255), strict=True):
+            total.value = add_int16_dots(total.value, half, half)
+    return (totals[0].value + totals[1].value).fold(Value.__add__).to(I64)

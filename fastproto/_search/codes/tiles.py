@@ -1,0 +1,213 @@
+"""A screen's register tile: a group of TILE_ROWS queries against a panel of prototypes.
+
+Both sides are packed as int32 (panels, 1 + steps, words), with zeros for padding. Step 0 holds each
+row's bias, and every later step one word of its code. A pair's sum starts at its two biases, and
+takes one step of the operation for each word. Nothing is stored unless some pair passes its gate.
+
+Narrow operations sum in 16 bits. A panel's word then holds two prototypes, and a query's word holds
+its own cells twice. Sums may wrap on the way, but end in [0, 65535]. They are kept less 32768, so
+that they compare as signed numbers.
+
+The functions here share one int32 scratch array, `state`. It holds the last tile's sums, then each
+query's limit on its sums, and then each query's mask of the lanes that passed.
+"""
+
+import operator
+from functools import reduce
+from typing import Any, NamedTuple
+
+from numba import types
+
+from fastproto._dense.norms import LARGEST
+from fastproto._jit.ir import I1, I16, I32, I64, Emitter, Pointer, Type, Value, Variable, emitted
+from fastproto._jit.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from fastproto._search.codes.operations import OPERATIONS, Operation
+
+_LIMITS = TILE_ROWS * PANEL
+_MASKS = _LIMITS + TILE_ROWS
+STATE_SIZE = _MASKS + 2 * TILE_ROWS
+_NARROW_OFFSET = 32768
+
+Sums = list[list[Value]]  # By query, and then by vector of the panel.
+
+
+class Tile(NamedTuple):
+    opcode: Any
+    is_narrow: Any
+    lanes: Any  # the prototypes in a panel
+    p: Any
+    furthest: Any
+
+    @classmethod
+    def of(cls, operation: Operation, p: float, furthest: bool) -> "Tile":
+        return cls(operation.opcode, operation.is_narrow, operation.panel_lanes(), p, furthest)
+
+
+def _key_layout(narrow: bool) -> tuple[Type, int]:
+    """The type that sums are compared as, and the vectors that one query has of them."""
+    return (I16, 2) if narrow else (I32, TILE_VECTORS)
+
+
+def _sums(e: Emitter, operation: Operation, p: Value, group: Pointer, panel: Pointer) -> Sums:
+    element, n_vectors = operation.sum_type, operation.panel_vectors()
+
+    def prototype_words(at: Value | int) -> list[Value]:
+        starts = ((at * n_vectors + v) * LANES for v in range(n_vectors))
+        return [panel.load(start, LANES).view(element) for start in starts]
+
+    def query_word(at: Value | int, row: int) -> Value:
+        return group.load(at * TILE_ROWS + row).splat(LANES).view(element)
+
+    sums = [
+        [Variable(bias + query_word(0, row)) for bias in prototype_words(0)]
+        for row in range(TILE_ROWS)
+    ]
+    for start, count in e.spans(panel.shape[0] - 1, (2, 1) if operation.unrolls else (1,)):
+        for at in (start + (1 + offset) for offset in range(count)):
+            prototypes = prototype_words(at)
+            for row, totals in enumerate(sums):
+                query = query_word(at, row)
+                for total, vector in zip(totals, prototypes, strict=True):
+                    total.value = operation.step(total.value, query, vector, p)
+    if operation.is_narrow and operation.code_norm == LARGEST:  # It has no bias to hold the offset.
+        return [[total.value - _NARROW_OFFSET for total in totals] for totals in sums]
+    key_type, _ = _key_layout(operation.is_narrow)
+    return [[total.value.view(key_type) for total in totals] for totals in sums]
+
+
+def _limits_from(gates: Value, narrow: bool, furthest: Value) -> Value:
+    """Gates as limits on the sums: the most that passes, or in a furthest search the least."""
+    limits = gates ^ furthest.to(I32)
+    return (limits.max(0).min(65535) - _NARROW_OFFSET).to(I16) if narrow else limits
+
+
+def _query_limits(state: Pointer, element: Type) -> list[Value]:
+    return [state.load(_LIMITS + row).splat(LANES).view(element) for row in range(TILE_ROWS)]
+
+
+def _fails(sums: Value, limit: Value, furthest: bool) -> Value:
+    return sums < limit if furthest else sums > limit
+
+
+def _any_passes(sums: Sums, limits: list[Value], furthest: bool) -> Value:
+    fails = (
+        _fails(reduce(Value.max if furthest else Value.min, vectors), limit, furthest)
+        for vectors, limit in zip(sums, limits, strict=True)
+    )
+    return (~reduce(Value.__and__, fails)).any()
+
+
+def _passing_mask(vectors: list[Value], limits: list[Value], furthest: bool) -> Value:
+    fails = [_fails(*pair, furthest) for pair in zip(vectors, limits, strict=True)]
+    if len(fails) == 2:
+        return (~fails[0].joined(fails[1])).bitmask()
+    return reduce(operator.or_, ((~f).bitmask() << at * f.lanes for at, f in enumerate(fails)))
+
+
+@emitted()
+def set_gate(e: Emitter, tile: Tile, state: Pointer, row: Value, gate: Value) -> None:
+    """Tell the tile the gate of one query of the group."""
+    wide, narrow = (_limits_from(gate.to(I32), case, tile.furthest) for case in (False, True))
+    doubled = narrow.to(I32, unsigned=True) * 0x10001
+    state.store(row + _LIMITS, tile.is_narrow.choose(doubled, wide))
+
+
+@emitted(types.int64, inline=False)
+def sweep(
+    e: Emitter,
+    tile: Tile,
+    group: Pointer,
+    panels: Pointer,
+    first: Value,
+    stop: Value,
+    ignore_gates: Value,
+    state: Pointer,
+) -> Value:
+    """Run tiles from panel `first` until one has a pair that passes, and store that one's sums.
+
+    Returns its panel, or `stop` if there is none. With `ignore_gates`, every pair passes.
+
+    Each operation has a loop of its own, with nothing else alive in it, or LLVM spills the sums.
+    """
+    for opcode in e.cases(tile.opcode, OPERATIONS):
+        for panel in e.loop(first, stop):
+            sums = _sums(e, OPERATIONS[opcode], tile.p, group, panels.row(panel))
+            passes, key_type = Variable(ignore_gates), sums[0][0].element
+            direction = ignore_gates.bitmask() * 2 + tile.furthest.bitmask()
+            for furthest in e.cases(direction, (False, True), ignore_others=True):
+                passes.value = _any_passes(sums, _query_limits(state, key_type), furthest)
+            with e.when(passes.value, likely=False):
+                for row, vectors in enumerate(sums):
+                    for v, vector in enumerate(vectors):
+                        state.store(row * PANEL + v * LANES, vector)
+                e.return_early(panel)
+    return stop
+
+
+@emitted(types.int64)
+def mark_passing(e: Emitter, tile: Tile, prototype_gates: Pointer, state: Pointer) -> Value:
+    """Find each query's `passing_lanes`, and return the mask of the queries that have any.
+
+    In a symmetric search the panel's prototypes have gates too, and a pair passes if it passes
+    either one. Otherwise `prototype_gates` is empty.
+    """
+    masks, queries = (state + _MASKS).view(I64), Variable(e.constant(0))
+    for narrow in e.cases(tile.is_narrow, (False, True)):
+        element, n_vectors = _key_layout(narrow)
+        for furthest in e.cases(tile.furthest, (False, True)):
+            sums = [
+                [state.load(row * PANEL + v * LANES, LANES).view(element) for v in range(n_vectors)]
+                for row in range(TILE_ROWS)
+            ]
+            limits, lanes = _query_limits(state, element), sums[0][0].lanes
+            for symmetric in e.cases(prototype_gates.shape[0] > 0, (False, True)):
+                found = [
+                    _passing_mask(vectors, [limit] * n_vectors, furthest)
+                    for vectors, limit in zip(sums, limits, strict=True)
+                ]
+                if symmetric:
+                    gates = (prototype_gates.load(v * lanes, lanes) for v in range(n_vectors))
+                    theirs = [_limits_from(vector, narrow, tile.furthest) for vector in gates]
+                    found = [
+                        mask | _passing_mask(vectors, theirs, furthest)
+                        for mask, vectors in zip(found, sums, strict=True)
+                    ]
+                for row, mask in enumerate(found):
+                    masks.store(row, mask)
+                    queries.value = queries.value | (~mask.equals(0)).bitmask() << row
+    return queries.value
+
+
+@emitted()
+def keep_best_sums(e: Emitter, tile: Tile, state: Pointer, is_first: Value, best: Pointer) -> None:
+    """Keep in `best`, which is laid out like `state`, the best sum that each lane has had."""
+    for narrow in e.cases(tile.is_narrow, (False, True)):
+        element, n_vectors = _key_layout(narrow)
+        for furthest in e.cases(tile.furthest, (False, True)):
+            for row in e.loop(0, TILE_ROWS):
+                for at in (row * PANEL + v * LANES for v in range(n_vectors)):
+                    new, old = (sums.load(at, LANES).view(element) for sums in (state, best))
+                    best.store(at, is_first.choose(new, new.max(old) if furthest else new.min(old)))
+
+
+@emitted(types.int64)
+def passing_lanes(e: Emitter, state: Pointer, row: Value) -> Value:
+    return (state + _MASKS).view(I64).load(row)
+
+
+@emitted(types.int64)
+def key_at(e: Emitter, tile: Tile, state: Pointer, row: Value, lane: Value) -> Value:
+    """The key of one pair of the last tile."""
+    sums, total = state + row * PANEL, Variable(e.constant(0))
+    for narrow in e.cases(tile.is_narrow, (False, True)):
+        if narrow:
+            total.value = sums.view(I16).load(lane).to(I64) + _NARROW_OFFSET
+        else:
+            total.value = sums.load(lane).to(I64)
+    return total.value ^ tile.furthest.to(I64)  # True extends to all ones.
+
+
+@emitted(types.int64)
+def lowest_bit(e: Emitter, mask: Value) -> Value:
+    """The place of the lowest set bit. The mask must not be zero."""
+    return mask.overloaded("llvm.cttz", e.constant(1, I1))

@@ -1,0 +1,1 @@
+"""What a search keeps. collector.py is the contract."""

@@ -1,0 +1,107 @@
+"""The collector that keeps each query's k best prototypes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.rows import prefetch
+from fastproto._dense.distances import refuse_overflow
+from fastproto._jit.compiling import inline
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel
+from fastproto._search.collectors.collector import Batch, Collector, Selection, make_batches
+from fastproto._search.collectors.sorted_lists import merge_batch
+
+VACANT = np.iinfo(np.int64).max  # The id in an unfilled place of a list, which loses every tie.
+
+
+class SortedLists(NamedTuple):
+    scores: Any  # float64 (parts, m, k), ascending along the last axis
+    ids: Any  # int64 (parts, m, k)
+
+    @inline
+    def cutoff(self, part: int, query: int) -> float:
+        return self.scores[part, query, self.scores.shape[2] - 1]
+
+    @inline
+    def keep(self, part: int, query: int, batch: Batch, count: int) -> None:
+        merge_batch(self.scores[part, query], self.ids[part, query], batch, count)
+
+    @inline
+    def prefetch_query(self, query: int) -> None:
+        prefetch(self.scores[0], query)
+        prefetch(self.ids[0], query)
+
+
+@Kernel
+def _merge_lists(
+    query: int, worker: int, scores: Array, ids: Array, others: SortedLists, batches: Batch
+) -> None:
+    batch, k = Batch(batches.scores[0], batches.ids[0]), scores.shape[1]
+    for part in range(len(others.scores)):
+        count = 0
+        while count < k and others.ids[part, query, count] != VACANT:
+            batch.scores[count] = others.scores[part, query, count]
+            batch.ids[count] = others.ids[part, query, count]
+            count += 1
+        merge_batch(scores[query], ids[query], batch, count)
+
+
+def _merge_into(scores: Array, ids: Array, others: SortedLists) -> None:
+    _merge_lists(len(scores), 1, scores, ids, others, make_batches(1, scores.shape[1]))
+
+
+class TopK(Collector):
+    """(m, k) sorted lists of scores and ids. Lists from different prototypes can be merged."""
+
+    is_ranked = True
+
+    def __init__(self, scores: Array, ids: Array, sign: float) -> None:
+        self.scores, self.ids, self.sign, self.k = scores, ids, sign, scores.shape[1]
+
+    @classmethod
+    def empty(cls, n_queries: int, k: int, sign: float) -> TopK:
+        return cls(np.full((n_queries, k), np.inf), np.full((n_queries, k), VACANT, np.int64), sign)
+
+    def begin(self, queries: Selection, parts: int, may_give_up: bool) -> SortedLists:
+        scores, ids = self.scores[queries], self.ids[queries]
+        if parts > 1:  # Each part starts with no entries, but with the cutoff so far.
+            shape = (parts, *scores.shape)
+            return SortedLists(np.full(shape, scores[:, -1:]), np.full(shape, VACANT, np.int64))
+        if may_give_up and ids[:, 0].min() != VACANT:  # Only empty lists are easy to restore.
+            scores, ids = scores.copy(), ids.copy()
+        return SortedLists(scores[None], ids[None])
+
+    def commit(self, queries: Selection, record: SortedLists, given_up: Array) -> None:
+        if len(record.ids) > 1:
+            record.ids[:, given_up] = VACANT
+            scores, ids = self.scores[queries], self.ids[queries]
+            _merge_into(scores, ids, record)
+            self.scores[queries], self.ids[queries] = scores, ids
+        elif not np.may_share_memory(record.ids, self.ids):
+            scores, ids = record.scores[0], record.ids[0]
+            scores[given_up] = self.scores[queries][given_up]
+            ids[given_up] = self.ids[queries][given_up]
+            self.scores[queries], self.ids[queries] = scores, ids
+        elif len(given_up):  # The job worked in place, on lists that were empty.
+            record.scores[0, given_up], record.ids[0, given_up] = np.inf, VACANT
+
+    def copy(self) -> TopK:
+        return TopK(self.scores.copy(), self.ids.copy(), self.sign)
+
+    def merged(self, other: TopK) -> TopK:
+        """The best of both, which must come from different prototypes."""
+        both = self.copy()
+        other = other.copy()  # Unpickled arrays may be read-only, which would compile again.
+        _merge_into(both.scores, both.ids, SortedLists(other.scores[None], other.ids[None]))
+        return both
+
+    def finish(self) -> tuple[Array, Array]:
+        """(distances, ids), made in place. Raises if a distance has overflowed."""
+        if self.sign < 0:
+            np.negative(self.scores, out=self.scores)
+        if self.scores.size and self.scores.max() == np.inf:
+            refuse_overflow(self.scores[self.ids != VACANT])
+        return self.scores, self.ids

@@ -1,0 +1,49 @@
+"""The parts of an estimate that several engines share. `_jit/costs.py` has the constants."""
+
+import math
+
+from fastproto._jit.costs import COSTS
+from fastproto._jit.run import round_up
+from fastproto._jit.target import Target
+from fastproto._metrics.metric import Metric
+from fastproto._search.codes.operations import Operation
+from fastproto._search.engines.engine import Problem
+
+# A screen may waste this share of the fallback's time on a query before it gives the query up.
+WASTE_ALLOWED = 0.3
+_STEPS_TO_START_A_TILE = 3  # Adding the biases and comparing with the gates.
+
+
+def ranking_changes(n_prototypes: int, k: int) -> float:
+    """How often the best k change, when prototypes come in random order."""
+    return k * (1 + math.log(max(1.0, n_prototypes / k)))
+
+
+def verification_seconds(metric: Metric) -> float:
+    """The exact distance to a candidate, whose row has to be fetched."""
+    return COSTS.verification + COSTS.verification_ratio * metric.seconds_per_distance
+
+
+def tile_seconds(operation: Operation, width: int, n_prototypes: int, target: Target) -> float:
+    """One query's share of the tiles over these prototypes."""
+    cost = operation.cost(target)
+    steps = operation.steps(width) * cost + _STEPS_TO_START_A_TILE * min(cost, 1.0)
+    padded = round_up(n_prototypes, operation.panel_lanes(target))
+    return padded * steps * COSTS.tile_step / target.lanes
+
+
+def python_seconds(problem: Problem, seconds: float) -> float:
+    """Time in Python as one thread's time, since all the other threads wait for it."""
+    return seconds * problem.workers
+
+
+def tiled_call_seconds(problem: Problem, query_seconds: float) -> float:
+    """A tiled search's fixed cost. A tile takes as long for one query as for a full group."""
+    missing_queries = max(0, problem.target.tile_rows - problem.n_queries)
+    return python_seconds(problem, COSTS.call) + missing_queries * query_seconds
+
+
+def check_budget(problem: Problem, affordable: float, extra_candidates: float) -> float:
+    """The checks that a query may take: those that are affordable, or well over those expected."""
+    expected = ranking_changes(problem.n_prototypes, problem.k) + min(extra_candidates, affordable)
+    return max(affordable, 2 * expected + 32)

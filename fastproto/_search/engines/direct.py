@@ -1,0 +1,109 @@
+"""The engine with no screen: nothing to build, and an exact distance for every pair."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.rows import Rows, as_rows, copy_row
+from fastproto._dense.distances import distance
+from fastproto._jit.costs import COSTS
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+from fastproto._search.collectors.collector import Batch, cutoff, keep, make_batches
+from fastproto._search.cost_model import ranking_changes
+from fastproto._search.engines.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.filters import allows
+from fastproto._search.job import Job, KernelJob
+
+if TYPE_CHECKING:
+    from fastproto._search.survey import Survey
+
+_ROWS_BETWEEN_WORKERS = 16  # Keeps two workers' copies of a query off one cache line.
+_SMALLEST_BATCH = 32
+_BATCHED_RANKING = 0.4  # Ranking a batch at a time costs this share of ranking each change alone.
+
+
+class _DirectWork(NamedTuple):
+    step: Any  # the queries in a task
+    parts: Any
+    cached_rows: Any  # the prototypes that all of a task's queries meet before it moves on
+    batch_size: Any
+    batches: Batch
+    copies: Any  # scratch: each worker's current query, as float64
+    copied_rows: Rows  # the same memory
+
+
+@Kernel
+def _search_directly(task: int, worker: int, job: KernelJob, work: _DirectWork) -> None:
+    block, part = divmod(task, work.parts)
+    batch = Batch(work.batches.scores[worker], work.batches.ids[worker])
+    copy, part_stop = worker * _ROWS_BETWEEN_WORKERS, len(job.ids) * (part + 1) // work.parts
+    for first in range(len(job.ids) * part // work.parts, part_stop, work.cached_rows):
+        stop = min(first + work.cached_rows, part_stop)
+        for query in task_rows(block, work.step, len(job.queries.raw)):
+            copy_row(job.queries, query, work.copies[copy])
+            for start in range(first, stop, work.batch_size):
+                size = min(work.batch_size, stop - start)
+                # Two loops, so that no branch has to wait for a distance.
+                for at in range(size):
+                    found = distance(job.metric, work.copied_rows, copy, job.prototypes, start + at)
+                    batch.scores[at] = job.sign * found
+                count, worst = 0, cutoff(job.collector, part, query)
+                for at in range(size):
+                    score, row_id = batch.scores[at], job.ids[start + at]
+                    batch.scores[count], batch.ids[count] = score, row_id
+                    count += (score <= worst) & allows(job.row_filter, query, row_id)
+                if count:
+                    keep(job.collector, part, query, batch, count)
+
+
+class Direct(Engine, BuiltEngine):
+    name = "direct"
+    is_fallback = True
+
+    def applies(self, metric: Metric) -> bool:
+        return True
+
+    def plan_for(self, problem: Problem) -> SearchPlan:
+        ranking = (
+            _BATCHED_RANKING * COSTS.ranking * ranking_changes(problem.n_prototypes, problem.k)
+        )
+        return SearchPlan(
+            self, problem.n_prototypes * problem.metric.seconds_per_distance + ranking
+        )
+
+    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+        yield self.plan_for(problem)
+
+    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
+        return 0
+
+    def build(self, plan: SearchPlan, metric: Metric, rows: Array, workers: int) -> BuiltEngine:
+        return self
+
+    def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
+        blocks, parts = job.share_out(plan.query_seconds, run.workers, least_queries=4)
+        workers, k, (n_queries, width) = blocks * parts, job.collector.k, job.queries.shape
+        batch_size = max(_SMALLEST_BATCH, 2 * k)
+        copies = np.empty((workers * _ROWS_BETWEEN_WORKERS, width))
+        work = _DirectWork(
+            step=ceil_div(n_queries, blocks),
+            parts=parts,
+            cached_rows=max(4 * k, 2 * TUNING.panel_bytes // (width * job.prototypes.itemsize)),
+            batch_size=batch_size,
+            batches=make_batches(workers, batch_size),
+            copies=copies,
+            copied_rows=as_rows(copies),
+        )
+        return job.run(
+            lambda kernel_job: _search_directly(workers, workers, kernel_job, work), parts
+        )
+
+
+DIRECT = Direct()

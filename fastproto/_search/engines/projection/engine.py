@@ -1,0 +1,150 @@
+"""What a projection would cost, judged by fitting one to a sample."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastproto._dense.norms import SQUARES, Norm
+from fastproto._jit.blas import one_blas_thread
+from fastproto._jit.costs import COSTS
+from fastproto._jit.memory import Array
+from fastproto._jit.target import Target
+from fastproto._metrics.metric import Metric
+from fastproto._search import cost_model
+from fastproto._search.codes import integer_screens
+from fastproto._search.codes.integer_screens import IntegerFormat
+from fastproto._search.codes.operations import FLOAT_PRODUCTS
+from fastproto._search.codes.packing import encoding_seconds
+from fastproto._search.engines.engine import Engine, Problem, SearchPlan
+from fastproto._search.engines.projection.basis import Basis
+from fastproto._search.engines.projection.packed import ProjectedShard, ProjectionSettings
+from fastproto._search.probe import PROBED_QUERIES, PROBED_ROWS, Probe
+from fastproto._search.survey import Survey
+
+_RANKS = (31, 63, 127)  # With the tail, each fills whole panels and words.
+_LEAST_SAVING = 2.5  # A projection pays only if the rows are this many times as wide.
+_LEAST_RANK_PER_DIMENSION = 1.5
+_FITTED_ROWS = 1200
+_LEAST_TAIL_SHARE = 0.003  # of the variance
+# The projection's own tiles take little time, so it may waste more than other screens do.
+_WASTE_ALLOWED = 1.35 * cost_model.WASTE_ALLOWED
+
+
+def _ranks_for(width: int) -> list[int]:
+    return [rank for rank in _RANKS if _LEAST_SAVING * rank <= width] or [max(1, width // 2)]
+
+
+def _quickest_format(target: Target) -> IntegerFormat | None:
+    """The projection's own looseness hides that of coarse codes, so speed alone decides."""
+    if target.has_int8_dots:
+        return integer_screens.INT8
+    if target.has_narrow_dots:
+        return integer_screens.NARROW_SQUARES
+    return integer_screens.INT16 if target.has_int16_dots else None
+
+
+def _fitting_sample(survey: Survey) -> Array:
+    """Mostly prototypes, but queries too, whose own directions the bound must also see.
+
+    It passes over the probe's rows, since those will judge the fit.
+    """
+    rows = survey.sample_prototypes(_FITTED_ROWS * 3 // 4, skip=PROBED_ROWS)
+    return np.concatenate([rows, survey.sample_queries(len(rows) // 3 + 1, skip=PROBED_QUERIES)])
+
+
+def _judge(
+    basis: Basis, ranks: list[int], norm: Norm, sign: float, probe: Probe
+) -> list[tuple[float, float]]:
+    """For each rank: the candidates for each neighbour, and the tail's share of the variance."""
+    verdicts, n_queries = [], len(probe.queries)
+    with np.errstate(over="ignore", invalid="ignore"):
+        rows = np.concatenate([probe.queries, probe.rows]) - basis.centre
+        rows *= norm.scale * basis.scale
+        vectors, squares = rows @ basis.directions.T, np.einsum("ij,ij->i", rows, rows)
+        for rank in ranks:
+            heads = vectors[:, :rank]
+            tails = np.sqrt(np.maximum(0, squares - np.einsum("ij,ij->i", heads, heads)))
+            products = heads[:n_queries] @ heads[n_queries:].T
+            products += sign * np.outer(tails[:n_queries], tails[n_queries:])
+            squared_bounds = squares[:n_queries, None] + squares[n_queries:] - 2 * products
+            crowding = probe.candidates_under(np.sqrt(np.abs(squared_bounds)) / basis.scale)
+            verdicts.append((crowding, float(np.sum(tails**2) / (np.sum(squares) or math.inf))))
+    return verdicts
+
+
+class Projection(Engine):
+    name = "projection"
+    prefers_large_shards = True
+    takes_own_steps = True
+
+    def applies(self, metric: Metric) -> bool:
+        return metric.norm is not None and metric.norm.kind == SQUARES
+
+    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+        if not (survey.is_forced or self._is_promising(problem, survey)):
+            return
+        norm, ranks, furthest = problem.metric.exact, _ranks_for(problem.width), problem.sign < 0
+        probe = survey.probe  # A forced search has none if the rows are too few to learn from.
+        with one_blas_thread():
+            if (basis := Basis.fit(norm, _fitting_sample(survey), ranks[-1])) is None:
+                return
+            unknown = [(float(problem.n_prototypes), 1.0)] * len(ranks)
+            verdicts = _judge(basis, ranks, norm, problem.sign, probe) if probe else unknown
+        for rank, (crowding, tail_share) in zip(ranks, verdicts, strict=True):
+            settings = ProjectionSettings(
+                basis=basis._replace(directions=basis.directions[:rank]),
+                has_tail=furthest or tail_share > _LEAST_TAIL_SHARE,
+                serves_furthest=furthest,
+                form=_quickest_format(problem.target),
+                headroom=probe.headroom if probe else 1.0,
+            )
+            yield self._plan(problem, settings, crowding, survey.fallback_seconds)
+
+    def _is_promising(self, problem: Problem, survey: Survey) -> bool:
+        width, rank = problem.width, _ranks_for(problem.width)[-1]
+        if width < _LEAST_SAVING * _RANKS[0] or survey.probe is None:
+            return False
+        per_cell = COSTS.fit_basis_cell + rank * COSTS.fit_basis_term
+        is_flat = rank > _LEAST_RANK_PER_DIMENSION * survey.probe.dimension
+        return is_flat and survey.can_afford(COSTS.fit_basis + _FITTED_ROWS * width * per_cell)
+
+    def _plan(
+        self, problem: Problem, settings: ProjectionSettings, crowding: float, fallback: float
+    ) -> SearchPlan:
+        count, k, width, target = problem.n_prototypes, problem.k, problem.width, problem.target
+        projected_width = len(settings.basis.directions) + 1
+        operation = settings.form.operation if settings.form else FLOAT_PRODUCTS
+        # The codes' own slack, and gates that start out open, let more through than the bound does.
+        candidates = min(count, k * crowding * (1.9 if operation.is_narrow else 1.6))
+        check = COSTS.candidate + COSTS.second_screen + width * COSTS.second_screen_feature
+        encoding = 2 * encoding_seconds(width) + COSTS.project_row
+        encoding += cost_model.tile_seconds(FLOAT_PRODUCTS, width, projected_width, target)
+        seconds = encoding + cost_model.tile_seconds(operation, projected_width, count, target)
+        seconds += candidates * (COSTS.candidate + check)
+        seconds += k * (3 * COSTS.ranking + 4 * cost_model.verification_seconds(problem.metric))
+        setup = cost_model.python_seconds(problem, COSTS.projection_setup)
+        affordable = _WASTE_ALLOWED * fallback / check
+        return SearchPlan(
+            self,
+            seconds,
+            build_seconds=setup + count * encoding,
+            call_seconds=cost_model.tiled_call_seconds(problem, seconds),
+            eager=True,
+            extra_candidates=candidates,
+            check_seconds=check,
+            check_budget=cost_model.check_budget(problem, affordable, candidates),
+            settings=settings,
+            variant=settings.serves_furthest,
+        )
+
+    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
+        return metric.prepared_width + 6 * len(plan.settings.basis.directions) + 160
+
+    def build(
+        self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
+    ) -> ProjectedShard | None:
+        return ProjectedShard.of(metric.exact, rows, plan.settings, workers)
+
+
+PROJECTION = Projection()

@@ -1,0 +1,121 @@
+"""A shard's projections, packed for the tiles, with byte codes of its whole rows behind them.
+
+Both sides go in k-d order, and each block of queries starts among its likely neighbours. Its gates
+are then tight from the start, and its queries check the same rows while those are in cache.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastproto._data.rows import as_rows
+from fastproto._data.sampling import spread_sample
+from fastproto._dense.norms import PLAIN, SQUARED, Norm
+from fastproto._jit.memory import Array
+from fastproto._metrics.minkowski import Minkowski
+from fastproto._search.codes import integer_screens
+from fastproto._search.codes.float_screens import float_screen
+from fastproto._search.codes.integer_screens import Extent, IntegerFormat
+from fastproto._search.codes.packing import pack_bytes
+from fastproto._search.codes.screens import Screen, underflow_slack
+from fastproto._search.engines.engine import SearchPlan
+from fastproto._search.engines.projection.basis import Basis, Projector
+from fastproto._search.engines.scan.packed import PackedQueries, PackedShard
+from fastproto._search.engines.tree.partition import Partition
+from fastproto._search.job import Job
+from fastproto._search.slots import SecondScreen
+
+_SAMPLED_ROWS, _BYTE_SAMPLE = 256, 64
+# Codes that may wrap span this share of the greatest distance between sampled rows, as a radius.
+_WRAPPING_RADIUS = 0.54
+
+
+class ProjectionSettings(NamedTuple):
+    basis: Basis
+    has_tail: bool
+    serves_furthest: bool
+    form: IntegerFormat | None  # of the projections' codes; None is float32
+    headroom: float
+
+
+def _screen_for(vectors: Array, settings: ProjectionSettings, workers: int) -> Screen | None:
+    """Codes for the projected prototypes."""
+    norm, form = Minkowski(vectors.shape[1]).norm, settings.form
+    if form is None:
+        return float_screen(norm, vectors, workers)
+    if settings.serves_furthest:  # The queries' tails will be negated, so centre the codes on zero.
+        extent = Extent.of(norm, vectors, workers, np.zeros(vectors.shape[1]))
+        reach = np.maximum(extent.high, -extent.low)
+        extent = extent._replace(low=-reach, high=reach)
+    else:
+        extent = Extent.of(norm, vectors, workers)
+    # A 16-bit sum that wraps only looks nearer, which a nearest search's one-sided bound allows.
+    # So its codes need only keep most pairs from wrapping, and can be finer.
+    may_wrap = form.operation.is_narrow and not settings.serves_furthest
+    if may_wrap:
+        sample = spread_sample(vectors, _SAMPLED_ROWS).astype(np.float64)
+        across = np.linalg.norm(sample - np.roll(sample[::-1], 3, axis=0), axis=1).max()
+        extent = extent._replace(radius=min(extent.radius, _WRAPPING_RADIUS * across))
+    screen = integer_screens.integer_screen(form, norm, extent, settings.headroom)
+    if screen is None:
+        return float_screen(norm, vectors, workers)
+    if may_wrap:
+        return screen._replace(quantizer=screen.quantizer._replace(longest=np.inf))
+    return screen
+
+
+def _second_screen(
+    norm: Norm, rows: Array, order: Array, workers: int
+) -> tuple[Screen, SecondScreen] | None:
+    """Byte codes of the whole rows. Rows that are bytes already become their own codes."""
+    sample = spread_sample(rows, _BYTE_SAMPLE)
+    looks_like_bytes = not norm.weighted and (sample == sample.clip(0, 255).round()).all()
+    if looks_like_bytes and (screen := integer_screens.byte_screen(norm, None)):
+        codes, residuals = pack_bytes(screen, as_rows(rows), workers, order)
+        if not residuals.any():
+            is_exact = norm.report in (PLAIN, SQUARED)
+            return screen, SecondScreen(screen.bound_for(residuals), codes, is_exact)
+    if screen := integer_screens.byte_screen(norm, Extent.of(norm, rows, workers)):
+        codes, residuals = pack_bytes(screen, as_rows(rows), workers, order)
+        return screen, SecondScreen(screen.bound_for(residuals), codes)
+    return None
+
+
+class ProjectedShard(PackedShard):
+    _projector: Projector
+    _partition: Partition
+    _margin: float  # The most distance that projecting any prototype may have lost.
+    _byte_codes: tuple[Screen, SecondScreen] | None
+
+    @classmethod
+    def of(
+        cls, norm: Norm, rows: Array, settings: ProjectionSettings, workers: int
+    ) -> "ProjectedShard | None":
+        """None if some prototype has no code under this basis."""
+        scale, projector = settings.basis.scale, Projector(norm, settings.basis, settings.has_tail)
+        vectors, errors = projector(rows, workers)
+        margin = errors.max() + underflow_slack(norm, scale) / scale
+        if not np.isfinite(margin) or (screen := _screen_for(vectors, settings, workers)) is None:
+            return None
+        screen = screen._replace(bound=screen.bound._replace(scale=screen.bound.scale * scale))
+        partition = Partition(projector.leading(vectors), workers)
+        shard = cls(screen, vectors, workers, partition.order)
+        shard._projector, shard._partition, shard._margin = projector, partition, margin
+        shard._byte_codes = _second_screen(norm, rows, partition.order, workers)
+        return shard
+
+    def _priming(self, job: Job) -> tuple[int, int]:
+        return 0, 1  # A projection's key bounds the distance on one side only.
+
+    def _pack_queries(self, job: Job, plan: SearchPlan, workers: int) -> PackedQueries:
+        sign = job.collector.sign
+        vectors, errors = self._projector(job.queries, workers, tail_sign=sign)
+        leading = self._projector.leading(vectors)
+        order, likely_neighbors = self._partition.order_queries(leading, sign < 0, workers)
+        queries = self._encode(vectors, order, plan, workers)
+        gating = queries.gating._replace(margins=errors + self._margin, eager=True)
+        if self._byte_codes is not None:
+            screen, second = self._byte_codes
+            codes, residuals = pack_bytes(screen, as_rows(job.queries), workers)
+            gating = gating._replace(second=second._replace(queries=codes, error_scales=residuals))
+        return queries._replace(gating=gating, likely_neighbors=likely_neighbors)

@@ -1,0 +1,1 @@
+"""The engines that put every pair through a tile."""

@@ -1,0 +1,192 @@
+"""The scans on float32 and on integer codes: what each would cost, and how it is built."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from fastproto._data.sampling import spread_sample
+from fastproto._dense.norms import ABSOLUTE, LARGEST, SQUARES
+from fastproto._jit.costs import COSTS
+from fastproto._jit.memory import Array
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+from fastproto._search import cost_model
+from fastproto._search.codes import integer_screens
+from fastproto._search.codes.float_screens import float_screen, tile_operation
+from fastproto._search.codes.integer_screens import Extent, IntegerFormat, integer_screen
+from fastproto._search.codes.operations import Operation
+from fastproto._search.codes.packing import encoding_seconds
+from fastproto._search.codes.screens import Screen
+from fastproto._search.engines.engine import Engine, Problem, SearchPlan
+from fastproto._search.engines.scan.packed import PackedShard
+from fastproto._search.survey import Survey
+
+_SAMPLED_ROWS = 256
+_FINE_HEADROOM = 4.0  # 16-bit codes can afford this many times the range that the prototypes need.
+_BEYOND_SAMPLE = 1.2  # All the rows reach about this much further than the probe's sample does.
+# The planner's estimate no longer holds if 8-bit codes come out this many times coarser.
+_MOST_COARSENING = 2.5
+
+
+class _Crowding(NamedTuple):
+    """How many rows pass the screen for each true neighbour."""
+
+    # When the gate follows verified distances, the screen's slack counts once. When it follows keys
+    # the slack counts twice: from a key to a distance, and back.
+    eager: float
+    lazy: float
+
+
+def _scan_plans(
+    engine: Engine,
+    problem: Problem,
+    operation: Operation,
+    crowding: _Crowding,
+    encoding: float,
+    build_seconds: float,
+) -> Iterator[SearchPlan]:
+    """A plain scan and, for a self-search, a symmetric one."""
+    count, k = problem.n_prototypes, problem.k
+    tiles = cost_model.tile_seconds(operation, problem.width, count, problem.target)
+    verification = cost_model.verification_seconds(problem.metric)
+    changes = cost_model.ranking_changes(count, k)
+    fixed = COSTS.query + encoding + changes * COSTS.ranking
+
+    def candidate_seconds(per_change: float, verified: float) -> float:
+        offered = min(count, changes * per_change)
+        return offered * COSTS.candidate + min(count, verified) * verification
+
+    def plan(seconds: float, build_seconds: float, eager: bool, symmetric: bool) -> SearchPlan:
+        return SearchPlan(
+            engine,
+            seconds,
+            build_seconds,
+            cost_model.tiled_call_seconds(problem, seconds),
+            symmetric=symmetric,
+            eager=eager,
+            extra_candidates=2 * k * (crowding.eager - 1),
+            check_seconds=COSTS.candidate + verification,
+        )
+
+    lazy = candidate_seconds(crowding.lazy, k * crowding.lazy)
+    eager = candidate_seconds(crowding.eager, changes + k * crowding.eager)
+    eager += 0.5 * changes * verification  # Rows that are verified at once cannot be prefetched.
+    yield plan(fixed + tiles + min(lazy, eager), build_seconds, eager < lazy, symmetric=False)
+    if problem.is_self:
+        # Each pair of blocks opens its queries' slots again, and verifies its own survivors.
+        blocks = max(8 * problem.workers, count / TUNING.symmetric_block_rows)
+        verified = k * (crowding.lazy + crowding.eager * math.log(blocks))
+        seconds = fixed + COSTS.symmetric_tile_ratio * tiles
+        seconds += candidate_seconds(crowding.eager, verified)
+        seconds += blocks * (COSTS.reopen_query + k * COSTS.reopen_neighbor)
+        yield plan(seconds, build_seconds + blocks * COSTS.call, eager=False, symmetric=True)
+
+
+def _packed_from_sample(screen: Screen | None, rows: Array, workers: int) -> PackedShard | None:
+    """Codes with range to spare can be fitted to a sample, which saves a pass over the rows."""
+    shard = screen and PackedShard(screen, rows, workers)
+    return shard if shard and shard.covers_all_rows else None
+
+
+class FloatScan(Engine):
+    name = "float32"
+    is_fallback = True
+    takes_own_steps = True
+
+    def applies(self, metric: Metric) -> bool:
+        return metric.norm is not None
+
+    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+        encoding = encoding_seconds(problem.width)
+        setup = cost_model.python_seconds(problem, COSTS.float_scan_setup)
+        operation, crowding = tile_operation(problem.metric.exact), _Crowding(1.02, 1.04)
+        build_seconds = setup + problem.n_prototypes * encoding
+        return _scan_plans(self, problem, operation, crowding, encoding, build_seconds)
+
+    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
+        return 4 * metric.prepared_width * (1 + plan.symmetric) + 40
+
+    def build(
+        self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
+    ) -> PackedShard | None:
+        if len(rows) > 4 * _SAMPLED_ROWS:
+            guess = float_screen(metric.exact, spread_sample(rows, _SAMPLED_ROWS), 1)
+            if shard := _packed_from_sample(guess, rows, workers):
+                return shard
+        screen = float_screen(metric.exact, rows, workers)
+        return screen and PackedShard(screen, rows, workers)
+
+
+class _CodeRange(NamedTuple):
+    """What a plan asks of integer codes."""
+
+    headroom: float  # How many times the prototypes' extent they cover, to hold the queries too.
+    least_scale: float = 0.0  # The engine declines, rather than build coarser codes than this.
+
+
+class IntegerScan(Engine):
+    takes_own_steps = True
+
+    def __init__(self, name: str, formats: Mapping[int, IntegerFormat]) -> None:
+        """`formats` has one for each kind of norm that the engine serves."""
+        self.name, self._formats = name, formats
+
+    def applies(self, metric: Metric) -> bool:
+        return metric.norm is not None and metric.norm.kind in self._formats
+
+    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+        norm, probe = problem.metric.exact, survey.probe
+        form = self._formats[norm.kind]
+        # With no look at the data, only 16-bit codes can be trusted to be fine enough.
+        crowding, code_range = _Crowding(1.1, 1.2), _CodeRange(_FINE_HEADROOM)
+        if probe and (screen := integer_screen(form, norm, probe.extent, probe.headroom)):
+            slack = integer_screens.typical_slack(norm, screen, probe.extent.is_whole)
+            slack *= _BEYOND_SAMPLE
+            crowding = _Crowding(*map(probe.candidates_per_neighbor, (slack, 2 * slack)))
+            if form.is_coarse:
+                least_scale = 0.0 if survey.is_forced else screen.bound.scale / _MOST_COARSENING
+                code_range = _CodeRange(probe.headroom, least_scale)
+        elif (probe or form.is_coarse) and not survey.is_forced:
+            return
+        encoding = encoding_seconds(problem.width) * COSTS.integer_encoding_ratio
+        passes = COSTS.measured_encoding_ratio if form.is_coarse else 1
+        build_seconds = cost_model.python_seconds(problem, COSTS.integer_scan_setup)
+        build_seconds += problem.n_prototypes * encoding * passes
+        for plan in _scan_plans(self, problem, form.operation, crowding, encoding, build_seconds):
+            affordable = cost_model.WASTE_ALLOWED * survey.fallback_seconds / plan.check_seconds
+            yield plan._replace(
+                check_budget=cost_model.check_budget(problem, affordable, plan.extra_candidates),
+                settings=code_range,
+                variant=code_range.least_scale > 0,
+            )
+
+    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
+        return 2 * metric.prepared_width * (1 + plan.symmetric) + 24
+
+    def build(
+        self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
+    ) -> PackedShard | None:
+        norm, (headroom, least_scale) = metric.exact, plan.settings
+        form = self._formats[norm.kind]
+        if not form.is_coarse and len(rows) > 4 * _SAMPLED_ROWS:
+            sampled = Extent.of(norm, spread_sample(rows, _SAMPLED_ROWS), 1)
+            guess = integer_screen(form, norm, sampled, headroom)
+            if shard := _packed_from_sample(guess, rows, workers):
+                return shard
+        screen = integer_screen(form, norm, Extent.of(norm, rows, workers), headroom)
+        if screen is None or screen.bound.scale < least_scale:
+            return None
+        return PackedShard(screen, rows, workers)
+
+
+FLOAT32 = FloatScan()
+INT16 = IntegerScan("int16", {SQUARES: integer_screens.INT16})
+INT8 = IntegerScan("int8", {SQUARES: integer_screens.INT8})
+NARROW = IntegerScan(
+    "narrow",
+    {
+        SQUARES: integer_screens.NARROW_SQUARES,
+        ABSOLUTE: integer_screens.NARROW_ABSOLUTE,
+        LARGEST: integer_screens.NARROW_LARGEST,
+    },
+)

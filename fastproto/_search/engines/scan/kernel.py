@@ -1,0 +1,146 @@
+"""One task of a scan: some groups of queries against some panels of prototypes."""
+
+from typing import Any, NamedTuple
+
+from fastproto._jit.compiling import as_int64, inline
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.records import address_of, contents_of
+from fastproto._jit.target import TILE_ROWS
+from fastproto._search.candidates import close_slot, offer, open_slot, trust_key, update_gate
+from fastproto._search.codes.bounds import OPEN, SHUT
+from fastproto._search.codes.tiles import (
+    STATE_SIZE,
+    Tile,
+    keep_best_sums,
+    key_at,
+    lowest_bit,
+    mark_passing,
+    passing_lanes,
+    set_gate,
+    sweep,
+)
+from fastproto._search.job import KernelJob
+from fastproto._search.selection import KEY_BLOCK, fill_keys, insert_key
+from fastproto._search.slots import Gating, Slots, for_worker
+
+MOST_PRIMING_RANK = 2 * KEY_BLOCK
+# A worker's scratch: the tile's state, then priming's best sums, and then its best keys.
+SCRATCH_SIZE = 2 * STATE_SIZE + MOST_PRIMING_RANK
+
+
+class ScanTask(NamedTuple):
+    """A row of `ScanWork.tasks`."""
+
+    first_group: int
+    stop_group: int
+    first_panel: int
+    stop_panel: int
+    start_panel: int  # The task works outwards from here, to both sides in turn.
+    part: int = 0
+    # Whether the panels' prototypes are queries too, and take each pair from the other side.
+    symmetric: bool = False
+
+
+class ScanWork(NamedTuple):
+    tile: Tile
+    groups: Any  # the packed queries
+    query_order: Any  # int32: the query at each position in `groups`
+    panels: Any
+    cached_panels: Any  # the panels that all of a task's groups meet before it moves on
+    priming_panels: Any
+    priming_rank: Any
+    tasks: Any  # int64, a `ScanTask` in each row
+    scratch: Any  # int32 (workers, SCRATCH_SIZE)
+
+
+@inline
+def _sweep(
+    tile: Tile, group: Array, panels: Array, first: int, stop: int, ignore_gates: bool, state: Array
+) -> int:
+    """`sweep` is emitted again for each call, so its two callers share this one."""
+    return sweep(tile, group, panels, first, stop, ignore_gates, state)
+
+
+@inline
+def _prime_gates(
+    context: Any, tile: Tile, group: Array, panels: Array, slot: int, rank: int, state: Array
+) -> None:
+    """Give a group's open gates a first setting from a few panels, before any pair is a candidate.
+
+    Each lane keeps the best sum that it has had, which takes no branches. Different lanes hold
+    different prototypes, so `rank` prototypes are at least as good as the `rank`-th best lane.
+    """
+    best_sums, best_keys = state[STATE_SIZE:], state[2 * STATE_SIZE :]
+    best_keys = best_keys[: KEY_BLOCK if rank <= KEY_BLOCK else MOST_PRIMING_RANK]
+    for panel in range(len(panels)):
+        _sweep(tile, group, panels, panel, panel + 1, True, state)
+        keep_best_sums(tile, state, panel == 0, best_sums)
+    for row in range(TILE_ROWS):
+        if contents_of(context)[2].gates[slot + row] == OPEN:
+            fill_keys(best_keys, OPEN)
+            for lane in range(tile.lanes):
+                insert_key(best_keys, key_at(tile, best_sums, row, lane))
+            trust_key(context, slot + row, as_int64(best_keys[rank - 1]))
+
+
+@Kernel
+def scan(
+    task: int, worker: int, job: KernelJob, gating: Gating, slots: Slots, work: ScanWork
+) -> None:
+    first_group, stop_group, first_panel, stop_panel, start_panel, part, flag = work.tasks[task]
+    context = address_of((job, gating, for_worker(slots, worker)))
+    tile, groups, panels, order = work.tile, work.groups, work.panels, work.query_order
+    gates, state, symmetric = slots.gates, work.scratch[worker], flag != 0
+
+    # The worker's slots go first to the groups' queries and then, if symmetric, to the panels'.
+    # Adding one of these offsets to a position gives its slot.
+    first_slot = worker * (len(gates) // len(work.scratch))
+    panel_slots = first_slot + (stop_group - first_group) * TILE_ROWS
+    stop_slot = panel_slots + symmetric * (stop_panel - first_panel) * tile.lanes
+    group_offset = first_slot - first_group * TILE_ROWS
+    panel_offset = panel_slots - first_panel * tile.lanes
+    for slot in range(first_slot, stop_slot):
+        position = slot - (group_offset if slot < panel_slots else panel_offset)
+        open_slot(context, slot, part, as_int64(order[min(position, len(order) - 1)]))
+        if position >= len(order):  # Padding.
+            gates[slot] = SHUT
+
+    # The last panel is left out of priming, since some of its lanes may be padding.
+    primers = panels[first_panel : min(first_panel + work.priming_panels, stop_panel - 1)]
+    for group in range(first_group, stop_group if len(primers) else 0):
+        slot = group * TILE_ROWS + group_offset
+        if gates[slot] == OPEN:
+            _prime_gates(context, tile, groups[group], primers, slot, work.priming_rank, state)
+
+    step = work.cached_panels
+    for visit in range(2 * ((stop_panel - first_panel) // step + 1)):
+        start = start_panel + step * (visit // 2 if visit % 2 == 0 else -(visit + 1) // 2)
+        first, stop = max(start, first_panel), min(start + step, stop_panel)
+        for group in range(first_group, stop_group if first < stop else 0):
+            top_slot, panel, any_open = group * TILE_ROWS + group_offset, first - 1, symmetric
+            for row in range(TILE_ROWS):
+                any_open |= gates[top_slot + row] != SHUT
+                set_gate(tile, state, row, gates[top_slot + row])
+            while any_open:
+                panel = _sweep(tile, groups[group], panels, panel + 1, stop, symmetric, state)
+                if panel == stop:
+                    break
+                panel_slot = panel * tile.lanes + panel_offset if symmetric else len(gates)
+                rows = mark_passing(tile, gates[panel_slot:], state)
+                while rows:
+                    row, rows = lowest_bit(rows), rows & (rows - 1)
+                    lanes = passing_lanes(state, row)
+                    while lanes:
+                        lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
+                        key = key_at(tile, state, row, lane)
+                        offer(context, top_slot + row, key, panel * tile.lanes + lane)
+                        if symmetric:
+                            offer(context, panel_slot + lane, key, group * TILE_ROWS + row)
+                            update_gate(context, panel_slot + lane)
+                    update_gate(context, top_slot + row)
+                    set_gate(tile, state, row, gates[top_slot + row])
+
+    for slot in range(first_slot, stop_slot):
+        if gates[slot] != SHUT:
+            close_slot(context, slot)

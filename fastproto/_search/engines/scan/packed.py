@@ -1,0 +1,181 @@
+"""A shard packed for the tiles, and how a search of it is cut into tasks and steps."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastproto._data.rows import as_rows
+from fastproto._jit.memory import Array, scratch
+from fastproto._jit.run import Run, ceil_div, round_up
+from fastproto._jit.target import TILE_ROWS
+from fastproto._jit.tuning import TUNING
+from fastproto._search.codes.packing import pack
+from fastproto._search.codes.screens import Screen
+from fastproto._search.codes.tiles import Tile
+from fastproto._search.engines.engine import BuiltEngine, SearchPlan
+from fastproto._search.engines.scan.kernel import (
+    MOST_PRIMING_RANK,
+    SCRATCH_SIZE,
+    ScanTask,
+    ScanWork,
+    scan,
+)
+from fastproto._search.job import Job, KernelJob
+from fastproto._search.slots import Gating, Slots, SlotShape
+
+# The candidates that priming saves are worth this many tile steps for each neighbour wanted.
+_PRIMING_STEPS_PER_NEIGHBOR = 200
+_PRIMING_OVERHEAD_STEPS = 8
+_SLOTS_BETWEEN_WORKERS = 16  # Keeps two workers' gates off one cache line.
+_LARGEST_PADDED_SLOT = 3000  # In candidates. Padding with larger slots would waste too much memory.
+
+
+class PackedQueries(NamedTuple):
+    groups: Array
+    order: Array  # int32: the query at each position
+    gating: Gating
+    # For each position, that of a prototype which is likely to be a neighbour, if any is known.
+    likely_neighbors: Array | None = None
+
+
+def scattered_order(count: int, lanes: int) -> Array:
+    """An order that takes whole panels from all over.
+
+    Rows sorted from far to near would otherwise all pass, since each beats the one before.
+    """
+    order, n_panels = np.arange(count, dtype=np.int32), count // lanes
+    if n_panels > 8:
+        strides = range(int(0.618 * n_panels), n_panels)
+        stride = next(stride for stride in strides if math.gcd(stride, n_panels) == 1)
+        whole = order[: n_panels * lanes].reshape(n_panels, lanes)
+        whole[:] = whole[np.arange(n_panels, dtype=np.int64) * stride % n_panels]
+    return order
+
+
+class PackedShard(BuiltEngine):
+    order: Array
+
+    def __init__(
+        self, screen: Screen, rows: Array, workers: int, order: Array | None = None
+    ) -> None:
+        self._screen, self._lanes = screen, screen.operation.panel_lanes()
+        self.order = scattered_order(len(rows), self._lanes) if order is None else order
+        self._panels, error_scales = pack(screen, as_rows(rows), self._lanes, workers, self.order)
+        self._bound = screen.bound_for(error_scales)
+        self.covers_all_rows = screen.covers(error_scales)
+
+    def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
+        if plan.symmetric:
+            return self._search_symmetrically(job, plan, run)
+        queries, shape = self._pack_queries(job, plan, run.workers), SlotShape.of(job, plan)
+        most_slots = max(TILE_ROWS, TUNING.slot_bytes // shape.n_bytes)
+        blocks, parts = job.share_out(
+            plan.query_seconds * max(1, TILE_ROWS / len(job.queries)),
+            min(run.workers, most_slots // TILE_ROWS),
+            least_queries=4 * TILE_ROWS,
+        )
+        workers, n_groups = blocks * parts, len(queries.groups)
+        most_groups = max(1, min(TUNING.block_rows, most_slots // workers) // TILE_ROWS)
+        groups_per_task = ceil_div(n_groups, round_up(ceil_div(n_groups, most_groups), blocks))
+        tasks = self._tasks(queries, groups_per_task, parts)
+        padding = _SLOTS_BETWEEN_WORKERS if shape.capacity < _LARGEST_PADDED_SLOT else 0
+        slots = shape.allocate(workers, groups_per_task * TILE_ROWS + padding)
+        task_seconds = plan.query_seconds * groups_per_task * TILE_ROWS / parts
+
+        def search(kernel_job: KernelJob) -> None:
+            self._run_tasks(job, kernel_job, queries, slots, tasks, task_seconds, run)
+
+        return job.run(search, parts, queries.gating.flags_if_budgeted())
+
+    def _search_symmetrically(self, job: Job, plan: SearchPlan, run: Run) -> Array:
+        """Screen each pair of a self-search once, for the gates of both its rows.
+
+        The rows are cut into blocks. Round r pairs the blocks i and j for which i + j = r, modulo
+        their number, so no two tasks of a round share a query.
+        """
+        count, shape, workers = len(self.order), SlotShape.of(job, plan), run.workers
+        queries = self._encode(job.queries, self.order, plan, workers)
+        by_memory = TUNING.slot_bytes // shape.n_bytes // (2 * workers)
+        block_rows = max(1, min(TUNING.symmetric_block_rows, by_memory, count // (8 * workers)))
+        block_rows = round_up(block_rows, math.lcm(TILE_ROWS, self._lanes))
+        n_blocks = ceil_div(count, block_rows)
+        slots = shape.allocate(workers, 2 * block_rows + _SLOTS_BETWEEN_WORKERS)
+        starts = np.arange(n_blocks + 1) * block_rows
+        groups = np.minimum(starts // TILE_ROWS, len(queries.groups)).tolist()
+        panels = np.minimum(starts // self._lanes, len(self._panels)).tolist()
+        task_seconds = 2 * plan.query_seconds * block_rows * block_rows / count
+
+        def search(kernel_job: KernelJob) -> None:
+            for total in run.steps(n_blocks):
+                tasks = [
+                    ScanTask(
+                        groups[i], groups[i + 1], panels[j], panels[j + 1], panels[j], 0, i < j
+                    )
+                    for i in range(n_blocks)
+                    if i <= (j := (total - i) % n_blocks)
+                ]
+                self._run_tasks(job, kernel_job, queries, slots, tasks, task_seconds, run)
+
+        return job.run(search, 1, queries.gating.flags_if_budgeted())
+
+    def _encode(self, rows: Array, order: Array, plan: SearchPlan, workers: int) -> PackedQueries:
+        packed = pack(self._screen, as_rows(rows), TILE_ROWS, workers, order, queries=True)
+        gating = Gating.of(plan, self._bound, packed.error_scales, self.order)
+        return PackedQueries(packed.panels, order, gating)
+
+    def _pack_queries(self, job: Job, plan: SearchPlan, workers: int) -> PackedQueries:
+        return self._encode(job.queries, np.arange(len(job.queries), dtype=np.int32), plan, workers)
+
+    def _tasks(self, queries: PackedQueries, groups_per_task: int, parts: int) -> list[ScanTask]:
+        n_groups, n_panels, tasks = len(queries.groups), len(self._panels), []
+        for first_group in range(0, n_groups, groups_per_task):
+            stop_group, start = min(first_group + groups_per_task, n_groups), 0
+            if queries.likely_neighbors is not None:
+                middle_query = (first_group + stop_group - 1) * TILE_ROWS // 2
+                start = queries.likely_neighbors[middle_query] // self._lanes
+            for part in range(parts):
+                first, stop = n_panels * part // parts, n_panels * (part + 1) // parts
+                within = min(max(start, first), stop)
+                tasks.append(ScanTask(first_group, stop_group, first, stop, within, part))
+        return tasks
+
+    def _priming(self, job: Job) -> tuple[int, int]:
+        """(panels, rank) for priming the gates.
+
+        Priming does not ask the filter, so its rank allows for every row that could be hidden. It
+        costs one tile for each panel and saves later candidates. Stop where the two are equal.
+        """
+        rank = job.collector.k + job.row_filter.most_hidden
+        if not job.collector.is_ranked or rank > min(0.75 * self._lanes, MOST_PRIMING_RANK):
+            return 0, 1
+        steps_per_panel = self._panels.shape[1] + _PRIMING_OVERHEAD_STEPS
+        return _PRIMING_STEPS_PER_NEIGHBOR * int(rank) // steps_per_panel, int(rank)
+
+    def _run_tasks(
+        self,
+        job: Job,
+        kernel_job: KernelJob,
+        queries: PackedQueries,
+        slots: Slots,
+        tasks: Sequence[ScanTask],
+        task_seconds: float,
+        run: Run,
+    ) -> None:
+        """Run tasks that share no slot, in steps of bounded time."""
+        workers = len(slots.batches.scores)
+        priming_panels, priming_rank = self._priming(job)
+        for span in run.spans(len(tasks), workers * int(1 + TUNING.step_seconds / task_seconds)):
+            work = ScanWork(
+                tile=Tile.of(self._screen.operation, self._screen.p, job.collector.sign < 0),
+                groups=queries.groups,
+                query_order=queries.order,
+                panels=self._panels,
+                cached_panels=max(1, TUNING.panel_bytes // self._panels[0].nbytes),
+                priming_panels=priming_panels,
+                priming_rank=priming_rank,
+                tasks=np.array(tasks[span], np.int64),
+                scratch=scratch(workers, SCRATCH_SIZE, np.int32),
+            )
+            scan(len(work.tasks), workers, kernel_job, queries.gating, slots, work)

@@ -1,0 +1,134 @@
+"""What the tree would cost, how it is built, and how a search of it is cut into tasks."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastproto._data.rows import as_rows
+from fastproto._dense.norms import POWER
+from fastproto._jit.costs import COSTS
+from fastproto._jit.memory import Array, scratch
+from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.tuning import TUNING, rows_per_task
+from fastproto._metrics.metric import Metric
+from fastproto._search import cost_model
+from fastproto._search.codes.float_screens import difference_screen, screened_kind
+from fastproto._search.codes.packing import encoding_seconds, pack
+from fastproto._search.codes.screens import Screen
+from fastproto._search.engines.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm
+from fastproto._search.engines.tree.kernel import TreeWork, descend
+from fastproto._search.engines.tree.partition import Partition
+from fastproto._search.job import Job, KernelJob
+from fastproto._search.slots import Gating, SlotShape
+from fastproto._search.survey import Survey
+
+_MOST_FEATURES = 32  # Past this the tree never wins, so it is not worth a look at the data.
+_MOST_QUERIES_PER_TASK = 1024
+_SLOTS_PER_WORKER = 16  # A worker uses one. The rest keep two workers' gates off one cache line.
+
+
+class BuiltTree(BuiltEngine):
+    order: Array
+
+    def __init__(self, screen: Screen, rows: Array, workers: int) -> None:
+        self._screen = screen
+        self._partition = Partition(
+            pack(screen, as_rows(rows), 1, workers).panels[:, :, 0], workers
+        )
+        self.order = self._partition.order
+        self._leaves = pack(screen, as_rows(rows), LEAF, workers, self.order).panels
+
+    def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
+        count, furthest = len(job.queries), job.collector.sign < 0
+        packed = pack(self._screen, as_rows(job.queries), 1, run.workers)
+        codes, order = packed.panels[:, :, 0], np.arange(count, dtype=np.int32)
+        if count > LEAF and self._leaves.nbytes > 4 * TUNING.panel_bytes:  # Else all is in cache.
+            order, _ = self._partition.order_queries(codes, furthest, run.workers)
+        shape, boxes = SlotShape.of(job, plan), self._partition.boxes
+        most_slots = max(1, TUNING.slot_bytes // shape.n_bytes)
+        workers = min(run.workers, most_slots)
+        slots = shape.allocate(workers, min(_SLOTS_PER_WORKER, most_slots // workers))
+        gating = Gating.of(plan, self._screen.bound, packed.error_scales, self.order)
+        work = TreeWork(
+            norm=BoxNorm(screened_kind(job.metric.exact), self._screen.p, furthest),
+            boxes=boxes,
+            leaves=self._leaves,
+            codes=codes,
+            query_order=order,
+            step=min(_MOST_QUERIES_PER_TASK, rows_per_task(count, plan.query_seconds, workers)),
+            stacks=scratch(workers, FAN * len(boxes.first_nodes), np.int64),
+            keys=scratch(workers, LEAF, np.int32),
+        )
+
+        def search(kernel_job: KernelJob) -> None:
+            descend(ceil_div(count, work.step), workers, kernel_job, gating, slots, work)
+
+        return job.run(search, 1, gating.flags_if_budgeted())
+
+
+def _levels(n_prototypes: int) -> float:
+    """How many times the rows are halved."""
+    return math.log2(max(2.0, n_prototypes / LEAF))
+
+
+def _leaves_met(dimension: float, n_prototypes: int, k: int) -> float:
+    """How many leaves the ball about a query that holds its k neighbours touches.
+
+    The ball spans `1 + diameter` leaves along each axis that the tree has split. The other numbers
+    were fitted to counts on uniform rows.
+    """
+    diameter = (max(k, 2) / LEAF) ** (1 / dimension) * (0.9 + 0.02 * min(dimension, 10))
+    split_axes = min(dimension, _levels(n_prototypes))
+    touched = (1 + diameter) ** split_axes * 1.12 ** min(dimension - split_axes, 200)
+    return min(n_prototypes / LEAF + 1, k / LEAF + touched)
+
+
+class Tree(Engine):
+    name = "tree"
+    prefers_large_shards = True
+
+    def applies(self, metric: Metric) -> bool:
+        return metric.norm is not None
+
+    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+        count, k, width = problem.n_prototypes, problem.k, problem.width
+        if width > _MOST_FEATURES and not survey.is_forced:
+            return
+        dimension = width
+        if problem.sign > 0 and (probe := survey.probe):
+            # Boxes follow the axes, so they gain only in part from a low intrinsic dimension.
+            dimension = min(width, math.ceil(math.sqrt(probe.local_dimension * width)))
+        leaves, encoding = _leaves_met(dimension, count, k), encoding_seconds(width)
+        is_power = screened_kind(problem.metric.exact) == POWER
+        leaf = COSTS.leaf + width * COSTS.leaf_feature * (COSTS.leaf_power_ratio if is_power else 1)
+        changes = 1.1 * cost_model.ranking_changes(min(count, int(leaves * LEAF)), k)
+        verification = cost_model.verification_seconds(problem.metric)
+        seconds = (
+            COSTS.query + encoding + leaves * leaf + changes * COSTS.ranking + k * verification
+        )
+        # A check is a leaf here. Queries vary much, so even a slow tree gets a few times its plan.
+        fallback = survey.fallback_seconds
+        allowance = max(cost_model.WASTE_ALLOWED * fallback, min(4 * seconds, 2 * fallback))
+        per_row = 2 * encoding + COSTS.partition_row * _levels(count)
+        yield SearchPlan(
+            self,
+            seconds,
+            build_seconds=cost_model.python_seconds(problem, COSTS.tree_setup) + count * per_row,
+            call_seconds=cost_model.python_seconds(problem, COSTS.call),
+            check_seconds=COSTS.candidate + verification,
+            check_budget=cost_model.check_budget(problem, allowance / leaf, 0.0),
+        )
+
+    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
+        return 4 * metric.prepared_width + 40
+
+    def build(
+        self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
+    ) -> BuiltTree | None:
+        screen = difference_screen(metric.exact, rows, workers)
+        return screen and BuiltTree(screen, rows, workers)
+
+
+TREE = Tree()

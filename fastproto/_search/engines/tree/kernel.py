@@ -1,0 +1,80 @@
+"""A depth-first search of the tree for each query, best box first."""
+
+from typing import Any, NamedTuple
+
+from fastproto._data.rows import prefetch
+from fastproto._jit.compiling import as_int64
+from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.records import address_of
+from fastproto._search.candidates import close_slot, count_checks, offer, open_slot, update_gate
+from fastproto._search.codes.bounds import SHUT
+from fastproto._search.codes.tiles import lowest_bit
+from fastproto._search.collectors.collector import prefetch_query
+from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm, screen_leaf, screen_node
+from fastproto._search.engines.tree.partition import Boxes
+from fastproto._search.job import KernelJob
+from fastproto._search.slots import Gating, Slots, for_worker
+
+# An entry of the stack is `key << 32 | height << 28 | box`. A leaf's box has height 0.
+_HEIGHT_SHIFT = 28
+_HEIGHT_MASK, _BOX_MASK = 15, (1 << _HEIGHT_SHIFT) - 1
+_BEST_KEY = SHUT + 1  # It passes any gate but a shut one.
+_PREFETCH_AHEAD = 2
+
+
+class TreeWork(NamedTuple):
+    norm: BoxNorm
+    boxes: Boxes
+    leaves: Any  # the prototypes' codes, a panel for each leaf
+    codes: Any  # the queries'
+    query_order: Any
+    step: Any  # the queries in a task
+    stacks: Any  # scratch (workers, FAN * levels)
+    keys: Any  # scratch (workers, LEAF)
+
+
+@Kernel
+def descend(
+    task: int, worker: int, job: KernelJob, gating: Gating, slots: Slots, work: TreeWork
+) -> None:
+    norm, boxes, order = work.norm, work.boxes, work.query_order
+    stack, keys = work.stacks[worker], work.keys[worker]
+    slot = worker * (len(slots.gates) // len(work.stacks))
+    context = address_of((job, gating, for_worker(slots, worker)))
+    for place in task_rows(task, work.step, len(order)):
+        query = as_int64(order[place])
+        upcoming = as_int64(order[min(place + _PREFETCH_AHEAD, len(order) - 1)])
+        prefetch(job.queries.raw, upcoming)
+        prefetch(work.codes, upcoming)
+        prefetch_query(job.collector, upcoming)
+
+        open_slot(context, slot, 0, query)
+        code, size = work.codes[query], 1
+        stack[0] = _BEST_KEY << 32 | len(boxes.first_nodes) << _HEIGHT_SHIFT  # The root.
+        while size:
+            size -= 1
+            entry, gate = stack[size], slots.gates[slot]
+            if entry >> 32 > gate:
+                continue
+            height, box = entry >> _HEIGHT_SHIFT & _HEIGHT_MASK, entry & _BOX_MASK
+            if height == 0:
+                lanes = screen_leaf(norm, code, work.leaves[box], gate, keys)
+                while lanes:
+                    lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
+                    offer(context, slot, as_int64(keys[lane]), box * LEAF + lane)
+                update_gate(context, slot)
+                count_checks(context, slot, 1)
+                continue
+
+            below = height - 1
+            lanes = screen_node(norm, code, boxes.nodes[boxes.first_nodes[below] + box], gate, keys)
+            lanes &= (1 << min(FAN, boxes.box_counts[below] - box * FAN)) - 1  # Not the padding.
+            first_child, best_place, best_entry = size, size, 2**63 - 1
+            while lanes:
+                lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
+                entry = as_int64(keys[lane]) << 32 | below << _HEIGHT_SHIFT | box * FAN + lane
+                best_place += (size - best_place) * (entry < best_entry)  # With no branch.
+                stack[size], best_entry, size = entry, min(best_entry, entry), size + 1
+            if size > first_child:  # The best box goes on top. Sorting the others does not pay.
+                stack[best_place], stack[size - 1] = stack[size - 1], best_entry
+        close_slot(context, slot)

@@ -1,0 +1,157 @@
+"""A k-d order for rows, and the boxes over it.
+
+Splits fall on powers of two, so the tree needs no pointers: leaf i is the rows from LEAF * i, and
+box i of a level covers the boxes from FAN * i of the level below.
+
+Rows come as float32 codes, viewed as int32 (n, 1 + d). Their first word is not used.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._dense.norms import SQUARES
+from fastproto._jit.compiling import inline
+from fastproto._jit.costs import COSTS
+from fastproto._jit.memory import Array, aligned_zeros, scratch
+from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.run import ceil_div
+from fastproto._jit.tuning import rows_per_task
+from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm, screen_node
+from fastproto._search.selection import select
+
+_ROW = 0xFFFFFFFF  # An entry of the order is `sort key << 32 | row`.
+# A task finishes a subtree of up to this size while it is in cache, if there are enough for every
+# thread. It always does so for a small one.
+_SUBTREE_ROWS, _SMALL_SUBTREE_ROWS = 2**13, 2**10
+
+
+class Boxes(NamedTuple):
+    nodes: Any  # float32 (nodes, d, 2, FAN): the lows and highs of each node's boxes
+    # int64, with an entry for each level, from the leaves' boxes up.
+    first_nodes: Any
+    box_counts: Any
+
+
+@inline
+def _widest_column(points: Array, entries: Array, extremes: Array) -> int:
+    """The column in which a sample of these rows spreads furthest."""
+    width, n_sampled = points.shape[1], 64 if len(entries) > 4096 else 16
+    low, high = extremes[:width], extremes[width:]
+    for column in range(width):
+        low[column], high[column] = np.inf, -np.inf
+    for at in range(0, len(entries), max(1, len(entries) // n_sampled)):
+        point = points[entries[at] & _ROW]
+        for column in range(1, width):
+            low[column] = min(low[column], point[column])
+            high[column] = max(high[column], point[column])
+    best = 1
+    for column in range(2, width):
+        best = column if high[column] - low[column] > high[best] - low[best] else best
+    return best
+
+
+class _SplitWork(NamedTuple):
+    points: Any  # float32
+    bits: Any  # the same memory, as int32
+    entries: Any
+    extremes: Any  # scratch (workers, 2 * (1 + d))
+
+
+@Kernel
+def _split(task: int, worker: int, work: _SplitWork, size: int, last_size: int) -> None:
+    """Halve one subtree of `size` rows at its median, again and again, down to `last_size`."""
+    first, stop = task * size, min((task + 1) * size, len(work.entries))
+    while size > last_size:
+        for start in range(first, stop - size // 2, size):
+            entries = work.entries[start : min(start + size, stop)]
+            column = _widest_column(work.points, entries, work.extremes[worker])
+            for at in range(len(entries)):
+                row = entries[at] & _ROW
+                bits = np.int64(work.bits[row, column])
+                sort_key = bits ^ (bits >> 63 & 0x7FFFFFFF)  # Orders as the floats do.
+                entries[at] = sort_key << 32 | row
+            select(entries, size // 2)
+        size //= 2
+
+
+@Kernel
+def _fit_leaf_boxes(node: int, worker: int, points: Array, order: Array, nodes: Array) -> None:
+    boxes = nodes[node]
+    for position in task_rows(node, FAN * LEAF, len(order)):
+        point, lane = points[order[position]], position // LEAF % FAN
+        for column in range(len(boxes)):
+            boxes[column, 0, lane] = min(boxes[column, 0, lane], point[column + 1])
+            boxes[column, 1, lane] = max(boxes[column, 1, lane], point[column + 1])
+
+
+class _LocateWork(NamedTuple):
+    norm: BoxNorm
+    boxes: Boxes
+    codes: Any
+    step: Any  # the queries in a task
+    keys: Any  # scratch (workers, FAN)
+
+
+@Kernel
+def _locate(task: int, worker: int, work: _LocateWork, leaves: Array) -> None:
+    """Find each query's most likely leaf, by going down the best box of every level."""
+    keys, boxes = work.keys[worker], work.boxes
+    for query in task_rows(task, work.step, len(leaves)):
+        at = 0
+        for level in range(len(boxes.first_nodes) - 1, -1, -1):
+            node = boxes.nodes[boxes.first_nodes[level] + at]
+            screen_node(work.norm, work.codes[query], node, 0, keys)
+            best = 0
+            for lane in range(1, min(FAN, boxes.box_counts[level] - at * FAN)):
+                best = lane if keys[lane] < keys[best] else best
+            at = at * FAN + best
+        leaves[query] = at
+
+
+def _empty_nodes(n_boxes: int, width: int) -> Array:
+    nodes = np.empty((ceil_div(n_boxes, FAN), width, 2, FAN), np.float32)
+    nodes[:, :, 0], nodes[:, :, 1] = np.inf, -np.inf
+    return nodes
+
+
+def _kd_order(codes: Array, workers: int) -> Array:
+    count, extremes = len(codes), scratch(workers, 2 * codes.shape[1], np.float32)
+    work = _SplitWork(codes.view(np.float32), codes, np.arange(count, dtype=np.int64), extremes)
+    size = max(LEAF, 1 << (count - 1).bit_length())
+    while size > LEAF:
+        is_enough = size <= _SUBTREE_ROWS and count >= workers * size
+        last_size = LEAF if is_enough or size <= _SMALL_SUBTREE_ROWS else size // 2
+        _split(ceil_div(count, size), workers, work, size, last_size)
+        size = last_size
+    return work.entries.astype(np.int32)
+
+
+def _boxes_over(codes: Array, order: Array, workers: int) -> Boxes:
+    width, box_counts = codes.shape[1] - 1, [ceil_div(len(codes), LEAF)]
+    levels = [_empty_nodes(box_counts[0], width)]
+    _fit_leaf_boxes(len(levels[0]), workers, codes.view(np.float32), order, levels[0])
+    while len(below := levels[-1]) > 1:
+        nodes, at = _empty_nodes(len(below), width), np.arange(len(below))
+        nodes[at // FAN, :, 0, at % FAN] = below[:, :, 0].min(axis=2)
+        nodes[at // FAN, :, 1, at % FAN] = below[:, :, 1].max(axis=2)
+        box_counts.append(len(below))
+        levels.append(nodes)
+    starts = np.cumsum([0, *map(len, levels)], dtype=np.int64)
+    nodes = np.concatenate(levels, out=aligned_zeros((starts[-1], width, 2, FAN), np.float32))
+    return Boxes(nodes, starts[:-1], np.array(box_counts, np.int64))
+
+
+class Partition:
+    def __init__(self, codes: Array, workers: int) -> None:
+        self.order = _kd_order(codes, workers)
+        self.boxes = _boxes_over(codes, self.order, workers)
+
+    def order_queries(self, codes: Array, furthest: bool, workers: int) -> tuple[Array, Array]:
+        """An order that keeps like queries together and, in it, a likely neighbour's position."""
+        count, norm = len(codes), BoxNorm(SQUARES, 2.0, furthest)
+        leaves, step = np.empty(count, np.int32), rows_per_task(count, COSTS.locate_query, workers)
+        work = _LocateWork(norm, self.boxes, codes, step, scratch(workers, FAN, np.int32))
+        _locate(ceil_div(count, step), workers, work, leaves)
+        entries = np.sort(leaves.astype(np.int64) << 32 | np.arange(count))
+        return entries.astype(np.int32), (entries >> 32) * LEAF

@@ -1,0 +1,78 @@
+"""One chunk of queries against one shard of prototypes, as an engine receives it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.rows import Rows, as_rows
+from fastproto._jit.memory import Array
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+from fastproto._search.collectors.collector import Collector, Selection
+from fastproto._search.filters import RowFilter
+
+_NO_QUERIES = np.empty(0, np.int64)
+
+
+class KernelJob(NamedTuple):
+    """A job as compiled code sees it."""
+
+    metric: Any  # has `distance`
+    collector: Any  # has `cutoff`, `keep` and `prefetch_query`
+    row_filter: Any  # has `allows`
+    queries: Rows
+    prototypes: Rows
+    ids: Any  # int64 (n,): the id of the prototype at each of the engine's positions
+    sign: Any
+    rank: Any  # k if the collector wants only the best k, else 0
+
+
+class Job(NamedTuple):
+    metric: Metric
+    collector: Collector
+    row_filter: RowFilter
+    selection: Selection  # Which of the search's queries these are.
+    queries: Array  # prepared
+    prototypes: Array  # prepared
+    ids: Array
+
+    def run(
+        self, search: Callable[[KernelJob], None], parts: int = 1, gave_up: Array | None = None
+    ) -> Array:
+        """Call an engine's kernels, and commit what they find to the collector.
+
+        `gave_up` has a flag for each query, which the kernels may set. What they found for those
+        queries is dropped, and their numbers within this job are returned.
+        """
+        collector = self.collector
+        record = collector.begin(self.selection, parts, gave_up is not None)
+        search(
+            KernelJob(
+                self.metric.exact,
+                record,
+                self.row_filter.record(self.selection, len(self.queries)),
+                as_rows(self.queries),
+                as_rows(self.prototypes),
+                self.ids,
+                collector.sign,
+                collector.k if collector.is_ranked else 0,
+            )
+        )
+        given_up = _NO_QUERIES if gave_up is None else np.flatnonzero(gave_up)
+        collector.commit(self.selection, record, given_up)
+        return given_up
+
+    def share_out(self, query_seconds: float, workers: int, least_queries: int) -> tuple[int, int]:
+        """How threads divide this job: (blocks of queries, parts of the prototypes).
+
+        They divide the prototypes only if there are not `least_queries` for each of them.
+        """
+        n_queries, collector = len(self.queries), self.collector
+        workers = max(1, min(workers, int(n_queries * query_seconds / TUNING.task_seconds)))
+        if workers == 1 or n_queries >= least_queries * workers:
+            return workers, 1
+        by_memory = TUNING.slot_bytes // (n_queries * collector.bytes_per_query)
+        worth_merging = len(self.ids) // (4 * collector.k)
+        parts = max(1, min(workers, worth_merging, by_memory))
+        return min(n_queries, workers // parts), parts

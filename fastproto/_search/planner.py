@@ -1,0 +1,147 @@
+"""Choosing the quickest of the plans that the engines offer. It knows no engine by name."""
+
+import math
+from collections.abc import Collection, Iterable
+
+from fastproto._data.sampling import spread_indices
+from fastproto._data.table import Table
+from fastproto._jit.costs import COSTS
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
+from fastproto._search.engines.catalogue import ENGINES_BY_NAME
+from fastproto._search.engines.engine import Engine, Problem, SearchPlan
+from fastproto._search.overrides import FORCED_ENGINE
+from fastproto._search.request import Search
+from fastproto._search.shards import Shards
+from fastproto._search.survey import Survey
+
+_REMEMBERED_PLANS = 16
+# A query that an engine has given up on is taken to have this share of the rows as candidates.
+_CANDIDATES_OF_HARD_QUERY = 0.4
+
+
+class Planner:
+    """Plans the searches of one set of prototypes.
+
+    If they are kept, it expects as many calls again as it has had. A costly engine is therefore
+    built once the calls so far would have repaid it.
+    """
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards, self._calls = shards, 0
+        self._remembered: dict[tuple[object, ...], SearchPlan] = {}
+
+    def count_call(self) -> None:
+        self._calls += self._shards.are_kept
+
+    def plan(
+        self, search: Search, n_prototypes: int, run: Run, declined: tuple[Engine, ...] = ()
+    ) -> SearchPlan:
+        """The best plan for so many of the prototypes, by an engine that has not declined them."""
+        shards, collector, forced = self._shards, search.collector, FORCED_ENGINE.get()
+        is_self = n_prototypes == len(shards) and search.is_whole and shards.are(search.queries)
+        if not shards.are_kept:
+            return self._choose(search, n_prototypes, is_self, run, declined)
+        sizes = n_prototypes, search.n_queries.bit_length(), self._calls.bit_length()
+        key = *sizes, collector.k, collector.sign, run.workers, is_self, forced, declined
+        if (plan := self._remembered.get(key)) is None:
+            plan = self._choose(search, n_prototypes, is_self, run, declined)
+            # A new dictionary, since other threads may be reading the old one.
+            recent = list(self._remembered.items())[1 - _REMEMBERED_PLANS :]
+            self._remembered = dict([*recent, (key, plan)])
+        return plan
+
+    def plan_retry(
+        self,
+        search: Search,
+        n_prototypes: int,
+        failed: SearchPlan,
+        run: Run,
+        declined: tuple[Engine, ...],
+    ) -> SearchPlan:
+        """The plan for the queries that an engine gave up on.
+
+        If they are too few to repay building a fallback, the same engine goes on with no budget.
+        """
+        problem = self._problem(search, n_prototypes, False, run)
+        candidates = _CANDIDATES_OF_HARD_QUERY * n_prototypes
+        same_engine = failed._replace(
+            query_seconds=failed.query_seconds + candidates * failed.check_seconds,
+            build_seconds=0.0,
+            call_seconds=COSTS.call * run.workers,
+            check_budget=math.inf,
+            symmetric=False,
+        )
+        fallbacks = [e for e in ENGINES_BY_NAME.values() if e.is_fallback and e not in declined]
+        plans = self._offers(fallbacks, problem, self._survey(problem, search.queries, run, False))
+        return min([*plans, same_engine], key=lambda plan: self._seconds(problem, plan))
+
+    def _problem(self, search: Search, n_prototypes: int, is_self: bool, run: Run) -> Problem:
+        shards, collector = self._shards, search.collector
+        return Problem(
+            metric=shards.metric,
+            n_prototypes=n_prototypes,
+            n_queries=search.n_queries,
+            k=min(collector.k, n_prototypes),
+            sign=collector.sign,
+            workers=run.workers,
+            target=TUNING.plan_for,
+            is_self=is_self and shards.metric.prepares_both_sides_alike(shards.table, run),
+        )
+
+    def _survey(self, problem: Problem, queries: Table, run: Run, is_forced: bool) -> Survey:
+        def sample(of_queries: bool, count: int, skip: int) -> Array:
+            source = queries if of_queries else self._shards
+            block = source.block(spread_indices(len(source), count, skip), run)
+            return problem.metric.prepare(block, run.workers, queries=of_queries)
+
+        return Survey(problem, sample, is_forced)
+
+    def _choose(
+        self,
+        search: Search,
+        n_prototypes: int,
+        is_self: bool,
+        run: Run,
+        declined: Collection[Engine],
+    ) -> SearchPlan:
+        problem = self._problem(search, n_prototypes, is_self, run)
+        forced = FORCED_ENGINE.get()
+        engines = [engine for engine in ENGINES_BY_NAME.values() if engine not in declined]
+        if forced is not None:  # The fallbacks are asked too, in case it has nothing to offer.
+            engines = [engine for engine in engines if engine is forced or engine.is_fallback]
+        survey = self._survey(problem, search.queries, run, forced is not None)
+        plans = self._offers(engines, problem, survey)
+        if forced is not None:
+            plans = [plan for plan in plans if plan.engine is forced] or plans
+        if TUNING.symmetric is not None:
+            plans = [plan for plan in plans if plan.symmetric is TUNING.symmetric] or plans
+        best = plans[0] if len(plans) == 1 else min(plans, key=lambda p: self._seconds(problem, p))
+        return best if TUNING.gives_up else best._replace(check_budget=math.inf)
+
+    def _offers(
+        self, engines: Iterable[Engine], problem: Problem, survey: Survey
+    ) -> list[SearchPlan]:
+        plans, calls = [], max(1, self._calls)
+        for engine in engines:
+            if not engine.applies(problem.metric):
+                continue
+            for plan in engine.estimate(problem, survey):
+                if plan.symmetric and not self._shards.fit_in_one(plan):
+                    continue
+                plans.append(plan)
+                seconds = calls * self._seconds(problem, plan)
+                survey.best_seconds = min(survey.best_seconds, seconds)
+                if engine.is_fallback and not plan.symmetric:
+                    survey.fallback_seconds = min(survey.fallback_seconds, plan.query_seconds)
+            if survey.best_seconds < calls * COSTS.call and not survey.is_forced:
+                break  # Asking the other engines would take longer than the search.
+        return plans
+
+    def _seconds(self, problem: Problem, plan: SearchPlan) -> float:
+        """One call's time, with its share of the build."""
+        seconds = plan.call_seconds + problem.n_queries * plan.query_seconds
+        if plan.build_seconds and not self._shards.has_built(plan):
+            seconds += plan.build_seconds / max(1, self._calls)
+        return seconds

@@ -1,0 +1,90 @@
+"""An exact search of a small, fixed sample, from which engines predict the whole search."""
+
+import numpy as np
+
+from fastproto._dense.norms import PLAIN
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._metrics.minkowski import Minkowski
+from fastproto._search.codes.integer_screens import Extent
+from fastproto._search.collectors.top_k import TopK
+from fastproto._search.engines.direct import DIRECT
+from fastproto._search.engines.engine import Problem
+from fastproto._search.filters import NO_FILTER
+from fastproto._search.job import Job
+
+PROBED_ROWS, PROBED_QUERIES = 1024, 12
+_PROBED_NEIGHBORS = 12
+# The count of rows within a radius grows faster near the true neighbours than a sample shows.
+_LOCAL_STEEPNESS = 1.4
+_MOST_HEADROOM = 4.0
+
+
+def _neighbor_lengths(problem: Problem, queries: Array, rows: Array) -> Array:
+    """The norms of the differences between each query and its best few rows."""
+    norm, count = problem.metric.exact, len(rows)
+    lengths = Minkowski(problem.width, norm.p, PLAIN, norm.scale)
+    best = TopK.empty(len(queries), min(count, _PROBED_NEIGHBORS + 1), problem.sign)
+    job = Job(
+        lengths, best, NO_FILTER, slice(None), queries, rows, np.arange(count, dtype=np.int64)
+    )
+    plan = DIRECT.plan_for(problem._replace(n_prototypes=count, k=best.k))
+    DIRECT.search(job, plan, Run(problem.workers))
+    return np.abs(best.scores[:, 1:])  # The first may be the query itself.
+
+
+class Probe:
+    """Models the number of prototypes within a radius of a query as a power of that radius.
+
+    Attributes
+    ----------
+    dimension
+        That power, within the sample: the rows' intrinsic dimension.
+    local_dimension
+        The power at the scale of the true neighbours.
+    extent
+        Where the sampled prototypes lie.
+    headroom
+        How many times as far out the sampled queries lie.
+    """
+
+    def __init__(self, problem: Problem, queries: Array, rows: Array) -> None:
+        self.queries, self.rows, self._problem = queries, rows, problem
+        self.extent = Extent.of(problem.metric.exact, rows, 1)
+        reach = Extent.of(problem.metric.exact, queries, 1, self.extent.centre).radius
+        ratio = reach / self.extent.radius if self.extent.radius else 1.0
+        self.headroom = min(_MOST_HEADROOM, max(1.0, ratio))
+
+        lengths = _neighbor_lengths(problem, queries, rows)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            # The maximum-likelihood estimate, with limits so that ties and zeros cannot ruin it.
+            gaps = np.abs(np.log(lengths[:, :-1] / lengths[:, -1:]))
+            self.dimension = float(1 / np.mean(np.nan_to_num(gaps, nan=3.0).clip(1e-3, 3)))
+        self.local_dimension = _LOCAL_STEEPNESS * self.dimension
+
+        # Each query's last distance in the sample, and the k-th among all the prototypes.
+        self._sample_radii = lengths[:, -1]
+        share = problem.k * len(rows) / (problem.n_prototypes * _PROBED_NEIGHBORS)
+        self._radii = self._sample_radii * share ** (problem.sign / max(1.0, self.local_dimension))
+
+    def candidates_per_neighbor(self, slack: float) -> float:
+        """How many rows pass a screen with this slack, for each true neighbour."""
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            ratios = (1 + slack / self._radii) ** self.local_dimension if slack else 1.0
+        return float(np.mean(np.minimum(ratios, self._problem.n_prototypes / self._problem.k)))
+
+    def candidates_under(self, bounds: Array) -> float:
+        """The same for a screen that puts these one-sided bounds on the sample's distances."""
+        problem, n_rows = self._problem, len(self.rows)
+        in_sample, in_whole = (
+            np.mean(~(problem.sign * (bounds - radii[:, None]) > 0))
+            for radii in (self._sample_radii, self._radii)
+        )
+        # A sampled query may be one of the sampled rows, and that pair does not count.
+        met_itself = (bounds.min(axis=1) < 0.02 * self._sample_radii).mean()
+        in_whole = max(0.0, in_whole - met_itself / n_rows)
+        return max(
+            1.0,
+            in_whole * problem.n_prototypes / problem.k,
+            in_sample * n_rows / _PROBED_NEIGHBORS,
+        )

@@ -1,0 +1,138 @@
+"""Labelled prototypes under a metric: the top-k searches that the index and classifiers make."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastproto._data.labels import Labels, class_members, name_classes
+from fastproto._data.parameters import check_count
+from fastproto._data.table import Table
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+from fastproto._search.collectors.top_k import VACANT, TopK
+from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
+from fastproto._search.searcher import Searcher
+
+_ADVICE = "Ask for a smaller k, or search the queries in batches."
+
+
+class RowIds(NamedTuple):
+    """Ids that hold a row's index and its class number, so that both come out of a search.
+
+    Equal distances go to the lower id, so the part that comes first decides ties.
+    """
+
+    n_rows: int
+    n_classes: int
+    class_first: bool
+
+    def pack(self, indices: Array, class_numbers: Array) -> Array:
+        if self.class_first:
+            return class_numbers.astype(np.int64) * self.n_rows + indices
+        return indices * self.n_classes + class_numbers.astype(np.int64)
+
+    def class_numbers(self, ids: Array) -> Array:
+        return ids // self.n_rows if self.class_first else ids % self.n_classes
+
+    def indices(self, ids: Array) -> Array:
+        """VACANT stays as it is."""
+        indices = ids % self.n_rows if self.class_first else ids // self.n_classes
+        return np.where(ids == VACANT, VACANT, indices)
+
+
+def check_k(k: int, n_prototypes: int, leaves_one_out: bool, name: str = "k") -> int:
+    k, available = check_count(k, name), n_prototypes - leaves_one_out
+    if k > available:
+        others = " other" * leaves_one_out
+        raise ValueError(
+            f"{name}={k} is too large: there are only {available}{others} prototypes "
+            f"(n_samples = {n_prototypes})."
+        )
+    return k
+
+
+def top_k(
+    searchers: Sequence[Searcher], queries: Table, k: int, sign: float, hidden: RowFilter, run: Run
+) -> TopK:
+    """Each query's k best among the prototypes of all these searchers."""
+    best = TopK.empty(len(queries), k, sign)
+    for at in run.steps(len(searchers)) if len(searchers) > 1 else (0,):
+        searchers[at].search(queries, best, hidden, run)
+    return best
+
+
+class Prototypes:
+    """With `keep`, what the engines build stays for later searches."""
+
+    def __init__(self, table: Table, metric: Metric, labels: Labels | None, *, keep: bool) -> None:
+        self.table, self.metric, self.labels, self._keep = table, metric, labels, keep
+        self.overall = Searcher(table, metric, keep=keep)
+
+    def _require_labels(self) -> Labels:
+        if self.labels is None:
+            raise ValueError("per_class=True needs the labels that this index was not given.")
+        return self.labels
+
+    def _class_searchers(self, metrics: Sequence[Metric], ids: Array | None) -> list[Searcher]:
+        members = class_members(self._require_labels().class_numbers, len(metrics))
+        return [
+            Searcher(self.table, metric, rows, ids=ids, keep=self._keep)
+            for metric, rows in zip(metrics, members, strict=True)
+        ]
+
+    @functools.cached_property
+    def by_class(self) -> list[Searcher]:
+        """One searcher for each class. They report rows by index."""
+        return self._class_searchers([self.metric] * len(self._require_labels().classes), None)
+
+    @functools.cached_property
+    def class_first_ids(self) -> RowIds:
+        return RowIds(len(self.table), len(self._require_labels().classes), class_first=True)
+
+    def ids_by_class_first(self, span: slice = slice(None)) -> Array:
+        """The `class_first_ids` of these rows."""
+        indices = self.table.chunk(span).row_indices
+        return self.class_first_ids.pack(indices, self._require_labels().class_numbers[span])
+
+    @functools.cached_property
+    def ties_by_class(self) -> list[Searcher]:
+        """Searchers that cover every row between them, and report `class_first_ids`."""
+        return [Searcher(self.table, self.metric, ids=self.ids_by_class_first(), keep=self._keep)]
+
+    def find(
+        self, queries: Table | None, k: int, sign: float, run: Run, name: str = "k"
+    ) -> tuple[Array, Array]:
+        """(m, k) distances and indices. Without queries, each prototype against the others."""
+        k = check_k(k, len(self.table), queries is None, name)
+        hidden = LeaveOut(self.table.row_indices) if queries is None else NO_FILTER
+        queries = self.table if queries is None else queries
+        refuse_oversized((len(queries), k), 16, _ADVICE)
+        return top_k([self.overall], queries, k, sign, hidden, run).finish()
+
+    def find_per_class(
+        self, queries: Table | None, k: int, sign: float, run: Run
+    ) -> tuple[Array, Array]:
+        """The same within each class, (m, C, k)."""
+        k, searchers, is_self = check_count(k, "k"), self.by_class, queries is None
+        too_small = np.array([len(searcher) - is_self < k for searcher in searchers])
+        if too_small.any():
+            leaving = " leaving each row out," * is_self
+            names = name_classes(self._require_labels().classes[too_small])
+            raise ValueError(f"k={k} is too large:{leaving} there are too few rows in {names}.")
+        queries = self.table if queries is None else queries
+        shape = (len(queries), len(searchers), k)
+        refuse_oversized(shape, 16, _ADVICE)
+        distances, indices = np.empty(shape), np.empty(shape, np.int64)
+        for span in run.spans(len(queries), TUNING.chunk_bytes // (16 * k)):
+            chunk = queries.chunk(span)
+            hidden = LeaveOut(chunk.row_indices) if is_self else NO_FILTER
+            for number in run.steps(len(searchers)):
+                best = top_k([searchers[number]], chunk, k, sign, hidden, run)
+                distances[span, number], indices[span, number] = best.finish()
+        return distances, indices

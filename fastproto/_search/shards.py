@@ -1,0 +1,95 @@
+"""Prototypes cut into shards, and what engines have built on them."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from fastproto._data.table import Table, is_mapped
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run, even_step
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+from fastproto._search.engines.engine import BuiltEngine, Engine, SearchPlan
+
+# A shard that is used once should stay in cache from its build to its search, unless the queries
+# are so many that the search is most of the work.
+_SHARD_BYTES_PER_QUERY = 2**16
+
+
+class Shard(NamedTuple):
+    rows: Array  # prepared
+    ids: Array  # by the engine's positions
+    engine: BuiltEngine
+
+
+class Shards:
+    """A table's rows, or those of them in `members`.
+
+    A row's id is its entry in `ids`, or else its index in the table. With `keep`, built shards stay
+    for the next call, unless they come from a large memory map.
+    """
+
+    def __init__(
+        self, table: Table, metric: Metric, members: Array | None, ids: Array | None, keep: bool
+    ) -> None:
+        self.table, self.metric, self._members, self._ids = table, metric, members, ids
+        is_large = 8 * table.values.size > TUNING.shard_bytes
+        self.are_kept = keep and not (is_large and is_mapped(table.values))
+        # None records that the engine declined the rows.
+        self._kept: dict[tuple[Engine, Hashable, range], Shard | None] = {}
+        self._built: set[tuple[Engine, Hashable]] = set()
+
+    def __len__(self) -> int:
+        return len(self.table if self._members is None else self._members)
+
+    def are(self, queries: Table) -> bool:
+        """Whether these queries are the prototypes themselves."""
+        return self._members is None and queries.is_same(self.table)
+
+    def block(self, rows: slice | Array, run: Run) -> Array:
+        return self.table.block(rows if self._members is None else self._members[rows], run)
+
+    def has_built(self, plan: SearchPlan) -> bool:
+        return (plan.engine, plan.variant) in self._built
+
+    def rows_per_shard(self, plan: SearchPlan, n_rows: int, n_queries: int) -> int:
+        table, metric = self.table, self.metric
+        built_bytes = plan.engine.bytes_per_row(plan, metric)
+        row_bytes = 8 + built_bytes + 8 * metric.prepared_width * metric.copies_rows
+        if self._members is not None or not table.is_native:
+            row_bytes += table.row_bytes
+        budget = TUNING.kept_shard_bytes if self.are_kept else TUNING.shard_bytes
+        if not (self.are_kept or plan.engine.prefers_large_shards):
+            budget = min(budget, max(TUNING.stream_bytes, n_queries * _SHARD_BYTES_PER_QUERY))
+        most = budget // row_bytes
+        if not built_bytes:  # The engine reads the rows themselves, so those must stay in cache.
+            most = min(most, table.stream_rows)
+        return even_step(n_rows, most)
+
+    def fit_in_one(self, plan: SearchPlan) -> bool:
+        return self.rows_per_shard(plan, len(self), len(self)) == len(self)
+
+    def get(self, rows: range, plan: SearchPlan, run: Run) -> Shard | None:
+        """These rows, built for the plan. None if its engine declines them."""
+        if not self.are_kept:
+            return self._build(rows, plan, run)
+        key = plan.engine, plan.variant, rows
+        if key not in self._kept:
+            self._kept[key] = self._build(rows, plan, run)
+            if self._kept[key] is not None:
+                self._built.add(key[:2])
+        return self._kept[key]
+
+    def _build(self, rows: range, plan: SearchPlan, run: Run) -> Shard | None:
+        span = slice(rows.start, rows.stop)
+        prepared = self.metric.prepare(self.block(span, run), run.workers, queries=False)
+        engine = plan.engine.build(plan, self.metric, prepared, run.workers)
+        if engine is None:
+            return None
+        if self._members is None:
+            indices = np.arange(rows.start, rows.stop, dtype=np.int64)
+        else:
+            indices = self._members[span]
+        indices = indices if engine.order is None else indices[engine.order]
+        return Shard(prepared, indices if self._ids is None else self._ids[indices], engine)

@@ -1,0 +1,111 @@
+"""The records that candidates.py works on, and how a job's plan sizes them."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._jit.compiling import inline
+from fastproto._jit.memory import Array
+from fastproto._jit.run import round_up
+from fastproto._search.codes.bounds import Bound
+from fastproto._search.collectors.collector import Batch, make_batches
+from fastproto._search.engines.engine import SearchPlan
+from fastproto._search.job import Job
+from fastproto._search.selection import KEY_BLOCK
+
+_NO_BUDGET = 2**62
+# For a larger k it is quicker to select among the waiting candidates now and then.
+_MOST_SORTED_KEYS = 64
+_MOST_EXTRA_CANDIDATES = 256
+
+
+class SecondScreen(NamedTuple):
+    """A screen on byte codes of whole rows, between the tile and the float64 distance."""
+
+    bound: Bound = Bound(1.0, 2.0, 1.0, True, 0.0, 0.0)
+    prototypes: Any = np.empty((0, 1, 1), np.int32)  # by position; empty if there is no such screen
+    # Whether, for a query with no residual, the sum of squares is the one that float64 would find.
+    is_exact: Any = False
+    queries: Any = np.empty((0, 1, 1), np.int32)
+    error_scales: Any = np.empty(0)
+
+
+_NO_SECOND_SCREEN = SecondScreen()
+
+
+class Gating(NamedTuple):
+    """What one job's gates are worked out from."""
+
+    bound: Bound
+    error_scales: Any  # float64 (m,): what each query's slacks grow with; inf if it has no code
+    margins: Any  # float64 (m,): distance that may have been lost before the rows were encoded
+    order: Any  # int32 (n,): the prototype at each position
+    eager: Any
+    check_budget: Any  # the checks that a query may take in one task
+    gave_up: Any  # bool (m,): the queries that went over it, and are left to another engine
+    second: SecondScreen
+
+    @classmethod
+    def of(cls, plan: SearchPlan, bound: Bound, error_scales: Array, order: Array) -> "Gating":
+        has_budget = plan.check_budget < math.inf
+        return cls(
+            bound=bound,
+            error_scales=error_scales,
+            margins=np.zeros(len(error_scales)),
+            order=order,
+            eager=plan.eager,
+            check_budget=int(plan.check_budget) if has_budget else _NO_BUDGET,
+            gave_up=(error_scales == np.inf) & has_budget,
+            second=_NO_SECOND_SCREEN,
+        )
+
+    def flags_if_budgeted(self) -> Array | None:
+        """The `gave_up` argument for `Job.run`."""
+        return None if self.check_budget == _NO_BUDGET else self.gave_up
+
+
+class Slots(NamedTuple):
+    gates: Any  # int32 (slots,)
+    states: Any  # int64 (slots, columns), by the names below
+    best_keys: Any  # int32 (slots, whole blocks), ascending
+    kth: Any  # the place in `best_keys` of the k-th best, or -1 where they are not kept
+    waiting: Any  # int64 (slots, capacity): the candidates
+    batches: Batch  # one for each worker, until `for_worker` picks its own
+
+
+# TRUSTED_KEY is the key that the gate was last tightened from.
+_STATE_COLUMNS = QUERY, PART, N_WAITING, CHECKS, SECOND_GATE, TRUSTED_KEY = range(6)
+
+
+class SlotShape(NamedTuple):
+    sorted_keys: int
+    capacity: int
+
+    @classmethod
+    def of(cls, job: Job, plan: SearchPlan) -> "SlotShape":
+        k = min(job.collector.k, len(job.ids) + 1)
+        sorts_keys = job.collector.is_ranked and k <= _MOST_SORTED_KEYS
+        extra = int(min(plan.extra_candidates, _MOST_EXTRA_CANDIDATES))
+        return cls(k if sorts_keys else 0, 3 * k + 32 + extra)
+
+    @property
+    def n_bytes(self) -> int:
+        return 128 + 4 * self.sorted_keys + 8 * self.capacity
+
+    def allocate(self, workers: int, slots_each: int) -> Slots:
+        count = workers * slots_each
+        return Slots(
+            gates=np.empty(count, np.int32),
+            states=np.empty((count, len(_STATE_COLUMNS)), np.int64),
+            best_keys=np.empty((count, round_up(self.sorted_keys, KEY_BLOCK)), np.int32),
+            kth=self.sorted_keys - 1,
+            waiting=np.empty((count, self.capacity), np.int64),
+            batches=make_batches(workers, self.capacity),
+        )
+
+
+@inline
+def for_worker(slots: Slots, worker: int) -> Slots:
+    batch = Batch(slots.batches.scores[worker], slots.batches.ids[worker])
+    return Slots(slots.gates, slots.states, slots.best_keys, slots.kth, slots.waiting, batch)

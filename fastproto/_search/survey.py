@@ -1,0 +1,48 @@
+"""What an engine may learn while it estimates: samples of the data, and how its rivals stand."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from fastproto._jit.costs import COSTS
+from fastproto._jit.memory import Array
+from fastproto._search.engines.engine import Problem
+from fastproto._search.probe import PROBED_QUERIES, PROBED_ROWS, Probe
+
+# sample(of_queries, count, skip) gives prepared rows, as `spread_indices` picks them.
+Sampler = Callable[[bool, int, int], Array]
+
+_MOST_PLANNING_SHARE = 1 / 12  # of the search's own time, for each look at the data
+
+
+class Survey:
+    def __init__(self, problem: Problem, sample: Sampler, is_forced: bool) -> None:
+        self._problem, self._sample = problem, sample
+        # Whether the caller has chosen the engine, which should then offer a plan if it can.
+        self.is_forced = is_forced
+        # The planner keeps these two up to date with the plans so far.
+        self.best_seconds = math.inf  # for all the calls that will share the plan
+        self.fallback_seconds = math.inf  # for one query, on the best engine that never gives up
+
+    def sample_prototypes(self, count: int, skip: int = 0) -> Array:
+        return self._sample(False, count, skip)
+
+    def sample_queries(self, count: int, skip: int = 0) -> Array:
+        return self._sample(True, count, skip)
+
+    def can_afford(self, seconds: float) -> bool:
+        """Whether the search is long enough to repay this much serial work on planning it."""
+        problem = self._problem
+        is_small_share = seconds * problem.workers < _MOST_PLANNING_SHARE * self.best_seconds
+        return self.is_forced or (is_small_share and problem.n_prototypes >= PROBED_ROWS)
+
+    @functools.cached_property
+    def probe(self) -> Probe | None:
+        """For a metric that is a norm. None if the search is too short to repay it."""
+        problem = self._problem
+        distances = PROBED_ROWS * PROBED_QUERIES * problem.metric.seconds_per_distance / 2
+        if problem.n_prototypes <= 2 or not self.can_afford(COSTS.probe_setup + distances):
+            return None
+        # With only a few queries, prototypes stand in for them.
+        queries = self._sample(problem.n_queries >= PROBED_QUERIES, PROBED_QUERIES, 0)
+        return Probe(problem, queries, self.sample_prototypes(PROBED_ROWS))

@@ -1,0 +1,81 @@
+"""The distance to each class's mean."""
+
+from typing import Any
+
+import numpy as np
+
+from fastproto._data.table import Table
+from fastproto._dense.distances import DistanceMatrix, refuse_overflow
+from fastproto._dense.moments import Moments
+from fastproto._dense.votes import least_column
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._metrics.metric import Metric
+from fastproto.classifiers._predictor import Predictor
+
+_NEAR_TIE = 1e-9  # Relative. Closer distances than this may be ordered by their rounding.
+_NEAR_TIES_AT_ONCE = 64
+
+
+class MeanPredictor(Predictor):
+    def __init__(self, moments: Moments, metric: Metric) -> None:
+        self._moments, self.metric, self.n_classes = moments, metric, len(moments.weights)
+        self._means, self._empty = moments.means, np.flatnonzero(moments.weights == 0)
+        self._matrix = self._matrix_to(self._means)
+
+    def __reduce__(self) -> Any:
+        """Packed arrays suit one processor only, so another process makes its own."""
+        return type(self), (self._moments, self.metric)
+
+    def _matrix_to(self, means: Array) -> DistanceMatrix:
+        return self.metric.matrix_to(self.metric.prepare(means, 1, queries=False))
+
+    def _measure(self, matrix: DistanceMatrix, n_means: int, chunk: Table, run: Run) -> Array:
+        # A bad cell spoils a Euclidean distance, so the chunk is checked only if one is spoilt.
+        source = chunk.unchecked() if self.metric.is_euclidean else chunk
+        queries = self.metric.prepare(source.block(slice(None), run), run.workers, queries=True)
+        out = np.empty((len(chunk), n_means))
+        if matrix.fill(queries, out, run.workers):
+            chunk.check(run)
+            refuse_overflow(out)
+        return out
+
+    def distances(self, chunk: Table, run: Run) -> Array:
+        out = self._measure(self._matrix, self.n_classes, chunk, run)
+        if len(self._empty):
+            out[:, self._empty] = np.inf
+        return out
+
+    def prototypes(self, chunk: Table, run: Run) -> Array:
+        """(rows, classes, d): what each class offers."""
+        chunk.check(run)
+        means = self._means.copy()
+        means[self._empty] = np.nan
+        return np.tile(means, (len(chunk), 1, 1))
+
+    def _means_without(self, rows: Array, class_numbers: Array) -> Array:
+        others = np.maximum(self._moments.weights[class_numbers] - 1, 1)
+        return (self._moments.sums[class_numbers] - rows) / others[:, None]
+
+    def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
+        distances, block = self.distances(chunk, run), chunk.block(slice(None), run)
+        every_row, counts = np.arange(len(chunk)), self._moments.weights
+        if self.metric.degree is None:
+            means = self._means_without(block, class_numbers)
+            own = self.metric.paired(block, means, run.workers)[:, 0]
+        else:  # The mean moves straight away from the row that leaves it.
+            growth = (counts / np.maximum(counts - 1, 1)) ** self.metric.degree
+            own = distances[every_row, class_numbers] * growth[class_numbers]
+        distances[every_row, class_numbers] = np.inf
+        rivals = least_column(distances, run.workers)
+        rival = distances[every_row, rivals]
+
+        # Near a tie, take the distance just as a refit would, so that it rounds the same way.
+        near_ties = np.flatnonzero(np.abs(own - rival) <= _NEAR_TIE * np.maximum(own, 1e-6))
+        for start in range(0, len(near_ties), _NEAR_TIES_AT_ONCE):
+            rows = near_ties[start : start + _NEAR_TIES_AT_ONCE]
+            matrix = self._matrix_to(self._means_without(block[rows], class_numbers[rows]))
+            own[rows] = self._measure(matrix, len(rows), Table(block[rows], "X"), run).diagonal()
+
+        beats_rival = (own < rival) | ((own == rival) & (class_numbers < rivals))
+        return np.where((counts > 1)[class_numbers] & beats_rival, class_numbers, rivals)

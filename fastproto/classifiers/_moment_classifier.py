@@ -1,0 +1,89 @@
+"""The base of the classifiers that can learn from a summary, and so batch by batch."""
+
+from typing import Any, Self
+
+from numpy.typing import ArrayLike
+from sklearn.utils.metaestimators import available_if
+
+from fastproto._data.arrays import as_table
+from fastproto._data.table import Table
+from fastproto._jit.memory import Array
+from fastproto.classifiers._base import DistanceClassifier
+from fastproto.classifiers._recipes import MomentRecipe
+from fastproto.classifiers._summary import Summary
+
+
+class MomentClassifier(DistanceClassifier):
+    means_: Array
+
+    def _learns_from_moments(self) -> bool:
+        """True, or an AttributeError that says which parameter prevents it."""
+        return True
+
+    def _moment_recipe(self) -> MomentRecipe:
+        raise NotImplementedError
+
+    def _draft_from(self, summary: Summary, columns: Array | None, *, final: bool) -> Self:
+        """A fitted copy. Unless the summary is `final`, too few rows so far is not yet an error."""
+        raise NotImplementedError
+
+    def __fastproto_fit__(
+        self, summary: Summary, columns: Array | None, *, final: bool = True
+    ) -> Self:
+        """Fit to the rows that a summary stands for, whose column labels are `columns`."""
+        if not summary.moments.weights.any():
+            raise ValueError("sample_weight is zero for every row.")
+        return self._adopt(self._draft_from(summary, columns, final=final))
+
+    def _summarize(self, table: Table, y: Any, sample_weight: Any) -> Summary:
+        with self._run() as run:
+            return self._moment_recipe().summarize(table, y, sample_weight, run)
+
+    @available_if(lambda model: model._learns_from_moments())
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Add a batch of rows. The model becomes the one that `fit` gives on all the batches.
+
+        If the rows so far are too few to estimate a covariance or a metric, the warning or error
+        about that waits for the next prediction.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,)
+        classes : array-like, optional
+            Every class that there will be. Without it, new classes may come at any time.
+        sample_weight : array-like of shape (n,), optional
+            A row of weight w counts as w copies of that row.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If the batch has a bad value, other features than the earlier ones, or a class that
+            `classes` did not list. The model is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.MEDClassifier().partial_fit([[0], [10]], ["a", "b"])
+        >>> model.partial_fit([[2]], ["a"]).means_.tolist()
+        [[1.0], [10.0]]
+        """
+        if not self.__sklearn_is_fitted__():
+            table = as_table(X, "X")
+            summary, columns = self._summarize(table, y, sample_weight), table.columns
+        elif "moments" in self._saved:
+            batch = self._summarize(self._queries(X), y, sample_weight)
+            summary, columns = Summary.from_saved(self._saved).merged(batch), self._saved["columns"]
+        else:
+            raise ValueError("This model was not fitted from moments, so partial_fit cannot add.")
+        return self.__fastproto_fit__(summary.with_listed(classes), columns, final=False)

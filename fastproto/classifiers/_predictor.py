@@ -1,0 +1,65 @@
+"""The contract for a predictor: a fitted classifier's arithmetic, a chunk of rows at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fastproto._data.table import Table
+from fastproto._dense.votes import least_column
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
+
+UNDECIDED = -1
+
+
+def in_chunks(table: Table, rows: int, compute: Callable[[Table, Run], Array], run: Run) -> Array:
+    """The results for consecutive chunks of so many rows, joined."""
+    if len(table) <= rows:
+        return compute(table, run)
+    result = np.empty(0)
+    for span in run.spans(len(table), rows):
+        piece = compute(table.chunk(span), run)
+        if span.start == 0:
+            shape = (len(table), *piece.shape[1:])
+            refuse_oversized(shape, piece.itemsize, "Pass the rows in batches.")
+            result = np.empty(shape, piece.dtype)
+        result[span] = piece
+    return result
+
+
+class Predictor:
+    """Classes go by their numbers here."""
+
+    n_classes: int
+
+    def chunk_rows(self, table: Table) -> int:
+        """By default a chunk is read once, so it should stay in cache."""
+        return max(1, TUNING.stream_bytes // (8 * max(table.width, self.n_classes)))
+
+    def distances(self, chunk: Table, run: Run) -> Array:
+        """(rows, classes); infinite for a class that has no rows."""
+        raise NotImplementedError
+
+    def winners(self, chunk: Table, run: Run) -> Array:
+        return least_column(self.distances(chunk, run), run.workers)
+
+    def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
+        """The winners for training rows of these classes, each as if it had not been fitted.
+
+        A row that only a real refit can settle is UNDECIDED.
+        """
+        raise NotImplementedError
+
+    def predict(self, table: Table, run: Run) -> Array:
+        """`winners`, for any number of rows."""
+        return in_chunks(table, self.chunk_rows(table), self.winners, run)
+
+    def leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
+        """`left_out`, for any number of rows."""
+
+        def compute(chunk: Table, run: Run) -> Array:
+            start = chunk.first_row - table.first_row
+            return self.left_out(chunk, class_numbers[start : start + len(chunk)], run)
+
+        return in_chunks(table, self.chunk_rows(table), compute, run)

@@ -1,0 +1,119 @@
+"""Data chosen to break each screen's bound. The direct engine, which has none, is the judge."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import PROCESSORS, SERVED, assert_same, directly, metric_options
+
+import fastproto as fp
+from fastproto._jit import tuning
+from fastproto._search.codes import rough_power
+
+SCREENS = [name for name in fp.ENGINES if name != "direct"]
+
+
+def _outliers(random, shape):
+    rows = random.normal(size=shape)
+    rows[random.integers(0, shape[0], 3)] *= 10.0 ** random.integers(3, 30)
+    return rows
+
+
+def _shell(random, shape):
+    """Distances from the first rows that differ in about the eighth digit."""
+    rows = random.normal(size=shape)
+    rows *= (1 + 1e-8 * random.normal(size=(shape[0], 1))) / np.linalg.norm(rows, axis=1)[:, None]
+    rows[:10] *= 1e-9
+    return rows
+
+
+def _far_to_near(random, shape):
+    rows = random.normal(size=shape) * np.geomspace(1e3, 1e-3, shape[0])[:, None]
+    return np.roll(rows, 10, axis=0)
+
+
+def _low_rank(random, shape):
+    flat = random.normal(size=(shape[0], 3)) @ random.normal(size=(3, shape[1]))
+    return flat + 10.0 ** random.integers(-9, 0) * random.normal(size=shape)
+
+
+HARD = {
+    "outliers": _outliers,
+    "shell": _shell,
+    "far to near": _far_to_near,
+    "low rank": _low_rank,
+    "heavy tails": lambda r, shape: r.standard_cauchy(shape),
+    "mixed units": lambda r, shape: r.normal(size=shape) * 10.0 ** r.integers(-9, 9, shape[1]),
+    "offset": lambda r, shape: r.normal(size=shape) + 10.0 ** r.integers(4, 14),
+    "tight clusters": lambda r, shape: r.normal(size=shape) + 1e6 * r.integers(0, 3, (shape[0], 1)),
+    "ties": lambda r, shape: r.integers(0, 2, shape) * 0.1,
+    "constant": lambda r, shape: np.full(shape, r.normal()),
+    "bytes": lambda r, shape: r.choice([0.0, 1, 254, 255], shape),
+    "one sign": lambda r, shape: r.uniform(0.99, 1, shape) * r.choice([-1, 1], (shape[0], 1)),
+}
+
+
+def agrees_with_direct(search, *arguments, **options):
+    assert_same(search(*arguments, **options), directly(search, *arguments, **options))
+
+
+def may_decline(name, rows, options):
+    """Whether the rows are beyond what this engine's codes can be scaled to."""
+    if name in ("float32", "tree"):
+        return False
+    size = np.abs(rows).max()
+    return not 1e-90 < size < 1e90 and options["metric"] != "cosine"
+
+
+@pytest.mark.parametrize("name", SCREENS)
+@pytest.mark.parametrize("kind", HARD)
+@given(
+    data=st.data(),
+    seed=st.integers(0, 2**32),
+    width=st.sampled_from([1, 2, 3, 8, 17, 40, 130]),
+    # Up to 32, gates are primed. Past 64, the best keys are no longer kept sorted.
+    k=st.sampled_from([1, 3, 17, 40, 64, 65, 150, 299]),
+    scale=st.sampled_from([1, 1, 1e-160, 1e-30, 1e30, 1e100]),
+    stretch=st.sampled_from([None, 1, 1, 1.5, 40, 1e12]),
+    search=st.sampled_from([fp.nearest, fp.furthest]),
+    tuned=st.fixed_dictionaries(
+        {
+            "symmetric": st.booleans(),
+            "gives_up": st.booleans(),
+            "plan_for": st.sampled_from(list(PROCESSORS.values())),
+        }
+    ),
+)
+def test_no_screen_drops_a_neighbour(
+    name, kind, data, seed, width, k, scale, stretch, search, tuned
+):
+    metric = data.draw(st.just("euclidean") | st.sampled_from(SERVED[name]))
+    rows = HARD[kind](np.random.default_rng(seed), (310, width)) * scale
+    queries, options = (
+        None if stretch is None else rows[:10] * stretch,
+        metric_options(metric, width),
+    )
+    with tuning.override(**tuned), fp.use_engine(name), fp.record_plans() as plans:
+        agrees_with_direct(search, queries, rows[10:], k, **options)
+    assert plans[0].engine == name or may_decline(name, rows, options)
+
+
+@pytest.mark.parametrize("engine", SCREENS, indirect=True)
+@pytest.mark.parametrize("width", [5_000, 70_000])
+@pytest.mark.parametrize("kind", ["bytes", "one sign"])
+def test_wide_rows_do_not_overflow_a_sum(rng, engine, kind, width):
+    rows = HARD[kind](rng, (40, width))
+    for search in (fp.nearest, fp.furthest):
+        agrees_with_direct(search, rows[:7], rows[3:], 3)
+
+
+@pytest.mark.parametrize(
+    ("terms", "limit", "exact"),
+    [
+        (rough_power.LOG_TERMS, rough_power.LOG_ERROR, lambda f, bow: f + bow - np.log2(1 + f)),
+        (rough_power.EXP_TERMS, rough_power.EXP_ERROR, lambda f, bow: np.log2(1 + f - bow) - f),
+    ],
+)
+def test_the_rough_power_keeps_its_stated_error_for_every_mantissa(terms, limit, exact):
+    f = np.arange(2**23) / 2**23
+    assert np.abs(exact(f, f * (1 - f) * (terms[0] + terms[1] * f))).max() < limit

@@ -1,0 +1,160 @@
+"""Which engine runs. Nothing here is timed, and each plan is made for a stated processor."""
+
+import numpy as np
+import pytest
+from support import PROCESSORS, SERVED, assert_same, directly, engines_with, metric_options
+
+import fastproto as fp
+from fastproto._data.rows import as_rows
+from fastproto._jit import tuning
+from fastproto._metrics.minkowski import Minkowski
+from fastproto._search.codes.integer_screens import INT8, Extent, integer_screen
+from fastproto._search.codes.packing import pack
+
+
+@pytest.fixture(autouse=True)
+def _planned_for_avx2():
+    with tuning.override(plan_for=PROCESSORS["AVX2"]):
+        yield
+
+
+def planned(queries, prototypes, k=5, search=fp.nearest, **options):
+    """The plans of a search on one thread, whose first results are checked."""
+    with fp.record_plans() as plans:
+        found = search(queries, prototypes, k, n_jobs=1, **options)
+    some = None if queries is None else queries[:300]
+    expected = directly(search, some, prototypes, k, **options)
+    assert_same([part[: len(expected[0])] for part in found], expected)
+    return plans
+
+
+def flat(rng, count, width, rank=8):
+    rows = rng.normal(size=(count, rank)) @ rng.normal(size=(rank, width))
+    return rows + 0.2 * rng.normal(size=rows.shape)
+
+
+@pytest.mark.parametrize("search", [fp.nearest, fp.furthest])
+def test_a_forced_engine_is_the_one_that_runs(rng, engine, search):
+    rows = flat(rng, 3000, 100)
+    assert planned(rows[:70], rows, search=search) == [fp.Plan(engine, 3000, 70, 100, 5, False, 0)]
+
+
+@pytest.mark.parametrize("name", ["int16", "int8", "narrow", "projection"])
+def test_the_plans_show_when_a_forced_engine_cannot_serve_the_metric(rng, name):
+    rows = rng.normal(size=(2000, 9))
+    assert "p=3" not in SERVED[name]
+    with fp.use_engine(name):
+        assert planned(rows[:500], rows, **metric_options("p=3", 9))[0].engine == "float32"
+
+
+@pytest.mark.parametrize(
+    ("processor", "best_scan"),
+    [("SSE2", "int16"), ("AVX2", "int16"), ("AVX-512 VNNI", "int8"), ("Neon", "float32")],
+)
+def test_the_choice_follows_the_data_and_the_processor(rng, processor, best_scan):
+    low, wide, noise = rng.random((60_000, 2)), flat(rng, 8_000, 900), rng.random((20_000, 200))
+    with tuning.override(plan_for=PROCESSORS[processor]):
+        assert planned(low[:1], low)[0].engine == "direct"
+        assert planned(low[:30_000], low)[0].engine == "tree"
+        assert planned(np.vstack([wide, wide]), wide)[0].engine == "projection"
+        assert planned(noise[:2000], noise)[0].engine == best_scan
+        assert planned(None, noise[:4000], 1)[0].symmetric
+
+
+def test_an_index_earns_a_tree_by_being_used(rng):
+    rows = rng.random((50_000, 2))
+    index = fp.PrototypeIndex(rows, n_jobs=1)
+    with fp.record_plans() as plans:
+        for row in rows[:3000]:
+            index.nearest([row])
+    assert (plans[0].engine, plans[-1].engine) == ("direct", "tree")
+
+
+def test_the_planner_chooses_again_when_codes_turn_out_too_coarse(rng):
+    rows = rng.random((20_000, 200))
+    with tuning.override(plan_for=PROCESSORS["AVX-512 VNNI"]):
+        assert planned(rows[:2000] + 0.01, rows)[0].engine == "int8"
+        rows[4000] *= 50  # The probe's sample misses it.
+        assert [plan.engine for plan in planned(rows[:2000] + 0.01, rows)] == ["int16"]
+
+
+@pytest.mark.parametrize("name", ["int16", "int8", "narrow"])
+@pytest.mark.parametrize("share", [0.02, 0.9])
+def test_queries_far_outside_go_to_a_plainer_pass(rng, name, share):
+    rows = flat(rng, 6000, 100)
+    queries = rows[:300] + 1e4 * (np.arange(300) < 300 * share)[:, None] * rng.normal(size=100)
+    with fp.use_engine(name):
+        first, second = planned(queries[::-1], rows)
+    assert first.engine == name
+    assert first.given_up == second.queries >= 300 * share
+    assert second.given_up == 0
+
+
+@pytest.mark.parametrize("name", ["projection", "tree"])
+def test_a_screen_that_rules_out_nothing_gives_up(rng, name):
+    rows = rng.normal(size=(20_000, 200))
+    rows[::2] = rows[0]
+    with fp.use_engine(name):
+        first, second, *_ = planned(rows[:400:2] + 0.1 * rows[1:400:2], rows, 5)
+    assert (first.engine, first.given_up, second.engine) == (name, 200, "float32")
+
+
+@pytest.mark.parametrize("search", [fp.nearest, fp.furthest])
+@pytest.mark.parametrize(
+    ("engine", "metric"),
+    [
+        (name, metric)
+        for name, metric in engines_with(["euclidean", "manhattan", "cosine"])
+        if name in ("float32", "int16", "int8", "narrow")
+    ],
+    indirect=["engine"],
+)
+def test_symmetric_self_search(rng, engine, metric, search):
+    rows = rng.integers(1, 5, (1111, 6))
+    with tuning.override(symmetric=True, symmetric_block_rows=100, task_seconds=1e-9):
+        assert planned(None, rows, 7, search, metric=metric)[0].symmetric
+        assert planned(rows, rows, 7, search, metric=metric)[0].symmetric
+        assert_same(
+            search(None, rows, 7, metric=metric), directly(search, None, rows, 7, metric=metric)
+        )
+
+
+def test_zero_rows_rule_out_a_symmetric_cosine_search(rng):
+    rows = rng.integers(1, 5, (500, 6))
+    rows[[3, 400]] = 0
+    with fp.use_engine("float32"), tuning.override(symmetric=True):
+        assert not planned(None, rows, 7, metric="cosine")[0].symmetric
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "f4"])
+@pytest.mark.parametrize("stray", [0, 0.5, 1e-200, 300])
+def test_byte_codes_stand_for_rows_only_when_lossless(rng, dtype, stray):
+    rows = (128 + 9 * flat(rng, 2000, 90)).clip(0, 255).round().astype(dtype)
+    rows[:, 0] = 0
+    other = rows.astype("f8")
+    other[1234, 0] = stray
+    with fp.use_engine("projection"):
+        for sides in (other[1200:1300], rows), (rows[1200:1300], other):
+            assert planned(*sides)[0].engine == "projection"
+
+
+def test_an_unknown_engine():
+    with pytest.raises(ValueError, match="tree"), fp.use_engine("ball"):
+        pass
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f8"])
+def test_bytes_have_exact_8_bit_codes(rng, dtype):
+    norm, rows = (
+        Minkowski(30).norm,
+        rng.integers(0, np.linspace(2, 256, 30), (500, 30)).astype(dtype),
+    )
+    screen = integer_screen(INT8, norm, Extent.of(norm, rows, 1), headroom=2)
+    queries = rng.choice([0, 255], (50, 30)).astype(dtype)
+    for side in (rows, queries):
+        assert not pack(screen, as_rows(side), 1, 1).error_scales.any()
+
+
+def test_kernels_refuse_rows_of_a_type_that_they_cannot_read():
+    with pytest.raises(TypeError, match="int32"):
+        as_rows(np.zeros((2, 2), np.int32))
