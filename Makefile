@@ -13,7 +13,7 @@ test: $(VENV)/has-test
 # Pins each `name>=version` in pyproject.toml to that version.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	grep -oE '"[a-z-]+(\[[a-z,]+\])?>=[0-9.]+"' pyproject.toml | grep -v -e setuptools -e pytest -e hypothesis \
+	grep -oE '"[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | grep -v -e setuptools -e pytest -e hypothesis \
 		| sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-oldest/pins.txt
 	PIP_CONSTRAINT=.venv-oldest/pins.txt $(MAKE) test VENV=.venv-oldest
 

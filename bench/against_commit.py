@@ -25,6 +25,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import fair  # noqa: F401
 import numpy as np
 from timing import markdown
 

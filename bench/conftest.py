@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import fair
 import pytest
 from timing import OURS, markdown
 
@@ -8,7 +9,9 @@ _ROWS: list[list[str]] = []
 _NOTES: set[str] = set()
 
 
-def _record(name: str, target: float | None, seconds: dict[str, float], notes: list[str]) -> None:
+def _record(
+    name: str, target: float | None, seconds: dict[str, float], engine: str, notes: list[str]
+) -> None:
     ours = seconds.pop(OURS)
     _NOTES.update(notes)
     if seconds:
@@ -16,7 +19,7 @@ def _record(name: str, target: float | None, seconds: dict[str, float], notes: l
         ratio = seconds[rival] / ours
         aim = "" if target is None else f"{target:.2g}" + " (missed)" * (ratio < target)
         _ROWS.append(
-            [name, f"{ours:.3g} s", f"{rival} {seconds[rival]:.3g} s", f"{ratio:,.2f}", aim]
+            [name, engine, f"{ours:.3g} s", f"{rival} {seconds[rival]:.3g} s", f"{ratio:,.2f}", aim]
         )
 
 
@@ -31,5 +34,5 @@ def pytest_configure(config: Any) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    table = markdown(["workload", OURS, "fastest rival", "ratio", "target"], _ROWS)
-    terminalreporter.write_line("\n".join(["", table, "", *sorted(_NOTES)]))
+    table = markdown(["workload", "engine", OURS, "fastest rival", "ratio", "target"], _ROWS)
+    terminalreporter.write_line("\n".join(["", table, "", *fair.blas_kernels(), *sorted(_NOTES)]))

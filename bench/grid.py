@@ -1,6 +1,7 @@
 """The planner over a grid of shapes, against every forced engine and the fastest peer.
 
-`python bench/grid.py` prints each cell and then a summary; `--no-peers` is much quicker.
+`python bench/grid.py` prints each cell and then a summary; `--no-peers` and
+`--no-forced` each leave out one of the two comparisons.
 `--dimensions` instead draws speed against the number of features into docs/images/.
 """
 
@@ -13,13 +14,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import fair
 import numpy as np
 from datasets import Data, Unavailable, blobs
-from fastproto._kernels import dots
 from peers import PEERS, DoesNotApply
-from timing import best_seconds, markdown
+from timing import best_seconds, markdown, peer_seconds
 
 import fastproto as fp
+from fastproto._jit.target import TARGET
 
 QUERIES, PROTOTYPES = (1, 30, 1_000, 100_000), (10, 1_000, 30_000, 1_000_000)
 FEATURES, KS = (2, 8, 32, 128, 1_536), (1, 10, 1_000)
@@ -45,7 +47,7 @@ def contenders(n: int, d: int, m: int) -> list[str]:
     terms = n * m * (d + 8)
     limits = {
         "direct": 1e9,
-        "int8": 1e11 * dots.HAS_BYTE_DOTS,
+        "int8": 1e11 * TARGET.has_int8_dots,
         "tree": np.inf if d <= 8 else 3e9,
         "projection": 1e11 * (d > 32),
     }
@@ -56,43 +58,41 @@ def fastest_peer(data: Data, k: int) -> tuple[str, float]:
     seconds = {}
     for name, call in PEERS["search"].items():
         with suppress(DoesNotApply, Unavailable):
-            seconds[name] = timed(partial(call, data, k, 2))
+            to_beat = min(seconds.values(), default=np.inf)
+            seconds[name] = peer_seconds(partial(call, data, k, 2), to_beat=to_beat, budget=0.3)
     time.sleep(0.15)  # Their idle threads spin for a while.
     return min(seconds.items(), key=lambda item: item[1])
 
 
-def grid(with_peers: bool) -> None:
-    regrets, leads = [], []
+def _summary(name: str, ratios: list[float], is_bad: Any, limit: str, worst: Any) -> list[str]:
+    mean = np.exp(np.mean(np.log(ratios)))
+    return [name, f"{mean:.2f}", f"{worst(ratios):.2f}", f"{sum(map(is_bad, ratios))} {limit}"]
+
+
+def grid(with_forced: bool, with_peers: bool) -> None:
+    regrets, leads, rows = [], [], []
     for n, d, m, k in cells():
         data = blobs(n, m, d)
-        with_engine(None, data, k)
-        forced = {engine: with_engine(engine, data, k)[1] for engine in contenders(n, d, m)}
-        (chosen, ours), best = with_engine(None, data, k), min(forced, key=forced.__getitem__)
-        regrets.append(ours / forced[best])
-        line = f"n={n} d={d} m={m} k={k}: {chosen} {ours * 1e3:.2f} ms, {regrets[-1]:.2f} of {best}"
+        chosen, ours = with_engine(None, data, k)
+        line = f"n={n} d={d} m={m} k={k}: {chosen} {ours * 1e3:.2f} ms"
+        if with_forced:
+            forced = {engine: with_engine(engine, data, k)[1] for engine in contenders(n, d, m)}
+            best = min(forced, key=forced.__getitem__)
+            regrets.append(ours / forced[best])
+            line += f", {regrets[-1]:.2f} of {best}"
         if with_peers:
             peer, theirs = fastest_peer(data, k)
             leads.append(theirs / ours)
             line += f"; {leads[-1]:.2f} times as fast as {peer}"
         print(line, flush=True)
-    rows = [
-        [
-            "our time over the best forced engine's",
-            f"{np.median(regrets):.2f}",
-            f"{max(regrets):.2f}",
-            f"{np.sum(np.array(regrets) > 1.3)} above 1.3",
-        ]
-    ]
+    if with_forced:
+        name = "our time over the best forced engine's"
+        rows.append(_summary(name, regrets, lambda ratio: ratio > 1.3, "above 1.3", max))
     if with_peers:
-        rows.append(
-            [
-                "the fastest peer's time over ours",
-                f"{np.median(leads):.2f}",
-                f"{min(leads):.2f}",
-                f"{np.sum(np.array(leads) < 1)} below 1",
-            ]
-        )
-    print(markdown([f"{len(regrets)} cells", "median", "worst", "cells"], rows))
+        name = "the fastest peer's time over ours"
+        rows.append(_summary(name, leads, lambda ratio: ratio < 1, "below 1", min))
+    print(markdown([f"{len(list(cells()))} cells", "geometric mean", "worst", "cells"], rows))
+    print(*fair.blas_kernels(), sep="\n")
 
 
 def dimensions() -> None:
@@ -122,4 +122,4 @@ if __name__ == "__main__":
     if "--dimensions" in sys.argv:
         dimensions()
     else:
-        grid(with_peers="--no-peers" not in sys.argv)
+        grid("--no-forced" not in sys.argv, "--no-peers" not in sys.argv)

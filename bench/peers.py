@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import fair  # noqa: F401
 import numpy as np
 from datasets import Data, Unavailable
 
@@ -39,9 +40,7 @@ def _estimator_search(library: str, algorithm: str, data: Data, k: int, p: float
     metric = {"metric": "chebyshev"} if p == np.inf else {"p": p}
     neighbors = _load(f"{library}.neighbors")
     model = neighbors.NearestNeighbors(n_neighbors=k, algorithm=algorithm, n_jobs=-1, **metric)
-    if (
-        data.X.dtype.kind != "f"
-    ):  # Left to themselves they would convert to float64, which is slower.
+    if data.X.dtype.kind != "f":  # They would convert to float64, which is slower.
         data = data.astype("f4")
     return model.fit(data.X).kneighbors(data.queries)[0]
 
@@ -57,6 +56,20 @@ def _faiss_search(data: Data, k: int, p: float) -> Any:
     return sums if p == np.inf else sums ** (1 / p)
 
 
+def _faiss_panorama(data: Data, k: int, p: float) -> Any:
+    """It drops a pair once its first coordinates rule it out, so the strongest must come first."""
+    width = data.X.shape[1]
+    _require(p == 2 and width >= 64 and width % 8 == 0 and len(data.X) * len(data.queries) < 1e9)
+    faiss = _load("faiss")
+    queries, rows = (np.asarray(part, np.float32) for part in (data.queries, data.X))
+    sample = rows[:: len(rows) // 5000 + 1]
+    sample = sample - sample.mean(axis=0)
+    axes = np.ascontiguousarray(np.linalg.eigh(sample.T @ sample)[1][:, ::-1])
+    index = faiss.IndexFlatL2Panorama(width, 8, 512)
+    index.add(rows @ axes)
+    return np.sqrt(np.maximum(index.search(queries @ axes, k)[0], 0))
+
+
 def _scipy_search(data: Data, k: int, p: float) -> Any:
     _require(data.X.shape[1] <= TREE_FEATURES)
     tree = _load("scipy.spatial").KDTree(data.X, balanced_tree=False, compact_nodes=False)
@@ -68,33 +81,68 @@ def _pykdtree_search(data: Data, k: int, p: float) -> Any:
     return _load("pykdtree.kdtree").KDTree(data.X).query(data.queries, k)[0].reshape(-1, k)
 
 
-def _sklearn_pairwise(data: Data, metric: str) -> Any:
-    return _load("sklearn.metrics").pairwise_distances(data.queries, data.X, metric)
+def _sklearn_pairwise(n_jobs: int | None, data: Data, metric: str) -> Any:
+    return _load("sklearn.metrics").pairwise_distances(data.queries, data.X, metric, n_jobs=n_jobs)
 
 
 def _scipy_pairwise(data: Data, metric: str) -> Any:
     return _load("scipy.spatial.distance").cdist(data.queries, data.X, metric)
 
 
-def _fit_predict(module: str, name: str, data: Data) -> Any:
-    return getattr(_load(module), name)().fit(data.X, data.y).predict(data.X)
+def _fit_predict(module: str, name: str, data: Data, **options: Any) -> Any:
+    return getattr(_load(module), name)(**options).fit(data.X, data.y).predict(data.X)
+
+
+def _unfitted(module: str, name: str, **options: Any) -> Any:
+    return getattr(_load(module), name)(**options)
+
+
+class _FaissVote:
+    """A kept flat index, and the commonest label among the five nearest rows."""
+
+    def fit(self, X: Any, y: Any) -> "_FaissVote":
+        self._classes, self._class_numbers = np.unique(y, return_inverse=True)
+        self._index = _load("faiss").IndexFlatL2(X.shape[1])
+        self._index.add(X)
+        return self
+
+    def predict(self, X: Any) -> Any:
+        votes = self._class_numbers[self._index.search(X, 5)[1]]
+        return self._classes[[np.bincount(row).argmax() for row in votes]]
+
+
+_QDA = partial(_fit_predict, "sklearn.discriminant_analysis", "QuadraticDiscriminantAnalysis")
+_KNN = partial(_unfitted, "sklearn.neighbors", "KNeighborsClassifier")
+
+# Within a task, those that are likely to be quickest come first.
 
 
 PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "search": {
+        "pykdtree": _pykdtree_search,
+        "intelex tree": partial(_estimator_search, "sklearnex", "kd_tree"),
+        "intelex": partial(_estimator_search, "sklearnex", "brute"),
+        "FAISS": _faiss_search,
+        "FAISS Panorama": _faiss_panorama,
+        "SciPy": _scipy_search,
         "scikit-learn": partial(_estimator_search, "sklearn", "brute"),
         "scikit-learn tree": partial(_estimator_search, "sklearn", "kd_tree"),
-        "intelex": partial(_estimator_search, "sklearnex", "brute"),
-        "intelex tree": partial(_estimator_search, "sklearnex", "kd_tree"),
-        "faiss": _faiss_search,
-        "SciPy": _scipy_search,
-        "pykdtree": _pykdtree_search,
     },
-    "pairwise": {"scikit-learn": _sklearn_pairwise, "SciPy": _scipy_pairwise},
+    "pairwise": {
+        # Its Euclidean distance has BLAS's threads already, and is slower with more.
+        "scikit-learn": partial(_sklearn_pairwise, None),
+        "scikit-learn, n_jobs=-1": partial(_sklearn_pairwise, -1),
+        "SciPy": _scipy_pairwise,
+    },
     "mean": {"NearestCentroid": partial(_fit_predict, "sklearn.neighbors", "NearestCentroid")},
-    "quadratic": {
-        "scikit-learn QDA": partial(
-            _fit_predict, "sklearn.discriminant_analysis", "QuadraticDiscriminantAnalysis"
-        )
+    "quadratic": {f"QDA, {solver}": partial(_QDA, solver=solver) for solver in ("eigen", "svd")},
+    # These give a model, to be fitted once and then kept.
+    "kept mean": {"NearestCentroid": partial(_unfitted, "sklearn.neighbors", "NearestCentroid")},
+    "kept vote": {
+        "scikit-learn": _KNN,
+        "scikit-learn, n_jobs=-1": partial(_KNN, n_jobs=-1),
+        "scikit-learn tree": partial(_KNN, algorithm="kd_tree"),
+        "intelex": partial(_unfitted, "sklearnex.neighbors", "KNeighborsClassifier"),
+        "FAISS": _FaissVote,
     },
 }

@@ -1,32 +1,51 @@
 """One way of timing, for us and for the peers: the best of a few rounds."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 OURS = "fastproto"
+_LONG_SECONDS, _FAR_BEHIND = 5.0, 1.5
 
 
 def rounds_for(seconds: float, budget: float = 8.0) -> int:
-    return max(1, min(7, int(budget / seconds)))
+    return max(2, min(7, int(budget / seconds)))
 
 
 def best_seconds(
-    call: Callable[[], Any],
-    check: Callable[[Any], bool] | None = None,
-    *,
-    rounds: int | None = None,
-    budget: float = 8.0,
+    call: Callable[[], Any], *, rounds: int | None = None, budget: float = 8.0
 ) -> float:
+    """The best of `rounds`, or of as many as fit the budget but at least two."""
     times: list[float] = []
     while not times or len(times) < (rounds or rounds_for(min(times), budget)):
         start = time.perf_counter()
         answer = call()
         times.append(time.perf_counter() - start)
-        if check and len(times) == 1 and not check(answer):
-            raise AssertionError(f"{call} gave a different answer")
-        del answer
+        del answer  # Freeing it is not timed.
     return min(times)
+
+
+def peer_seconds(
+    call: Callable[[], Any],
+    check: Callable[[Any], bool] | None = None,
+    *,
+    to_beat: float = math.inf,
+    budget: float = 8.0,
+) -> float:
+    """`best_seconds`, after one call that warms the peer up and has its answer checked.
+
+    If that call alone takes many seconds and is far behind another peer, it is not repeated.
+    """
+    start = time.perf_counter()
+    answer = call()
+    warming = time.perf_counter() - start
+    if check and not check(answer):
+        raise AssertionError(f"{call} gave a different answer")
+    del answer
+    if warming > max(_LONG_SECONDS, _FAR_BEHIND * to_beat):
+        return warming
+    return best_seconds(call, budget=budget)
 
 
 def markdown(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:

@@ -1,9 +1,10 @@
 """The table of workloads. Each gives our call, its rivals, and a check on each one's answer."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import fair  # noqa: F401
 import numpy as np
 from datasets import Data, blobs, real, uniform
 from peers import PEERS
@@ -21,6 +22,7 @@ class Contest(NamedTuple):
     rivals: dict[str, Call]
     is_right: Callable[[Any], bool]  # For our answer.
     agrees: Callable[[Any, Any], bool] | None = None  # For (ours, a rival's), if they should.
+    is_kept: bool = False  # Whether each side is fitted or built once, outside the timing.
 
 
 def _close(ours: Any, theirs: Any) -> bool:
@@ -97,6 +99,13 @@ def fit_predict(model: Any, task: str, data: Data) -> Contest:
     )
 
 
+def micd(data: Data) -> Contest:
+    """No peer has this rule, so it meets our Gaussian classifier, which does the same work."""
+    gaussian = fit_predict(fp.GaussianClassifier(), "quadratic", data)
+    contest = fit_predict(fp.MICDClassifier(), "quadratic", data)
+    return contest._replace(rivals={"our Gaussian": gaussian.ours})
+
+
 def left_out(model: Any, data: Data) -> Contest:
     def refit(row: int) -> Any:
         return model.fit(np.delete(data.X, row, 0), np.delete(data.y, row)).predict(data.X[[row]])
@@ -109,17 +118,19 @@ def left_out(model: Any, data: Data) -> Contest:
     )
 
 
-def single_rows(ours: Any, theirs: Any, data: Data) -> Contest:
-    def one_by_one(model: Any) -> Call:
-        model.fit(data.X.astype("f8"), data.y)
-        rows = data.queries[:1000, None].astype("f8")
-        return lambda: np.concatenate([model.predict(row) for row in rows])
+def single_rows(ours: Any, task: str, data: Data) -> Contest:
+    rows = data.queries[:1000, None].astype("f8")
+
+    def one_by_one(make: Call) -> Call:
+        fitted = cache(lambda: make().fit(data.X.astype("f8"), data.y))  # At the warming call.
+        return lambda: np.concatenate([*map(fitted().predict, rows)])
 
     return Contest(
-        one_by_one(ours),
-        {"scikit-learn": one_by_one(theirs)},
+        one_by_one(lambda: ours),
+        {name: one_by_one(make) for name, make in PEERS[task].items()},
         lambda found: np.array_equal(found, ours.predict(data.queries[:1000])),
         _mostly_equal,
+        is_kept=True,
     )
 
 
@@ -173,21 +184,20 @@ WORKLOADS: dict[str, tuple[float | None, Callable[[], Contest]]] = {
         lambda: fit_predict(fp.MEDClassifier(), "mean", _million()),
     ),
     "mean MED, leave-one-out": (1 / 3, lambda: left_out(fp.MEDClassifier(), _million())),
-    "MICD, fit and predict, 1,000,000 x 64": (
+    "Gaussian, fit and predict, 1,000,000 x 64": (
         10,
-        lambda: fit_predict(fp.MICDClassifier(), "quadratic", _million()),
+        lambda: fit_predict(fp.GaussianClassifier(), "quadratic", _million()),
     ),
+    "MICD, fit and predict, 1,000,000 x 64": (None, lambda: micd(_million())),
     "MICD, leave-one-out": (1 / 3, lambda: left_out(fp.MICDClassifier(), _million())),
     "Gaussian, leave-one-out": (1 / 3, lambda: left_out(fp.GaussianClassifier(), _million())),
     "mean MED, 1,000 single rows of Letter": (
         3,
-        lambda: single_rows(fp.MEDClassifier(), neighbors.NearestCentroid(), real("letter")),
+        lambda: single_rows(fp.MEDClassifier(), "kept mean", real("letter")),
     ),
     "kNN, 1,000 single rows of Letter": (
         3,
-        lambda: single_rows(
-            fp.KNeighborsClassifier(), neighbors.KNeighborsClassifier(), real("letter")
-        ),
+        lambda: single_rows(fp.KNeighborsClassifier(), "kept vote", real("letter")),
     ),
     "CDW on Letter, 20 steps": (5, lambda: cdw_steps(real("letter"))),
     "oracle, blobs 2,000 x 100 x 16": (None, lambda: against_oracle(blobs(2_000, 100, 16))),

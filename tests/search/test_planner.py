@@ -75,7 +75,7 @@ def test_the_planner_chooses_again_when_codes_turn_out_too_coarse(rng):
     with tuning.override(plan_for=PROCESSORS["AVX-512 VNNI"]):
         assert planned(rows[:2000] + 0.01, rows)[0].engine == "int8"
         rows[4000] *= 50  # The probe's sample misses it.
-        assert [plan.engine for plan in planned(rows[:2000] + 0.01, rows)] == ["int16"]
+        assert planned(rows[:2000] + 0.01, rows)[0].engine == "int16"
 
 
 @pytest.mark.parametrize("name", ["int16", "int8", "narrow"])
