@@ -22,7 +22,7 @@ MODELS = {
 
 def main() -> None:
     warnings.simplefilter("ignore", fp.SingularCovarianceWarning)
-    sets, rows = available("mnist", "usps", "letter", "optdigits", "dna", "monk1"), []
+    sets, rows = available("mnist", "usps", "letter", "optdigits", "dna", "monk1", "embeddings"), []
     for name, (X, y, queries, answers) in sets.items():
         k = fp.leave_one_out_curve(fp.KNeighborsClassifier(), X, y).best_k
         models = [*MODELS.values(), fp.KNeighborsClassifier(k)]
@@ -31,6 +31,12 @@ def main() -> None:
         )
         rows[-1][-1] += f" (k = {k})"
     print(markdown(["test error, %", *MODELS, "kNN, k by leave-one-out"], rows))
+    small = available("wine", "heart", "liver", "german")
+    rows = [
+        [name, *(f"{100 * fp.leave_one_out(m, X, y).error:.2f}" for m in MODELS.values())]
+        for name, (X, y, *_) in small.items()
+    ]
+    print("", markdown(["leave-one-out error, %", *MODELS], rows), sep="\n")
     if "letter" in sets:
         X, y, queries, _ = sets["letter"]
         model = fp.MICDClassifier().fit(X, y)

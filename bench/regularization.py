@@ -1,37 +1,58 @@
-"""Choose the amount that regularization="auto" adds, and print the test errors that follow.
+"""How the amounts that `regularization="auto"` adds were chosen.
 
-The choice sees training sets only: the least mean leave-one-out error over those that have a
-singular class. Run as `python bench/regularization.py`.
+`python bench/regularization.py` cross-validates the Gaussian classifier over the two amounts, on
+those training sets that have a singular class. The choice sees no test data. Errors differ widely
+between the sets, so it goes by their geometric mean.
 """
 
+import itertools
 import warnings
+from typing import Any
 
 import numpy as np
 from datasets import available
+from sklearn.model_selection import StratifiedKFold
 from timing import markdown
 
 import fastproto as fp
+from fastproto._data.table import Table
+from fastproto._jit.run import Run
+from fastproto.classifiers._quadratic_predictor import QuadraticPredictor
+from fastproto.classifiers._ridge import AUTO, Amounts, Spread
 
-AMOUNTS = (0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 1.0)
-MODELS = {"MICD": fp.MICDClassifier, "Gaussian": fp.GaussianClassifier}
+SETS = ("mnist", "usps", "optdigits", "dna", "monk1", "embeddings")
+CANDIDATES = [Amounts(*pair) for pair in itertools.product((0.1, 0.3, 1), (0.02, 0.05, 0.1))]
+_MOST_HELD_OUT = 12_000  # A large set has enough of them after its first folds.
+
+
+def cross_validated_errors(X: Any, y: Any) -> list[float]:
+    """In %, for each candidate."""
+    recipe, mistakes = fp.GaussianClassifier().__fastproto_recipe__(), []
+    for train, held_out in StratifiedKFold(5, shuffle=True, random_state=0).split(X, y):
+        summary = recipe.summarize(Table(X[train], "X"), y[train], None, Run())
+        spread, wrong = Spread.of_each_class(summary.moments).of_all(), []
+        for amounts in CANDIDATES:
+            predictor = QuadraticPredictor(
+                summary.classes, summary.moments, recipe.settings, spread.ridge(amounts)
+            )
+            winners = predictor.predict(Table(X[held_out], "X"), Run())
+            wrong.append(summary.classes[winners] != y[held_out])
+        mistakes += list(np.transpose(wrong))
+        if len(mistakes) >= _MOST_HELD_OUT:
+            break
+    return list(100 * np.mean(mistakes, axis=0))
 
 
 def main() -> None:
-    warnings.simplefilter("ignore", fp.SingularCovarianceWarning)
-    curves, tests = {}, []
-    for name, (X, y, queries, answers) in available(
-        "mnist", "usps", "letter", "optdigits", "dna", "monk1"
-    ).items():
-        fitted = [model().fit(X, y) for model in MODELS.values()]
-        errors = [f"{100 - 100 * model.score(queries, answers):.2f}" for model in fitted]
-        tests.append([name, fitted[0].regularization_, *errors])
-        for rule, model in MODELS.items() if fitted[0].regularization_ else ():
-            results = (fp.leave_one_out(model(regularization=r), X, y) for r in AMOUNTS)
-            curves[f"{name}, {rule}"] = [100 * result.error for result in results]
-    curves["mean"] = list(np.mean(list(curves.values()), axis=0))
-    rows = ([name, *(f"{error:.2f}" for error in curve)] for name, curve in curves.items())
-    print(markdown(["leave-one-out error, %", *map(str, AMOUNTS)], rows), end="\n\n")
-    print(markdown(["test error, %", "amount added", *MODELS], tests))
+    warnings.simplefilter("ignore")
+    errors = {name: cross_validated_errors(X, y) for name, (X, y, *_) in available(*SETS).items()}
+    errors["geometric mean"] = list(np.exp(np.log(list(errors.values())).mean(axis=0)))
+    rows = (
+        [f"{amounts.of_variance}, {amounts.of_range}" + " (auto)" * (amounts == AUTO)]
+        + [f"{column[at]:.2f}" for column in errors.values()]
+        for at, amounts in enumerate(CANDIDATES)
+    )
+    print(markdown(["shares of variance and of range", *errors], rows))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 """
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import threading
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -117,18 +119,70 @@ def maps() -> Rows:
     yield "500 queries against maps of 0.23 and 2.3 GB", f"{times[0]:.2f} s and {times[1]:.2f} s"
 
 
-def interrupts() -> Rows:
-    data, delays = blobs(500_000, 200_000, 128), []
-    fp.nearest(data.queries[:3000], data.X, 10)
+def _wait_after_ctrl_c(call: Callable[[], Any]) -> float:
+    delays = [0.0]
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for wait in (0.1, 0.7, 1.3, 2.1):
-        threading.Timer(wait, os.kill, (os.getpid(), signal.SIGINT)).start()
+        timer = threading.Timer(wait, os.kill, (os.getpid(), signal.SIGINT))
         start = time.perf_counter()
         try:
-            fp.nearest(data.queries, data.X, 10)
+            timer.start()
+            call()
+            timer.cancel()
         except KeyboardInterrupt:
             delays.append(time.perf_counter() - start - wait)
-    yield "longest wait after Ctrl-C", f"{max(delays):.2f} s"
+    return max(delays)
+
+
+def interrupts() -> Rows:
+    data, random = blobs(500_000, 200_000, 128), np.random.default_rng(0)
+    flags, wide = random.integers(0, 2, (1_000_000, 3)) * 1.0, data.X[np.arange(200_000) % 4]
+    fp.warm_up()
+    cases = {
+        "blobs": partial(fp.nearest, data.queries, data.X, 10),
+        "40,000 rows of 3 flags": partial(fp.nearest, None, flags[:40_000], 5),
+        "1,000,000 rows of 3 flags": partial(fp.nearest, None, flags, 5),
+        "four distinct rows of 128 features": partial(fp.nearest, None, wide, 5),
+        "distances between identical rows": partial(fp.pairwise_distances, np.ones((20_000, 8))),
+    }
+    for name, call in cases.items():
+        yield f"longest wait after Ctrl-C, {name}", f"{_wait_after_ctrl_c(call):.2f} s"
+
+
+def many_classes() -> Rows:
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(20_000, 300)), np.arange(20_000) % 1000
+    model = fp.GaussianClassifier("pooled").fit(X, y)
+    tracemalloc.start()
+    model.fit(X, y)
+    peak, saved = tracemalloc.get_traced_memory()[1] / 1e6, len(pickle.dumps(model)) / 1e6
+    tracemalloc.stop()
+    yield "pooled Gaussian, 1,000 classes x 300", f"{peak:.0f} MB at the peak, {saved:.0f} MB saved"
+    cases = [("pooled", 6000, 8), ("pooled", 6000, 64), ("diagonal", 500, 8), ("diagonal", 500, 64)]
+    for kind, n_classes, width in cases:
+        X, y = random.normal(size=(2 * n_classes, width)), np.arange(2 * n_classes) // 2
+        model = fp.GaussianClassifier(kind)
+        left_out = best_seconds(partial(fp.leave_one_out, model, X, y), rounds=4)
+        plain = best_seconds(lambda model=model, X=X, y=y: model.fit(X, y).predict(X), rounds=4)
+        yield (
+            f"leave-one-out, {kind}, {n_classes:,} classes of 2 rows x {width}",
+            f"{left_out / plain:.1f} times fit and predict",
+        )
+
+
+def fresh_index() -> Rows:
+    def timed_query(row: Any) -> float:
+        return best_seconds(partial(index.nearest, row[None], 10), rounds=1)
+
+    data = blobs(200_000, 2_000, 64)
+    fp.warm_up()
+    index = fp.PrototypeIndex(data.X)
+    tracemalloc.start()
+    with ThreadPoolExecutor(16) as pool:
+        p99 = np.percentile(list(pool.map(timed_query, data.queries)), 99)
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    yield "16 threads on a fresh 200,000 x 64 index", f"{peak:.0f} MB at the peak, p99 {p99:.2f} s"
 
 
 def start_up_seconds(tree: Path) -> dict[str, float]:
@@ -194,6 +248,8 @@ SECTIONS: list[Callable[[], Rows]] = [
     hard_data,
     maps,
     interrupts,
+    many_classes,
+    fresh_index,
     start_up,
     dask,
 ]

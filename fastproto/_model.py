@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fastproto import _saving
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.table import Table
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 
@@ -90,6 +91,7 @@ class Model(BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         return _saving.stamped({key: value for key, value in vars(self).items() if key != "_live"})
 
+    @default_float_errors
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_saving.opened(state))
         if self.__sklearn_is_fitted__():

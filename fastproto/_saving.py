@@ -2,7 +2,9 @@
 
 from typing import Any
 
-FORMAT = 1
+# Format 2 added each class's lows and highs to its moments, and keeps one scatter for a pooled
+# model. `Moments` reads both formats, so a state from format 1 needs no change.
+FORMAT = 2
 
 
 def stamped(state: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.table import Table
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 
@@ -54,6 +55,7 @@ class Hyperplane:
     columns: Array | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
+    @default_float_errors
     def between(cls, a: Array, b: Array, columns: Array | None = None) -> Hyperplane:
         """The plane of the points that are as far from `a` as from `b`.
 
@@ -77,17 +79,20 @@ class Hyperplane:
         return cls(b - a, (a + b) / 2, columns)
 
     @property
+    @default_float_errors
     def w0(self) -> float:
         """The constant term."""
         return float(-self.w @ self.point)
 
     @property
+    @default_float_errors
     def distance_from_origin(self) -> float:
         """abs(w0) / norm(w). It is a ValueError if `w` is zero."""
         if not self.w.any():
             raise ValueError("The two means are equal, so no plane lies between them.")
         return abs(self.w0) / float(np.linalg.norm(self.w))
 
+    @default_float_errors
     def __call__(self, X: ArrayLike) -> Array:
         return _evaluate(X, len(self.w), self.columns, lambda rows: (rows - self.point) @ self.w)
 
@@ -132,15 +137,18 @@ class Quadric:
         return self.A - self.B
 
     @property
+    @default_float_errors
     def Q1(self) -> Array:
         """The linear term, (d,)."""
         return 2 * (self.b @ self.B - self.a @ self.A)
 
     @property
+    @default_float_errors
     def Q2(self) -> float:
         """The constant term."""
         return float(self.a @ self.A @ self.a - self.b @ self.B @ self.b + self.offset)
 
+    @default_float_errors
     def __call__(self, X: ArrayLike) -> Array:
         def form(differences: Array, precision: Array) -> Array:
             return np.einsum("ij,ij->i", differences @ precision, differences)

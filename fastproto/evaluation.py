@@ -1,9 +1,10 @@
 """Leave-one-out evaluation, without refitting."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import ArrayLike
 from sklearn.base import clone
 
@@ -11,6 +12,8 @@ from fastproto._data.arrays import as_table
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
+from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto.classifiers._base import require_classifier
 from fastproto.classifiers._recipes import NeighborRecipe, check_leave_one_out
@@ -19,8 +22,15 @@ from fastproto.classifiers._targets import as_targets
 __all__ = ["LeaveOneOutCurve", "LeaveOneOutResult", "leave_one_out", "leave_one_out_curve"]
 
 
-class LeaveOneOutResult(NamedTuple):
-    """What `leave_one_out` found.
+class _ResultFields(NamedTuple):
+    predictions: Array
+    error: float
+    confusion: Any
+    classes: Array
+
+
+class LeaveOneOutResult(_ResultFields):
+    """What `leave_one_out` found, as a named tuple.
 
     Attributes
     ----------
@@ -30,6 +40,7 @@ class LeaveOneOutResult(NamedTuple):
         The share of them that is wrong.
     confusion : ndarray of shape (C, C)
         `confusion[i, j]` counts the rows of `classes[i]` that were predicted as `classes[j]`.
+        It is built when it is first asked for, since with many classes it is large.
     classes : ndarray of shape (C,)
 
     Examples
@@ -40,18 +51,37 @@ class LeaveOneOutResult(NamedTuple):
     [[1, 1], [0, 2]]
     """
 
-    predictions: Array
-    error: float
-    confusion: Array
-    classes: Array
+    @cached_property
+    def confusion(self) -> Array:
+        counts = super().confusion  # The tuple itself may hold it as a sparse matrix.
+        if not scipy.sparse.issparse(counts):
+            return counts
+        refuse_oversized(counts.shape, 8, "There are too many classes for a confusion matrix.")
+        return counts.toarray()
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self, name) for name in self._fields)
+
+    def __getitem__(self, index: Any) -> Any:
+        names = self._fields[index]
+        return (
+            getattr(self, names)
+            if isinstance(names, str)
+            else tuple(getattr(self, n) for n in names)
+        )
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.predictions, self.error, super().confusion, self.classes)
+
+    def __repr__(self) -> str:
+        names = [name for name in self._fields if name != "confusion" or len(self.classes) <= 1000]
+        return f"LeaveOneOutResult({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"
 
 
 def result_from(labels: Labels, winners: Array) -> LeaveOneOutResult:
     """From each row's true and predicted class numbers."""
-    count = len(labels.classes)
-    refuse_oversized((count, count), 8, "There are too many classes for a confusion matrix.")
-    cells = labels.class_numbers.astype(np.int64) * count + winners
-    confusion = np.bincount(cells, minlength=count**2).reshape(count, count)
+    ones, shape = np.ones(len(winners), np.int64), (len(labels.classes),) * 2
+    confusion = scipy.sparse.coo_array((ones, (labels.class_numbers, winners)), shape)
     error = float(np.mean(winners != labels.class_numbers))
     return LeaveOneOutResult(labels.classes[winners], error, confusion, labels.classes)
 
@@ -94,6 +124,7 @@ def _fit(model: Any, recipe: Any, X: ArrayLike, y: ArrayLike) -> tuple[Table, La
     return table, labels
 
 
+@default_float_errors
 def leave_one_out(
     estimator: Any,
     X: ArrayLike,
@@ -140,6 +171,7 @@ def leave_one_out(
         return result_from(labels, model._leave_one_out(table, labels.class_numbers, run))
 
 
+@default_float_errors
 def leave_one_out_curve(
     estimator: Any,
     X: ArrayLike,

@@ -9,6 +9,7 @@ from fastproto import _saving
 from fastproto._data.arrays import as_queries, as_table
 from fastproto._data.labels import Labels, as_labels
 from fastproto._data.table import Table
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.catalogue import resolve, restore, save
@@ -27,13 +28,14 @@ class PrototypeIndex:
     Parameters
     ----------
     prototypes : array-like of shape (n, d)
-        They are copied, unless they are a memory map, which must then not change.
+        They are copied, unless they are a `np.memmap` of more than 2^24 cells. That file must then
+        not change.
     labels : array-like of shape (n,), optional
         A class for each prototype, for searches with `per_class=True`.
     metric : str, default="euclidean"
         Any that `fastproto.nearest` takes.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -57,6 +59,7 @@ class PrototypeIndex:
     (4, ['a', 'b'])
     """
 
+    @default_float_errors
     def __init__(
         self,
         prototypes: ArrayLike,
@@ -86,6 +89,7 @@ class PrototypeIndex:
         labels = self._prototypes.labels
         return None if labels is None else labels.classes.copy()
 
+    @default_float_errors
     def nearest(
         self,
         queries: ArrayLike | None = None,
@@ -128,6 +132,7 @@ class PrototypeIndex:
         """
         return self._find(queries, k, NEAREST, per_class, self._run(n_jobs, progress))
 
+    @default_float_errors
     def furthest(
         self,
         queries: ArrayLike | None = None,

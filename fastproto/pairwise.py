@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.table import Table
 from fastproto._dense.distances import refuse_overflow
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
@@ -16,6 +17,8 @@ from fastproto._metrics.catalogue import resolve
 __all__ = ["pairwise_distances"]
 
 _MOST_COLUMNS = 2**16  # The rows of Y that are packed at a time.
+# Distances of zero are taken twice, far more slowly, so steps are planned short.
+_SHARE_OF_A_STEP = 0.1
 
 
 def _result(xs: Table, ys: Table, dtype: DTypeLike | None, out: Array | None) -> Array:
@@ -39,6 +42,7 @@ def _result(xs: Table, ys: Table, dtype: DTypeLike | None, out: Array | None) ->
     return out
 
 
+@default_float_errors
 def pairwise_distances(
     X: ArrayLike,
     Y: ArrayLike | None = None,
@@ -67,7 +71,7 @@ def pairwise_distances(
     out : ndarray of shape (m, n), optional
         Where to write the result. It may be a memory map.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -108,7 +112,9 @@ def pairwise_distances(
         for columns in run.spans(len(ys), min(most_rows, _MOST_COLUMNS)):
             block = resolved.prepare(ys.block(columns, run), run.workers, queries=False)
             matrix = resolved.matrix_to(block)
-            pairs = TUNING.step_seconds * run.workers / matrix.seconds_per_distance
+            pairs = (
+                _SHARE_OF_A_STEP * TUNING.step_seconds * run.workers / matrix.seconds_per_distance
+            )
             pairs = pairs if in_place else min(pairs, TUNING.chunk_bytes / 8)
             for rows in run.spans(len(xs), min(most_rows, int(pairs / len(block)))):
                 queries = resolved.prepare(xs.block(rows, run), run.workers, queries=True)

@@ -9,6 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.arrays import as_table
 from fastproto._data.labels import as_labels
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto.evaluation import LeaveOneOutCurve, LeaveOneOutResult
@@ -95,6 +96,7 @@ def _draw_model(ax: Axes, model: Any, colours: Array, n_std: float) -> None:
             _draw_ellipse(ax, centre, covariances[owner], n_std, colours[owner, :3] * 0.7)
 
 
+@default_float_errors
 def decision_regions(
     classifier: Any,
     X: ArrayLike,
@@ -161,6 +163,7 @@ def decision_regions(
     return ax
 
 
+@default_float_errors
 def whitening(X: ArrayLike, ax: Any = None) -> Any:
     """Draw 2-D rows before and after whitening, with contours at 1 and 2 standard deviations.
 
@@ -215,6 +218,7 @@ def _draw_errors(ax: Axes, xs: Array, errors: Array, best: int, name: str, **sty
     ax.set_ylabel("leave-one-out error")
 
 
+@default_float_errors
 def loo_curve(curve: LeaveOneOutCurve, ax: Axes | None = None) -> Axes:
     """Draw the leave-one-out error against k, with the best k marked.
 
@@ -244,6 +248,7 @@ def loo_curve(curve: LeaveOneOutCurve, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@default_float_errors
 def confusion(result: LeaveOneOutResult, ax: Axes | None = None) -> Axes:
     """Draw a confusion matrix, with the true classes down the side.
 
@@ -277,6 +282,7 @@ def confusion(result: LeaveOneOutResult, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@default_float_errors
 def training_history(cdw: Any, ax: Axes | None = None) -> Axes:
     """Draw a CDW model's leave-one-out error and criterion by step, with the kept step marked.
 
@@ -314,6 +320,7 @@ def training_history(cdw: Any, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@default_float_errors
 def class_weights(cdw: Any, ax: Axes | None = None) -> Axes:
     """Draw a CDW model's weights by class and feature, in units of their starting values.
 

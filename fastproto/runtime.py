@@ -7,7 +7,9 @@ import numba
 import numpy as np
 
 import fastproto as fp
-from fastproto._jit import cache, target, tuning
+from fastproto._jit import cache, parallel, target, threads, tuning
+from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.top_k import TopK
 
 __all__ = ["show_config", "warm_up"]
 
@@ -26,6 +28,9 @@ def warm_up() -> None:
     """
     random = np.random.default_rng(0)
     X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
+    # Searches use these two only with several threads, which a container build may not have.
+    parallel.compile_driver()
+    TopK.empty(1, 1, NEAREST).merged(TopK.empty(1, 1, NEAREST))
     with tuning.override(task_seconds=1e-9):
         for engine in fp.ENGINES:
             with fp.use_engine(engine):
@@ -34,12 +39,15 @@ def warm_up() -> None:
         fp.pairwise_distances(X, metric="cosine")
         for model in (
             fp.KNeighborsClassifier(),
+            fp.MEDClassifier(),
             fp.MEDClassifier("k_nearest", metric="mahalanobis"),
             fp.GaussianClassifier(),
             fp.GaussianClassifier("diagonal"),
             fp.CDWClassifier(max_iter=1),
         ):
             fp.leave_one_out(model, X, y)
+        pairs = np.arange(12.0).reshape(4, 3)  # In classes of two rows, which take real refits.
+        fp.leave_one_out(fp.GaussianClassifier("diagonal"), pairs, [0, 0, 1, 1])
 
 
 def show_config() -> None:
@@ -51,7 +59,7 @@ def show_config() -> None:
     >>> fp.show_config()  # doctest: +ELLIPSIS
     fastproto ...
     """
-    threads = numba.get_num_threads()  # This starts the threading layer.
+    threads.start()  # Numba picks its threading layer only now.
     native = {
         "int16": target.TARGET.has_int16_dots,
         "int8": target.TARGET.has_int8_dots,
@@ -65,7 +73,7 @@ def show_config() -> None:
         "processor": target.CPU_NAME,
         "vectors": f"{target.VECTOR_BITS} bits, tiles of {target.TILE_ROWS} x {target.PANEL}",
         "dot products": ", ".join(name for name, has in native.items() if has) or "portable only",
-        "threads": f"{threads} ({numba.threading_layer()})",
+        "threads": f"{threads.count_workers(None)} ({numba.threading_layer()})",
         "cache": ", ".join(map(str, cache.folders())),
     }
     print("\n".join(f"{name:<14}{value}" for name, value in facts.items()))

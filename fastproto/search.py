@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastproto._data.arrays import as_queries, as_table
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.run import Run
 from fastproto._metrics.catalogue import resolve
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
 
-__all__ = ["Neighbors", "furthest", "nearest"]
+__all__ = ["Neighbors", "PrototypeIndex", "furthest", "nearest"]  # noqa: F822
 
 
 class Neighbors(NamedTuple):
@@ -49,6 +50,7 @@ def _search_once(
         return Neighbors(*searched.find(asked, k, sign, run))
 
 
+@default_float_errors
 def nearest(
     queries: ArrayLike | None,
     prototypes: ArrayLike,
@@ -85,7 +87,7 @@ def nearest(
         "cosine"                          1 - cos; a row of zeros is at 1 from every row
         ================================  ===================================================
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -123,6 +125,7 @@ def nearest(
     return _search_once(queries, prototypes, k, NEAREST, metric, params, Run(n_jobs, progress))
 
 
+@default_float_errors
 def furthest(
     queries: ArrayLike | None,
     prototypes: ArrayLike,
@@ -144,7 +147,7 @@ def furthest(
     metric : str, default="euclidean"
         Any that `nearest` takes.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.

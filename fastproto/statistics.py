@@ -12,6 +12,7 @@ from fastproto._data.parameters import check_count, check_number
 from fastproto._dense import moments
 from fastproto._dense.measuring import measure
 from fastproto._dense.quadratic import QuadraticForms
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 
@@ -33,6 +34,7 @@ def _moments(X: ArrayLike, detail: int, n_jobs: Any, progress: Any) -> moments.M
         return measure(as_table(X, "X"), run, detail)
 
 
+@default_float_errors
 def sample_mean(X: ArrayLike, *, n_jobs: int | None = None, progress: bool | None = None) -> Array:
     """The mean row, taken in one pass.
 
@@ -40,7 +42,7 @@ def sample_mean(X: ArrayLike, *, n_jobs: int | None = None, progress: bool | Non
     ----------
     X : array-like of shape (n, d)
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -63,6 +65,7 @@ def sample_mean(X: ArrayLike, *, n_jobs: int | None = None, progress: bool | Non
     return _moments(X, moments.MEANS, n_jobs, progress).means[0]
 
 
+@default_float_errors
 def sample_covariance(
     X: ArrayLike, ddof: int = 0, *, n_jobs: int | None = None, progress: bool | None = None
 ) -> Array:
@@ -74,7 +77,7 @@ def sample_covariance(
     ddof : int, default=0
         The scatter about the mean is divided by n - `ddof`.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -100,6 +103,7 @@ def sample_covariance(
     return measured.scatter[0] / (measured.weights[0] - ddof)
 
 
+@default_float_errors
 def gaussian_density(
     X: ArrayLike,
     mean: ArrayLike,
@@ -119,7 +123,7 @@ def gaussian_density(
     log : bool, default=False
         Give the density's logarithm.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -153,6 +157,7 @@ def gaussian_density(
     return out if log else np.exp(out, out=out)
 
 
+@default_float_errors
 def orthonormal_transform(covariance: ArrayLike) -> tuple[Array, Array]:
     """The rotation Phi that makes a covariance S diagonal, as Phi' S Phi.
 
@@ -182,6 +187,7 @@ def orthonormal_transform(covariance: ArrayLike) -> tuple[Array, Array]:
     return principal_axes(as_semidefinite(covariance, "covariance")[1])
 
 
+@default_float_errors
 def whitening_matrix(covariance: ArrayLike) -> Array:
     """The matrix W = Lambda^(-1/2) Phi' that whitens a covariance S, so that W S W' = I.
 
@@ -265,6 +271,7 @@ class Ellipsoid:
     axes: Array
     radii: Array
 
+    @default_float_errors
     def points(self, n: int = 200) -> Array:
         """Points round a 2-D ellipse. The last repeats the first, to close the curve.
 
@@ -294,6 +301,7 @@ class Ellipsoid:
         return self.center + (circle * self.radii) @ self.axes.T
 
 
+@default_float_errors
 def equiprobability_contour(
     mean: ArrayLike, covariance: ArrayLike, n_std: float = 1.0
 ) -> Ellipsoid:

@@ -12,6 +12,7 @@ from fastproto._dense.linalg import principal_axes, spectrum
 from fastproto._dense.linear_map import LinearMap
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import FULL
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._model import Model, warn_caller
 from fastproto.exceptions import SingularCovarianceWarning
@@ -27,7 +28,7 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     Parameters
     ----------
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -50,6 +51,7 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def __init__(self, *, n_jobs: int | None = None, progress: bool | None = None) -> None:
         self.n_jobs, self.progress = n_jobs, progress
 
+    @default_float_errors
     def fit(self, X: ArrayLike, y: Any = None) -> Self:
         """Take the mean and covariance of the rows.
 
@@ -104,6 +106,7 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
                 out[span] = linear(block, run.workers)
         return out
 
+    @default_float_errors
     def transform(self, X: ArrayLike) -> Array:
         """Whiten rows.
 
@@ -128,6 +131,7 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         """
         return self._mapped(self._queries(X), self._live[0])
 
+    @default_float_errors
     def inverse_transform(self, X: ArrayLike) -> Array:
         """Take whitened rows back to the original features.
 

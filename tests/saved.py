@@ -4,6 +4,7 @@
 """
 
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,13 @@ def collection():
         fp.Whitener().fit(X),
         fp.PrototypeIndex(X, labels, metric="cosine"),
     ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fp.SingularCovarianceWarning)
+        flagged = np.column_stack([X[:, :2], (X[:, 2] > 0) & (y > 0)])
+        models += [
+            fp.GaussianClassifier().fit(flagged, labels),
+            fp.MICDClassifier("pooled").fit(X[:4], labels[:4]),
+        ]
     return queries, [(model, answers(model, queries)) for model in models]
 
 

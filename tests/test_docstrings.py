@@ -21,9 +21,10 @@ def _public_objects():
             if callable(member):
                 found[f"{member.__module__}.{member.__qualname__}"] = member
     for owner in [*filter(inspect.isclass, found.values())]:
-        for name, method in inspect.getmembers(owner, inspect.isroutine):
-            is_ours = getattr(method, "__module__", None) or ""
-            if not name.startswith("_") and is_ours.startswith("fastproto"):
+        for name, method in inspect.getmembers(
+            owner, lambda m: inspect.isfunction(m) or inspect.ismethod(m)
+        ):
+            if not name.startswith("_") and method.__module__.startswith("fastproto"):
                 found[f"{method.__module__}.{method.__qualname__}"] = method
     return {name.removeprefix("fastproto."): member for name, member in found.items()}
 
@@ -63,3 +64,8 @@ def test_its_examples_run(name):
     plt.close("all")
     assert results.attempted
     assert not results.failed
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_its_source_can_be_shown(name):
+    assert name.rpartition(".")[2] in inspect.getsource(PUBLIC[name])

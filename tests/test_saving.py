@@ -53,3 +53,14 @@ def test_a_newer_format_is_refused(monkeypatch, model):
         data = pickle.dumps(model)
     with pytest.raises(ValueError, match="format 99.*Upgrade"):
         pickle.loads(data)
+
+
+def test_a_singular_model_from_format_1_keeps_its_regulariser():
+    """The file was written by the release that had format 1, with the models' own answers."""
+    X, y, cases, plan = pickle.loads((saved.FIXTURES / "format-1-singular.pickle").read_bytes())
+    assert saved.check(X, cases) == 3
+    assert plan == fp.Plan("direct", 40, 40, 3, 1, False, 0)
+    for model, (_, distances) in cases:
+        np.testing.assert_allclose(model.ridge_, 0.3 * X.var(axis=0))
+        with pytest.warns(fp.SingularCovarianceWarning):
+            np.testing.assert_allclose(model.partial_fit(X, y).class_distances(X), distances)

@@ -7,36 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from fastproto._data.table import Table, describe_cell
+from fastproto._data.missing import describe_place, missing_objects, refuse_marked, refuse_missing
+from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 
-
-def is_missing(cell: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    if (
-        cell is None
-        or cell is np.ma.masked
-        or (pandas and (cell is pandas.NA or cell is pandas.NaT))
-    ):
-        return True
-    return isinstance(cell, numbers.Number) and cell != cell
+_NUMBER = numbers.Real | Decimal | np.bool_
 
 
-def _from_objects(cells: Array, name: str, columns: Array | None) -> Array:
-    if all(
-        issubclass(kind, numbers.Real | Decimal | np.bool_) for kind in set(map(type, cells.flat))
-    ):
+def _from_objects(cells: Array, name: str, columns: Array | None, first_row: int) -> Array:
+    if all(issubclass(kind, _NUMBER) for kind in set(map(type, cells.flat))):
+        refuse_marked(missing_objects(cells), name, columns, first_row)
         try:
             return cells.astype(np.float64)
         except OverflowError as error:
             raise ValueError(f"{name} holds a number that is too large for float64.") from error
-    index, cell = next(
-        (index, cell)
-        for index, cell in np.ndenumerate(cells)
-        if not isinstance(cell, numbers.Real | Decimal | np.bool_)
-    )
-    place = describe_cell(index[0], index[1], columns) if cells.ndim == 2 else f"position {index}"
-    if is_missing(cell):
+    index, cell = next(each for each in np.ndenumerate(cells) if not isinstance(each[1], _NUMBER))
+    place = describe_place(index, columns, first_row)
+    if np.ma.is_masked(cell) or (np.ndim(cell) == 0 and missing_objects(np.array([cell], object))):
         raise ValueError(f"{name} contains NaN or a missing value at {place}.")
     if isinstance(cell, str | bytes):
         raise ValueError(f"{name} contains text, {cell[:40]!r}, at {place}. Convert it to numbers.")
@@ -49,22 +36,22 @@ def _from_objects(cells: Array, name: str, columns: Array | None) -> Array:
     )
 
 
-def as_real_array(data: Any, name: str, columns: Array | None = None) -> Array:
-    """An array of booleans, integers or floats, sharing the caller's memory where it can."""
+def as_real_array(data: Any, name: str, columns: Array | None = None, first_row: int = 0) -> Array:
+    """An array of booleans, integers or floats, sharing the caller's memory where it can.
+
+    It may still hold NaN or infinity. `columns` and `first_row` are for naming a bad cell.
+    """
+    if type(data) is np.ndarray and data.dtype.kind in "biuf":
+        return data
     sparse, pandas = sys.modules.get("scipy.sparse"), sys.modules.get("pandas")
     if sparse and sparse.issparse(data):
         raise TypeError(f"{name} is sparse, and dense data is required. Use {name}.toarray().")
-    if isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data)):
-        data = np.ma.array(data)
-    if np.ma.isMaskedArray(data) and np.ma.is_masked(data):
-        index = tuple(np.argwhere(data.mask)[0].tolist())
-        place = describe_cell(index[0], index[1], None) if len(index) == 2 else f"position {index}"
-        raise ValueError(f"{name} has a masked entry at {place}.")
+    refuse_missing(data, name, columns, first_row)
     if pandas and isinstance(data, pandas.DataFrame):
         kinds = set(data.dtypes)
         if all(kind.kind in "biuf" for kind in kinds):
-            plain = len(kinds) == 1 and isinstance(kinds.pop(), np.dtype)
-            return data.to_numpy() if plain else data.to_numpy(np.float64, na_value=np.nan)
+            is_plain = len(kinds) == 1 and isinstance(kinds.pop(), np.dtype)
+            return data.to_numpy() if is_plain else data.to_numpy(np.float64)
     try:
         values = np.asarray(data)
     except ValueError as error:
@@ -79,17 +66,17 @@ def as_real_array(data: Any, name: str, columns: Array | None = None) -> Array:
         raise ValueError(f"Complex data not supported: {name} has type {values.dtype}.")
     # One text cell turns a whole list to text, so look at the cells as they were given.
     cells = np.array(data, dtype=object) if isinstance(data, list | tuple) else values
-    return _from_objects(cells, name, columns)
+    return _from_objects(cells, name, columns, first_row)
 
 
-def as_table(data: Any, name: str, *, may_be_empty: bool = False) -> Table:
+def as_table(data: Any, name: str, *, may_be_empty: bool = False, first_row: int = 0) -> Table:
     if isinstance(data, Table):
         return data
     columns = None
     if hasattr(data, "columns"):
         labels = getattr(data, "column_names", None) if not hasattr(data, "dtypes") else None
         columns = np.fromiter(labels or data.columns, dtype=object)
-    values = as_real_array(data, name, columns)
+    values = as_real_array(data, name, columns, first_row)
     if values.ndim != 2:
         raise ValueError(
             f"{name} must be a 2-D array with a row for each sample, but has shape {values.shape}. "
@@ -100,7 +87,9 @@ def as_table(data: Any, name: str, *, may_be_empty: bool = False) -> Table:
         raise ValueError(
             f"{name} has 0 {what} (shape={values.shape}) while a minimum of 1 is required."
         )
-    return Table(values, name, columns)
+    table = Table(values, name, columns)
+    table.first_row = first_row
+    return table
 
 
 def as_queries(queries: Any, prototypes: Table) -> Table | None:
@@ -133,6 +122,12 @@ def as_finite_array(data: Any, name: str, *shapes: tuple[int | None, ...]) -> Ar
     return values
 
 
+def _is_same_label(given: Any, wanted: Any) -> bool:
+    """A missing label, such as NaN, equals nothing, not even itself. But it prints the same."""
+    is_equal = given == wanted
+    return is_equal is True or is_equal is np.True_ or repr(given) == repr(wanted)
+
+
 def check_same_features(table: Table, width: int, columns: Array | None, other: str) -> None:
     """Raise unless the table has the width of `other` and, if both have labels, its columns."""
     if table.width != width:
@@ -142,7 +137,7 @@ def check_same_features(table: Table, width: int, columns: Array | None, other: 
         )
     if table.columns is not None and columns is not None:
         for position, (given, wanted) in enumerate(zip(table.columns, columns, strict=True)):
-            if given is not wanted and given != wanted:
+            if not _is_same_label(given, wanted):
                 raise ValueError(
                     f"Column {position} of {table.name} is {given!r}, but {other} has {wanted!r} "
                     "there. The feature names should match, in the same order."
@@ -158,3 +153,8 @@ def as_weights(data: Any, count: int, *, may_be_zero: bool = False) -> Array | N
     if not (may_be_zero or weights.any()):
         raise ValueError("sample_weight is zero for every row.")
     return weights
+
+
+def rows_with_weight(weights: Array | None) -> Array | None:
+    """The indices of the rows whose weight is above zero, or None if that is all of them."""
+    return None if weights is None or weights.all() else np.flatnonzero(weights).astype(np.int64)

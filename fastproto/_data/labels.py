@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastproto._data.arrays import is_missing
+from fastproto._data.missing import missing_objects, refuse_marked, refuse_missing
 from fastproto._jit.memory import Array
 
 
@@ -22,21 +22,31 @@ class Labels:
         return np.asarray(self.classes[self.class_numbers], dtype)
 
 
-def label_array(data: Any, name: str) -> Array:
-    """The labels as an array, with each one's value and kind as it was given."""
-    if np.ma.isMaskedArray(data) and np.ma.is_masked(data):
-        raise ValueError(f"{name} has a masked entry at row {np.argwhere(data.mask)[0, 0]}.")
+def label_array(data: Any, name: str, first_row: int = 0) -> Array:
+    """The labels as an array, with each one's value and kind as it was given, and none missing."""
+    refuse_missing(data, name, first_row=first_row)
     values = np.asarray(data)
     if isinstance(data, list | tuple) and values.dtype.kind in "US":
         cells = np.array(data, dtype=object)
         if not all(isinstance(cell, str | bytes) for cell in cells.flat):
-            return cells  # NumPy would have turned the numbers and NaN among them into text.
+            values = cells  # NumPy would have turned the numbers and NaN among them into text.
+    kind, what = values.dtype.kind, "NaN, infinity or a missing value"
+    if kind in "fmM":
+        refuse_marked(~np.isfinite(values), name, None, first_row, what)
+    elif kind in "OT" and values.ndim:  # T is NumPy's StringDType, which may have a missing marker.
+        refuse_marked(
+            missing_objects(values.astype(object, copy=False)), name, None, first_row, what
+        )
     return values
 
 
 def as_labels(data: Any, count: int, name: str) -> Labels:
     """One label for each of `count` rows."""
-    values = label_array(data, name)
+    return number_labels(label_array(data, name), count, name)
+
+
+def number_labels(values: Array, count: int, name: str) -> Labels:
+    """`as_labels`, for what `label_array` returned."""
     if values.shape != (count,):
         raise ValueError(
             f"{name} must have one label for each of the {count} rows, not shape {values.shape}."
@@ -44,13 +54,6 @@ def as_labels(data: Any, count: int, name: str) -> Labels:
     kind = values.dtype.kind
     if kind == "c":
         raise ValueError(f"Complex data not supported: {name} has type {values.dtype}.")
-    missing: Any = ~np.isfinite(values) if kind in "fmM" else []
-    if kind == "O" and set(map(type, values)) != {str}:
-        missing = [is_missing(cell) for cell in values]
-    if np.any(missing):
-        raise ValueError(
-            f"{name} contains NaN, infinity or a missing label at row {np.argmax(missing)}."
-        )
     if kind in "iu" and count and values.min() >= 0 and values.max() < 4 * count:
         # Counting is many times quicker than sorting.
         present = np.bincount(values.astype(np.intp, copy=False)) > 0

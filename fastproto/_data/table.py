@@ -61,11 +61,17 @@ def native_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return next((t for t in NATIVE_TYPES if np.can_cast(dtype, t)), NATIVE_TYPES[-1])
 
 
-def is_mapped(values: Any) -> bool:
-    """Whether an array's memory is a file's."""
-    while isinstance(values, np.ndarray):
-        values = values.base
-    return isinstance(values, mmap.mmap)
+def is_large_file(values: Array) -> bool:
+    """Whether an array is a memory map that is too large to copy as a matter of course.
+
+    Only a `np.memmap` is known to be a file's. Other mapped memory may be closed at any time.
+    """
+    if 8 * values.size <= TUNING.shard_bytes:
+        return False
+    owner: Any = values
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap)
 
 
 def describe_cell(row: int, column: int, columns: Array | None) -> str:
@@ -161,10 +167,10 @@ class Table:
     def owned(self, run: Run) -> Table:
         """A checked table that later edits to the caller's array cannot reach.
 
-        A memory map stays on disk instead, since it may be larger than memory.
+        A large memory map stays on disk instead, since it may be larger than memory.
         """
         self.check(run)
-        if is_mapped(self.values):
+        if is_large_file(self.values):
             return self
         values = np.array(self.values, self.dtype, order="C")
         return Table(values, self.name, self.columns, checked=True)

@@ -1,4 +1,4 @@
-"""A row's form under its class's diagonal covariance, once the row is taken out of that class."""
+"""A row's quadratic form under a covariance, once the row is taken out of its class."""
 
 import math
 from typing import Any, NamedTuple
@@ -82,3 +82,64 @@ def full_downdate(forms: Array, coefficients: Array) -> Downdate:
     """For a full covariance, from each row's h and a."""
     remainders = np.maximum(1 - coefficients * forms, LEAST_REMAINDER)
     return Downdate(forms / remainders, np.log(remainders), remainders)
+
+
+class DiagonalModels(NamedTuple):
+    """For each of some rows, a diagonal model that differs from the full one in two ways.
+
+    The row's own class has other means and variances, and every variance has a ridge added.
+    """
+
+    means: Any  # (d, C)
+    variances: Any  # (d, C), in squared units
+    inverse_units: Any  # (d,)
+    own_classes: Any  # (rows,)
+    own_means: Any  # (rows, d), as are the rest
+    own_variances: Any
+    ridges: Any
+    is_used: Any
+
+
+_FEATURES_BETWEEN_CHECKS = 4  # So many variances cannot take a product out of float64's range.
+
+
+@Kernel
+def _score_refits(
+    row: int, worker: int, rows: Array, models: DiagonalModels, spare: Array, out: Array
+) -> None:
+    """`out` gets the forms, and then the log-determinants. Classes go across the vector lanes."""
+    forms, logarithms, products = out[0, row], out[1, row], spare[worker]
+    own, n_classes = models.own_classes[row], len(forms)
+    for number in range(n_classes):
+        forms[number], logarithms[number], products[number] = 0.0, 0.0, 1.0
+    own_form = own_logarithm = 0.0
+    for column in range(rows.shape[1]):
+        if models.is_used[row, column]:
+            cell, ridge = rows[row, column], models.ridges[row, column]
+            means, variances = models.means[column], models.variances[column]
+            inverse_unit = models.inverse_units[column]
+            for number in range(n_classes):
+                variance = variances[number] + ridge
+                forms[number] += ((cell - means[number]) * inverse_unit) ** 2 / variance
+                products[number] *= variance
+            variance = models.own_variances[row, column] + ridge
+            own_form += ((cell - models.own_means[row, column]) * inverse_unit) ** 2 / variance
+            own_logarithm += math.log(variance)
+        if column % _FEATURES_BETWEEN_CHECKS == 0:
+            for number in range(n_classes):
+                if not 1e-100 < products[number] < 1e100:
+                    logarithms[number] += math.log(products[number])
+                    products[number] = 1.0
+    for number in range(n_classes):
+        logarithms[number] += math.log(products[number])
+    forms[own], logarithms[own] = own_form, own_logarithm
+
+
+def refitted_scores(
+    rows: Array, models: DiagonalModels, with_determinant: bool, workers: int
+) -> Array:
+    """(rows, C): each row's quadratic forms under its own model, plus log-determinants if asked."""
+    n_classes = models.means.shape[1]
+    out = np.empty((2, len(rows), n_classes))
+    _score_refits(len(rows), workers, rows, models, scratch(workers, n_classes), out)
+    return out[0] + out[1] if with_determinant else out[0]

@@ -1,5 +1,7 @@
 """Symmetric matrices, judged in correlation form so that no feature's unit matters."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,8 +9,10 @@ import numpy as np
 from fastproto._data.arrays import as_finite_array
 from fastproto._jit.memory import Array
 
-# How far from symmetric, or below zero, rounding can leave a matrix that has a unit diagonal.
+# How far below zero rounding can leave an eigenvalue of a matrix that has a unit diagonal.
 _ROUNDING = 1e-6
+# How far from symmetric it can leave one. The inverse of an ill-conditioned matrix goes furthest.
+_ASYMMETRY = 1e-3
 
 
 def rank_tolerance(width: int) -> float:
@@ -84,14 +88,10 @@ def principal_axes(parts: Spectrum) -> tuple[Array, Array]:
     return axes * signs, np.where(null[::-1], 0, (values * (work[0] / work[1])) ** 2)
 
 
-def as_semidefinite(data: Any, name: str, width: int | None = None) -> tuple[Array, Spectrum]:
-    """A caller's covariance or its inverse, checked and made exactly symmetric."""
-    matrix = as_finite_array(data, name, (width, width))
-    if matrix.shape[0] != matrix.shape[1]:
-        raise ValueError(f"{name} must be square, not of shape {matrix.shape}.")
+def _semidefinite(matrix: Array, name: str) -> tuple[Array, Spectrum]:
     units, correlation = correlation_form(matrix)
     asymmetry = np.abs(correlation - correlation.T)
-    if asymmetry.max() > _ROUNDING:
+    if asymmetry.max() > _ASYMMETRY:
         row, column = np.unravel_index(asymmetry.argmax(), asymmetry.shape)
         raise ValueError(
             f"{name} is not symmetric: [{row}, {column}] and [{column}, {row}] differ."
@@ -101,3 +101,30 @@ def as_semidefinite(data: Any, name: str, width: int | None = None) -> tuple[Arr
     if parts.values[0] < -_ROUNDING * parts.values[-1] or matrix[units == 0].any():
         raise ValueError(f"{name} is not positive semi-definite.")
     return matrix, parts
+
+
+def _noise_candidates(matrix: Array) -> Iterator[Array]:
+    """Growing masks of the features whose entries may be rounding noise, starting with none.
+
+    Where a feature is constant, a pseudo-inverse has noise in place of zeros, and in that feature's
+    own units the noise looks like a bad matrix. But a real feature can be tiny too, so the smallest
+    are tried first, and no more are dropped than must be.
+    """
+    sizes = np.maximum(np.abs(matrix), np.abs(matrix.T))
+    is_tiny, dropped = sizes.max(axis=0) <= 1e-5 * sizes.max(), np.zeros(len(matrix), bool)
+    yield dropped
+    for exponent in range(-40, -9):
+        is_noise = is_tiny & (sizes.diagonal() <= 10.0**exponent * sizes.max())
+        if is_noise.sum() > dropped.sum():
+            yield (dropped := is_noise)
+
+
+def as_semidefinite(data: Any, name: str, width: int | None = None) -> tuple[Array, Spectrum]:
+    """A caller's covariance or its inverse, checked and made exactly symmetric."""
+    matrix = as_finite_array(data, name, (width, width))
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"{name} must be square, not of shape {matrix.shape}.")
+    for is_noise in _noise_candidates(matrix):
+        with contextlib.suppress(ValueError):
+            return _semidefinite(np.where(is_noise | is_noise[:, None], 0.0, matrix), name)
+    return _semidefinite(matrix, name)  # For its error, which is about the matrix as it was given.

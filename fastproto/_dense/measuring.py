@@ -5,9 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._data.rows import Rows, add_centred_row, as_rows, centre_row, copy_row, prefetch
+from fastproto._data.rows import (
+    ROW_WIDTHS,
+    Rows,
+    add_centred_row,
+    as_rows,
+    copy_row,
+    prefetch,
+    read,
+)
 from fastproto._data.table import LARGEST_VALUE, Table
-from fastproto._dense.moments import DIAGONAL, FULL, MEANS, Moments, refuse_infinite
+from fastproto._dense.moments import DIAGONAL, FULL, MEANS, POOLED, Moments, refuse_infinite
 from fastproto._dense.tiles import tile_sums
 from fastproto._jit.ir import Emitter, Pointer, Value, emitted
 from fastproto._jit.memory import Array, aligned_zeros, refuse_oversized, scratch
@@ -30,6 +38,15 @@ class _Segments(NamedTuple):
     weights: Any  # of each row of the block
 
 
+class _Centring(NamedTuple):
+    """One class's rows of the arrays below."""
+
+    anchor: Any
+    shift: Any
+    low: Any
+    high: Any
+
+
 class _MomentWork(NamedTuple):
     moments: Moments  # Updated in place.
     detail: Any
@@ -37,6 +54,19 @@ class _MomentWork(NamedTuple):
     # Rows whose outer products add up to the new scatter. Segment s starts at `starts[s] + s`,
     # since each has one more row than it has members: the gap between the old mean and its own.
     centred: Any
+
+
+@emitted()
+def _centre_and_bound(
+    e: Emitter, rows: Rows, index: Value, about: _Centring, factor: Value, out: Pointer
+) -> None:
+    """out = factor * (row - anchor - shift), and take the row into its class's lows and highs."""
+    for at, lanes in e.spans(rows.width, ROW_WIDTHS):
+        cells = read(e, rows, index, at, lanes)
+        # LLVM would turn `min` into a masked store, which is very slow on AMD.
+        about.low.store(at, cells.overloaded("llvm.minnum", about.low.load(at, lanes)))
+        about.high.store(at, cells.overloaded("llvm.maxnum", about.high.load(at, lanes)))
+        out.store(at, (cells - about.anchor.load(at, lanes) - about.shift.load(at, lanes)) * factor)
 
 
 @Kernel
@@ -70,11 +100,10 @@ def _add_segments(
     if detail == MEANS:
         return
 
+    about = _Centring(anchor, shift, moments.lows[class_number], moments.highs[class_number])
     for at in range(start, stop):
-        row, factor = centred[at + segment], math.sqrt(weights[order[at]])
-        centre_row(rows, order[at], anchor, row)
-        for column in range(rows.width):
-            row[column] = factor * (row[column] - shift[column])
+        factor = math.sqrt(weights[order[at]])
+        _centre_and_bound(rows, order[at], about, factor, centred[at + segment])
     if detail == DIAGONAL:
         squares = moments.scatter[class_number, 0]
         for at in range(start + segment, stop + segment + 1):
@@ -135,12 +164,15 @@ def measure(
     weights: Array | None = None,
 ) -> Moments:
     """The moments of each class or, without `class_numbers`, of all the rows as one class."""
-    width = table.width
-    padded = round_up(width, math.lcm(TILE_ROWS, DOUBLE_PANEL)) if detail == FULL else width
-    shape = (n_classes, {MEANS: 0, DIAGONAL: 1, FULL: padded}[detail], padded)
+    width, is_square = table.width, detail in (FULL, POOLED)
+    padded = round_up(width, math.lcm(TILE_ROWS, DOUBLE_PANEL)) if is_square else width
+    scatter_rows = padded if is_square else int(detail == DIAGONAL)
+    shape = (1 if detail == POOLED else n_classes, scatter_rows, padded)
     refuse_oversized(shape, 24, 'Use fewer features or covariance="diagonal".')
     anchors, totals = np.zeros((2, n_classes, width))
-    moments = Moments(np.zeros(n_classes), anchors, totals, aligned_zeros(shape, np.float64))
+    lows = np.full((n_classes, 0 if detail == MEANS else width), np.inf)
+    scatter = aligned_zeros(shape, np.float64)
+    moments = Moments(np.zeros(n_classes), anchors, totals, scatter, lows, -lows, detail == POOLED)
     block_rows = min(len(table), max(_GRAM_DEPTH, TUNING.stream_bytes // (8 * padded)))
     centred_rows = 1 if detail == MEANS else block_rows + min(block_rows, n_classes)
     centred = aligned_zeros((centred_rows, padded), np.float64)
@@ -154,15 +186,21 @@ def measure(
         n_segments = len(segments.class_numbers)
         workers = run.workers if block.size > _CELLS_WORTH_THREADS else 1
         _add_segments(n_segments, workers, as_rows(block), segments, work)
-        if detail == FULL and n_segments:
+        if detail == POOLED and n_segments:  # All the centred rows go to the one scatter.
+            starts = np.array([0, len(segments.order) + n_segments - 1], segments.starts.dtype)
+            only_class = np.zeros(1, segments.class_numbers.dtype)
+            segments, n_segments = segments._replace(starts=starts, class_numbers=only_class), 1
+        if is_square and n_segments:
             tasks_each = min(ceil_div(width, TILE_ROWS), ceil_div(4 * workers, n_segments))
             _add_scatter(n_segments * tasks_each, workers, segments, work, tasks_each)
     if not (np.abs([anchors, totals]) <= LARGEST_VALUE / 2).all():
         table.check(run)
 
-    if detail == FULL:
+    if detail == MEANS:
+        moments = moments._replace(lows=None, highs=None)
+    if is_square:
         lower = moments.scatter[:, :width, :width]
         scatter = np.where(np.tri(width, dtype=bool), lower, lower.transpose(0, 2, 1))
     else:
-        scatter = moments.scatter.reshape(n_classes, shape[1] * width)
+        scatter = moments.scatter.reshape(n_classes, scatter_rows * width)
     return refuse_infinite(moments._replace(scatter=np.ascontiguousarray(scatter)))

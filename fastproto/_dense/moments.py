@@ -12,15 +12,27 @@ import numpy as np
 
 from fastproto._jit.memory import Array
 
-# How much detail moments have: no scatter, its diagonal, or all of it.
-MEANS, DIAGONAL, FULL = range(3)
+# How much detail moments have: no scatter, its diagonal, all of it, or its sum over the classes.
+MEANS, DIAGONAL, FULL, POOLED = range(4)
 
 
 class Moments(NamedTuple):
+    """A saved model keeps these fields, in this order. Format 1 has the first four."""
+
     weights: Any  # (C,)
     anchors: Any  # (C, d)
     totals: Any  # (C, d): the weighted sum of row - anchor
-    scatter: Any  # (C, 0), (C, d) or (C, d, d): the weighted sum of squares about the mean
+    # The weighted sum of squares about the mean: (C, 0), (C, d), (C, d, d) or, pooled, (1, d, d).
+    scatter: Any
+    lows: Any = None  # (C, d): each feature's least value, if there is scatter; inf with no rows
+    highs: Any = None
+    is_pooled: bool = False
+
+    @property
+    def detail(self) -> int:
+        if self.scatter.ndim == 3:
+            return POOLED if self.is_pooled else FULL
+        return DIAGONAL if self.scatter.size else MEANS
 
     @property
     def sums(self) -> Array:
@@ -37,8 +49,20 @@ class Moments(NamedTuple):
         return self.totals / _divisor(self.weights, 2)
 
     @property
+    def scatter_weights(self) -> Array:
+        """The weight of the rows behind each entry of `scatter`."""
+        return self.weights.sum(keepdims=True) if self.is_pooled else self.weights
+
+    @property
     def covariances(self) -> Array:
-        return self.scatter / _divisor(self.weights, self.scatter.ndim)
+        """In the shape of `scatter`."""
+        return self.scatter / _divisor(self.scatter_weights, self.scatter.ndim)
+
+    @property
+    def variances(self) -> Array:
+        """(C, d). If the scatter is pooled, each class has the pooled ones."""
+        squares = self.scatter if self.scatter.ndim == 2 else self.scatter.diagonal(0, 1, 2)
+        return np.broadcast_to(squares / _divisor(self.scatter_weights, 2), self.totals.shape)
 
     @property
     def overall_variances(self) -> Array:
@@ -46,19 +70,35 @@ class Moments(NamedTuple):
         shares = (self.weights / self.weights.sum())[:, None]
         offsets = (self.anchors - self.anchors[shares.argmax()] + self.shifts) * (shares > 0)
         gaps = (offsets - (shares * offsets).sum(axis=0)) * (shares > 0)
-        within = self.covariances if self.scatter.ndim == 2 else self.covariances.diagonal(0, 1, 2)
         with np.errstate(over="ignore"):
-            variances = (shares * (within + gaps**2)).sum(axis=0)
+            variances = (shares * (self.variances + gaps**2)).sum(axis=0)
         if not np.isfinite(variances).all() or (variances[offsets.any(axis=0)] < 1e-290).any():
             raise ValueError("A feature's variance is outside float64's range. Rescale the data.")
         return variances
 
+    def pooled(self) -> Moments:
+        """For FULL or POOLED moments."""
+        return self._replace(scatter=self.scatter.sum(axis=0, keepdims=True), is_pooled=True)
+
     def placed(self, class_numbers: Array, n_classes: int) -> Moments:
         """These classes under new numbers among `n_classes`, of which the others are empty."""
-        fields = [np.zeros((n_classes, *field.shape[1:])) for field in self]
-        for wide, field in zip(fields, self, strict=True):
+
+        def place(field: Array | None, empty: float = 0.0) -> Array | None:
+            if field is None:
+                return None
+            wide = np.full((n_classes, *field.shape[1:]), empty)
             wide[class_numbers] = field
-        return Moments(*fields)
+            return wide
+
+        return Moments(
+            weights=place(self.weights),
+            anchors=place(self.anchors),
+            totals=place(self.totals),
+            scatter=self.scatter if self.is_pooled else place(self.scatter),
+            lows=place(self.lows, np.inf),
+            highs=place(self.highs, -np.inf),
+            is_pooled=self.is_pooled,
+        )
 
     def merged(self, other: Moments) -> Moments:
         """The moments of both sets of rows together, by the formula in docs/maths.md."""
@@ -70,9 +110,17 @@ class Moments(NamedTuple):
         with np.errstate(over="ignore", invalid="ignore"):
             gap = (apart + (other.shifts - self.shifts)) * np.sqrt(share)[:, None]
             scatter = self.scatter + other.scatter
-            if scatter.size:
-                scatter += gap**2 if scatter.ndim == 2 else gap[:, :, None] * gap[:, None, :]
-        return refuse_infinite(Moments(weights, anchors, totals, scatter))
+            if self.detail == DIAGONAL:
+                scatter += gap**2
+            elif self.detail == FULL:
+                scatter += gap[:, :, None] * gap[:, None, :]
+            elif self.detail == POOLED:
+                scatter += gap.T @ gap
+        lows = highs = None
+        if self.lows is not None and other.lows is not None:
+            lows, highs = np.minimum(self.lows, other.lows), np.maximum(self.highs, other.highs)
+        merged = Moments(weights, anchors, totals, scatter, lows, highs, self.is_pooled)
+        return refuse_infinite(merged)
 
 
 def _divisor(weights: Array, dimensions: int) -> Array:
@@ -81,6 +129,7 @@ def _divisor(weights: Array, dimensions: int) -> Array:
 
 
 def refuse_infinite(moments: Moments) -> Moments:
-    if not all(np.isfinite(field).all() for field in moments):
+    sums = moments.weights, moments.anchors, moments.totals, moments.scatter
+    if not all(np.isfinite(field).all() for field in sums):
         raise ValueError("The data's sums or squares are too large for float64. Rescale the data.")
     return moments

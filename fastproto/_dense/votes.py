@@ -28,6 +28,42 @@ def least_column(values: Array, workers: int) -> Array:
     return out
 
 
+class Ties(NamedTuple):
+    """Scores tie with the least if they exceed it by at most relative * abs(least) + absolute."""
+
+    relative: Any
+    absolute: Any
+
+
+@Kernel
+def _settle_ties(
+    task: int, worker: int, scores: Array, ties: Ties, step: int, winners: Array, leads: Array
+) -> None:
+    for row in task_rows(task, step, len(scores)):
+        least, second, winner = scores[row, 0], np.inf, 0
+        for column in range(1, scores.shape[1]):
+            score = scores[row, column]
+            winner = column if score < least else winner
+            second, least = min(second, max(least, score)), min(least, score)
+        tied = least + (ties.relative * abs(least) + ties.absolute)
+        if second <= tied:
+            for column in range(scores.shape[1] - 1, -1, -1):
+                if scores[row, column] <= tied:
+                    scores[row, column], winner = least, column
+        winners[row], leads[row] = winner, second - least
+
+
+def settle_ties(scores: Array, ties: Ties, workers: int) -> tuple[Array, Array]:
+    """Make each row's tied scores equal, so that rounding does not choose between them.
+
+    Returns each row's first least column, and how far the second least score was behind.
+    """
+    winners, leads = np.empty(len(scores), np.int64), np.empty(len(scores))
+    n_tasks, step = split_rows(scores, workers, passes=4)
+    _settle_ties(n_tasks, workers, scores, ties, step, winners, leads)
+    return winners, leads
+
+
 class Ballots(NamedTuple):
     """Each query's neighbours, nearest first."""
 

@@ -20,12 +20,12 @@ from typing import Any
 
 import llvmlite
 import numba
+import numpy
 from numba import types
 
 from fastproto._jit import compat
 from fastproto._jit.target import DESCRIPTION
 
-_PACKAGE = importlib.resources.files("fastproto")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -39,7 +39,8 @@ def _sources(folder: Traversable, prefix: str) -> Iterator[tuple[str, bytes]]:
 
 def _kernel_packages() -> list[Traversable]:
     """The private subpackages, which hold all of our compiled code."""
-    private = (entry for entry in _PACKAGE.iterdir() if entry.name.startswith("_"))
+    package = importlib.resources.files("fastproto")
+    private = (entry for entry in package.iterdir() if entry.name.startswith("_"))
     folders = (entry for entry in private if entry.name != "__pycache__" and entry.is_dir())
     return sorted(folders, key=lambda entry: entry.name)
 
@@ -103,7 +104,7 @@ class KernelStore:
             [str(kind) for kind in kinds],
             DESCRIPTION,
             compat.code_settings(),
-            (sys.version, numba.__version__, llvmlite.__version__),
+            (sys.version, numpy.__version__, numba.__version__, llvmlite.__version__),
         )
         digest = hashlib.sha256(repr(key).encode()).hexdigest()
         return f"{self._function.__name__}-{digest[:32]}.kernel"

@@ -4,13 +4,16 @@ No other module imports `numba.core` or reads Numba's private attributes, so thi
 to revisit for a new Numba release. tests/jit/test_compat.py checks each name that it relies on.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numba
-from numba.core import cgutils, codegen, compiler, config, serialize, types
+from llvmlite.binding import ffi
+from numba.core import cgutils, codegen, compiler, compiler_lock, config, runtime, serialize, types
 from numba.misc import appdirs
+from numba.np.ufunc import parallel
 
 # Helpers for writing LLVM instructions.
 stack_slot = cgutils.alloca_once
@@ -26,6 +29,7 @@ unpack_tuple = cgutils.unpack_tuple
 RecordType = types.BaseNamedTuple
 star_arguments = types.StarArgTuple.from_types
 
+JIT_IS_DISABLED = bool(config.DISABLE_JIT)
 CHECKS_BOUNDS = bool(config.BOUNDSCHECK)
 CPU_NAME = config.CPU_NAME  # None unless NUMBA_CPU_NAME is set.
 CPU_FLAGS = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -45,6 +49,29 @@ def chosen_cache_folder() -> str:
 
 def user_cache_folder(application: str) -> str:
     return appdirs.user_cache_dir(application, appauthor=False)
+
+
+def threads_have_started() -> bool:
+    return parallel._is_initialized
+
+
+def thread_count() -> int:
+    """What `numba.get_num_threads` gives, without starting the threads as it does."""
+    return parallel._get_num_threads() if parallel._is_initialized else config.NUMBA_NUM_THREADS
+
+
+COMPILER_LOCK = compiler_lock.global_compiler_lock
+
+
+def lock_compiler() -> None:
+    """Wait until no other thread is inside Numba's compiler or LLVM, and keep them out."""
+    COMPILER_LOCK.acquire()
+    ffi.lib._lock.__enter__()
+
+
+def unlock_compiler() -> None:
+    ffi.lib._lock.__exit__()
+    COMPILER_LOCK.release()
 
 
 class _UnoptimizedLibrary(codegen.JITCodeLibrary):
@@ -85,6 +112,8 @@ class _CalleePipeline(compiler.Compiler):
 
 def jit_callee(function: Callable[..., Any], **options: Any) -> Any:
     """`numba.njit` for a function that only compiled code calls. It cannot allocate."""
+    if JIT_IS_DISABLED:
+        return function
     dispatcher = numba.njit(
         function,
         no_cpython_wrapper=True,
@@ -103,7 +132,9 @@ def jit_callee(function: Callable[..., Any], **options: Any) -> Any:
     return dispatcher
 
 
-def jit_entry(function: Callable[..., Any], store: Any, *, parallel: bool, **options: Any) -> Any:
+def jit_entry(
+    function: Callable[..., Any], store: Any, *, uses_threads: bool, **options: Any
+) -> Any:
     """`numba.njit` for a function that Python calls, with its machine code kept in `store`.
 
     `store` has `load(types) -> bytes | None` and `save(types, bytes)`. Only a parallel function
@@ -111,10 +142,19 @@ def jit_entry(function: Callable[..., Any], store: Any, *, parallel: bool, **opt
     count.
     """
     dispatcher = numba.njit(
-        function, parallel=parallel, _nrt=parallel, no_cfunc_wrapper=not parallel, **options
+        function,
+        parallel=uses_threads,
+        _nrt=uses_threads,
+        no_cfunc_wrapper=not uses_threads,
+        **options,
     )
-    dispatcher._cache = _StoreAsCache(store)
+    dispatcher._cache = _StoreAsCache(store, needs_runtime=uses_threads)
     return dispatcher
+
+
+def wrap_compiling(dispatcher: Any, wrapper: Callable[..., Any]) -> None:
+    """Have a call with new argument types compile through `wrapper(compile, *arguments)`."""
+    dispatcher._compile_for_args = functools.partial(wrapper, dispatcher._compile_for_args)
 
 
 class _StoreAsCache:
@@ -122,13 +162,16 @@ class _StoreAsCache:
 
     cache_path = None
 
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, needs_runtime: bool) -> None:
+        self._store, self._needs_runtime = store, needs_runtime
 
     def load_overload(self, kinds: Any, context: Any) -> Any:
-        context.refresh()
-        saved = self._store.load(kinds)
-        return saved and compiler.CompileResult._rebuild(context, *serialize.loads(saved))
+        if (saved := self._store.load(kinds)) is None:
+            return None
+        # Numba's own cache first imports its whole compiler, which takes about half a second.
+        if self._needs_runtime:
+            runtime.rtsys.initialize(context)
+        return compiler.CompileResult._rebuild(context, *serialize.loads(saved))
 
     def save_overload(self, kinds: Any, compiled: Any) -> None:
         # Code that holds an address in this process would be wrong in another.

@@ -7,6 +7,7 @@ import numba
 
 from fastproto._jit import compat
 from fastproto._jit.cache import KernelStore
+from fastproto._jit.shield import shielded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,13 +29,21 @@ def inline(function: Function) -> Function:
 
 
 def entry_point(
-    function: Callable[..., Any], cached_as: Callable[..., Any], *, parallel: bool = False
+    function: Callable[..., Any], cached_as: Callable[..., Any], *, uses_threads: bool = False
 ) -> Any:
     """Compile a function that Python calls, at its first call, or load it from the disk cache.
 
     `cached_as` is the function whose name and place identify the code in the cache.
     """
+    if compat.JIT_IS_DISABLED:
+        raise RuntimeError(
+            "fastproto cannot run while NUMBA_DISABLE_JIT is set, because its kernels are vector "
+            "code that has no Python form. Unset it."
+        )
     # Machine code is linked by symbol name, so no two entry points may share one.
     line = cached_as.__code__.co_firstlineno
     function.__qualname__ = f"{cached_as.__module__}.{cached_as.__name__}_{line}"
-    return compat.jit_entry(function, KernelStore(cached_as), parallel=parallel, **_OPTIONS)
+    store = KernelStore(cached_as)
+    dispatcher = compat.jit_entry(function, store, uses_threads=uses_threads, **_OPTIONS)
+    compat.wrap_compiling(dispatcher, shielded)
+    return dispatcher

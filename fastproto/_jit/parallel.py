@@ -5,8 +5,6 @@ may take nested records, and the same machine code runs serially where threads a
 """
 
 import functools
-import os
-import threading
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -16,9 +14,11 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fastproto._jit import compat, faults
+from fastproto._jit import compat, faults, threads
 from fastproto._jit.compiling import entry_point, inline, serial
 from fastproto._jit.ir import I64
+from fastproto._jit.lazy import cached_property
+from fastproto._jit.shield import shielded
 
 # A launch's threads share one frame on the caller's stack, with these fields.
 _NEXT_TASK, _N_TASKS, _ARGUMENTS = range(3)
@@ -41,12 +41,30 @@ def _drive(loop: int, frame: int, workers: int) -> int:
     return 0
 
 
-_driver = entry_point(FunctionType(_drive.__code__, globals()), _drive, parallel=True)
+class _Driver:
+    @cached_property
+    def address(self) -> int:
+        threads.start()
+        return compat.c_address(self._compiled)
+
+    @cached_property
+    def _compiled(self) -> Any:
+        """Kept here, since the address is good only while this is alive."""
+
+        def compile_it() -> Any:
+            copy = FunctionType(_drive.__code__, globals())
+            driver = entry_point(copy, _drive, uses_threads=True)
+            return compat.compile_for(driver, (types.int64,) * 3)
+
+        return shielded(compile_it)
 
 
-@functools.cache
-def _driver_address() -> int:
-    return compat.c_address(compat.compile_for(_driver, (types.int64,) * 3))
+_driver = _Driver()
+
+
+def compile_driver() -> None:
+    """Compile it now, even where this process will never use more than one thread."""
+    _ = _driver.address
 
 
 def _emit_worker_loop(lowering: compat.Lowering, module: Any, frame_type: Any, work: Any) -> Any:
@@ -110,25 +128,6 @@ def _launch(driver: int, n_tasks: int, workers: int, arguments: tuple[Any, ...])
     _run_tasks(driver, n_tasks, workers, arguments)
 
 
-# Held while Numba's threads are in use: its workqueue layer aborts on a concurrent launch.
-_threads_in_use = threading.Lock()
-
-
-def _after_fork() -> None:
-    global _threads_in_use
-    try:
-        layer = numba.threading_layer()
-    except ValueError:  # The parent never started any threads.
-        layer = None
-    _threads_in_use = threading.Lock()
-    if layer == "omp":  # GNU OpenMP kills a forked child that uses it, so the child stays serial.
-        _threads_in_use.acquire()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
 class Kernel:
     """Decorates `work(task, worker, *arguments)`; call it as `(n_tasks, workers, *arguments)`.
 
@@ -140,17 +139,21 @@ class Kernel:
         self.name = f"{work.__module__}.{work.__name__}"
         self.__doc__ = work.__doc__
 
-    @functools.cached_property
+    @cached_property
     def launcher(self) -> Any:
+        return shielded(self._make_launcher)
+
+    def _make_launcher(self) -> Any:
         scope = {"__name__": __name__, "_run_tasks": _task_runner(serial(self._work))}
         return entry_point(FunctionType(_launch.__code__, scope), self._work)
 
     def __call__(self, n_tasks: int, workers: int, *arguments: Any) -> None:
         n_tasks, workers = int(n_tasks), int(min(workers, n_tasks))
         faults_before = faults.COUNT.value
-        if workers > 1 and not _threads_in_use.locked():
-            with _threads_in_use:
-                self.launcher(_driver_address(), n_tasks, workers, arguments)
+        if workers > 1 and not threads.in_use.locked():
+            driver = _driver.address
+            with threads.in_use:
+                self.launcher(driver, n_tasks, workers, arguments)
         else:
             self.launcher(0, n_tasks, 1, arguments)
         if faults.COUNT.value != faults_before:

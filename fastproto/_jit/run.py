@@ -5,10 +5,9 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator
-from numbers import Integral
 from typing import Any, Self
 
-import numba
+from fastproto._jit.threads import count_workers
 
 BAR_DELAY_SECONDS = 2.0
 
@@ -26,17 +25,14 @@ def even_step(total: int, most: int) -> int:
     return total if total <= most else ceil_div(total, ceil_div(total, max(1, most)))
 
 
-def _workers(n_jobs: int | None) -> int:
-    if n_jobs is None:
-        return numba.get_num_threads()
-    if isinstance(n_jobs, bool) or not isinstance(n_jobs, Integral) or n_jobs == 0:
-        raise ValueError(f"n_jobs must be None or a non-zero integer, not {n_jobs!r}")
-    available = numba.get_num_threads()
-    return int(min(n_jobs, available) if n_jobs > 0 else max(1, available + 1 + n_jobs))
-
-
 def _someone_is_watching() -> bool:
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    try:
+        return "ipykernel" in sys.modules or sys.stderr.isatty()
+    except (
+        AttributeError,
+        ValueError,
+    ):  # A host may replace the stream with anything, or close it.
+        return False
 
 
 class Run:
@@ -49,7 +45,7 @@ class Run:
     def __init__(self, n_jobs: int | None = None, progress: bool | None = False) -> None:
         if progress not in (None, True, False):
             raise ValueError(f"progress must be None, True or False, not {progress!r}")
-        self.workers = _workers(n_jobs)
+        self.workers = count_workers(n_jobs)
         self._progress = progress
         self._bar_due = time.monotonic() + (0 if progress else BAR_DELAY_SECONDS)
         self._bar: Any = None
@@ -89,7 +85,7 @@ class Run:
         percent = min(100.0, 100 * self._done)
         if self._bar is not None:
             self._bar.update(max(0.0, percent - self._bar.n))
-        elif self._progress or _someone_is_watching():
+        elif sys.stderr is not None and (self._progress or _someone_is_watching()):
             from tqdm.auto import tqdm
 
             layout = "{l_bar}{bar}| {elapsed}<{remaining}"

@@ -26,7 +26,7 @@ class Tuning:
     block_rows: int = 240
     # The rows in one block of a symmetric self-search.
     symmetric_block_rows: int = 2000
-    # The estimated time between returns to Python.
+    # The estimated time between returns to Python, and so also the longest that a task may take.
     step_seconds: float = 0.2
     # Less work than this is not worth waking a thread for.
     task_seconds: float = 5e-5

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from fastproto._data.arrays import rows_with_weight
 from fastproto._data.parameters import check_choice
 from fastproto._data.table import Table
 from fastproto._dense import norms
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import Moments
+from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics import cosine, mapped, minkowski
 from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
@@ -69,11 +71,18 @@ def resolve(
     prototypes: Table,
     run: Run,
     overall: Moments | None = None,
+    weights: Array | None = None,
 ) -> Metric:
-    """The metric of this name for these prototypes. `overall` stands in for their own moments."""
+    """The metric of this name for these prototypes.
+
+    `overall` stands in for their own moments. A row counts as many times as its entry in `weights`.
+    """
     definition, moments = definition_of(name, params), None
     if definition.estimates and (detail := estimated_detail(name, params)) is not None:
-        moments = overall or measure(prototypes, run.without_progress(), detail)
+        moments = overall or measure(prototypes, run.without_progress(), detail, weights=weights)
+    if definition.reads_prototypes and (members := rows_with_weight(weights)) is not None:
+        leading = prototypes.block(members[: mapped.CENTRE_ROWS], run)
+        prototypes = Table(leading, prototypes.name, prototypes.columns, checked=True)
     return definition.make(MetricData(prototypes, run, moments), **params)
 
 

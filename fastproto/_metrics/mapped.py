@@ -1,7 +1,6 @@
 """The metrics that are the Euclidean distance after a linear map."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from fastproto._data.table import in_range
 from fastproto._dense.linalg import as_semidefinite, spectrum
 from fastproto._dense.linear_map import LinearMap
 from fastproto._dense.moments import FULL
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._metrics.metric import MetricData, MetricDefinition
 from fastproto._metrics.minkowski import Minkowski
@@ -36,7 +36,7 @@ class Mapped(Minkowski):
     def copies_rows(self) -> bool:
         return True
 
-    @functools.cached_property
+    @cached_property
     def _map(self) -> LinearMap:
         return LinearMap(self.matrix, self.centre)
 

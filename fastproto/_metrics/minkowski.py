@@ -22,6 +22,7 @@ from fastproto._dense.norms import (
     seconds_in_tile,
 )
 from fastproto._jit.costs import COSTS
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
 from fastproto.exceptions import DegenerateEstimate
@@ -35,7 +36,7 @@ class NormMetric(Metric):
     report: int = PLAIN
     scale: Array | None = None
 
-    @functools.cached_property
+    @cached_property
     def norm(self) -> Norm:
         kind = {2.0: SQUARES, 1.0: ABSOLUTE, math.inf: LARGEST}.get(self.p, POWER)
         scale = np.ones(self.prepared_width) if self.scale is None else np.array(self.scale, float)
@@ -45,7 +46,7 @@ class NormMetric(Metric):
     def exact(self) -> Norm:
         return self.norm
 
-    @functools.cached_property
+    @cached_property
     def seconds_per_distance(self) -> float:
         seconds = COSTS.distance + COSTS.distance_ratio * seconds_in_tile(self.norm)
         is_plain = self.norm.kind == SQUARES and not self.norm.weighted

@@ -92,6 +92,7 @@ def count_checks(context: Any, slot: int, checks: int) -> None:
     """Give the query up if this takes it past its budget."""
     _, gating, slots = contents_of(context)
     slots.states[slot, CHECKS] += checks
+    slots.launch_checks[0] += checks
     if slots.states[slot, CHECKS] > gating.check_budget:
         gating.gave_up[slots.states[slot, QUERY]] = True
         slots.gates[slot] = SHUT

@@ -62,7 +62,8 @@ class Planner:
     ) -> SearchPlan:
         """The plan for the queries that an engine gave up on.
 
-        If they are too few to repay building a fallback, the same engine goes on with no budget.
+        If they are too few to repay building a fallback, the same engine goes on with no budget
+        and in smaller steps. So does an engine that is a fallback itself.
         """
         problem = self._problem(search, n_prototypes, False, run)
         candidates = _CANDIDATES_OF_HARD_QUERY * n_prototypes
@@ -73,6 +74,8 @@ class Planner:
             check_budget=math.inf,
             symmetric=False,
         )
+        if failed.engine.is_fallback:
+            return same_engine
         fallbacks = [e for e in ENGINES_BY_NAME.values() if e.is_fallback and e not in declined]
         plans = self._offers(fallbacks, problem, self._survey(problem, search.queries, run, False))
         return min([*plans, same_engine], key=lambda plan: self._seconds(problem, plan))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from fastproto._data.arrays import rows_with_weight
 from fastproto._data.labels import Labels, class_members, name_classes
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
@@ -68,11 +69,27 @@ def top_k(
 
 
 class Prototypes:
-    """With `keep`, what the engines build stays for later searches."""
+    """With `keep`, what the engines build stays for later searches.
 
-    def __init__(self, table: Table, metric: Metric, labels: Labels | None, *, keep: bool) -> None:
+    If `weights` are given, rows that have none are never found. The others keep their indices.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        metric: Metric,
+        labels: Labels | None,
+        *,
+        keep: bool,
+        weights: Array | None = None,
+    ) -> None:
         self.table, self.metric, self.labels, self._keep = table, metric, labels, keep
-        self.overall = Searcher(table, metric, keep=keep)
+        self._members = rows_with_weight(weights)
+        self.overall = Searcher(table, metric, self._members, keep=keep)
+
+    def __len__(self) -> int:
+        """The rows that can be found."""
+        return len(self.overall)
 
     def _require_labels(self) -> Labels:
         if self.labels is None:
@@ -80,18 +97,23 @@ class Prototypes:
         return self.labels
 
     def _class_searchers(self, metrics: Sequence[Metric], ids: Array | None) -> list[Searcher]:
-        members = class_members(self._require_labels().class_numbers, len(metrics))
+        class_numbers = self._require_labels().class_numbers
+        if self._members is None:
+            members = class_members(class_numbers, len(metrics))
+        else:
+            places = class_members(class_numbers[self._members], len(metrics))
+            members = [self._members[each] for each in places]
         return [
             Searcher(self.table, metric, rows, ids=ids, keep=self._keep)
             for metric, rows in zip(metrics, members, strict=True)
         ]
 
-    @functools.cached_property
+    @cached_property
     def by_class(self) -> list[Searcher]:
         """One searcher for each class. They report rows by index."""
         return self._class_searchers([self.metric] * len(self._require_labels().classes), None)
 
-    @functools.cached_property
+    @cached_property
     def class_first_ids(self) -> RowIds:
         return RowIds(len(self.table), len(self._require_labels().classes), class_first=True)
 
@@ -100,16 +122,17 @@ class Prototypes:
         indices = self.table.chunk(span).row_indices
         return self.class_first_ids.pack(indices, self._require_labels().class_numbers[span])
 
-    @functools.cached_property
+    @cached_property
     def ties_by_class(self) -> list[Searcher]:
         """Searchers that cover every row between them, and report `class_first_ids`."""
-        return [Searcher(self.table, self.metric, ids=self.ids_by_class_first(), keep=self._keep)]
+        ids = self.ids_by_class_first()
+        return [Searcher(self.table, self.metric, self._members, ids=ids, keep=self._keep)]
 
     def find(
         self, queries: Table | None, k: int, sign: float, run: Run, name: str = "k"
     ) -> tuple[Array, Array]:
         """(m, k) distances and indices. Without queries, each prototype against the others."""
-        k = check_k(k, len(self.table), queries is None, name)
+        k = check_k(k, len(self), queries is None, name)
         hidden = LeaveOut(self.table.row_indices) if queries is None else NO_FILTER
         queries = self.table if queries is None else queries
         refuse_oversized((len(queries), k), 16, _ADVICE)

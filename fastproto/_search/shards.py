@@ -1,11 +1,13 @@
 """Prototypes cut into shards, and what engines have built on them."""
 
+import os
+import threading
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._data.table import Table, is_mapped
+from fastproto._data.table import Table, is_large_file
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run, even_step
 from fastproto._jit.tuning import TUNING
@@ -34,11 +36,12 @@ class Shards:
         self, table: Table, metric: Metric, members: Array | None, ids: Array | None, keep: bool
     ) -> None:
         self.table, self.metric, self._members, self._ids = table, metric, members, ids
-        is_large = 8 * table.values.size > TUNING.shard_bytes
-        self.are_kept = keep and not (is_large and is_mapped(table.values))
+        self.are_kept = keep and not is_large_file(table.values)
         # None records that the engine declined the rows.
         self._kept: dict[tuple[Engine, Hashable, range], Shard | None] = {}
         self._built: set[tuple[Engine, Hashable]] = set()
+        # By process, since a forked child must not inherit a lock that a lost thread holds.
+        self._locks: dict[int, threading.Lock] = {}
 
     def __len__(self) -> int:
         return len(self.table if self._members is None else self._members)
@@ -76,9 +79,11 @@ class Shards:
             return self._build(rows, plan, run)
         key = plan.engine, plan.variant, rows
         if key not in self._kept:
-            self._kept[key] = self._build(rows, plan, run)
-            if self._kept[key] is not None:
-                self._built.add(key[:2])
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if key not in self._kept:  # Another thread may have built it meanwhile.
+                    self._kept[key] = self._build(rows, plan, run)
+                    if self._kept[key] is not None:
+                        self._built.add(key[:2])
         return self._kept[key]
 
     def _build(self, rows: range, plan: SearchPlan, run: Run) -> Shard | None:

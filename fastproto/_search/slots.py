@@ -1,13 +1,15 @@
 """The records that candidates.py works on, and how a job's plan sizes them."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto._jit.compiling import inline
-from fastproto._jit.memory import Array
+from fastproto._jit.memory import Array, scratch
 from fastproto._jit.run import round_up
+from fastproto._jit.tuning import TUNING
 from fastproto._search.codes.bounds import Bound
 from fastproto._search.collectors.collector import Batch, make_batches
 from fastproto._search.engines.engine import SearchPlan
@@ -18,6 +20,7 @@ _NO_BUDGET = 2**62
 # For a larger k it is quicker to select among the waiting candidates now and then.
 _MOST_SORTED_KEYS = 64
 _MOST_EXTRA_CANDIDATES = 256
+_CHECKING_SHARE_OF_A_STEP = 0.5  # A tie, and above all one at distance 0, is slow to check.
 
 
 class SecondScreen(NamedTuple):
@@ -43,7 +46,8 @@ class Gating(NamedTuple):
     order: Any  # int32 (n,): the prototype at each position
     eager: Any
     check_budget: Any  # the checks that a query may take in one task
-    gave_up: Any  # bool (m,): the queries that went over it, and are left to another engine
+    step_checks: Any  # the checks after which a worker starts no more tasks in one launch
+    gave_up: Any  # bool (m,): the queries that went over budget, and are left to another engine
     second: SecondScreen
 
     @classmethod
@@ -56,6 +60,7 @@ class Gating(NamedTuple):
             order=order,
             eager=plan.eager,
             check_budget=int(plan.check_budget) if has_budget else _NO_BUDGET,
+            step_checks=int(_CHECKING_SHARE_OF_A_STEP * TUNING.step_seconds / plan.check_seconds),
             gave_up=(error_scales == np.inf) & has_budget,
             second=_NO_SECOND_SCREEN,
         )
@@ -71,7 +76,9 @@ class Slots(NamedTuple):
     best_keys: Any  # int32 (slots, whole blocks), ascending
     kth: Any  # the place in `best_keys` of the k-th best, or -1 where they are not kept
     waiting: Any  # int64 (slots, capacity): the candidates
-    batches: Batch  # one for each worker, until `for_worker` picks its own
+    # These have a row for each worker, until `for_worker` picks its own.
+    batches: Batch
+    launch_checks: Any  # int64: in the first column, the checks of the current launch
 
 
 # TRUSTED_KEY is the key that the gate was last tightened from.
@@ -102,10 +109,31 @@ class SlotShape(NamedTuple):
             kth=self.sorted_keys - 1,
             waiting=np.empty((count, self.capacity), np.int64),
             batches=make_batches(workers, self.capacity),
+            launch_checks=scratch(workers, 1, np.int64),
         )
 
 
 @inline
 def for_worker(slots: Slots, worker: int) -> Slots:
     batch = Batch(slots.batches.scores[worker], slots.batches.ids[worker])
-    return Slots(slots.gates, slots.states, slots.best_keys, slots.kth, slots.waiting, batch)
+    checks = slots.launch_checks[worker]
+    return Slots(
+        slots.gates, slots.states, slots.best_keys, slots.kth, slots.waiting, batch, checks
+    )
+
+
+@inline
+def has_time_for_task(gating: Gating, slots: Slots, worker: int) -> bool:
+    return slots.launch_checks[worker, 0] <= gating.step_checks
+
+
+def launch_until_done(launch: Callable[[Array, Array], None], tasks: Array, slots: Slots) -> None:
+    """Call `launch(tasks, is_done)` on the tasks that are left, until none is.
+
+    Masses of ties make tasks far slower than planned. A kernel then leaves the remaining tasks for
+    the next launch, so that Python, and with it Ctrl-C, still gets a turn.
+    """
+    while len(tasks):
+        slots.launch_checks[:, 0], is_done = 0, np.zeros(len(tasks), bool)
+        launch(tasks, is_done)
+        tasks = tasks[~is_done]

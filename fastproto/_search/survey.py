@@ -1,10 +1,10 @@
 """What an engine may learn while it estimates: samples of the data, and how its rivals stand."""
 
-import functools
 import math
 from collections.abc import Callable
 
 from fastproto._jit.costs import COSTS
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._search.engines.engine import Problem
 from fastproto._search.probe import PROBED_QUERIES, PROBED_ROWS, Probe
@@ -22,7 +22,7 @@ class Survey:
         self.is_forced = is_forced
         # The planner keeps these two up to date with the plans so far.
         self.best_seconds = math.inf  # for all the calls that will share the plan
-        self.fallback_seconds = math.inf  # for one query, on the best engine that never gives up
+        self.fallback_seconds = math.inf  # for one query, on the best fallback engine
 
     def sample_prototypes(self, count: int, skip: int = 0) -> Array:
         return self._sample(False, count, skip)
@@ -36,7 +36,7 @@ class Survey:
         is_small_share = seconds * problem.workers < _MOST_PLANNING_SHARE * self.best_seconds
         return self.is_forced or (is_small_share and problem.n_prototypes >= PROBED_ROWS)
 
-    @functools.cached_property
+    @cached_property
     def probe(self) -> Probe | None:
         """For a metric that is a norm. None if the search is too short to repay it."""
         problem = self._problem

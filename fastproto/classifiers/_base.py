@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 
 from fastproto._data.table import Table
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._model import Model
@@ -37,6 +38,7 @@ def require_classifier(estimator: Any, advice: str = "") -> Classifier:
 
 
 class DistanceClassifier(Classifier):
+    @default_float_errors
     def class_distances(self, X: ArrayLike) -> Array:
         """Each row's distance to each class. The least in a row is the prediction.
 
@@ -65,6 +67,7 @@ class DistanceClassifier(Classifier):
         with self._run() as run:
             return in_chunks(table, predictor.chunk_rows(table), predictor.distances, run)
 
+    @default_float_errors
     def predict(self, X: ArrayLike) -> Array:
         """The closest class to each row. A tie goes to the earlier one in `classes_`.
 

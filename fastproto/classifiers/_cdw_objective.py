@@ -1,6 +1,5 @@
 """CDW's criterion, leave-one-out error and gradients, at given weights and prototypes."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from scipy.special import expit
 from fastproto._data.labels import Labels, class_members
 from fastproto._data.table import Table
 from fastproto._dense.gradient import Pairs, gradient_sums, weighted_distances
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.minkowski import Minkowski
@@ -30,11 +30,11 @@ class WeightedPrototypes(Prototypes):
         super().__init__(table, Minkowski(table.width), labels, keep=keep)
         self._metrics = [Minkowski(table.width, scale=1 / spreads) for spreads in sigma]
 
-    @functools.cached_property
+    @cached_property
     def by_class(self) -> list[Searcher]:
         return self._class_searchers(self._metrics, None)
 
-    @functools.cached_property
+    @cached_property
     def ties_by_class(self) -> list[Searcher]:
         return self._class_searchers(self._metrics, self.ids_by_class_first())
 

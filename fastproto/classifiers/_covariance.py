@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from fastproto._data.arrays import as_table
 from fastproto._data.parameters import check_choice, check_number
 from fastproto._data.table import Table
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._model import warn_caller
@@ -16,24 +17,23 @@ from fastproto.classifiers._moment_classifier import MomentClassifier
 from fastproto.classifiers._predictor import UNDECIDED
 from fastproto.classifiers._quadratic_predictor import QuadraticPredictor, Settings
 from fastproto.classifiers._recipes import MomentRecipe
+from fastproto.classifiers._ridge import AUTO
 from fastproto.classifiers._summary import Summary
+from fastproto.classifiers._targets import as_targets
 from fastproto.exceptions import SingularCovarianceWarning
-
-# bench/regularization.py chooses this by leave-one-out error on training sets.
-AUTO_REGULARIZATION = 0.3
 
 
 class CovarianceRecipe(MomentRecipe):
     def __init__(self, settings: Settings) -> None:
         self.settings, self.detail = settings, settings.detail
 
+    @default_float_errors
     def predictor(self, summary: Summary, *, warn: bool = True) -> QuadraticPredictor:
         predictor = QuadraticPredictor(summary.classes, summary.moments, self.settings)
         if predictor.singular and warn:
             warn_caller(
-                f"{predictor.singular}, so {predictor.regularization:g} times each feature's "
-                "overall variance was added to every class. Set `regularization` to choose the "
-                "amount.",
+                f"{predictor.singular}, so `ridge_` was added to the diagonal of every class's "
+                "covariance. Set `regularization` to choose an amount yourself.",
                 SingularCovarianceWarning,
             )
         return predictor
@@ -63,7 +63,7 @@ class CovarianceClassifier(MomentClassifier):
         kind = check_choice(self.covariance, "covariance", ("full", "diagonal", "pooled"))
         if isinstance(self.regularization, str):
             check_choice(self.regularization, "regularization, if not a number,", ("auto",))
-            return Settings(kind, 0.0, AUTO_REGULARIZATION)
+            return Settings(kind, 0.0, AUTO.of_variance)
         return Settings(kind, check_number(self.regularization, "regularization"), 0.0)
 
     def _moment_recipe(self) -> CovarianceRecipe:
@@ -72,6 +72,7 @@ class CovarianceClassifier(MomentClassifier):
     def __fastproto_recipe__(self) -> CovarianceRecipe:
         return self._moment_recipe()
 
+    @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Take each class's mean and covariance, in one pass over the rows.
 
@@ -81,7 +82,7 @@ class CovarianceClassifier(MomentClassifier):
         y : array-like of shape (n,)
             Labels of any sortable type.
         sample_weight : array-like of shape (n,), optional
-            A row of weight w counts as w copies of that row.
+            A row of weight w counts as w copies of that row, so one of weight 0 is as if absent.
 
         Returns
         -------
@@ -100,7 +101,8 @@ class CovarianceClassifier(MomentClassifier):
         [[1.0], [13.0]]
         """
         table = as_table(X, "X")
-        return self.__fastproto_fit__(self._summarize(table, y, sample_weight), table.columns)
+        summary = self._summarize(table, as_targets(y, len(table)), sample_weight)
+        return self.__fastproto_fit__(summary, table.columns)
 
     def _draft_from(
         self,
@@ -126,21 +128,28 @@ class CovarianceClassifier(MomentClassifier):
         return self._live.get()
 
     @property
+    @default_float_errors
     def covariances_(self) -> Array:
         """Each class's covariance before regularisation, (C, d, d) for every kind."""
         self._require_fit()
         moments = Summary.from_saved(self._saved).moments
         if self._saved["settings"]["covariance"] == "pooled":
-            pooled = moments.scatter.sum(axis=0) / moments.weights.sum()
-            return np.broadcast_to(pooled, moments.scatter.shape)
+            pooled = moments.pooled().covariances[0]
+            return np.broadcast_to(pooled, (len(self.classes_), *pooled.shape))
         each = moments.covariances
         return each if each.ndim == 3 else each[:, None] * np.eye(self.n_features_in_)
 
     @property
     def regularization_(self) -> float:
-        """The multiple of each feature's overall variance that was added."""
+        """The multiple of each feature's variance that was added, or 0."""
         return self._predictor().regularization
 
+    @property
+    def ridge_(self) -> Array:
+        """What was added to the diagonal of every class's covariance, (d,)."""
+        return self._predictor().ridge.copy()
+
+    @default_float_errors
     def decision_boundary(self, a: Any, b: Any) -> Quadric:
         """The surface on which two classes tie.
 

@@ -8,6 +8,7 @@ from fastproto._data.table import Table
 from fastproto._dense.distances import DistanceMatrix, refuse_overflow
 from fastproto._dense.moments import Moments
 from fastproto._dense.votes import least_column
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.metric import Metric
@@ -57,6 +58,18 @@ class MeanPredictor(Predictor):
         others = np.maximum(self._moments.weights[class_numbers] - 1, 1)
         return (self._moments.sums[class_numbers] - rows) / others[:, None]
 
+    @cached_property
+    def _mean_rounding(self) -> Array:
+        """For each class, the distance that a few roundings of its mean amount to."""
+        varies = self._moments.totals.any(axis=0)  # The mean of a constant feature is exact.
+        moved = self._means + 8 * np.spacing(self._means) * varies
+        return self.metric.paired(self._means, moved, 1)[:, 0]
+
+    def _rounding_of(self, distances: Array, class_numbers: Array) -> Array:
+        """How far that can move distances to these classes. It matters far from the origin."""
+        rounding = self._mean_rounding[class_numbers]
+        return rounding + 2 * np.sqrt(rounding * distances) if self.metric.degree == 2 else rounding
+
     def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
         distances, block = self.distances(chunk, run), chunk.block(slice(None), run)
         every_row, counts = np.arange(len(chunk)), self._moments.weights
@@ -71,7 +84,8 @@ class MeanPredictor(Predictor):
         rival = distances[every_row, rivals]
 
         # Near a tie, take the distance just as a refit would, so that it rounds the same way.
-        near_ties = np.flatnonzero(np.abs(own - rival) <= _NEAR_TIE * np.maximum(own, 1e-6))
+        doubt = _NEAR_TIE * np.maximum(own, 1e-6) + self._rounding_of(own, class_numbers)
+        near_ties = np.flatnonzero(np.abs(own - rival) <= doubt)
         for start in range(0, len(near_ties), _NEAR_TIES_AT_ONCE):
             rows = near_ties[start : start + _NEAR_TIES_AT_ONCE]
             matrix = self._matrix_to(self._means_without(block[rows], class_numbers[rows]))

@@ -7,6 +7,7 @@ from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.arrays import as_table
 from fastproto._data.table import Table
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto.classifiers._base import DistanceClassifier
 from fastproto.classifiers._recipes import MomentRecipe
@@ -40,6 +41,7 @@ class MomentClassifier(DistanceClassifier):
             return self._moment_recipe().summarize(table, y, sample_weight, run)
 
     @available_if(lambda model: model._learns_from_moments())
+    @default_float_errors
     def partial_fit(
         self,
         X: ArrayLike,

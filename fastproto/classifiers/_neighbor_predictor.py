@@ -39,7 +39,7 @@ def answer(
         hidden = LeaveOut(queries.row_indices)
     searchers = prototypes.by_class if request.per_class else [prototypes.overall]
     for at in run.steps(len(searchers)):
-        k = min(request.k, len(searchers[at]))
+        k = min(request.k, max(1, len(searchers[at])))
         yield Found(*top_k([searchers[at]], queries, k, request.sign, hidden, run).finish())
 
 

@@ -77,6 +77,12 @@ def inverse_distances(distances: Array) -> Array:
     return np.where(closest == 0, distances == 0, weights)
 
 
+def _scaled_votes(votes: Array, sample_weights: Array) -> Array:
+    """Their product, times a power of two for each query so that it neither overflows nor is 0."""
+    counted = np.where(votes > 0, sample_weights, 0.0)
+    return votes * np.ldexp(counted, -np.frexp(counted.max(axis=1, keepdims=True))[1])
+
+
 class Vote(NeighborRule):
     """The k nearest rows vote."""
 
@@ -93,8 +99,7 @@ class Vote(NeighborRule):
         for k in self._ks:
             weights = self._weighting(distances[:, :k])
             if training.weights is not None:
-                scaled = weights * training.weights[indices[:, :k]]
-                weights = np.where(scaled.any(axis=1, keepdims=True), scaled, weights)
+                weights = _scaled_votes(weights, training.weights[indices[:, :k]])
             yield Ballots(class_numbers, weights, training.n_classes, self._ties_to_nearest)
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
@@ -135,7 +140,7 @@ class ClassPrototypeRule(NeighborRule):
     def prototypes(
         self, found: Iterable[Found], queries: Table, training: Training, run: Run
     ) -> Array:
-        """(m, C, d)."""
+        """(m, C, d); NaN for a class that has no rows."""
         assert training.table is not None
         out = np.empty((len(queries), training.n_classes, queries.width))
         origins = np.zeros((len(queries), queries.width), np.uint8)
@@ -145,7 +150,8 @@ class ClassPrototypeRule(NeighborRule):
                 np.array(indices.shape[1:], np.int64),
             )
             sums = neighbor_sums(training.table, indices, weights, origins, all_of_them, run)
-            out[:, number] = sums[:, 0] / weights.sum(axis=1, keepdims=True)
+            totals = weights.sum(axis=1, keepdims=True)
+            out[:, number] = sums[:, 0] / np.where(totals > 0, totals, np.nan)
         return out
 
 
@@ -178,7 +184,7 @@ class LocalMean(ClassPrototypeRule):
         self._ks = np.array(ks, np.int64)
         self._total_weight = k = int(self._ks[-1])
         if weights is not None:  # Enough rows to weigh k, even if they are the lightest.
-            k = int(np.searchsorted(np.sort(weights).cumsum(), k)) + 1
+            k = int(np.searchsorted(np.sort(weights[weights > 0]).cumsum(), k)) + 1
             self._ks = np.array([k], np.int64)
         self.request = Request(k, per_class=True, needs_rows=True)
 
@@ -188,7 +194,8 @@ class LocalMean(ClassPrototypeRule):
     def member_weights(self, indices: Array, training: Training) -> Array:
         if training.weights is None:
             return super().member_weights(indices, training)
-        weights = training.weights[indices]
+        weights = np.where(indices == VACANT, 0.0, training.weights.take(indices, mode="clip"))
+        weights = np.minimum(weights, self._total_weight)  # So that a huge one swamps no sum.
         return np.clip(self._total_weight - (weights.cumsum(axis=1) - weights), 0, weights)
 
     def _distances_by_class(

@@ -14,7 +14,7 @@ from fastproto._search.prototypes import check_k
 from fastproto.classifiers._neighbor_rules import NeighborRule
 from fastproto.classifiers._predictor import Predictor
 from fastproto.classifiers._summary import Summary
-from fastproto.classifiers._targets import as_targets
+from fastproto.classifiers._targets import as_batch_targets
 
 
 class NeighborRecipe(NamedTuple):
@@ -38,7 +38,7 @@ class MomentRecipe:
     overall_detail: int | None = None  # of the moments of all the rows, if it needs those too
 
     def summarize(self, table: Table, y: Any, sample_weight: Any, run: Run) -> Summary:
-        labels = as_targets(y, len(table))
+        labels = as_batch_targets(y, len(table))
         weights = as_weights(sample_weight, len(table), may_be_zero=True)
         n_classes, overall = len(labels.classes), None
         moments = measure(table, run, self.detail, labels.class_numbers, n_classes, weights)

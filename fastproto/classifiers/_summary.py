@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.labels import as_labels, label_array, name_classes, union_of_classes
-from fastproto._dense.moments import Moments
+from fastproto._dense.moments import FULL, POOLED, Moments
 from fastproto._jit.memory import Array
 
 
@@ -42,11 +42,12 @@ class Summary(NamedTuple):
             extra = name_classes(self.classes[~np.isin(self.classes, classes)])
             raise ValueError(f"y has {extra}, which `classes` does not list.")
 
-    def _details(self) -> list[tuple[int, ...] | None]:
-        return [moments and moments.scatter.shape[1:] for moments in (self.moments, self.overall)]
-
     def merged(self, other: Summary) -> Summary:
-        if self._details() != other._details():
+        if other.moments.detail == POOLED and self.moments.detail == FULL:
+            # Format 1 kept a scatter for each class, even for a pooled model.
+            return self._replace(moments=self.moments.pooled()).merged(other)
+        details = [(s.moments.detail, s.overall and s.overall.detail) for s in (self, other)]
+        if details[0] != details[1]:
             raise ValueError("The model's parameters changed since the last batch. Call fit.")
         if self.closed:
             other._require_within(self.classes)

@@ -14,6 +14,7 @@ from fastproto._data.table import Table
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, Moments
 from fastproto._dense.ranges import column_ranges
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._search.collectors.collector import NEAREST
@@ -93,7 +94,7 @@ class CDWClassifier(DistanceClassifier):
     random_state : int, RandomState or None, default=0
         For k-means.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -191,6 +192,7 @@ class CDWClassifier(DistanceClassifier):
             raise ValueError("warm_start needs the same classes and `prototypes` as the last fit.")
         return True
 
+    @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Learn the weights, and the prototypes if asked.
 
@@ -267,6 +269,7 @@ class CDWClassifier(DistanceClassifier):
         objective = self._objective(rows, class_numbers, self._saved["owners"])
         return objective(self.sigma_, self.prototypes_, run).winners
 
+    @default_float_errors
     def to_mixture(self) -> Mixture:
         """The same rule as a Gaussian mixture that is scored by its best component.
 
@@ -297,6 +300,7 @@ class CDWClassifier(DistanceClassifier):
         order = np.argsort(self._saved["owners"])
         return Mixture(*(field[order] for field in self.to_mixture()))
 
+    @default_float_errors
     def to_gaussian(self) -> GaussianClassifier:
         """The Gaussian classifier that predicts the same.
 
@@ -325,6 +329,7 @@ class CDWClassifier(DistanceClassifier):
         settings = Settings("diagonal", 0.0, 0.0, True, log_priors)  # The priors may underflow.
         return gaussian._draft_from(summary, self._saved["columns"], final=True, settings=settings)
 
+    @default_float_errors
     def decision_boundary(self, a: Any, b: Any) -> Quadric:
         """The surface on which two classes tie.
 

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
 from fastproto._data.arrays import as_finite_array
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto.classifiers._covariance import CovarianceClassifier
 from fastproto.classifiers._quadratic_predictor import Settings
@@ -27,14 +28,14 @@ class GaussianClassifier(CovarianceClassifier):
     priors : array-like of shape (C,), optional
         One for each class in sorted order, summing to 1. By default, the class frequencies.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
 
     Attributes
     ----------
-    classes_, means_, covariances_, regularization_
+    classes_, means_, covariances_, regularization_, ridge_
         As for `MICDClassifier`.
     priors_ : ndarray of shape (C,)
         The priors in use.
@@ -71,10 +72,12 @@ class GaussianClassifier(CovarianceClassifier):
             return settings._replace(log_priors=np.log(priors))
 
     @property
+    @default_float_errors
     def priors_(self) -> Array:
         """The priors in use, (C,)."""
         return np.exp(self._predictor().log_priors)
 
+    @default_float_errors
     def predict_log_proba(self, X: ArrayLike) -> Array:
         """The logarithm of each class's posterior probability.
 
@@ -100,6 +103,7 @@ class GaussianClassifier(CovarianceClassifier):
         """
         return log_softmax(self.class_distances(X) / -2, axis=1)
 
+    @default_float_errors
     def predict_proba(self, X: ArrayLike) -> Array:
         """Each class's posterior probability.
 

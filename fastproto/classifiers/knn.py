@@ -13,6 +13,7 @@ from fastproto._data.arrays import as_table, as_weights
 from fastproto._data.labels import Labels, label_array
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.table import Table
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._metrics.catalogue import estimator_params, resolve, restore, save
@@ -77,7 +78,7 @@ class KNeighborsClassifier(Classifier):
     tie_break : {"first", "nearest"}, default="first"
         A tied vote goes to the earlier class in `classes_`, or to the one with the nearest member.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -140,6 +141,7 @@ class KNeighborsClassifier(Classifier):
         params = estimator_params(self.metric, self.p, self.metric_params)
         return NeighborRecipe(self._vote(), self.metric, params, k_name="n_neighbors")
 
+    @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Keep the training rows.
 
@@ -149,7 +151,8 @@ class KNeighborsClassifier(Classifier):
         y : array-like of shape (n,) or (n, outputs)
             Labels of any sortable type.
         sample_weight : array-like of shape (n,), optional
-            Scales each row's vote.
+            Scales each row's vote. A row of weight 0 is never a neighbour, but the others keep
+            their indices.
 
         Returns
         -------
@@ -173,7 +176,10 @@ class KNeighborsClassifier(Classifier):
         table = as_table(X, "X")
         outputs, weights = _as_outputs(y, len(table)), as_weights(sample_weight, len(table))
         with self._run() as run:
-            metric, rows = resolve(self.metric, params, table, run), table.owned(run).values
+            # A weight scales a vote, so to the metric it says only whether the row counts.
+            counts = None if weights is None else np.sign(weights)
+            metric = resolve(self.metric, params, table, run, weights=counts)
+            rows = table.owned(run).values
         classes = [output.classes for output in outputs]
         fitted = {
             "classes_": classes if len(outputs) > 1 else classes[0],
@@ -198,7 +204,7 @@ class KNeighborsClassifier(Classifier):
                 saved["codes"], self._classes_by_output(), strict=True
             )
         ]
-        return Prototypes(table, metric, None, keep=True), by_output
+        return Prototypes(table, metric, None, keep=True, weights=saved["weights"]), by_output
 
     def _predictor(self) -> NeighborPredictor:
         """For a `y` of one column."""
@@ -213,6 +219,7 @@ class KNeighborsClassifier(Classifier):
         table.check(run)
         return table
 
+    @default_float_errors
     def kneighbors(
         self,
         X: ArrayLike | None = None,
@@ -296,13 +303,14 @@ class KNeighborsClassifier(Classifier):
     ) -> Iterator[tuple[slice, Table, list[Found]]]:
         """One search for each chunk of queries, which all the outputs share."""
         (prototypes, by_output), is_self = self._live, queries is None
-        check_k(vote.request.k, self.n_samples_fit_, is_self, "n_neighbors")
+        check_k(vote.request.k, len(prototypes), is_self, "n_neighbors")
         table = prototypes.table if queries is None else queries
         step = queries_per_chunk(vote.request, by_output[0], self.n_samples_fit_)
         for span in run.spans(len(table), step):
             chunk = table if step >= len(table) else table.chunk(span)
             yield span, chunk, list(answer(vote.request, prototypes, chunk, run, leave_out=is_self))
 
+    @default_float_errors
     def predict(self, X: ArrayLike | None) -> Array:
         """The class with the most votes for each row.
 
@@ -337,6 +345,7 @@ class KNeighborsClassifier(Classifier):
                     result[span] = names[vote.decide(found, chunk, training, run)[:, 0]]
         return np.column_stack(results) if self.outputs_2d_ else results[0]
 
+    @default_float_errors
     def predict_proba(self, X: ArrayLike | None) -> Any:
         """Each class's share of the vote for each row.
 

@@ -10,8 +10,8 @@ from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.table import Table
 from fastproto._dense.linear_map import LinearMap
-from fastproto._dense.measuring import measure
 from fastproto._dense.moments import MEANS
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
@@ -97,7 +97,7 @@ class MEDClassifier(MomentClassifier):
     metric_params : dict, optional
         The metric's other parameters. An omitted `V` or `VI` is estimated from the training rows.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -154,6 +154,7 @@ class MEDClassifier(MomentClassifier):
             return self._moment_recipe()
         return NeighborRecipe(_rules(**params)[0], self.metric, self._metric_params())
 
+    @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Take each class's mean or, for the other kinds of prototype, keep the rows.
 
@@ -163,7 +164,7 @@ class MEDClassifier(MomentClassifier):
         y : array-like of shape (n,)
             Labels of any sortable type.
         sample_weight : array-like of shape (n,), optional
-            A row of weight w counts as w copies of that row.
+            A row of weight w counts as w copies of that row, so one of weight 0 is as if absent.
 
         Returns
         -------
@@ -181,26 +182,16 @@ class MEDClassifier(MomentClassifier):
         [[3.0], [9.0]]
         """
         table, saved = as_table(X, "X"), self._rule_params()
+        labels = as_targets(y, len(table))
         if self.prototype == "mean":
-            return self.__fastproto_fit__(self._summarize(table, y, sample_weight), table.columns)
-        labels, weights = as_targets(y, len(table)), as_weights(sample_weight, len(table))
-        classes, class_numbers = labels.classes, labels.class_numbers
+            summary = self._summarize(table, labels, sample_weight)
+            return self.__fastproto_fit__(summary, table.columns)
+        weights = as_weights(sample_weight, len(table))
         with self._run() as run:
-            params, overall = self._metric_params(), None
-            if (detail := estimated_detail(self.metric, params)) is not None:
-                overall = measure(table, run, detail, weights=weights)
-            metric = resolve(self.metric, params, table, run, overall)
-            rows = table.owned(run).values
-        if weights is not None and not (kept := weights > 0).all():
-            present, class_numbers = np.unique(class_numbers[kept], return_inverse=True)
-            classes, rows, weights = classes[present], rows[kept], weights[kept]
-        saved |= {
-            "rows": rows,
-            "codes": class_numbers,
-            "weights": weights,
-            "metric": save(metric),
-        }
-        return self._adopt(self._draft(table.width, table.columns, saved, classes_=classes))
+            metric = resolve(self.metric, self._metric_params(), table, run, weights=weights)
+            saved |= {"rows": table.owned(run).values, "metric": save(metric)}
+        saved |= {"codes": labels.class_numbers, "weights": weights}
+        return self._adopt(self._draft(table.width, table.columns, saved, classes_=labels.classes))
 
     def _draft_from(self, summary: Summary, columns: Array | None, *, final: bool) -> Self:
         saved, means = self._rule_params() | summary.saved(), summary.means
@@ -220,11 +211,13 @@ class MEDClassifier(MomentClassifier):
         if saved["prototype"] == "mean":
             return MeanPredictor(Summary.from_saved(saved).moments, metric)
         table, weights = Table(saved["rows"], "X", checked=True), saved["weights"]
-        prototypes = Prototypes(table, metric, Labels(self.classes_, saved["codes"]), keep=True)
+        labels = Labels(self.classes_, saved["codes"])
+        prototypes = Prototypes(table, metric, labels, keep=True, weights=weights)
         training = Training(saved["codes"], len(self.classes_), weights, table, metric)
         rules = _rules(saved["prototype"], saved["k"], weights)
         return NeighborPredictor(prototypes, training, *rules)
 
+    @default_float_errors
     def class_prototypes(self, X: ArrayLike) -> Array:
         """The prototype that each class offers for each row.
 
@@ -264,6 +257,7 @@ class MEDClassifier(MomentClassifier):
             raise ValueError(f"{method} needs prototype='mean' and the Euclidean metric.")
         return self.means_
 
+    @default_float_errors
     def discriminants(self, X: ArrayLike) -> Array:
         """The linear function -z.x + z.z / 2 for each class mean z. The least wins.
 
@@ -297,6 +291,7 @@ class MEDClassifier(MomentClassifier):
         with self._run() as run:
             return in_chunks(table, self._live.chunk_rows(table), compute, run)
 
+    @default_float_errors
     def decision_boundary(self, a: Any, b: Any) -> Hyperplane:
         """The plane halfway between the means of two classes.
 

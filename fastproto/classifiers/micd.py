@@ -16,10 +16,11 @@ class MICDClassifier(CovarianceClassifier):
     covariance : {"full", "diagonal", "pooled"}, default="full"
         A covariance for each class, only its diagonal, or one for all the classes.
     regularization : "auto" or float, default="auto"
-        The multiple of each feature's overall variance to add to the diagonal. "auto" adds
-        nothing unless a covariance is singular, and then warns. With 0 that is an error.
+        The multiple of each feature's overall variance to add to the diagonal. With 0, a singular
+        covariance is an error. "auto" adds nothing unless a covariance is singular. It then warns,
+        and adds a share of each feature's spread within the classes.
     n_jobs : int, optional
-        Threads. None and -1 are all that Numba may use, and -2 is all but one.
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
@@ -31,7 +32,9 @@ class MICDClassifier(CovarianceClassifier):
     covariances_ : ndarray of shape (C, d, d)
         Before regularisation. They divide by N.
     regularization_ : float
-        The multiple that was added.
+        The multiple of each feature's variance that was added, or 0.
+    ridge_ : ndarray of shape (d,)
+        All that was added to the diagonal.
 
     See Also
     --------

@@ -1,6 +1,6 @@
 """The local kernels on each block of Dask arrays, with results merged in a tree.
 
-Results equal the local ones, ties included. Each task uses `n_jobs` threads, one by default,
+Searches equal the local ones, ties included. Each task uses `n_jobs` threads, one by default,
 because a Dask worker already runs a task on each of its cores.
 """
 

@@ -3,24 +3,45 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
 import numpy as np
+from dask.sizeof import sizeof
 
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.labels import label_array
-from fastproto._data.table import Table
+from fastproto._data.table import Table, is_large_file
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._metrics.metric import Metric
+from fastproto._model import Model
+from fastproto._search.collectors.top_k import TopK
+from fastproto.classifiers._predictor import Predictor
 
 Lazy = Any  # A dask.delayed value.
 _MERGED_AT_ONCE = 8
 
 
+@sizeof.register((Table, TopK, Metric, Model, Predictor))
+def _size_with_arrays(holder: Any) -> int:
+    """The scheduler moves whichever of a task's inputs it believes to be smallest."""
+    return sum(map(sizeof, vars(holder).values()))
+
+
+@default_float_errors
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
 def later(function: Callable[..., Any], *arguments: Any) -> Lazy:
-    return dask.delayed(function)(*arguments)
+    key = f"{function.__name__.lstrip('_')}-{uuid.uuid4()}"
+    return dask.delayed(_call)(function, *arguments, dask_key_name=key)
 
 
 def opaque(value: Any) -> Lazy:
@@ -41,17 +62,58 @@ def merged(combine: Callable[[Any, Any], Any], parts: list[Lazy]) -> Lazy:
 
 
 def _as_dask(data: Any, name: str) -> Any:
-    if hasattr(data, "to_dask_array"):
-        return data.to_dask_array(lengths=True)
+    if hasattr(data, "to_dask_array"):  # A series. pandas says what is missing before it is cast.
+        from dask.dataframe.utils import make_meta  # It needs pandas, which arrays do without.
+
+        dtype = (
+            data.dtype if isinstance(data.dtype, np.dtype) else np.asarray(make_meta(data)).dtype
+        )
+        partitions = zip(data.to_delayed(), _partition_spans(data), strict=True)
+        return da.concatenate(
+            [
+                da.from_delayed(later(label_array, part, name, span.start), (len(span),), dtype)
+                for part, span in partitions
+            ]
+        )
     if np.isnan(data.shape).any():
         raise ValueError(f"{name} has chunks of unknown size. Call {name}.compute_chunk_sizes().")
     return data
 
 
 def _table(block: Any, name: str, columns: Array | None, first_row: int) -> Table:
-    table = as_table(block, name)
-    table.columns, table.first_row = columns, first_row
+    table = as_table(block, name, first_row=first_row)
+    table.columns = columns
     return table
+
+
+def _spans(sizes: Sequence[int]) -> list[range]:
+    stops = itertools.accumulate(sizes)
+    return [range(stop - size, stop) for stop, size in zip(stops, sizes, strict=True)]
+
+
+def _partition_spans(frame: Any) -> list[range]:
+    return _spans(frame.map_partitions(len).compute().tolist())
+
+
+def _cut(data: Any, name: str) -> tuple[list[Lazy], list[range], tuple[int, ...]]:
+    """An array or a Dask collection, as (blocks of whole rows, their spans, its shape)."""
+    if isinstance(data, np.ndarray):
+        # `da.from_array` would copy even a large file. The copy shields a lazy result from edits.
+        rows = data if is_large_file(data) else data.copy()
+        spans = _spans(da.core.normalize_chunks(("auto", -1), rows.shape, dtype=rows.dtype)[0])
+        return [opaque(rows[span.start : span.stop]) for span in spans], spans, rows.shape
+    if hasattr(data, "columns"):  # A frame stays one, so that pandas can say what is missing in it.
+        spans = _partition_spans(data)
+        return data.to_delayed(), spans, (spans[-1].stop, len(data.columns))
+    array = _as_dask(data, name)
+    if array.ndim != 2:
+        return [], [], array.shape
+    array = array.rechunk({1: -1})
+    return list(array.to_delayed().ravel()), _spans(array.chunks[0]), array.shape
+
+
+def _leading_rows(count: int, *tables: Table) -> Array:
+    return np.concatenate([table.block(slice(count), Run(1)) for table in tables])[:count]
 
 
 class Blocks(NamedTuple):
@@ -59,32 +121,28 @@ class Blocks(NamedTuple):
 
     tables: list[Lazy]  # A `Table` for each block that has any rows.
     spans: list[range]  # The rows of each of those.
-    array: Any
     outline: Table  # Has the shape and the column names, and zeros for values.
 
     @classmethod
     def of(cls, data: Any, name: str, *, may_be_empty: bool = False) -> Blocks:
         if dask.is_dask_collection(data):
             columns = np.fromiter(data.columns, object) if hasattr(data, "columns") else None
-            array = _as_dask(data, name)
         else:
             table = as_table(data, name, may_be_empty=may_be_empty)
-            array, columns = da.from_array(table.values, name=False), table.columns
-        outline = as_table(
-            np.broadcast_to(np.uint8(0), array.shape), name, may_be_empty=may_be_empty
-        )
+            data, columns = table.values, table.columns
+        blocks, spans, shape = _cut(data, name)
+        outline = as_table(np.broadcast_to(np.uint8(0), shape), name, may_be_empty=may_be_empty)
         outline.columns = columns
-        array = array.rechunk({1: -1})
-        stops = np.cumsum(array.chunks[0]).tolist()
-        spans = [
-            range(stop - size, stop) for stop, size in zip(stops, array.chunks[0], strict=True)
-        ]
         tables = [
             later(_table, block, name, opaque(columns), span.start)
-            for block, span in zip(array.to_delayed().ravel(), spans, strict=True)
+            for block, span in zip(blocks, spans, strict=True)
             if span
         ]
-        return cls(tables, [span for span in spans if span], array, outline)
+        return cls(tables, [span for span in spans if span], outline)
+
+    def leading_rows(self, count: int) -> Lazy:
+        pairs = zip(self.tables, self.spans, strict=True)
+        return later(_leading_rows, count, *(table for table, span in pairs if span.start < count))
 
     def like(self, data: Any, name: str) -> Blocks:
         """Other rows, which must have the same features."""
@@ -101,7 +159,10 @@ class Blocks(NamedTuple):
             raise ValueError(
                 f"{name} must have one value for each of the {count} rows, not shape {array.shape}."
             )
-        return list(array.rechunk((tuple(map(len, self.spans)),)).to_delayed()), array.dtype
+        blocks = zip(
+            array.rechunk((tuple(map(len, self.spans)),)).to_delayed(), self.spans, strict=True
+        )
+        return [later(label_array, block, name, span.start) for block, span in blocks], array.dtype
 
     def joined(self, parts: Sequence[Lazy], columns: tuple[int, ...], dtype: Any) -> Any:
         """A Dask array from one lazy result for each block."""

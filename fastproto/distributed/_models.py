@@ -8,15 +8,17 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.arrays import check_same_features
-from fastproto._data.labels import Labels, as_labels, union_of_classes
+from fastproto._data.labels import Labels, number_labels, union_of_classes
 from fastproto._data.table import Table
 from fastproto._dense.moments import Moments
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto.classifiers._base import require_classifier
 from fastproto.classifiers._predictor import UNDECIDED, Predictor
 from fastproto.classifiers._recipes import MomentRecipe, Recipe, check_leave_one_out
 from fastproto.classifiers._summary import Summary
+from fastproto.classifiers._targets import refuse_continuous
 from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
 from fastproto.distributed._neighbors import neighbor_winners
 from fastproto.evaluation import LeaveOneOutResult, result_from
@@ -34,6 +36,11 @@ def _summarize(recipe: MomentRecipe, table: Table, y: Any, weights: Any, n_jobs:
     return recipe.summarize(table, y, weights, Run(n_jobs))
 
 
+def _with_classes_checked(summary: Summary, n_rows: int) -> Summary:
+    refuse_continuous(summary.classes, n_rows)
+    return summary
+
+
 def _summary(
     recipe: MomentRecipe,
     training: Blocks,
@@ -43,9 +50,11 @@ def _summary(
 ) -> Lazy:
     blocks = zip(training.tables, labels, weights or [None] * len(labels), strict=True)
     shared = opaque(recipe)
-    return merged(Summary.merged, [later(_summarize, shared, *block, n_jobs) for block in blocks])
+    each = [later(_summarize, shared, *block, n_jobs) for block in blocks]
+    return later(_with_classes_checked, merged(Summary.merged, each), len(training.outline))
 
 
+@default_float_errors
 def fit(estimator: Any, X: Any, y: Any, sample_weight: Any = None, *, n_jobs: int = 1) -> Any:
     """Fit a classifier from the merged moments of each block, now.
 
@@ -90,6 +99,7 @@ def _predict(model: Any, table: Table) -> Array:
     return model.predict(table)
 
 
+@default_float_errors
 def predict(estimator: Any, X: Any, *, n_jobs: int = 1) -> Any:
     """A fitted classifier's predictions for each block.
 
@@ -134,12 +144,13 @@ def predict(estimator: Any, X: Any, *, n_jobs: int = 1) -> Any:
 
 
 def _classes_of(labels: Any) -> Array:
-    return as_labels(labels, len(labels), "y").classes
+    return number_labels(labels, len(labels), "y").classes
 
 
-def _numbered(labels: list[Lazy]) -> tuple[Lazy, list[Lazy]]:
+def _numbered(labels: list[Lazy], n_rows: int) -> tuple[Lazy, list[Lazy]]:
     """All the classes, and each block's class numbers."""
     classes = merged(union_of_classes, [later(_classes_of, block) for block in labels])
+    classes = later(refuse_continuous, classes, n_rows)
     return classes, [later(np.searchsorted, classes, block) for block in labels]
 
 
@@ -147,6 +158,7 @@ def _winners(predictor: Predictor, table: Table, n_jobs: int) -> Array:
     return predictor.predict(table, Run(n_jobs))
 
 
+@default_float_errors
 def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -> Any:
     """What `estimator.fit(X, y).predict(queries)` gives, where no one worker holds all of `X`.
 
@@ -187,7 +199,7 @@ def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -
         classes, predictor = summary.classes, later(type(recipe).predictor, opaque(recipe), summary)
         winners = [later(_winners, predictor, table, n_jobs) for table in asked.tables]
     else:
-        classes, class_numbers = _numbered(labels)
+        classes, class_numbers = _numbered(labels, len(training.outline))
         winners = neighbor_winners(recipe, training, class_numbers, classes, asked, n_jobs)
     return asked.joined([later(np.take, classes, block) for block in winners], (), dtype)
 
@@ -222,6 +234,7 @@ def _left_out_by_moments(
     return winners, class_numbers
 
 
+@default_float_errors
 def leave_one_out(estimator: Any, X: Any, y: Any, *, n_jobs: int = 1) -> LeaveOneOutResult:
     """`fastproto.leave_one_out`, over Dask arrays, computed now.
 
@@ -257,7 +270,7 @@ def leave_one_out(estimator: Any, X: Any, y: Any, *, n_jobs: int = 1) -> LeaveOn
     recipe, training = _recipe_of(estimator), Blocks.of(X, "X")
     check_leave_one_out(recipe, len(training.outline))
     labels, _ = training.beside(y, "y")
-    classes, lazy_numbers = _numbered(labels)
+    classes, lazy_numbers = _numbered(labels, len(training.outline))
     if isinstance(recipe, MomentRecipe):
         predictor = recipe.predictor(_summary(recipe, training, labels, None, n_jobs).compute())
         winners, class_numbers = _left_out_by_moments(predictor, training, lazy_numbers, n_jobs)

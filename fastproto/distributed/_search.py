@@ -9,6 +9,7 @@ from fastproto._data.arrays import as_table
 from fastproto._data.table import Table
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import Moments
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.catalogue import definition_of, estimated_detail, resolve
@@ -41,7 +42,7 @@ def lazy_metric(name: str, params: dict[str, Any], prototypes: Blocks, n_jobs: i
         metric = resolve(name, params, prototypes.outline, Run(n_jobs))
         if not definition_of(name, params).reads_prototypes:
             return opaque(metric)
-    leading = prototypes.array[:CENTRE_ROWS]
+    leading = prototypes.leading_rows(CENTRE_ROWS)
     return later(_resolve, name, opaque(params), leading, prototypes.outline.name, overall)
 
 
@@ -92,6 +93,7 @@ def _search(
     )
 
 
+@default_float_errors
 def nearest(
     queries: Any,
     prototypes: Any,
@@ -137,6 +139,7 @@ def nearest(
     return _search(queries, prototypes, k, NEAREST, metric, params, n_jobs)
 
 
+@default_float_errors
 def furthest(
     queries: Any,
     prototypes: Any,

@@ -53,6 +53,27 @@ def whitening_matrix(matrix: Any) -> Matrix:
     ]
 
 
+def auto_ridge(X: Any, y: Any) -> Vector:
+    """What "auto" adds to the diagonal when a class's full or diagonal covariance is singular."""
+    classes, ridge = list(by_class(X, y).values()), []
+    for j, column in enumerate(zip(*floats(X), strict=True)):
+        variances = [covariance([[row[j]] for row in rows])[0][0] for rows in classes]
+        ranges = [max(row[j] for row in rows) - min(row[j] for row in rows) for rows in classes]
+        if not any(ranges):
+            ridge.append(1e-9 * (max(column) - min(column)) ** 2)
+            continue
+        each = list(zip(classes, variances, ranges, strict=True))
+        pooled = sum(len(rows) * v for rows, v, _ in each) / len(column)
+        logarithms = [math.log(v) for rows, v, r in each if r for _ in rows]
+        is_nearly_constant = any(
+            v < pooled / 5 and v <= r * r / 100 and any(row != rows[0] for row in rows)
+            for rows, v, r in each
+        )
+        typical = math.exp(sum(logarithms) / len(logarithms))
+        ridge.append(0.3 * typical + (0.05 if is_nearly_constant else 1e-6) * max(ranges) ** 2)
+    return ridge
+
+
 def class_covariances(X: Any, y: Any, kind: str = "full", ridge: Any = None) -> dict[Any, Matrix]:
     """`ridge` lists what is added to the diagonal."""
     classes = by_class(X, y)

@@ -1,12 +1,16 @@
 import numpy as np
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from sklearn import neighbors
+from sklearn.base import clone
 from sklearn.metrics import confusion_matrix
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from support import blobs, column, estimator_options, metric_options
 
 import fastproto as fp
 from fastproto import reference
+from fastproto.classifiers._quadratic_predictor import QuadraticPredictor
 from fastproto.classifiers.med import PROTOTYPES
 
 
@@ -79,3 +83,50 @@ def test_misuse(data):
         fp.leave_one_out_curve(fp.KNeighborsClassifier(), *data, ks=[45])
     with pytest.raises(ValueError, match="at least one k"):
         fp.leave_one_out_curve(fp.KNeighborsClassifier(), *data, ks=[])
+
+
+def refitted(model, X, y):
+    def without(row):
+        return clone(model).fit(np.delete(X, row, 0), np.delete(y, row)).predict(X[[row]])[0]
+
+    return [without(row) for row in range(len(X))]
+
+
+def test_an_exact_tie_under_a_pooled_covariance():
+    X = column(22, 20, 21, 20, 24, 21, 20, 22, 27, 21, 25, 21, 21, 24, 24, 25, 27)
+    y = [0, 1, 1, 1, 3, 0, 1, 1, 5, 1, 3, 0, 2, 5, 4, 5, 6]
+    predictions = fp.leave_one_out(fp.GaussianClassifier("pooled"), X, y).predictions
+    assert predictions[15] == 3
+    assert predictions.tolist() == refitted(fp.GaussianClassifier("pooled"), X, y)
+
+
+@pytest.mark.filterwarnings("ignore:.*singular")
+@pytest.mark.parametrize("offset", [0, 1e9])
+@pytest.mark.parametrize(
+    "model",
+    [
+        fp.MEDClassifier(),
+        fp.MEDClassifier(metric="sqeuclidean"),
+        *map(fp.MICDClassifier, ("full", "diagonal", "pooled")),
+        *map(fp.GaussianClassifier, ("full", "diagonal", "pooled")),
+    ],
+    ids=repr,
+)
+@given(seed=st.integers(0, 2**32), width=st.integers(1, 2), classes=st.integers(2, 4))
+def test_small_integers_tie_as_in_a_refit(model, offset, seed, width, classes):
+    X = np.random.default_rng(seed).integers(0, 5, (13, width)) + offset
+    y = np.arange(13) % classes
+    assume(not getattr(clone(model).fit(X, y), "regularization_", 0))  # It would keep its value.
+    assert fp.leave_one_out(model, X, y).predictions.tolist() == refitted(model, X, y)
+
+
+@pytest.mark.filterwarnings("ignore:.*singular")
+@pytest.mark.parametrize("rule", [fp.MICDClassifier, fp.GaussianClassifier])
+@pytest.mark.parametrize("width", [1, 9])
+def test_classes_of_two_rows_are_refitted_all_at_once(rng, monkeypatch, rule, width):
+    X, y = blobs(rng, 61, width, classes=30)
+    X *= np.geomspace(1e-80, 1e80, width)
+    expected, made, make = refitted(rule("diagonal"), X, y), [], QuadraticPredictor.__init__
+    monkeypatch.setattr(QuadraticPredictor, "__init__", lambda *given: made.append(make(*given)))
+    assert fp.leave_one_out(rule("diagonal"), X, y).predictions.tolist() == expected
+    assert len(made) == 1

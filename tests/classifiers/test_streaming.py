@@ -71,3 +71,10 @@ def test_too_few_rows_so_far_is_an_error_at_prediction(model):
     model = clone(model).partial_fit([[0, 0], [1, 1]], [0, 0])
     with pytest.raises(ValueError, match="singular"):
         model.predict([[0, 0]])
+
+
+def test_fractional_labels_are_not_judged_by_one_batch(rng):
+    X, y, model = rng.normal(size=(300, 2)), np.arange(300) % 20 + 0.5, fp.GaussianClassifier()
+    for start in range(0, 300, 30):
+        model.partial_fit(X[start : start + 30], y[start : start + 30])
+    np.testing.assert_allclose(model.covariances_, clone(model).fit(X, y).covariances_)

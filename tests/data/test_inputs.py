@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from support import assert_same, column
+from scipy.spatial.distance import cdist
+from sklearn.datasets import load_digits
+from support import assert_same, blobs, column
 
 import fastproto as fp
 
@@ -137,3 +139,66 @@ def test_a_result_that_cannot_fit_is_refused():
         fp.pairwise_distances(rows)
     with pytest.raises(MemoryError, match="smaller k"):
         fp.nearest(rows, rows, 3_000_000)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+def test_a_pseudo_inverse_with_constant_features(dtype):
+    X = load_digits().data
+    VI = np.linalg.pinv(np.cov(X.T).astype(dtype))
+    found = fp.pairwise_distances(X[:5], metric="mahalanobis", VI=VI)
+    np.testing.assert_allclose(found, cdist(X[:5], X[:5], "mahalanobis", VI=VI), rtol=1e-6)
+    assert found[0, 1] == pytest.approx(9.174, abs=1e-3)
+
+
+def test_a_pseudo_inverse_keeps_a_feature_in_large_units():
+    X = load_digits().data
+    X[:, 20] *= 1e4
+    VI = np.linalg.pinv(np.cov(X.T))
+    found = fp.pairwise_distances(X[:5], metric="mahalanobis", VI=VI)
+    np.testing.assert_allclose(found, cdist(X[:5], X[:5], "mahalanobis", VI=VI), rtol=1e-6)
+
+
+def test_the_inverse_of_an_ill_conditioned_covariance(rng):
+    X = rng.normal(size=(200, 12)) @ np.vander(np.linspace(0, 1, 12)).T
+    X += 1e-5 * rng.normal(size=X.shape)
+    VI = np.linalg.inv(np.cov(X.T))
+    found = fp.pairwise_distances(X[:5], metric="mahalanobis", VI=VI)
+    np.testing.assert_allclose(found, cdist(X[:5], X[:5], "mahalanobis", VI=VI), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "labels", [[1.0, 2, np.nan], pd.array([1, 2, None]), pd.to_datetime(["2020", "2021", None])]
+)
+def test_a_missing_column_label_matches_itself(labels):
+    def dummies():
+        return pd.get_dummies(pd.Series(labels).iloc[[0, 1, 2, 0]], dummy_na=True)
+
+    model = fp.KNeighborsClassifier(1).fit(dummies(), [0, 1, 2, 0])
+    assert model.predict(dummies()).tolist() == [0, 1, 2, 0]
+    assert fp.nearest(dummies(), dummies()).indices.ravel().tolist() == [0, 1, 2, 0]
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(dummies().iloc[:, ::-1])
+
+
+def test_where_numpys_default_integer_has_32_bits(rng, monkeypatch):
+    def narrowed(function):
+        def call(*arguments, **options):
+            result = function(*arguments, **options)
+            names_type = "dtype" in options or any(a is np.int64 for a in arguments)
+            is_default = result.dtype == np.int64 and not names_type
+            return (
+                result.astype(np.int32)
+                if is_default and abs(result).max(initial=0) < 2**31
+                else result
+            )
+
+        return call
+
+    X, y = blobs(rng, 40_000, 2)
+    expected = fp.nearest(None, X, 3), fp.leave_one_out(fp.MEDClassifier("nearest"), X, y)
+    for name in ("arange", "full"):
+        monkeypatch.setattr(np, name, narrowed(getattr(np, name)))
+    with fp.use_engine("tree"), fp.record_plans() as plans:
+        assert_same(fp.nearest(None, X, 3), expected[0])
+        assert_same(fp.leave_one_out(fp.MEDClassifier("nearest"), X, y), expected[1])
+    assert {(plan.engine, plan.given_up) for plan in plans} == {("tree", 0)}

@@ -1,5 +1,6 @@
 """Memory maps, and working memory that does not grow with the data."""
 
+import pickle
 import sys
 import tracemalloc
 
@@ -98,3 +99,57 @@ def test_more_than_2_to_the_31_cells(tmp_path):
     assert fp.nearest(rows, rows[:1]).distances[-1] == 9
     line = np.arange(46_342, dtype="f4")[:, None]
     assert fp.pairwise_distances(line, line[::-1])[-1, -1] == 46_341
+
+
+def test_an_index_owns_rows_that_are_not_a_large_file(tmp_path):
+    code = """
+        import sys
+        from multiprocessing.shared_memory import SharedMemory
+        import numpy as np, fastproto as fp
+        from fastproto._jit import tuning
+        X, y = np.random.default_rng(0).normal(size=(5000, 4)), np.arange(5000) % 2
+        def fitted(rows):
+            models = [fp.KNeighborsClassifier(1), fp.MEDClassifier("nearest")]
+            models.append(fp.CDWClassifier(max_iter=0))
+            lazy = fp.distributed.nearest(X[7:8], rows).indices
+            return fp.PrototypeIndex(rows), lazy, [model.fit(rows, y) for model in models]
+
+        shared = SharedMemory(create=True, size=X.nbytes)
+        rows = np.ndarray(X.shape, buffer=shared.buf)
+        rows[:] = X
+        with tuning.override(shard_bytes=100_000):  # However large it is.
+            from_memory = fitted(rows)
+        del rows
+        shared.close(), shared.unlink()
+        np.save(sys.argv[1], X)
+        from_file = fitted(np.load(sys.argv[1], mmap_mode="r"))
+        open(sys.argv[1], "wb").close()
+        for index, lazy, models in from_memory, from_file:
+            print(index.nearest(X[7:8]).indices.item(), lazy.compute().item())
+            print(*(model.predict(X[7:8]).item() for model in models))
+    """
+    assert run_code(code, tmp_path / "rows.npy").split() == list("77111") * 2
+
+
+def test_dask_does_not_copy_a_large_map(tmp_path):
+    rows = mapped(tmp_path, np.zeros((20_000, 100)))
+    with tuning.override(shard_bytes=MB):
+        assert peak_bytes(lambda: fp.distributed.nearest(rows[:5], rows)) < rows.nbytes / 10
+
+
+def test_a_pooled_model_holds_one_matrix(rng):
+    X, y = blobs(rng, 2000, 100, classes=500)
+    model, each_class = fp.GaussianClassifier("pooled"), 500 * 100 * 100 * 8
+    assert peak_bytes(lambda: model.fit(X, y).partial_fit(X, y).predict(X[:9])) < each_class / 3
+    assert len(pickle.dumps(model)) < each_class / 10
+    assert model.covariances_.shape == (500, 100, 100)
+
+
+def test_the_confusion_matrix_waits_until_it_is_asked_for(rng):
+    X, y = blobs(rng, 6000, classes=3000)
+    model, results = fp.KNeighborsClassifier(1), []
+    assert peak_bytes(lambda: results.append(fp.leave_one_out(model, X, y))) < 3000**2 * 8 / 5
+    assert len(pickle.dumps(results[0])) < MB
+    predictions, error, confusion, classes = pickle.loads(pickle.dumps(results[0]))
+    assert isinstance(results[0][2], np.ndarray)
+    assert (confusion.trace(), confusion.sum()) == ((predictions == y).sum(), 6000)

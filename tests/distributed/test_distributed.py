@@ -1,18 +1,24 @@
 import os
 import signal
 import time
+from unittest import mock
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
+from dask.sizeof import sizeof
 from distributed import Client, LocalCluster
 from sklearn.base import clone
 from support import assert_same, blobs, classifiers, metric_options
 
 import fastproto as fp
 from fastproto import distributed as fpd
+from fastproto._data.table import Table
 from fastproto._jit import parallel
+from fastproto._search.collectors.top_k import TopK
 
 UNEVEN = ((2, 0, 31, 1, 1, 1, 3, 5, 4, 12), (2, 1))
 TRAINABLE = [model for model in classifiers() if not isinstance(model, fp.CDWClassifier)]
@@ -95,7 +101,7 @@ def test_nothing_runs_until_asked(data):
 
 def test_tasks_start_no_threads(rng, monkeypatch):
     monkeypatch.setattr(
-        parallel, "_driver_address", lambda: pytest.fail("a task used several threads")
+        parallel._Driver, "address", property(lambda _: pytest.fail("a task used several threads"))
     )
     X, y = blobs(rng, 6000, 20)
     lazy = da.from_array(X, 3000)
@@ -126,6 +132,7 @@ def test_errors(data):
 
 
 @pytest.mark.filterwarnings("ignore")
+@mock.patch.dict(os.environ)  # A cluster sets thread limits there, for its workers to inherit.
 def test_on_a_cluster_that_loses_a_worker(data, tmp_path):
     def slow(block, block_id=None):
         """The first worker to reach the sixth block dies there."""
@@ -156,3 +163,32 @@ def test_on_a_cluster_that_loses_a_worker(data, tmp_path):
         fragile = da.from_array(X, (7, 3)).map_blocks(slow, meta=X[:0])
         assert_same(dask.compute(*fpd.nearest(lazy[2], fragile, 9)), fp.nearest(queries, X, 9))
     assert (tmp_path / "killed").exists()
+
+
+def test_fractional_labels_are_judged_over_all_blocks(rng):
+    X, y = da.from_array(rng.normal(size=(300, 2)), (30, 2)), np.arange(300) % 20 + 0.5
+    expected = fp.MEDClassifier().fit(X.compute(), y)
+    np.testing.assert_allclose(fpd.fit(fp.MEDClassifier(), X, y).means_, expected.means_)
+    for model in (fp.MEDClassifier(), fp.KNeighborsClassifier()):
+        assert_same(fpd.leave_one_out(model, X, y), fp.leave_one_out(model, X.compute(), y))
+        with pytest.raises(ValueError, match="continuous"):
+            fpd.classify(model, X, rng.random(300), X).compute()
+
+
+def test_the_scheduler_sees_real_sizes(rng):
+    rows = rng.normal(size=(10_000, 10))
+    model = fp.KNeighborsClassifier().fit(rows, rows[:, 0] > 0)
+    for holder in (Table(rows, "X"), TopK.empty(5000, 10, 1.0), model):
+        assert rows.nbytes <= sizeof(holder) < 4 * rows.nbytes
+
+
+def test_frames_equal_arrays(data):
+    X, y, queries = data
+    frame = pd.DataFrame(X, columns=list("abc")).astype({"a": "Int64", "b": "category"})
+    lazy_X, lazy_y = (
+        dd.from_pandas(frame, npartitions=7),
+        dd.from_pandas(pd.Series(y), npartitions=3),
+    )
+    model = fp.KNeighborsClassifier(metric="mahalanobis", metric_params={"VI": np.eye(3)})
+    expected = clone(model).fit(X, y).predict(queries)
+    assert_same([fpd.classify(model, lazy_X, lazy_y, queries).compute()], [expected])

@@ -1,5 +1,6 @@
 """Compiling, and the disk cache."""
 
+import os
 import shutil
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -81,6 +82,69 @@ def test_kernels_of_one_name_survive_a_race_and_notice_an_edit_to_a_callee(insta
     assert installed.run() == "2 102 compiled"
 
 
+def test_an_edit_after_the_import_does_not_poison_the_cache(installed):
+    edit = (
+        "from pathlib import Path; callee = Path(first.__file__).with_name('callee.py'); "
+        "callee.write_text(callee.read_text().replace('return 1', 'return 2'))"
+    )
+    assert installed.run(edit) == "1 101 compiled"
+    assert installed.run() == "2 102 compiled"
+
+
+def test_a_zipped_package_with_no_home_and_then_upgraded(installed, tmp_path_factory):
+    def zipped():
+        return shutil.make_archive(folder / "package", "zip", installed.root, "fastproto")
+
+    folder = tmp_path_factory.mktemp("zip")
+    (blocked := folder / "file").touch()
+    assert installed.run(path=zipped(), HOME=blocked, XDG_CACHE_HOME=blocked) == "1 101 compiled"
+    assert installed.run(path=zipped()) == "1 101 compiled"
+    assert installed.run(path=zipped()) == "1 101 cached"
+    installed.set_number(2)
+    assert installed.run(path=zipped()) == "2 102 compiled"
+
+
+def test_unoptimised_code_is_kept_apart(installed):
+    assert installed.run(NUMBA_OPT=0) == "1 101 compiled"
+    assert installed.run() == "1 101 compiled"
+
+
+def test_damaged_files_are_mended(installed):
+    installed.run()
+    first, second = installed.cached_files()
+    whole = first.read_bytes(), second.read_bytes()
+    flipped = whole[1][:-999] + bytes([whole[1][-999] ^ 1]) + whole[1][-998:]
+    for damaged in (b"", flipped), (whole[1], whole[1][: len(whole[1]) // 2]):
+        first.write_bytes(damaged[0]), second.write_bytes(damaged[1])
+        assert installed.run() == "1 101 compiled"
+    assert installed.run() == "1 101 cached"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="limits the size of files")
+def test_a_warm_cache_needs_no_writing_and_a_full_disk_leaves_nothing_behind(installed):
+    no_room = (
+        "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    )
+    assert installed.run(no_room) == "1 101 compiled"
+    assert not list(installed.root.rglob("_fill-*"))
+    installed.run()
+    read_only = (
+        "import pathlib\n"
+        "def refuse(*arguments, **options): raise PermissionError\n"
+        "pathlib.Path.mkdir = pathlib.Path.write_bytes = refuse"
+    )
+    assert installed.run(read_only) == "1 101 cached"
+    assert all(
+        path.stat().st_mode & 0o044 == 0o044 & ~_umask() for path in installed.cached_files()
+    )
+
+
+def _umask():
+    os.umask(mask := os.umask(0))
+    return mask
+
+
 def test_importing_compiles_nothing():
     code = """
         import sys
@@ -111,7 +175,7 @@ def test_warm_up_leaves_nothing_to_compile():
             return {k.name: len(k.launcher.signatures) for k in kernels}
         fp.warm_up()
         before = signatures()
-        assert all(before.values()), before
+        assert all(before.values()), [name for name in before if not before[name]]
         X, y = np.random.default_rng(0).normal(size=(3000, 5)).astype("f4"), np.arange(3000) % 2
         X.flags.writeable = False
         fp.furthest(None, X[:, ::2], 3, metric="minkowski", p=3)
@@ -123,7 +187,7 @@ def test_warm_up_leaves_nothing_to_compile():
         fp.KNeighborsClassifier(weights="distance").fit(X, y).predict_proba(X)
         print([name for name, count in signatures().items() if count != before[name]])
     """
-    assert run_code(code).strip() == "[]"
+    assert run_code(code, OMP_NUM_THREADS=1).strip() == "[]"
 
 
 def test_show_config(capsys):

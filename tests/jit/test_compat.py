@@ -15,6 +15,9 @@ MODULES = {
     "cgutils": "numba.core.cgutils",
     "codegen": "numba.core.codegen",
     "compiler": "numba.core.compiler",
+    "compiler_lock": "numba.core.compiler_lock",
+    "runtime": "numba.core.runtime",
+    "parallel": "numba.np.ufunc.parallel",
     "config": "numba.core.config",
     "serialize": "numba.core.serialize",
     "types": "numba.core.types",
@@ -27,10 +30,12 @@ MEMBERS = {
     "numba.core.compiler.Compiler": "compile_extra",
     "numba.core.compiler.CompileResult": "_reduce _rebuild library fndesc signature",
     "numba.core.cpu.CPUContext": "add_linking_libs call_internal call_internal_no_propagate "
-    "codegen get_arg_packer get_dummy_value get_value_type make_array refresh",
+    "codegen get_arg_packer get_dummy_value get_value_type make_array",
     "numba.core.datamodel.ArgPacker": "argument_types as_arguments from_arguments",
     "numba.core.cpu.CPUTargetOptions": "_nrt no_cpython_wrapper no_cfunc_wrapper forceinline",
     "numba.core.caching.NullCache": "cache_path load_overload save_overload",
+    "numba.core.runtime.rtsys": "initialize",
+    "llvmlite.binding.ffi.lib._lock": "__enter__ __exit__",
     "numba.core.types.StarArgTuple": "from_types",
 }
 
@@ -48,11 +53,12 @@ NAMES = {*_names_in_source()} | {
 
 @pytest.mark.parametrize("name", sorted(NAMES))
 def test_numba_still_has(name):
+    numba.get_num_threads()  # Some names appear only once the threads have started.
     owner, _, member = name.rpartition(".")
     assert hasattr(pkgutil.resolve_name(owner), member), f"Numba {numba.__version__} has no {name}"
 
 
-@pytest.mark.parametrize("name", ["_cache", "overloads", "get_call_template"])
+@pytest.mark.parametrize("name", ["_cache", "overloads", "get_call_template", "_compile_for_args"])
 def test_a_dispatcher_still_has(name):
     assert hasattr(numba.njit(lambda: 0), name)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PROCESSORS, SERVED, assert_same, directly, metric_options
+from support import PROCESSORS, SERVED, assert_same, directly, metric_options, only_engine
 
 import fastproto as fp
 from fastproto._jit import tuning
@@ -105,6 +105,44 @@ def test_wide_rows_do_not_overflow_a_sum(rng, engine, kind, width):
     rows = HARD[kind](rng, (40, width))
     for search in (fp.nearest, fp.furthest):
         agrees_with_direct(search, rows[:7], rows[3:], 3)
+
+
+@pytest.mark.parametrize("name", SCREENS)
+@pytest.mark.parametrize("width", [1000, 4411])
+@pytest.mark.parametrize("search", [fp.nearest, fp.furthest])
+def test_wide_queries_at_every_distance(name, width, search):
+    """Each query is twice as far out as the last, so some are just within a screen's limit."""
+    random = np.random.default_rng(0)
+    rows, queries = random.random((40, width)), random.random((24, width))
+    queries *= np.ldexp(1.0, np.arange(6, 30))[:, None]
+    for metric in {"euclidean", "manhattan", "chebyshev", "p=3"} & set(SERVED[name]):
+        with only_engine(name):
+            agrees_with_direct(search, queries, rows, 10, **metric_options(metric, width))
+
+
+@pytest.mark.parametrize("name", SCREENS)
+@given(
+    data=st.data(),
+    seed=st.integers(0, 2**32),
+    width=st.sampled_from([1, 5, 300]),
+    exponents=st.tuples(*[st.sampled_from([-320, -300, -155, -40, 0, 19, 38, 150, 295])] * 2),
+    search=st.sampled_from([fp.nearest, fp.furthest]),
+    gives_up=st.booleans(),
+)
+def test_any_two_magnitudes(name, data, seed, width, exponents, search, gives_up):
+    random, metric = np.random.default_rng(seed), data.draw(st.sampled_from(SERVED[name]))
+    queries, rows = (
+        random.normal(size=(n, width)) * 10.0**e for n, e in zip((9, 99), exponents, strict=True)
+    )
+    options = metric_options(metric, width)
+    with fp.use_engine(name), tuning.override(gives_up=gives_up):
+        try:
+            expected = directly(search, queries, rows, 4, **options)
+        except ValueError:
+            with pytest.raises(ValueError, match="too large|range"):
+                search(queries, rows, 4, **options)
+        else:
+            assert_same(search(queries, rows, 4, **options), expected)
 
 
 @pytest.mark.parametrize(

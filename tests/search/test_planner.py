@@ -1,8 +1,19 @@
 """Which engine runs. Nothing here is timed, and each plan is made for a stated processor."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
-from support import PROCESSORS, SERVED, assert_same, directly, engines_with, metric_options
+from support import (
+    PROCESSORS,
+    SERVED,
+    assert_same,
+    directly,
+    engines_with,
+    metric_options,
+    only_engine,
+)
 
 import fastproto as fp
 from fastproto._data.rows import as_rows
@@ -10,6 +21,8 @@ from fastproto._jit import tuning
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.codes.integer_screens import INT8, Extent, integer_screen
 from fastproto._search.codes.packing import pack
+from fastproto._search.engines.scan.engines import FLOAT32
+from fastproto._search.slots import launch_until_done
 
 
 @pytest.fixture(autouse=True)
@@ -158,3 +171,38 @@ def test_bytes_have_exact_8_bit_codes(rng, dtype):
 def test_kernels_refuse_rows_of_a_type_that_they_cannot_read():
     with pytest.raises(TypeError, match="int32"):
         as_rows(np.zeros((2, 2), np.int32))
+
+
+@pytest.mark.parametrize("name", ["float32", "int16", "tree"])
+def test_masses_of_ties_make_more_launches_rather_than_longer_ones(rng, monkeypatch, name):
+    def counted(launch, tasks, slots):
+        def spy(*arguments):
+            launch(*arguments)
+            checks.append(int(slots.launch_checks[:, 0].max()))
+
+        launch_until_done(spy, tasks, slots)
+
+    for module in ("scan.packed", "tree.engine"):
+        monkeypatch.setattr(f"fastproto._search.engines.{module}.launch_until_done", counted)
+    rows, checks = rng.integers(0, 2, (8000, 3)) * 1.0, []
+    with fp.use_engine(name), tuning.override(step_seconds=0.004):
+        assert planned(rows + 0.25, rows)[0].engine == name
+    # Each query ties with 1,000 rows, so a launch of them all would make 8 million checks.
+    assert max(checks) < 600_000
+
+
+def test_threads_on_a_fresh_index_share_each_build(rng, monkeypatch):
+    def slow_build(*arguments):
+        builds.append(time.sleep(0.2))
+        return build(*arguments)
+
+    def search(_):
+        with only_engine("float32"):
+            return index.nearest(rows[:9]).indices[:, 0].tolist()
+
+    rows, builds, build = rng.normal(size=(500, 4)), [], FLOAT32.build
+    monkeypatch.setattr(FLOAT32, "build", slow_build)
+    index = fp.PrototypeIndex(rows)
+    with tuning.override(gives_up=False), ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(search, range(16))) == [list(range(9))] * 16
+    assert len(builds) == 1

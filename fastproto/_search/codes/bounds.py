@@ -60,6 +60,8 @@ def worst_key(bound: Bound, error_scale: float, sign: float, length: float) -> i
     total = value * (1.0 + sign * _MARGIN) / bound.unit
     if bound.integer:
         key = int(min(max(total, 0.0), OPEN - 1.0))
+    elif sign > 0.0 and total > 3e38:  # The sum may have overflowed.
+        return OPEN
     else:
         key = int(np.float32(min(max(total, 0.0), 3e38)).view(np.int32))
     # One more step outwards covers the rounding to a key.

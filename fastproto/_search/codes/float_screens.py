@@ -74,7 +74,8 @@ def _exponents(norm: Norm) -> tuple[float, float]:
     """log2 of the prototypes' widest range in code units, and of the longest code allowed."""
     if screened_kind(norm) == POWER:
         return min(40, 64 / norm.p), min(60, 99 / norm.p - 1)
-    return 40, 60
+    # The tree sums squared differences, and limits only a code's largest cell.
+    return 40, min(60, 62 - math.log2(len(norm.scale)) / 2)
 
 
 def _screen(norm: Norm, operation: Operation, rows: Array, workers: int) -> Screen | None:

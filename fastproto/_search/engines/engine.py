@@ -81,7 +81,7 @@ class BuiltEngine:
 
 class Engine:
     name: str
-    # Whether it never gives a query up, and so can take over from an engine that does.
+    # Whether it suits any data, and so can take over the queries that another engine gives up on.
     is_fallback = False
     # Whether its time for a query grows more slowly than the shard, so that large shards pay.
     prefers_large_shards = False

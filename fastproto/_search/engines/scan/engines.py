@@ -44,19 +44,26 @@ def _scan_plans(
     crowding: _Crowding,
     encoding: float,
     build_seconds: float,
+    allowance: float = math.inf,
 ) -> Iterator[SearchPlan]:
-    """A plain scan and, for a self-search, a symmetric one."""
+    """A plain scan and, for a self-search, a symmetric one.
+
+    A query is given up once its checks have taken `allowance` seconds, or made its task too long.
+    """
     count, k = problem.n_prototypes, problem.k
     tiles = cost_model.tile_seconds(operation, problem.width, count, problem.target)
     verification = cost_model.verification_seconds(problem.metric)
     changes = cost_model.ranking_changes(count, k)
     fixed = COSTS.query + encoding + changes * COSTS.ranking
+    check, extra_candidates = COSTS.candidate + verification, 2 * k * (crowding.eager - 1)
 
     def candidate_seconds(per_change: float, verified: float) -> float:
         offered = min(count, changes * per_change)
         return offered * COSTS.candidate + min(count, verified) * verification
 
     def plan(seconds: float, build_seconds: float, eager: bool, symmetric: bool) -> SearchPlan:
+        queries_per_task = 2 * TUNING.symmetric_block_rows if symmetric else TUNING.block_rows
+        affordable = min(allowance, TUNING.step_seconds / queries_per_task) / check
         return SearchPlan(
             engine,
             seconds,
@@ -64,8 +71,9 @@ def _scan_plans(
             cost_model.tiled_call_seconds(problem, seconds),
             symmetric=symmetric,
             eager=eager,
-            extra_candidates=2 * k * (crowding.eager - 1),
-            check_seconds=COSTS.candidate + verification,
+            extra_candidates=extra_candidates,
+            check_seconds=check,
+            check_budget=cost_model.check_budget(problem, affordable, extra_candidates),
         )
 
     lazy = candidate_seconds(crowding.lazy, k * crowding.lazy)
@@ -152,13 +160,12 @@ class IntegerScan(Engine):
         passes = COSTS.measured_encoding_ratio if form.is_coarse else 1
         build_seconds = cost_model.python_seconds(problem, COSTS.integer_scan_setup)
         build_seconds += problem.n_prototypes * encoding * passes
-        for plan in _scan_plans(self, problem, form.operation, crowding, encoding, build_seconds):
-            affordable = cost_model.WASTE_ALLOWED * survey.fallback_seconds / plan.check_seconds
-            yield plan._replace(
-                check_budget=cost_model.check_budget(problem, affordable, plan.extra_candidates),
-                settings=code_range,
-                variant=code_range.least_scale > 0,
-            )
+        allowance = cost_model.WASTE_ALLOWED * survey.fallback_seconds
+        operation = form.operation
+        for plan in _scan_plans(
+            self, problem, operation, crowding, encoding, build_seconds, allowance
+        ):
+            yield plan._replace(settings=code_range, variant=code_range.least_scale > 0)
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
         return 2 * metric.prepared_width * (1 + plan.symmetric) + 24

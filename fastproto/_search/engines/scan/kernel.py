@@ -22,7 +22,7 @@ from fastproto._search.codes.tiles import (
 )
 from fastproto._search.job import KernelJob
 from fastproto._search.selection import KEY_BLOCK, fill_keys, insert_key
-from fastproto._search.slots import Gating, Slots, for_worker
+from fastproto._search.slots import Gating, Slots, for_worker, has_time_for_task
 
 MOST_PRIMING_RANK = 2 * KEY_BLOCK
 # A worker's scratch: the tile's state, then priming's best sums, and then its best keys.
@@ -51,6 +51,7 @@ class ScanWork(NamedTuple):
     priming_panels: Any
     priming_rank: Any
     tasks: Any  # int64, a `ScanTask` in each row
+    is_done: Any  # bool, for each task
     scratch: Any  # int32 (workers, SCRATCH_SIZE)
 
 
@@ -88,6 +89,9 @@ def _prime_gates(
 def scan(
     task: int, worker: int, job: KernelJob, gating: Gating, slots: Slots, work: ScanWork
 ) -> None:
+    if not has_time_for_task(gating, slots, worker):
+        return
+    work.is_done[task] = True
     first_group, stop_group, first_panel, stop_panel, start_panel, part, flag = work.tasks[task]
     context = address_of((job, gating, for_worker(slots, worker)))
     tile, groups, panels, order = work.tile, work.groups, work.panels, work.query_order

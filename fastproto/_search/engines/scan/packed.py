@@ -23,7 +23,7 @@ from fastproto._search.engines.scan.kernel import (
     scan,
 )
 from fastproto._search.job import Job, KernelJob
-from fastproto._search.slots import Gating, Slots, SlotShape
+from fastproto._search.slots import Gating, Slots, SlotShape, launch_until_done
 
 # The candidates that priming saves are worth this many tile steps for each neighbour wanted.
 _PRIMING_STEPS_PER_NEIGHBOR = 200
@@ -77,7 +77,8 @@ class PackedShard(BuiltEngine):
             least_queries=4 * TILE_ROWS,
         )
         workers, n_groups = blocks * parts, len(queries.groups)
-        most_groups = max(1, min(TUNING.block_rows, most_slots // workers) // TILE_ROWS)
+        by_time = int(TUNING.step_seconds * parts / plan.query_seconds)
+        most_groups = max(1, min(TUNING.block_rows, most_slots // workers, by_time) // TILE_ROWS)
         groups_per_task = ceil_div(n_groups, round_up(ceil_div(n_groups, most_groups), blocks))
         tasks = self._tasks(queries, groups_per_task, parts)
         padding = _SLOTS_BETWEEN_WORKERS if shape.capacity < _LARGEST_PADDED_SLOT else 0
@@ -166,7 +167,8 @@ class PackedShard(BuiltEngine):
         """Run tasks that share no slot, in steps of bounded time."""
         workers = len(slots.batches.scores)
         priming_panels, priming_rank = self._priming(job)
-        for span in run.spans(len(tasks), workers * int(1 + TUNING.step_seconds / task_seconds)):
+
+        def launch(some_tasks: Array, is_done: Array) -> None:
             work = ScanWork(
                 tile=Tile.of(self._screen.operation, self._screen.p, job.collector.sign < 0),
                 groups=queries.groups,
@@ -175,7 +177,11 @@ class PackedShard(BuiltEngine):
                 cached_panels=max(1, TUNING.panel_bytes // self._panels[0].nbytes),
                 priming_panels=priming_panels,
                 priming_rank=priming_rank,
-                tasks=np.array(tasks[span], np.int64),
+                tasks=some_tasks,
+                is_done=is_done,
                 scratch=scratch(workers, SCRATCH_SIZE, np.int32),
             )
-            scan(len(work.tasks), workers, kernel_job, queries.gating, slots, work)
+            scan(len(some_tasks), workers, kernel_job, queries.gating, slots, work)
+
+        for span in run.spans(len(tasks), workers * int(1 + TUNING.step_seconds / task_seconds)):
+            launch_until_done(launch, np.array(tasks[span], np.int64), slots)

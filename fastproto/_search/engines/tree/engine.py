@@ -1,5 +1,6 @@
 """What the tree would cost, how it is built, and how a search of it is cut into tasks."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -21,7 +22,7 @@ from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm
 from fastproto._search.engines.tree.kernel import TreeWork, descend
 from fastproto._search.engines.tree.partition import Partition
 from fastproto._search.job import Job, KernelJob
-from fastproto._search.slots import Gating, SlotShape
+from fastproto._search.slots import Gating, SlotShape, launch_until_done
 from fastproto._search.survey import Survey
 
 _MOST_FEATURES = 32  # Past this the tree never wins, so it is not worth a look at the data.
@@ -51,19 +52,26 @@ class BuiltTree(BuiltEngine):
         workers = min(run.workers, most_slots)
         slots = shape.allocate(workers, min(_SLOTS_PER_WORKER, most_slots // workers))
         gating = Gating.of(plan, self._screen.bound, packed.error_scales, self.order)
-        work = TreeWork(
-            norm=BoxNorm(screened_kind(job.metric.exact), self._screen.p, furthest),
-            boxes=boxes,
-            leaves=self._leaves,
-            codes=codes,
-            query_order=order,
-            step=min(_MOST_QUERIES_PER_TASK, rows_per_task(count, plan.query_seconds, workers)),
-            stacks=scratch(workers, FAN * len(boxes.first_nodes), np.int64),
-            keys=scratch(workers, LEAF, np.int32),
-        )
+        step = min(_MOST_QUERIES_PER_TASK, rows_per_task(count, plan.query_seconds, workers))
+
+        def launch(kernel_job: KernelJob, tasks: Array, is_done: Array) -> None:
+            work = TreeWork(
+                norm=BoxNorm(screened_kind(job.metric.exact), self._screen.p, furthest),
+                boxes=boxes,
+                leaves=self._leaves,
+                codes=codes,
+                query_order=order,
+                step=step,
+                tasks=tasks,
+                is_done=is_done,
+                stacks=scratch(workers, FAN * len(boxes.first_nodes), np.int64),
+                keys=scratch(workers, LEAF, np.int32),
+            )
+            descend(len(tasks), workers, kernel_job, gating, slots, work)
 
         def search(kernel_job: KernelJob) -> None:
-            descend(ceil_div(count, work.step), workers, kernel_job, gating, slots, work)
+            tasks = np.arange(ceil_div(count, step), dtype=np.int64)
+            launch_until_done(functools.partial(launch, kernel_job), tasks, slots)
 
         return job.run(search, 1, gating.flags_if_budgeted())
 

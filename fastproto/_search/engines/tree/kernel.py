@@ -13,7 +13,7 @@ from fastproto._search.collectors.collector import prefetch_query
 from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm, screen_leaf, screen_node
 from fastproto._search.engines.tree.partition import Boxes
 from fastproto._search.job import KernelJob
-from fastproto._search.slots import Gating, Slots, for_worker
+from fastproto._search.slots import Gating, Slots, for_worker, has_time_for_task
 
 # An entry of the stack is `key << 32 | height << 28 | box`. A leaf's box has height 0.
 _HEIGHT_SHIFT = 28
@@ -29,6 +29,8 @@ class TreeWork(NamedTuple):
     codes: Any  # the queries'
     query_order: Any
     step: Any  # the queries in a task
+    tasks: Any  # int64: the number of each of this launch's tasks
+    is_done: Any  # bool, for each of them
     stacks: Any  # scratch (workers, FAN * levels)
     keys: Any  # scratch (workers, LEAF)
 
@@ -37,11 +39,14 @@ class TreeWork(NamedTuple):
 def descend(
     task: int, worker: int, job: KernelJob, gating: Gating, slots: Slots, work: TreeWork
 ) -> None:
+    if not has_time_for_task(gating, slots, worker):
+        return
+    work.is_done[task] = True
     norm, boxes, order = work.norm, work.boxes, work.query_order
     stack, keys = work.stacks[worker], work.keys[worker]
     slot = worker * (len(slots.gates) // len(work.stacks))
     context = address_of((job, gating, for_worker(slots, worker)))
-    for place in task_rows(task, work.step, len(order)):
+    for place in task_rows(work.tasks[task], work.step, len(order)):
         query = as_int64(order[place])
         upcoming = as_int64(order[min(place + _PREFETCH_AHEAD, len(order) - 1)])
         prefetch(job.queries.raw, upcoming)

@@ -1,0 +1,100 @@
+"""What `regularization="auto"` adds to the diagonal of every class's covariance.
+
+It is worked out for each feature alone, from the spread *within* classes. So it is free of units,
+and does not grow with the distance between classes. docs/maths.md has the formula.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._dense.moments import Moments
+from fastproto._jit.memory import Array
+
+
+class Amounts(NamedTuple):
+    of_variance: float  # The share of the typical within-class variance that every feature gets.
+    of_range: float  # The share of the squared range that a nearly constant feature gets too.
+
+
+# bench/regularization.py chooses these, by cross-validation on training sets.
+AUTO = Amounts(0.3, 0.05)
+# A feature is nearly constant in a class if its variance there is under both of these shares: of
+# the pooled variance, and of its squared range in that class. Then rare values make up its spread.
+_SHARE_OF_POOLED, _SHARE_OF_SQUARED_RANGE = 1 / 5, 1 / 100
+# Keeps a covariance clear of singular: a share of the squared range within a class or, if the
+# feature is constant in each, of its squared range overall.
+_FLOOR_WITHIN, _FLOOR_OVERALL = 1e-6, 1e-9
+
+
+class Spread(NamedTuple):
+    """What the ridge depends on, for some classes together. The last axis is the features'."""
+
+    weight: Any
+    scatter: Any  # Each variance times its class's weight.
+    varying_weight: Any  # The same two over the classes in which the feature varies,
+    log_scatter: Any  # but of the variance's logarithm.
+    least_peaked_variance: Any  # Among classes where it is small beside the squared range.
+    widest_range: Any  # within a class
+    low: Any
+    high: Any
+
+    @classmethod
+    def of_each_class(cls, moments: Moments) -> Spread:
+        variances, weights = moments.variances, moments.weights[:, None]
+        ranges = np.where(weights > 0, moments.highs - moments.lows, 0.0)
+        varies = (variances > 0) & (weights > 0)
+        # A class with no spread at all, such as a single row, says nothing about any feature.
+        has_spread = ranges.any(axis=1, keepdims=True)
+        is_peaked = has_spread & (variances <= _SHARE_OF_SQUARED_RANGE * ranges**2)
+        return cls(
+            weight=np.broadcast_to(weights, ranges.shape),
+            scatter=weights * variances,
+            varying_weight=weights * varies,
+            log_scatter=weights * np.log(np.where(varies, variances, 1.0)),
+            least_peaked_variance=np.where(is_peaked, variances, np.inf),
+            widest_range=ranges,
+            low=moments.lows,
+            high=moments.highs,
+        )
+
+    def of_all(self) -> Spread:
+        return Spread(
+            *(merge.reduce(field) for field, (merge, _) in zip(self, _MERGES, strict=True))
+        )
+
+    def of_all_but_each(self) -> Spread:
+        """For each class, the other classes together. Nothing is subtracted, so zeros are exact."""
+        fields = []
+        for field, (merge, nothing) in zip(self, _MERGES, strict=True):
+            padded = np.pad(field, [(1, 1), (0, 0)], constant_values=nothing)
+            before, after = merge.accumulate(padded[:-2]), merge.accumulate(padded[:1:-1])[::-1]
+            fields.append(merge(before, after))
+        return Spread(*fields)
+
+    def merged(self, other: Spread) -> Spread:
+        fields = zip(self, other, _MERGES, strict=True)
+        return Spread(*(merge(mine, theirs) for mine, theirs, (merge, _) in fields))
+
+    def ridge(self, amounts: Amounts = AUTO) -> Array:
+        # A geometric mean, so that one wide class cannot blur the narrow ones into each other.
+        has_variance = self.varying_weight > 0
+        typical = np.exp(self.log_scatter / np.where(has_variance, self.varying_weight, 1.0))
+        is_nearly_constant = (
+            self.least_peaked_variance < _SHARE_OF_POOLED * self.scatter / self.weight
+        )
+        range_share = np.where(is_nearly_constant, amounts.of_range, _FLOOR_WITHIN)
+        ridge = amounts.of_variance * typical + range_share * self.widest_range**2
+        return np.where(has_variance, ridge, _FLOOR_OVERALL * (self.high - self.low) ** 2)
+
+
+# How each of `Spread`'s fields combines, and its value for no classes.
+_MERGES = (
+    *[(np.add, 0.0)] * 4,
+    (np.minimum, np.inf),
+    (np.maximum, 0.0),
+    (np.minimum, np.inf),
+    (np.maximum, -np.inf),
+)
