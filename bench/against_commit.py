@@ -30,7 +30,7 @@ import numpy as np
 from timing import markdown
 
 ROOT = Path(__file__).parents[1]
-_ROUND_BUDGET_SECONDS, _MOST_ROUNDS = 6.0, 25
+_ROUND_BUDGET_SECONDS, _MOST_ROUNDS = 4.0, 25
 _current: dict[str, Callable[[], Any]] = {}  # In a side's process, the workload being timed.
 
 

@@ -31,7 +31,7 @@ def peer_seconds(
     check: Callable[[Any], bool] | None = None,
     *,
     to_beat: float = math.inf,
-    budget: float = 8.0,
+    budget: float = 3.0,
 ) -> float:
     """`best_seconds`, after one call that warms the peer up and has its answer checked.
 

@@ -60,18 +60,32 @@ def thread_count() -> int:
     return parallel._get_num_threads() if parallel._is_initialized else config.NUMBA_NUM_THREADS
 
 
-COMPILER_LOCK = compiler_lock.global_compiler_lock
+# The plain re-entrant locks inside Numba's and llvmlite's own. Those are taken in Python code,
+# where an interrupt can leave them held.
+COMPILER_LOCK = compiler_lock.global_compiler_lock._lock
+_LLVM_LOCK = ffi.lib._lock._lock
 
 
 def lock_compiler() -> None:
     """Wait until no other thread is inside Numba's compiler or LLVM, and keep them out."""
     COMPILER_LOCK.acquire()
-    ffi.lib._lock.__enter__()
+    _LLVM_LOCK.acquire()
 
 
 def unlock_compiler() -> None:
-    ffi.lib._lock.__exit__()
+    _LLVM_LOCK.release()
     COMPILER_LOCK.release()
+
+
+def is_inside_compiler() -> bool:
+    """Whether this thread holds the compiler's lock."""
+    return COMPILER_LOCK._is_owned()
+
+
+def release_stray_llvm_lock() -> None:
+    """Ctrl-C can leave this thread holding it, if it lands in the finaliser of an LLVM object."""
+    while _LLVM_LOCK._is_owned():
+        _LLVM_LOCK.release()
 
 
 class _UnoptimizedLibrary(codegen.JITCodeLibrary):

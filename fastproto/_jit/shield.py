@@ -7,12 +7,12 @@ fork in the middle leaves the child with locks that nobody will release.
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from fastproto._jit import compat
 
 Result = TypeVar("Result")
+_POLL_SECONDS = 0.1
 
 
 def shielded(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -21,24 +21,34 @@ def shielded(function: Callable[..., Result], *arguments: Any) -> Result:
     Python runs handlers on the main thread only, so the call goes to another. Ctrl-C then ends the
     wait at once, and the work finishes in the background.
     """
-    outcome: Future[Result] = Future()
+    main = threading.main_thread()
+    # The main thread counts as ended while exit handlers run, and no new thread may start then.
+    is_exposed = threading.current_thread() is main and main.is_alive()
+    if not is_exposed or compat.is_inside_compiler():
+        with compat.COMPILER_LOCK:
+            return function(*arguments)
+
+    # A bare lock signals the end. An interrupt can leave a `Future` or an `Event` locked.
+    running, results, errors = threading.Lock(), [], []
 
     def call() -> None:
         try:
             with compat.COMPILER_LOCK:
-                outcome.set_result(function(*arguments))
+                results.append(function(*arguments))
         except BaseException as error:
-            outcome.set_exception(error)
+            errors.append(error)
+        finally:
+            running.release()
 
-    # The main thread counts as ended while exit handlers run, and no new thread may start then.
-    if threading.current_thread() is threading.main_thread() and threading.main_thread().is_alive():
-        helper = threading.Thread(target=call, name="fastproto compiler")
-        helper.start()
-        outcome.exception()  # Unlike `join`, this wait is safe to interrupt.
-        helper.join()
-    else:
-        call()
-    return outcome.result()
+    running.acquire()
+    helper = threading.Thread(target=call, name="fastproto compiler")
+    helper.start()
+    while not running.acquire(timeout=_POLL_SECONDS):
+        compat.release_stray_llvm_lock()
+    helper.join()
+    if errors:
+        raise errors[0]
+    return results[0]
 
 
 if hasattr(os, "register_at_fork"):

@@ -35,7 +35,8 @@ MEMBERS = {
     "numba.core.cpu.CPUTargetOptions": "_nrt no_cpython_wrapper no_cfunc_wrapper forceinline",
     "numba.core.caching.NullCache": "cache_path load_overload save_overload",
     "numba.core.runtime.rtsys": "initialize",
-    "llvmlite.binding.ffi.lib._lock": "__enter__ __exit__",
+    "llvmlite.binding.ffi.lib._lock._lock": "_is_owned",
+    "numba.core.compiler_lock.global_compiler_lock._lock": "_is_owned",
     "numba.core.types.StarArgTuple": "from_types",
 }
 

@@ -120,6 +120,19 @@ def test_ctrl_c_while_compiling_is_prompt_and_harmless(tmp_path):
     assert output.splitlines() == ["still compiling", "1.5"]
 
 
+@pytest.mark.parametrize("lock", ["COMPILER_LOCK", "_LLVM_LOCK"])
+def test_a_lock_that_an_interrupt_left_held_stops_nothing(lock):
+    code = f"""
+        import signal
+        import fastproto as fp
+        from fastproto._jit import compat
+        signal.alarm(100)
+        compat.{lock}.acquire()
+        print(fp.sample_mean([[1.0], [2.0]], n_jobs=1).item())
+    """
+    assert run_code(code).strip() == "1.5"
+
+
 def test_a_fork_while_another_thread_compiles(tmp_path):
     code = """
         threading.Thread(target=mean).start()
