@@ -32,7 +32,7 @@ def as_rows(values: Array) -> Rows:
     if values.dtype not in NATIVE_TYPES:
         raise TypeError(f"Kernels read uint8, float32 and float64, not {values.dtype}.")
     raw = np.asarray(values).view(np.uint8)
-    raw.flags.writeable = False  # Numba would compile again for writable rows.
+    raw.setflags(write=False)  # Numba would compile again for writable rows.
     return Rows(raw, values.itemsize, values.shape[1])
 
 

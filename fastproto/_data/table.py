@@ -21,6 +21,7 @@ from fastproto._jit.tuning import TUNING, rows_per_task
 
 # Differences and sums of larger values could overflow.
 LARGEST_VALUE = 1e300
+_CELLS_WORTH_A_LAUNCH = 64
 
 
 @emitted(types.boolean)
@@ -49,6 +50,8 @@ def split_rows(block: Array, workers: int, passes: int = 1) -> tuple[int, int]:
 
 def in_range(block: Array, workers: int) -> bool:
     """Whether every float is a number within ±LARGEST_VALUE."""
+    if 0 < block.size < _CELLS_WORTH_A_LAUNCH:
+        return float(np.abs(block).max()) <= LARGEST_VALUE
     found_bad = np.zeros(1, bool)
     n_tasks, step = split_rows(block, workers)
     _check_range(n_tasks, workers, as_rows(block), step, found_bad)

@@ -8,6 +8,8 @@ from fastproto._data.table import split_rows
 from fastproto._jit.memory import Array, scratch
 from fastproto._jit.parallel import Kernel, task_rows
 
+_ROWS_WORTH_A_LAUNCH = 64
+
 
 @Kernel
 def _least_columns(task: int, worker: int, values: Array, step: int, out: Array) -> None:
@@ -22,6 +24,8 @@ def _least_columns(task: int, worker: int, values: Array, step: int, out: Array)
 
 def least_column(values: Array, workers: int) -> Array:
     """`argmin(axis=1)`, without NumPy's cost for each short row."""
+    if len(values) < _ROWS_WORTH_A_LAUNCH:
+        return values.argmin(axis=1)
     out = np.empty(len(values), np.int64)
     n_tasks, step = split_rows(values, workers, passes=4)
     _least_columns(n_tasks, workers, values, step, out)

@@ -37,8 +37,9 @@ def _cpus_allowed() -> int:
 
 def count_workers(n_jobs: int | None) -> int:
     """The threads that `n_jobs` stands for. Counting them starts none."""
-    is_count = isinstance(n_jobs, Integral) and not isinstance(n_jobs, bool) and n_jobs != 0
-    if not (n_jobs is None or is_count):
+    if n_jobs is not None and (
+        not isinstance(n_jobs, Integral) or isinstance(n_jobs, bool) or n_jobs == 0
+    ):
         raise ValueError(f"n_jobs must be None or a non-zero integer, not {n_jobs!r}")
     available = compat.thread_count()
     if n_jobs is not None and n_jobs > 0:

@@ -133,7 +133,10 @@ def launch_until_done(launch: Callable[[Array, Array], None], tasks: Array, slot
     Masses of ties make tasks far slower than planned. A kernel then leaves the remaining tasks for
     the next launch, so that Python, and with it Ctrl-C, still gets a turn.
     """
-    while len(tasks):
-        slots.launch_checks[:, 0], is_done = 0, np.zeros(len(tasks), bool)
+    while True:
+        is_done = np.zeros(len(tasks), bool)
+        slots.launch_checks.fill(0)
         launch(tasks, is_done)
+        if np.count_nonzero(is_done) == len(tasks):
+            return
         tasks = tasks[~is_done]
