@@ -7,9 +7,9 @@ from support import ROOT, run_code, run_python
 
 from fastproto._jit.target import FEATURES, Target
 
+SEARCH_TESTS = ("search/test_search.py", "search/test_bounds.py")
 KERNEL_TESTS = (
-    "search/test_search.py",
-    "search/test_bounds.py",
+    *SEARCH_TESTS,
     "dense/test_pairwise.py",
     "classifiers/test_covariance.py",
     "classifiers/test_med.py",
@@ -27,7 +27,9 @@ TARGETS = {
 def test_target(target):
     if target == "haswell" and "avx2" not in FEATURES:
         pytest.skip("this processor cannot run Haswell code")
-    files = (ROOT / "tests" / name for name in KERNEL_TESTS)
+    # The Haswell run is for the integer tiles, which only searches use.
+    names = SEARCH_TESTS if target == "haswell" else KERNEL_TESTS
+    files = (ROOT / "tests" / name for name in names)
     options = "-qx", "-p", "no:cacheprovider", "--hypothesis-profile", "brief"
     output = run_python("-m", "pytest", *options, *files, **TARGETS[target])
     assert " passed" in output
