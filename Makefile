@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest test-arm lint bench
 
 demo: $(VENV)/has-core
 	$(BIN)/python -m fastproto.demo
@@ -16,6 +16,16 @@ test-oldest:
 	grep -oE '"[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | grep -v -e setuptools -e pytest -e hypothesis \
 		| sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-oldest/pins.txt
 	PIP_CONSTRAINT=.venv-oldest/pins.txt $(MAKE) test VENV=.venv-oldest
+
+# The search tests on an emulated Arm processor. It needs Debian's apt.
+test-arm: .arm-root/packages
+	.arm-root/python -c "from fastproto._jit.target import TARGET; assert TARGET.has_int8_dots"
+	.arm-root/python -m pytest -p no:cacheprovider --hypothesis-profile brief \
+		tests/arm tests/search/test_search.py tests/search/test_bounds.py \
+		tests/search/test_shortcut.py $(ARGS)
+
+.arm-root/packages: pyproject.toml tests/arm/make-root | $(BIN)/python
+	PYTHON=$(BIN)/python tests/arm/make-root .arm-root
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -159,11 +159,8 @@ def bits(sides: Sides) -> str:
 def speed(sides: Sides) -> str:
     before, now = {}, {}
     for name in sides.each(_workload_names)[0]:
-        if (
-            _ONLY
-            and not any(word in name for word in _ONLY)
-            or not all(sides.each(_load_workload, name))
-        ):
+        is_wanted = not _ONLY or any(word in name for word in _ONLY)
+        if not (is_wanted and all(sides.each(_load_workload, name))):
             continue
         sides.each(_time_workload)  # So that compiling is not counted.
         rounds = [sides.each(_time_workload)]

@@ -1,5 +1,6 @@
 """Generated data, and real data from NAME.npz in the folder that FASTPROTO_DATA names."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,12 +23,48 @@ class Unavailable(Exception):
     """A data set or a peer that this machine does not have."""
 
 
-def blobs(n: int, m: int, d: int, dtype: str = "f4") -> Data:
-    """Ten unit Gaussians, whose centres are drawn with standard deviation 0.5."""
+def blobs(n: int, m: int, d: int, dtype: str = "f4", classes: int = 10) -> Data:
+    """Unit Gaussians, whose centres are drawn with standard deviation 0.5."""
     random = np.random.default_rng(0)
-    y, rows = random.integers(0, 10, n + m), random.standard_normal((n + m, d), dtype)
-    rows += random.normal(0, 0.5, (10, d)).astype(dtype)[y]
+    y, rows = random.integers(0, classes, n + m), random.standard_normal((n + m, d), dtype)
+    rows += random.normal(0, 0.5, (classes, d)).astype(dtype)[y]
     return Data(rows[:n], y[:n], rows[n:], y[n:])
+
+
+def _one_hot(random: np.random.Generator, shape: tuple[int, int]) -> Any:
+    """Categories of up to eight levels each, some levels much commoner than others."""
+    count, width = shape
+    rows = np.zeros(shape, np.float32)
+    for start in range(0, width, 8):
+        levels = np.minimum(random.geometric(0.35, count), min(8, width - start)) - 1
+        rows[np.arange(count), start + levels] = 1
+    return rows
+
+
+def _long_tails(random: np.random.Generator, shape: tuple[int, int]) -> Any:
+    """Integer readings of a few causes, as from sensors, with rare values that are far out."""
+    count, width = shape
+    causes = random.standard_normal((count, width // 3 + 1), np.float32)
+    usual = 12 * causes @ random.standard_normal((causes.shape[1], width), np.float32)
+    return np.rint(usual + random.standard_t(1.2, shape).clip(-30_000, 30_000))
+
+
+# Made-up tables of the kinds that users hold. Each takes a generator and a shape.
+TABLES = {
+    "flags": lambda random, shape: random.random(shape) < 0.04,
+    "rounded": lambda random, shape: random.standard_normal(shape, np.float32).round(1),
+    "rounded to 4 places": lambda random, shape: random.random(shape).round(4),
+    "one-hot": _one_hot,
+    "long tails": _long_tails,
+    "mixed units": lambda random, shape: (
+        random.standard_normal(shape, np.float32) * 10 ** random.uniform(-2, 3, shape[1])
+    ),
+}
+
+
+def table(kind: str, n: int, m: int, d: int) -> Data:
+    rows = TABLES[kind](np.random.default_rng(0), (n + m, d)).astype(np.float32)
+    return Data(rows[:n], None, rows[n:])
 
 
 def uniform(n: int, m: int, d: int) -> Data:
@@ -35,6 +72,7 @@ def uniform(n: int, m: int, d: int) -> Data:
     return Data(random.random((n, d)), None, random.random((m, d)))
 
 
+@functools.cache
 def real(name: str) -> Data:
     """`queries` and `answers` are the test set, or None where there is no standard split."""
     folder = os.environ.get("FASTPROTO_DATA")
@@ -50,6 +88,19 @@ def real(name: str) -> Data:
         raise Unavailable(f"MNIST is not in FASTPROTO_DATA, and OpenML gave: {error}") from error
     X, y = np.ascontiguousarray(X, np.uint8), y.astype(np.uint8)
     return Data(X[:60_000], y[:60_000], X[60_000:], y[60_000:])
+
+
+REAL = ("mnist", "usps", "letter", "dna", "embeddings")
+KINDS = ("blobs", "rounded", "one-hot", "long tails", "mixed units", *REAL)
+
+
+def of_kind(kind: str, n: int, m: int, d: int) -> Data:
+    """In float32. A real set keeps its own width, is cut to n rows, and repeats its queries."""
+    if kind not in REAL:
+        return blobs(n, m, d) if kind == "blobs" else table(kind, n, m, d)
+    data = real(kind)
+    queries = data.queries[np.arange(m) % len(data.queries)]
+    return Data(data.X[:n], data.y[:n], queries).astype("f4")
 
 
 def available(*names: str) -> dict[str, Data]:

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import fair  # noqa: F401
@@ -16,6 +16,7 @@ class DoesNotApply(Exception):
     """The peer has no sensible way to do this workload."""
 
 
+@cache
 def _load(module: str) -> Any:
     try:
         return importlib.import_module(module)
@@ -51,23 +52,17 @@ def _faiss_search(data: Data, k: int, p: float) -> Any:
     kind = {1: faiss.METRIC_L1, 2: faiss.METRIC_L2, np.inf: faiss.METRIC_Linf}.get(
         p, faiss.METRIC_Lp
     )
-    rows = (np.asarray(part, np.float32) for part in (data.queries, data.X))
-    sums, _ = faiss.knn(*rows, k, metric=kind, metric_arg=p)
-    return sums if p == np.inf else sums ** (1 / p)
+    queries, rows = np.asarray(data.queries, np.float32), np.asarray(data.X, np.float32)
+    sums, _ = faiss.knn(queries, rows, k, metric=kind, metric_arg=p)
+    return sums if p == np.inf else np.sqrt(sums) if p == 2 else sums ** (1 / p)
 
 
 def _faiss_panorama(data: Data, k: int, p: float) -> Any:
-    """It drops a pair once its first coordinates rule it out, so the strongest must come first."""
-    width = data.X.shape[1]
-    _require(p == 2 and width >= 64 and width % 8 == 0 and len(data.X) * len(data.queries) < 1e9)
-    faiss = _load("faiss")
+    # Its rotation costs as much as searching for as many queries as there are features.
+    _require(p == 2 and len(data.queries) > data.X.shape[1] < len(data.X))
+    _require(len(data.X) * len(data.queries) < 1e9)
     queries, rows = (np.asarray(part, np.float32) for part in (data.queries, data.X))
-    sample = rows[:: len(rows) // 5000 + 1]
-    sample = sample - sample.mean(axis=0)
-    axes = np.ascontiguousarray(np.linalg.eigh(sample.T @ sample)[1][:, ::-1])
-    index = faiss.IndexFlatL2Panorama(width, 8, 512)
-    index.add(rows @ axes)
-    return np.sqrt(np.maximum(index.search(queries @ axes, k)[0], 0))
+    return np.sqrt(np.maximum(_kept_panorama(rows)(queries, k)[0], 0))
 
 
 def _scipy_search(data: Data, k: int, p: float) -> Any:
@@ -79,6 +74,41 @@ def _scipy_search(data: Data, k: int, p: float) -> Any:
 def _pykdtree_search(data: Data, k: int, p: float) -> Any:
     _require(data.X.shape[1] <= TREE_FEATURES and p == 2)
     return _load("pykdtree.kdtree").KDTree(data.X).query(data.queries, k)[0].reshape(-1, k)
+
+
+def _cosine(search: Callable[..., Any], data: Data, k: int) -> Any:
+    """By a Euclidean search of unit rows."""
+    normalize = _load("sklearn.preprocessing").normalize
+    return search(Data(normalize(data.X), None, normalize(data.queries)), k, 2) ** 2 / 2
+
+
+def _faiss_cosine(data: Data, k: int) -> Any:
+    faiss, (queries, rows) = _load("faiss"), (np.array(a, "f4") for a in (data.queries, data.X))
+    faiss.normalize_L2(queries)
+    faiss.normalize_L2(rows)
+    return 1 - faiss.knn(queries, rows, k, metric=faiss.METRIC_INNER_PRODUCT)[0]
+
+
+def _kept_faiss(rows: Any) -> Callable[..., Any]:
+    index = _load("faiss").IndexFlatL2(rows.shape[1])
+    index.add(rows)
+    return index.search
+
+
+def _kept_panorama(rows: Any) -> Callable[..., Any]:
+    """It drops a pair once its first coordinates rule it out, so the strongest must come first."""
+    _require(rows.shape[1] >= 64 and rows.shape[1] % 8 == 0)
+    sample = rows[:: len(rows) // 5000 + 1]
+    sample = sample - sample.mean(axis=0)
+    axes = np.ascontiguousarray(np.linalg.eigh(sample.T @ sample)[1][:, ::-1])
+    index = _load("faiss").IndexFlatL2Panorama(rows.shape[1], 8, 1024)  # k cannot be more.
+    index.add(rows @ axes)
+    return lambda queries, k: index.search(queries @ axes, k)
+
+
+def _kept_pykdtree(rows: Any) -> Callable[..., Any]:
+    _require(rows.shape[1] <= TREE_FEATURES)
+    return partial(_load("pykdtree.kdtree").KDTree(rows).query, sqr_dists=True)
 
 
 def _sklearn_pairwise(n_jobs: int | None, data: Data, metric: str) -> Any:
@@ -115,8 +145,6 @@ _QDA = partial(_fit_predict, "sklearn.discriminant_analysis", "QuadraticDiscrimi
 _KNN = partial(_unfitted, "sklearn.neighbors", "KNeighborsClassifier")
 
 # Within a task, those that are likely to be quickest come first.
-
-
 PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "search": {
         "pykdtree": _pykdtree_search,
@@ -127,6 +155,17 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
         "SciPy": _scipy_search,
         "scikit-learn": partial(_estimator_search, "sklearn", "brute"),
         "scikit-learn tree": partial(_estimator_search, "sklearn", "kd_tree"),
+    },
+    "cosine": {
+        "intelex": partial(_cosine, partial(_estimator_search, "sklearnex", "brute")),
+        "FAISS": _faiss_cosine,
+        "scikit-learn": partial(_cosine, partial(_estimator_search, "sklearn", "brute")),
+    },
+    # These give a function of (queries, k), whose first result is the squared distances.
+    "kept search": {
+        "FAISS": _kept_faiss,
+        "FAISS Panorama": _kept_panorama,
+        "pykdtree": _kept_pykdtree,
     },
     "pairwise": {
         # Its Euclidean distance has BLAS's threads already, and is slower with more.

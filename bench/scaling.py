@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import fair  # noqa: F401
 import numpy as np
@@ -24,6 +25,7 @@ from datasets import Data, available, blobs, uniform
 from timing import best_seconds, markdown
 
 import fastproto as fp
+from fastproto._jit.parallel import Kernel
 
 Rows = Iterator[tuple[str, str]]
 
@@ -48,6 +50,38 @@ def threads() -> Rows:
             f"two threads against one, {name}",
             f"{seconds(data, n_jobs=1) / seconds(data, n_jobs=2):.2f}",
         )
+
+
+def _serial_seconds(call: Callable[[], Any]) -> float:
+    """The time that a call spends outside the launches that several threads share."""
+    launch, shared = Kernel.__call__, [0.0]
+
+    def timed(kernel: Kernel, n_tasks: int, workers: int, *arguments: Any) -> None:
+        start = time.perf_counter()
+        launch(kernel, n_tasks, workers, *arguments)
+        shared[0] += (time.perf_counter() - start) * (min(n_tasks, workers) > 1)
+
+    with mock.patch.object(Kernel, "__call__", timed):
+        return best_seconds(call, rounds=1) - shared[0]
+
+
+def serial_share() -> Rows:
+    """With a share s, no number of cores makes a call more than 1 / s times as quick as one."""
+    million, searches = blobs(1_000_000, 0, 64, "f8"), large_searches()
+    searches["uniform at 3"] = uniform(10**6, 10**5, 3)
+    calls = {name: partial(fp.nearest, d.queries, d.X, 10) for name, d in searches.items()}
+    for kind in (fp.MEDClassifier, fp.MICDClassifier):
+        calls[f"{kind.__name__}, fit and predict"] = lambda n_jobs, kind=kind: (
+            kind(n_jobs=n_jobs).fit(million.X, million.y).predict(million.X)
+        )
+    for name, data in available("letter").items():
+        calls[f"CDW on {name}"] = lambda n_jobs, data=data: fp.CDWClassifier(
+            max_iter=8, n_jobs=n_jobs
+        ).fit(data.X, data.y)
+    for name, call in calls.items():
+        serial = min(_serial_seconds(partial(call, n_jobs=None)) for _ in range(4))
+        alone = best_seconds(partial(call, n_jobs=1), rounds=2)
+        yield f"time outside parallel kernels, {name}", f"{serial / alone:.1%} of one thread's"
 
 
 def growth() -> Rows:
@@ -242,6 +276,7 @@ def dask() -> Rows:
 
 SECTIONS: list[Callable[[], Rows]] = [
     threads,
+    serial_share,
     growth,
     memory,
     hardware,

@@ -10,7 +10,8 @@ _LONG_SECONDS, _FAR_BEHIND = 5.0, 1.5
 
 
 def rounds_for(seconds: float, budget: float = 8.0) -> int:
-    return max(2, min(7, int(budget / seconds)))
+    """Seven at most, or as many as fill a fiftieth of a second: a short call takes many to warm."""
+    return max(2, min(7, int(budget / seconds)), int(0.02 / seconds))
 
 
 def best_seconds(

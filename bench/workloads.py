@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import fair  # noqa: F401
 import numpy as np
-from datasets import Data, blobs, real, uniform
+from datasets import Data, blobs, real, table, uniform
 from peers import PEERS
 from scipy.spatial.distance import cdist
 from sklearn import neighbors
@@ -55,6 +55,52 @@ def search(data: Data, k: int = 10, p: float = 2) -> Contest:
     )
 
 
+def cosine(data: Data, k: int = 10) -> Contest:
+    expected = np.sort(cdist(data.queries[:20], data.X, "cosine"))[:, :k]
+    return Contest(
+        lambda: fp.nearest(data.queries, data.X, k, metric="cosine").distances,
+        _peers("cosine", data, k),
+        lambda found: np.allclose(found[:20], expected, rtol=0, atol=1e-13),
+        _close,
+    )
+
+
+def _batches(data: Data, size: int) -> list[Any]:
+    return np.split(data.queries, len(data.queries) // size)
+
+
+def small_searches(data: Data, k: int = 10) -> Contest:
+    """A search from raw arrays for each query."""
+    singles = [data._replace(queries=row) for row in _batches(data, 1)]
+    return Contest(
+        lambda: [fp.nearest(each.queries, each.X, k).distances for each in singles],
+        {
+            name: lambda call=call: [call(each, k, 2) for each in singles]
+            for name, call in PEERS["search"].items()
+            if name in ("FAISS", "pykdtree", "SciPy")  # The estimators take a millisecond a call.
+        },
+        lambda found: _exact(np.vstack(found), np.sort(_sample_distances(data))[:, :k]),
+        _close,
+    )
+
+
+def kept_searches(data: Data, batch: int, k: int = 10) -> Contest:
+    """Both sides keep an index, and search it for so many queries at a time."""
+    batches = _batches(data, batch)
+
+    def in_batches(make: Callable[[Any], Any]) -> Call:
+        built = cache(lambda: make(data.X))  # At the warming call.
+        return lambda: [built()(queries, k)[0] for queries in batches]
+
+    return Contest(
+        in_batches(lambda rows: fp.PrototypeIndex(rows).nearest),
+        {name: in_batches(make) for name, make in PEERS["kept search"].items()},
+        lambda found: _exact(np.vstack(found), np.sort(_sample_distances(data))[:, :k]),
+        lambda ours, squares: _close(np.square(ours), squares),
+        is_kept=True,
+    )
+
+
 def curve(data: Data) -> Contest:
     """Against one search with k = 26, which leaves the peers' votes uncounted."""
     model = fp.KNeighborsClassifier(1)
@@ -78,6 +124,20 @@ def per_class(data: Data) -> Contest:
         lambda: fp.PrototypeIndex(data.X, data.y).nearest(data.queries, per_class=True).distances,
         {"our nearest": search(data, 1).ours},
         lambda found: _exact(found[:, 3, 0], _sample_distances(data)[:, data.y == 3].min(axis=1)),
+    )
+
+
+def local_means(data: Data, k: int = 5) -> Contest:
+    def distance_to(label: int) -> Any:
+        members = data.X[data.y == label].astype("f8")
+        nearest = np.argsort(cdist(data.queries[:20], members))[:, :k]
+        return np.linalg.norm(members[nearest].mean(axis=1) - data.queries[:20], axis=1)
+
+    expected = np.argmin([distance_to(label) for label in np.unique(data.y)], axis=0)
+    return Contest(
+        lambda: fp.MEDClassifier("k_nearest", k).fit(data.X, data.y).predict(data.queries),
+        {"our nearest": search(data, 1).ours},
+        lambda found: np.array_equal(found[:20], expected),
     )
 
 
@@ -157,15 +217,24 @@ def _million() -> Data:
     return blobs(1_000_000, 0, 64, "f8")
 
 
+def _many_classes(n_queries: int) -> Data:
+    return blobs(100_000, n_queries, 128, classes=1000)
+
+
+def _mnist_with(n_queries: int) -> Data:
+    data = real("mnist").astype("f4")
+    return data._replace(queries=data.queries[:n_queries])
+
+
 # name: (target ratio, the contest). Shapes are prototypes x queries x features.
 WORKLOADS: dict[str, tuple[float | None, Callable[[], Contest]]] = {
     "blobs 100,000 x 5,000 x 16": (3, lambda: search(blobs(100_000, 5_000, 16))),
     "blobs 100,000 x 5,000 x 128": (3.5, lambda: search(blobs(100_000, 5_000, 128))),
     "blobs 100,000 x 5,000 x 128, float64": (7, lambda: search(blobs(100_000, 5_000, 128, "f8"))),
     "blobs 30,000 x 3,000 x 784": (2, lambda: search(blobs(30_000, 3_000, 784))),
-    "MNIST, uint8": (8, lambda: search(real("mnist"))),
-    "MNIST, float32": (8, lambda: search(real("mnist").astype("f4"))),
-    "MNIST, leave-one-out for k = 1..25": (10, lambda: curve(real("mnist"))),
+    "MNIST, uint8": (25, lambda: search(real("mnist"))),
+    "MNIST, float32": (25, lambda: search(real("mnist").astype("f4"))),
+    "MNIST, leave-one-out for k = 1..25": (25, lambda: curve(real("mnist"))),
     "uniform 1,000,000 x 100,000 x 3, float64": (1.5, lambda: search(uniform(10**6, 10**5, 3))),
     "uniform 1,000,000 x 100,000 x 8, float64": (3, lambda: search(uniform(10**6, 10**5, 8))),
     "Manhattan, blobs 20,000 x 2,000 x 64": (3, lambda: search(blobs(20_000, 2_000, 64), p=1)),
@@ -201,4 +270,32 @@ WORKLOADS: dict[str, tuple[float | None, Callable[[], Contest]]] = {
     ),
     "CDW on Letter, 20 steps": (5, lambda: cdw_steps(real("letter"))),
     "oracle, blobs 2,000 x 100 x 16": (None, lambda: against_oracle(blobs(2_000, 100, 16))),
+    "1,000 calls of 1,000 x 1 x 32": (1, lambda: small_searches(blobs(1_000, 1_000, 32))),
+    "1,000 calls of 10 x 1 x 8": (1, lambda: small_searches(blobs(10, 1_000, 8))),
+    "kept, 1,000 calls of 1,000 x 1 x 32": (1, lambda: kept_searches(blobs(1_000, 1_000, 32), 1)),
+    "kept, 1,000 calls of 10 x 1 x 8": (1, lambda: kept_searches(blobs(10, 1_000, 8), 1)),
+    "kNN on 1,000 x 32, 1,000 single rows": (
+        None,
+        lambda: single_rows(fp.KNeighborsClassifier(), "kept vote", blobs(1_000, 1_000, 32)),
+    ),
+    "kept MNIST, 100 calls of 1 query": (15, lambda: kept_searches(_mnist_with(100), 1)),
+    "kept MNIST, 10 calls of 32 queries": (15, lambda: kept_searches(_mnist_with(320), 32)),
+    "blobs 1,000 x 300,000 x 16, k = 1": (2, lambda: search(blobs(1_000, 300_000, 16), 1)),
+    "blobs 256 x 300,000 x 128, k = 1": (2, lambda: search(blobs(256, 300_000, 128), 1)),
+    "blobs 10 x 400,000 x 64, k = 1": (2, lambda: search(blobs(10, 400_000, 64), 1)),
+    "blobs 500,000 x 8 x 128": (1.2, lambda: search(blobs(500_000, 8, 128))),
+    "blobs 100,000 x 30 x 768": (1.2, lambda: search(blobs(100_000, 30, 768))),
+    "flags 150,000 x 10,000 x 14": (3, lambda: search(table("flags", 150_000, 10_000, 14))),
+    "rounded 300,000 x 10,000 x 1": (
+        1.5,
+        lambda: search(table("rounded to 4 places", 300_000, 10_000, 1)),
+    ),
+    "long tails 50,000 x 15,000 x 9": (1.5, lambda: search(table("long tails", 50_000, 15_000, 9))),
+    "per class, k = 1, 1,000 classes": (1 / 3, lambda: per_class(_many_classes(1_500))),
+    "k_nearest MED, 1,000 classes": (1 / 10, lambda: local_means(_many_classes(1_500))),
+    "mean MED, fit and predict, 1,000 classes": (
+        8,
+        lambda: fit_predict(fp.MEDClassifier(), "mean", _many_classes(0)),
+    ),
+    "embeddings, cosine": (5, lambda: cosine(real("embeddings").astype("f4"))),
 }

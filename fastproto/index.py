@@ -89,7 +89,6 @@ class PrototypeIndex:
         labels = self._prototypes.labels
         return None if labels is None else labels.classes.copy()
 
-    @default_float_errors
     def nearest(
         self,
         queries: ArrayLike | None = None,
@@ -130,9 +129,8 @@ class PrototypeIndex:
         >>> index.nearest([[4]], per_class=True).distances.tolist()
         [[[3.0], [1.0]]]
         """
-        return self._find(queries, k, NEAREST, per_class, self._run(n_jobs, progress))
+        return self._find(queries, k, NEAREST, per_class, n_jobs, progress)
 
-    @default_float_errors
     def furthest(
         self,
         queries: ArrayLike | None = None,
@@ -164,19 +162,26 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).furthest().indices.tolist()
         [[2], [2], [0]]
         """
-        return self._find(queries, k, FURTHEST, per_class, self._run(n_jobs, progress))
+        return self._find(queries, k, FURTHEST, per_class, n_jobs, progress)
 
-    def _run(self, n_jobs: int | None, progress: bool | None) -> Run:
+    def _find(
+        self, queries: Any, k: int, sign: float, per_class: bool, n_jobs: Any, progress: Any
+    ) -> Neighbors:
         n_jobs = self.n_jobs if n_jobs is None else n_jobs
-        return Run(n_jobs, self.progress if progress is None else progress)
+        progress = self.progress if progress is None else progress
+        asked, found = as_queries(queries, self._prototypes.table), None
+        if asked is not None and not per_class:
+            found = self._prototypes.overall.shortcut.find(asked, k, sign, n_jobs, progress)
+        found = found or self._plan_and_search(asked, k, sign, per_class, Run(n_jobs, progress))
+        return Neighbors._make(found)
 
-    def _find(self, queries: Any, k: int, sign: float, per_class: bool, run: Run) -> Neighbors:
-        asked = as_queries(queries, self._prototypes.table)
+    @default_float_errors
+    def _plan_and_search(
+        self, asked: Table | None, k: int, sign: float, per_class: bool, run: Run
+    ) -> tuple[Array, Array]:
         find = self._prototypes.find_per_class if per_class else self._prototypes.find
         with run:
-            if asked is not None:
-                asked.check(run)
-            return Neighbors(*find(asked, k, sign, run))
+            return find(asked, k, sign, run)
 
     def __getstate__(self) -> dict[str, Any]:
         table, labels = self._prototypes.table, self._prototypes.labels

@@ -31,11 +31,19 @@ def warm_up() -> None:
     # Searches use these two only with several threads, which a container build may not have.
     parallel.compile_driver()
     TopK.empty(1, 1, NEAREST).merged(TopK.empty(1, 1, NEAREST))
+    fp.PrototypeIndex(np.zeros((1024, 1024)))  # Threads share so large a copy.
+    with tuning.override(shortcut_seconds=0):
+        fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.
+    for queries, prototypes in (X[:1], X[:2]), (X[:1], X), (X, X):  # The shortcut's three ways.
+        fp.nearest(queries, prototypes)
     with tuning.override(task_seconds=1e-9):
         for engine in fp.ENGINES:
             with fp.use_engine(engine):
                 fp.nearest(X[:50], X, 2)
                 fp.nearest(X[:1] + 0.5, X, 2)
+        for engine in ("direct", "stream"):
+            with fp.use_engine(engine):
+                fp.PrototypeIndex(X, y).nearest(X[:1], per_class=True)
         fp.pairwise_distances(X, metric="cosine")
         for model in (
             fp.KNeighborsClassifier(),

@@ -7,11 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastproto._data.arrays import as_queries, as_table
+from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._metrics.catalogue import resolve
+from fastproto._metrics.catalogue import remembered, resolve
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
+from fastproto._search.shortcut import Shortcut
 
 __all__ = ["Neighbors", "PrototypeIndex", "furthest", "nearest"]  # noqa: F822
 
@@ -37,20 +40,35 @@ class Neighbors(NamedTuple):
     indices: NDArray[np.int64]
 
 
+@default_float_errors
+def _plan_and_search(
+    asked: Table | None, table: Table, k: int, sign: float, metric: str, params: Any, run: Run
+) -> tuple[Array, Array]:
+    with run:
+        if asked is not None and not len(asked):
+            table.check(run)
+        searched = Prototypes(table, resolve(metric, params, table, run), None, keep=False)
+        return searched.find(asked, k, sign, run)
+
+
 def _search_once(
-    queries: Any, prototypes: Any, k: int, sign: float, metric: str, params: Any, run: Run
+    queries: Any,
+    prototypes: Any,
+    k: int,
+    sign: float,
+    metric: str,
+    params: Any,
+    n_jobs: int | None,
+    progress: bool | None,
 ) -> Neighbors:
     table = as_table(prototypes, "prototypes")
-    asked = as_queries(queries, table)
-    with run:
-        if asked is not None:
-            # So that a bad query is reported now, not after the search has run for an hour.
-            (asked if len(asked) else table).check(run)
-        searched = Prototypes(table, resolve(metric, params, table, run), None, keep=False)
-        return Neighbors(*searched.find(asked, k, sign, run))
+    asked, found = as_queries(queries, table), None
+    if asked is not None and (known := remembered(metric, params, table.width)):
+        found = Shortcut(table, known, None, None, False).find(asked, k, sign, n_jobs, progress)
+    found = found or _plan_and_search(asked, table, k, sign, metric, params, Run(n_jobs, progress))
+    return Neighbors._make(found)
 
 
-@default_float_errors
 def nearest(
     queries: ArrayLike | None,
     prototypes: ArrayLike,
@@ -122,10 +140,9 @@ def nearest(
     >>> fp.nearest(None, prototypes, metric="manhattan").distances.tolist()
     [[1.0], [6.0], [1.0]]
     """
-    return _search_once(queries, prototypes, k, NEAREST, metric, params, Run(n_jobs, progress))
+    return _search_once(queries, prototypes, k, NEAREST, metric, params, n_jobs, progress)
 
 
-@default_float_errors
 def furthest(
     queries: ArrayLike | None,
     prototypes: ArrayLike,
@@ -170,7 +187,7 @@ def furthest(
     >>> fp.furthest([[0, 0]], [[0, 0], [3, 4], [1, 0]], k=2)
     Neighbors(distances=array([[5., 1.]]), indices=array([[1, 2]]))
     """
-    return _search_once(queries, prototypes, k, FURTHEST, metric, params, Run(n_jobs, progress))
+    return _search_once(queries, prototypes, k, FURTHEST, metric, params, n_jobs, progress)
 
 
 def __getattr__(name: str) -> Any:

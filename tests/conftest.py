@@ -43,5 +43,7 @@ def small_blocks():
         panel_bytes=1000,
         block_rows=16,
         task_seconds=1e-9,
+        shortcut_seconds=0,
+        kept_shortcut_seconds=0,
     ):
         yield

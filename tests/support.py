@@ -26,6 +26,7 @@ METRICS = (
 _EUCLIDEAN = tuple(m for m in METRICS if m[:2] != "p=" and m not in ("manhattan", "chebyshev"))
 # The metrics that each engine must serve.
 SERVED = dict.fromkeys(fp.ENGINES, METRICS) | {
+    "stream": _EUCLIDEAN,
     "int16": _EUCLIDEAN,
     "int8": _EUCLIDEAN,
     "narrow": (*_EUCLIDEAN, "manhattan", "chebyshev", "p=1,w", "p=inf,w"),
@@ -39,6 +40,7 @@ PROCESSORS = {
     "AVX-512": Target.of("x86_64", ["ssse3", "avx2", "avx512bw"]),
     "AVX-512 VNNI": Target.of("x86_64", ["ssse3", "avx2", "avx512bw", "avx512vnni"]),
     "Neon": Target.of("aarch64", ["neon"]),
+    "Neon with sdot": Target.of("aarch64", ["neon", "dotprod"]),
 }
 
 
@@ -67,16 +69,19 @@ def directly(call, *arguments, **options):
 
 def metric_options(name, width):
     random = np.random.default_rng(width)
-    vector, matrix = random.uniform(0.2, 3, width), random.normal(size=(width + 1, width))
+    vector = random.uniform(0.2, 3, width)
     if name.startswith("p="):
         p, _, weighted = name[2:].partition(",")
         vector[1::3] = 0
         return {"metric": "minkowski", "p": float(p)} | ({"w": vector} if weighted else {})
+    if name == "mahalanobis":
+        matrix = random.normal(size=(width + 1, width))
+        return {"metric": name, "VI": matrix.T @ matrix + np.eye(width)}
+    if name == "W matrix":
+        return {"metric": "weighted", "W": random.normal(size=(width // 2 + 1, width))}
     return {
         "seuclidean": {"metric": name, "V": vector},
-        "mahalanobis": {"metric": name, "VI": matrix.T @ matrix + np.eye(width)},
         "W vector": {"metric": "weighted", "W": vector - 1},
-        "W matrix": {"metric": "weighted", "W": matrix[: width // 2 + 1]},
     }.get(name, {"metric": name})
 
 

@@ -70,6 +70,8 @@ def as_real_array(data: Any, name: str, columns: Array | None = None, first_row:
 
 
 def as_table(data: Any, name: str, *, may_be_empty: bool = False, first_row: int = 0) -> Table:
+    if type(data) is np.ndarray and data.ndim == 2 and data.size and data.dtype.kind in "biuf":
+        return Table(data, name, None, first_row)
     if isinstance(data, Table):
         return data
     columns = None
@@ -87,16 +89,14 @@ def as_table(data: Any, name: str, *, may_be_empty: bool = False, first_row: int
         raise ValueError(
             f"{name} has 0 {what} (shape={values.shape}) while a minimum of 1 is required."
         )
-    table = Table(values, name, columns)
-    table.first_row = first_row
-    return table
+    return Table(values, name, columns, first_row=first_row)
 
 
 def as_queries(queries: Any, prototypes: Table) -> Table | None:
     """Rows with the prototypes' features, or None for a self-search."""
     if queries is None:
         return None
-    if isinstance(queries, list | tuple) and not queries:
+    if isinstance(queries, (list, tuple)) and not queries:
         queries = np.empty((0, prototypes.width))
     table = as_table(queries, "queries", may_be_empty=True)
     check_same_features(table, prototypes.width, prototypes.columns, "prototypes")

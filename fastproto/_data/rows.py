@@ -27,13 +27,17 @@ class Rows(NamedTuple):
     width: Any
 
 
+def raw_bytes(values: Array) -> Array:
+    raw = values.view(NATIVE_TYPES[0], np.ndarray)
+    raw.setflags(write=False)  # Numba would compile again for writable rows.
+    return raw
+
+
 def as_rows(values: Array) -> Rows:
     """View a C-ordered array whose type is one of NATIVE_TYPES."""
     if values.dtype not in NATIVE_TYPES:
         raise TypeError(f"Kernels read uint8, float32 and float64, not {values.dtype}.")
-    raw = np.asarray(values).view(np.uint8)
-    raw.setflags(write=False)  # Numba would compile again for writable rows.
-    return Rows(raw, values.itemsize, values.shape[1])
+    return Rows(raw_bytes(values), values.itemsize, values.shape[1])
 
 
 def read_as(itemsize: int, row: Pointer, start: Value | int, lanes: int) -> Value:

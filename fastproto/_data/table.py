@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 from numba import types
 
-from fastproto._data.rows import DOUBLES, NATIVE_TYPES, SINGLES, Rows, as_rows
+from fastproto._data.rows import DOUBLES, NATIVE_TYPES, SINGLES, Rows, as_rows, raw_bytes
 from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import F32, F64, Emitter, Value, Variable, emitted
 from fastproto._jit.memory import Array
-from fastproto._jit.parallel import Kernel
+from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import Run, ceil_div
 from fastproto._jit.target import LANES
 from fastproto._jit.tuning import TUNING, rows_per_task
@@ -22,12 +22,15 @@ from fastproto._jit.tuning import TUNING, rows_per_task
 # Differences and sums of larger values could overflow.
 LARGEST_VALUE = 1e300
 _CELLS_WORTH_A_LAUNCH = 64
+_BYTES_WORTH_THREADS = 2**22
 
 
 @emitted(types.boolean)
-def _all_in_range(e: Emitter, rows: Rows, start: Value, stop: Value) -> Value:
+def all_in_range(e: Emitter, rows: Rows, start: Value, stop: Value) -> Value:
     fine = {lanes: Variable(e.constant(1, lanes=lanes) > 0) for lanes in (2 * LANES, 1)}
-    for itemsize in e.cases(rows.itemsize, (SINGLES, DOUBLES)):
+    for itemsize in e.cases(
+        rows.itemsize, (SINGLES, DOUBLES), ignore_others=True
+    ):  # Bytes always are.
         element, limit = (F32, np.finfo("f4").max) if itemsize == SINGLES else (F64, LARGEST_VALUE)
         cells = rows.raw.row(start).view(element)
         for at, lanes in e.spans((stop - start) * rows.width, tuple(fine)):
@@ -37,12 +40,34 @@ def _all_in_range(e: Emitter, rows: Rows, start: Value, stop: Value) -> Value:
 
 @Kernel
 def _check_range(task: int, worker: int, rows: Rows, step: int, found_bad: Array) -> None:
-    if not _all_in_range(rows, task * step, min((task + 1) * step, len(rows.raw))):
+    if not all_in_range(rows, task * step, min((task + 1) * step, len(rows.raw))):
         found_bad[0] = True
+
+
+@Kernel
+def _copy_rows(task: int, worker: int, raw: Array, indices: Array, step: int, out: Array) -> None:
+    for at in task_rows(task, step, len(indices)):
+        source, target = raw[indices[at]], out[at]
+        for byte in range(len(source)):
+            target[byte] = source[byte]
+
+
+def _gather(values: Array, indices: Array, workers: int) -> Array:
+    """`values[indices]`. New memory is slow to touch, so threads share a large copy."""
+    if len(indices) * values[0].nbytes < _BYTES_WORTH_THREADS:
+        return values.take(indices, axis=0)
+    out = np.empty((len(indices), values.shape[1]), values.dtype)
+    n_tasks, step = split_rows(out, workers)
+    _copy_rows(
+        n_tasks, workers, raw_bytes(values), indices.astype(np.int64), step, out.view(np.uint8)
+    )
+    return out
 
 
 def split_rows(block: Array, workers: int, passes: int = 1) -> tuple[int, int]:
     """(tasks, rows in each) for a kernel that takes as long as reading the block `passes` times."""
+    if workers == 1:
+        return 1, len(block)
     seconds = passes * block.shape[1] * block.itemsize * COSTS.read_byte
     step = rows_per_task(len(block), seconds, workers)
     return ceil_div(len(block), step), step
@@ -90,22 +115,29 @@ class Table:
     """
 
     def __init__(
-        self, values: Array, name: str, columns: Array | None = None, *, checked: bool = False
+        self,
+        values: Array,
+        name: str,
+        columns: Array | None = None,
+        first_row: int = 0,
+        *,
+        checked: bool = False,
     ) -> None:
         self.values, self.name, self.columns = values, name, columns
         self.width: int = values.shape[1]
-        self.dtype = native_type(values.dtype)
-        self.checked = checked or values.dtype.kind != "f"
-        self.first_row = 0  # Where this table starts in the caller's array.
+        dtype, flags = values.dtype, values.flags
+        self.dtype = native_type(dtype)
+        # Whether kernels can read it in place.
+        self.is_native: bool = dtype == self.dtype and flags.c_contiguous and flags.aligned
+        self.checked = checked or dtype.kind != "f"
+        self.first_row = first_row  # Where this table starts in the caller's array.
 
     def __len__(self) -> int:
         return len(self.values)
 
-    @property
-    def is_native(self) -> bool:
-        """Whether kernels can read it in place."""
-        flags = self.values.flags
-        return self.values.dtype == self.dtype and flags.c_contiguous and flags.aligned
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle need not keep an array's layout, and Dask sends tables as pickles."""
+        vars(self).update(state, is_native=Table(state["values"], "").is_native)
 
     @property
     def row_bytes(self) -> int:
@@ -129,20 +161,22 @@ class Table:
 
     def chunk(self, span: slice) -> Table:
         """Some consecutive rows, neither converted nor checked yet."""
-        chunk = Table(self.values[span], self.name, self.columns, checked=self.checked)
-        chunk.first_row = self.first_row + (span.start or 0)
-        return chunk
+        first_row, rows = self.first_row + (span.start or 0), self.values[span]
+        return Table(rows, self.name, self.columns, checked=self.checked, first_row=first_row)
+
+    def native_values(self, rows: slice | Array | None = None, workers: int = 1) -> Array:
+        """Rows that kernels can read, not yet checked; a view where possible."""
+        values = self.values
+        if not self.is_native:
+            with np.errstate(all="ignore"):  # A long double may become infinite, or zero.
+                return np.array(values if rows is None else values[rows], self.dtype, order="C")
+        if rows is None:
+            return values
+        return values[rows] if isinstance(rows, slice) else _gather(values, rows, workers)
 
     def block(self, rows: slice | Array, run: Run) -> Array:
-        """Checked rows that kernels can read; a view where possible."""
-        is_native = self.is_native
-        if is_native and not isinstance(rows, slice):
-            block = self.values.take(rows, axis=0)  # Quicker than indexing.
-        else:
-            block = self.values[rows]
-        if not is_native:
-            with np.errstate(over="ignore"):  # A long double may become infinite.
-                block = np.array(block, self.dtype, order="C")
+        """The same, checked."""
+        block = self.native_values(rows, run.workers)
         if not (self.checked or in_range(block, run.workers)):
             self._refuse(block, rows)
         return block
@@ -175,7 +209,10 @@ class Table:
         self.check(run)
         if is_large_file(self.values):
             return self
-        values = np.array(self.values, self.dtype, order="C")
+        if self.is_native:
+            values = _gather(np.asarray(self.values), np.arange(len(self)), run.workers)
+        else:
+            values = self.native_values()
         return Table(values, self.name, self.columns, checked=True)
 
     def _refuse(self, block: Array, rows: slice | Array) -> NoReturn:

@@ -39,7 +39,9 @@ class Norm(NamedTuple):
         """`norm_distance`, with the commonest case written out so that it makes no call."""
         if self.kind == SQUARES and not self.weighted and self.report != COSINE:
             total = _plain_squares(xs, i, zs, j)
-            if SAFE_LEAST <= total <= SAFE_MOST:
+            # Only float64 rows can differ by so little that the squares underflow.
+            least = SAFE_LEAST if max(xs.itemsize, zs.itemsize) == DOUBLES else 0.0
+            if least <= total <= SAFE_MOST:
                 return total if self.report == SQUARED else math.sqrt(total)
         return norm_distance(self, xs, i, zs, j)
 
@@ -111,7 +113,8 @@ _COMMON_SIZES = {
         (DOUBLES, DOUBLES),
         (DOUBLES, SINGLES),
         (DOUBLES, BYTES),
-        (SINGLES,) * 2,
+        (SINGLES, SINGLES),
+        (BYTES, BYTES),
     )
 }
 

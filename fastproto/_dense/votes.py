@@ -9,6 +9,7 @@ from fastproto._jit.memory import Array, scratch
 from fastproto._jit.parallel import Kernel, task_rows
 
 _ROWS_WORTH_A_LAUNCH = 64
+_NO_SHARES = np.empty((0, 0))
 
 
 @Kernel
@@ -71,7 +72,7 @@ def settle_ties(scores: Array, ties: Ties, workers: int) -> tuple[Array, Array]:
 class Ballots(NamedTuple):
     """Each query's neighbours, nearest first."""
 
-    class_numbers: Any  # int64 (m, k or more); only the first k vote
+    class_numbers: Any  # int64 (m, k)
     weights: Any  # float64 (m, k)
     n_classes: Any
     ties_to_nearest: Any  # Otherwise a tied vote goes to the earlier class.
@@ -116,7 +117,7 @@ def _count(ballots: Ballots, shares: Array, workers: int) -> Array:
 
 def vote_winners(ballots: Ballots, workers: int) -> Array:
     """The class number that wins each query's vote."""
-    return _count(ballots, np.empty((0, 0)), workers)
+    return _count(ballots, _NO_SHARES, workers)
 
 
 def vote_shares(ballots: Ballots, workers: int) -> Array:

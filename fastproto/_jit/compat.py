@@ -199,6 +199,11 @@ def compile_for(dispatcher: Any, kinds: Sequence[Any]) -> Any:
     return dispatcher.overloads[tuple(kinds)]
 
 
+def unchecked_entry(dispatcher: Any, arguments: Sequence[Any]) -> Callable[..., Any]:
+    """The code for these arguments' types. It takes any later ones to have the same types."""
+    return compile_for(dispatcher, [*map(numba.typeof, arguments)]).entry_point
+
+
 def return_type(compiled: Any) -> Any:
     return compiled.signature.return_type
 
@@ -224,6 +229,15 @@ class Lowering:
     def data_and_shape(self, builder: Any, kind: Any, array: Any) -> tuple[Any, list[Any]]:
         parts = self._context.make_array(kind)(self._context, builder, array)
         return parts.data, unpack_tuple(builder, parts.shape)
+
+    def array_over(self, builder: Any, kind: Any, data: Any, length: Any) -> Any:
+        """A 1-D array on memory that it does not own."""
+        array = self._context.make_array(kind)(self._context, builder)
+        array.data, array.nitems = builder.bitcast(data, array.data.type), length
+        array.itemsize = length.type(kind.dtype.bitwidth // 8)
+        array.shape = make_array(builder, [length])
+        array.strides = make_array(builder, [array.itemsize])
+        return array._getvalue()
 
     def parameter_types(self, kinds: Sequence[Any]) -> Sequence[Any]:
         """The LLVM parameters of a function that takes these types, one for each field."""

@@ -145,6 +145,9 @@ class Value:
     def any(self) -> Value:
         return ~self.bitmask().equals(0)
 
+    def count_ones(self) -> Value:
+        return self.overloaded("llvm.ctpop")
+
     def splat(self, lanes: int) -> Value:
         """This scalar in every lane of a vector."""
         if lanes == 1:
@@ -165,6 +168,19 @@ class Value:
         """This vector's lanes, then the other's."""
         mask = ir.Constant(ir.VectorType(I32, 2 * self.lanes), list(range(2 * self.lanes)))
         return self._new(self.builder.shuffle_vector(self.raw, other.raw, mask))
+
+    @staticmethod
+    def concatenate(pieces: Sequence[Value]) -> Value:
+        """One vector from a power of two of scalars, or of vectors that are alike."""
+        first, half = pieces[0], len(pieces) // 2
+        if not half:
+            return first
+        if first.lanes > 1:
+            return Value.concatenate(pieces[:half]).joined(Value.concatenate(pieces[half:]))
+        vector = ir.Constant(ir.VectorType(first.element, len(pieces)), None)
+        for lane, piece in enumerate(pieces):
+            vector = first.builder.insert_element(vector, piece.raw, I32(lane))
+        return first._new(vector)
 
     def fold(self, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
         """Combine the two halves until `lanes` are left."""
@@ -213,6 +229,12 @@ class Pointer:
         row_size = functools.reduce(operator.mul, self.shape[1:])
         return self._at((self + row_size * index).raw, self.shape[1:])
 
+    def reshaped(self, *shape: Value | int) -> Pointer:
+        sizes = [
+            size if isinstance(size, Value) else Value(self.builder, I64(size)) for size in shape
+        ]
+        return self._at(self.raw, sizes)
+
     def view(self, element: Type) -> Pointer:
         return self._at(self.builder.bitcast(self.raw, element.as_pointer()))
 
@@ -260,6 +282,9 @@ class Emitter:
     def constant(self, number: float, element: Type = I64, lanes: int = 1) -> Value:
         return Value(self.builder, element(number)).splat(lanes)
 
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self.builder, ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
+
     @contextmanager
     def when(self, condition: Value, *, likely: bool | None = None) -> Iterator[None]:
         with self.builder.if_then(condition.raw, likely):
@@ -287,18 +312,24 @@ class Emitter:
             self.builder.branch(end)
         self.builder.position_at_end(end)
 
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
-        """Like `range`. The loop is not unrolled: callers unroll what they need."""
-        index = Variable(self.constant(0).like(start))
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Like `while`. The loop is not unrolled: callers unroll what they need."""
         head, body, end = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(head)
         self.builder.position_at_end(head)
-        self.builder.cbranch((index.value < stop).raw, body, end)
+        self.builder.cbranch(condition().raw, body, end)
         self.builder.position_at_end(body)
-        yield index.value
-        index.value = index.value + step
+        yield
         self.builder.branch(head).set_metadata("llvm.loop", self._keep_loop_as_written())
         self.builder.position_at_end(end)
+
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        """Like `range`."""
+        index = Variable(self.constant(0).like(start))
+        with self.repeat(lambda: index.value < stop):
+            yield index.value
+            index.value = index.value + step
 
     def _keep_loop_as_written(self) -> Any:
         module = self.builder.module

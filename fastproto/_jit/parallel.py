@@ -148,16 +148,31 @@ class Kernel:
         return entry_point(FunctionType(_launch.__code__, scope), self._work)
 
     def __call__(self, n_tasks: int, workers: int, *arguments: Any) -> None:
-        n_tasks, workers = int(n_tasks), int(min(workers, n_tasks))
+        n_tasks = int(n_tasks)
         faults_before = faults.COUNT.value
-        if workers > 1 and not threads.in_use.locked():
+        if workers > 1 and n_tasks > 1 and not threads.in_use.locked():
             driver = _driver.address
             with threads.in_use:
-                self.launcher(driver, n_tasks, workers, arguments)
+                self.launcher(driver, n_tasks, int(min(workers, n_tasks)), arguments)
         else:
             self.launcher(0, n_tasks, 1, arguments)
         if faults.COUNT.value != faults_before:
             raise RuntimeError(f"The kernel {self.name} failed. This is a bug in fastproto.")
+
+
+class PinnedKernel(Kernel):
+    """A kernel whose arguments always have the types that they had at its first call.
+
+    It saves the microsecond or two that Numba takes to work those out.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self.name = kernel, kernel.name
+        self.launcher = self._pin
+
+    def _pin(self, *arguments: Any) -> None:
+        self.launcher = shielded(compat.unchecked_entry, self._kernel.launcher, arguments)
+        self.launcher(*arguments)
 
 
 @inline

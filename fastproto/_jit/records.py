@@ -70,3 +70,17 @@ def contents_of(typing_context: Any, reference: Any) -> Any:
         return _load(builder, builder.bitcast(arguments[0], kind.as_pointer()))
 
     return reference.dtype(reference), lower
+
+
+@intrinsic
+def words_as(typing_context: Any, words: Any, start: Any, stop: Any, element: Any) -> Any:
+    """`words[start:stop].view(element)` for 32-bit words. That form is far slower to compile."""
+    result = types.Array(element.dtype, 1, "C")
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lowering, (array, start, stop, _) = compat.Lowering(context), arguments
+        data, _ = lowering.data_and_shape(builder, words, array)
+        length = builder.udiv(builder.sub(stop, start), start.type(result.dtype.bitwidth // 32))
+        return lowering.array_over(builder, result, builder.gep(data, [start]), length)
+
+    return result(words, types.int64, types.int64, element), lower

@@ -28,10 +28,7 @@ def even_step(total: int, most: int) -> int:
 def _someone_is_watching() -> bool:
     try:
         return "ipykernel" in sys.modules or sys.stderr.isatty()
-    except (
-        AttributeError,
-        ValueError,
-    ):  # A host may replace the stream with anything, or close it.
+    except (AttributeError, ValueError):  # A host may replace the stream, or close it.
         return False
 
 
@@ -59,23 +56,31 @@ class Run:
         if self._bar is not None:
             self._bar.close()
 
+    @property
+    def shows_progress(self) -> bool:
+        """Whether the caller asked for a bar, however short the call."""
+        return bool(self._progress)
+
     def without_progress(self) -> Run:
         """The same threads, for work that the bar does not count."""
         twin = object.__new__(Run)
         twin.__dict__.update(vars(self), _progress=False, _bar=None)
         return twin
 
-    def spans(self, total: int, step: int) -> Iterator[slice]:
-        """Cover range(total) by slices of `step`."""
+    def spans(self, total: int, step: int, first_step: int | None = None) -> Iterator[slice]:
+        """Cover range(total) by slices of `step`, of which the first may be shorter."""
         base, share, step = self._done, self._share, max(1, step)
-        for start in range(0, total, step):
-            stop = min(start + step, total)
-            self._share = share * (stop - start) / total
-            yield slice(start, stop)
-            self._done = base + share * stop / total
-            if self._progress is not False and time.monotonic() >= self._bar_due:
-                self._show()
-        self._share = share
+        stop = 0
+        try:
+            while (start := stop) < total:
+                stop = min(start + step, total, total if start else first_step or total)
+                self._share = share * (stop - start) / total
+                yield slice(start, stop)
+                self._done = base + share * stop / total
+                if self._progress is not False and time.monotonic() >= self._bar_due:
+                    self._show()
+        finally:  # Also when the caller leaves its loop early.
+            self._share = share
 
     def steps(self, total: int) -> Iterator[int]:
         """`range(total)`."""

@@ -7,9 +7,21 @@ import platform
 from collections.abc import Collection
 from typing import NamedTuple
 
-from llvmlite.binding import get_host_cpu_name
+from llvmlite import binding
 
 from fastproto._jit import compat
+
+_ARM_MACHINES = ("arm64", "aarch64")
+_DOT_PRODUCT = """
+define i32 @dot(<16 x i8> %x, <16 x i8> %z) {
+  %wide.x = sext <16 x i8> %x to <16 x i32>
+  %wide.z = sext <16 x i8> %z to <16 x i32>
+  %products = mul <16 x i32> %wide.x, %wide.z
+  %total = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %total
+}
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+"""
 
 
 class Target(NamedTuple):
@@ -22,7 +34,9 @@ class Target(NamedTuple):
     vector_registers: int
     has_int16_dots: bool  # Adds two int16 products in 32 bits: x86's pmaddwd.
     has_narrow_dots: bool  # Adds two 8-bit products in 16 bits: pmaddubsw.
-    has_int8_dots: bool  # Adds four 8-bit products in 32 bits: VNNI's vpdpbusd.
+    has_int8_dots: bool  # Adds four 8-bit products in 32 bits: VNNI's vpdpbusd, or Arm's sdot.
+    # sdot takes both sides as signed. Every other 8-bit product takes the query's as unsigned.
+    int8_dots_are_signed: bool = False
 
     @classmethod
     def of(cls, machine: str, features: Collection[str], vector_bits: int | None = None) -> Target:
@@ -31,12 +45,15 @@ class Target(NamedTuple):
         bits = vector_bits or native_bits
         has_x86_vectors = machine.lower() in ("x86_64", "amd64") and bits == native_bits
         vnni = "avx512vnni" if bits == 512 else "avxvnni"
+        is_arm = machine.lower() in _ARM_MACHINES
+        has_sdot = is_arm and bits == native_bits and "dotprod" in features
         return cls(
             vector_bits=bits,
-            vector_registers=32 if bits == 512 or machine.lower() in ("arm64", "aarch64") else 16,
+            vector_registers=32 if bits == 512 or is_arm else 16,
             has_int16_dots=has_x86_vectors,
             has_narrow_dots=has_x86_vectors and "ssse3" in features,
-            has_int8_dots=has_x86_vectors and vnni in features,
+            has_int8_dots=has_sdot or (has_x86_vectors and vnni in features),
+            int8_dots_are_signed=has_sdot,
         )
 
     @property
@@ -54,8 +71,18 @@ class Target(NamedTuple):
         return 3 if self.vector_registers == 32 else 2
 
 
-CPU_NAME = compat.CPU_NAME or get_host_cpu_name()
+def _has_sdot(cpu_name: str, flags: str) -> bool:
+    """On Arm, LLVM's list of the host's features leaves out those that the name implies."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_default_triple().create_target_machine(cpu_name, flags)
+    return "sdot" in machine.emit_assembly(binding.parse_assembly(_DOT_PRODUCT))
+
+
+CPU_NAME = compat.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = frozenset(flag[1:] for flag in compat.CPU_FLAGS.split(",") if flag.startswith("+"))
+if platform.machine().lower() in _ARM_MACHINES and _has_sdot(CPU_NAME, compat.CPU_FLAGS):
+    FEATURES |= {"dotprod"}
 # LLVM splits vectors that are too wide, so with this setting any processor can test any tile shape.
 TARGET = Target.of(platform.machine(), FEATURES, int(os.environ.get("FASTPROTO_VECTOR_BITS", 0)))
 DESCRIPTION = f"{platform.system()} {platform.machine()} {CPU_NAME} {compat.CPU_FLAGS} {TARGET}"

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 from fastproto._jit.target import TARGET, Target
 
@@ -30,28 +31,53 @@ class Tuning:
     step_seconds: float = 0.2
     # Less work than this is not worth waking a thread for.
     task_seconds: float = 5e-5
+    # A search that would take one thread less than this is not planned. No plan could save as much
+    # as it would cost to make and to build, or just to run if the prototypes are kept.
+    shortcut_seconds: float = 2e-3
+    kept_shortcut_seconds: float = 4e-4
+    # A longer search first tries its plan on a few queries.
+    tried_seconds: float = 0.015
+    # A search of each class takes all the classes of up to so many rows in one pass.
+    small_class_rows: int = 4096
 
     # The rest are for tests.
     # Whether a self-search screens each pair once. None leaves that to the planner.
     symmetric: bool | None = None
     # Whether a screen that passes too many rows hands the query over to a plainer engine.
     gives_up: bool = True
+    # Whether the stream starts with 16-bit codes. None leaves that to its estimate.
+    streams_integers: bool | None = None
     # The processor that the planner chooses for. Its choice runs on any processor.
     plan_for: Target = TARGET
 
 
 TUNING = Tuning()
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+_CACHES: list[Any] = []
+
+
+def cached(function: Function) -> Function:
+    """Remember a function's recent results, for as long as the table stays as it is."""
+    _CACHES.append(functools.lru_cache(1024)(function))
+    return cast(Function, _CACHES[-1])
+
+
+def _set(values: dict[str, Any]) -> None:
+    vars(TUNING).update(values)
+    for cache in _CACHES:
+        cache.cache_clear()
+
 
 @contextlib.contextmanager
 def override(**changes: Any) -> Iterator[None]:
     """Change the table for a while. For tests and benchmarks: it affects every thread."""
     before = vars(TUNING).copy()
-    vars(TUNING).update(vars(dataclasses.replace(TUNING, **changes)))
+    _set(vars(dataclasses.replace(TUNING, **changes)))
     try:
         yield
     finally:
-        vars(TUNING).update(before)
+        _set(before)
 
 
 def rows_per_task(rows: int, seconds_each: float, workers: int, multiple: int = 1) -> int:

@@ -1,8 +1,11 @@
 """The list of metrics, and the way from a name and parameters to a `Metric`."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from fastproto._data.arrays import rows_with_weight
 from fastproto._data.parameters import check_choice
@@ -31,6 +34,7 @@ DEFINITIONS: dict[str, MetricDefinition] = {
     **{definition.name: definition for definition in BUILT_IN},
     **{alias: definition for definition in BUILT_IN for alias in definition.aliases},
 }
+_WIDEST_REMEMBERED = 2**14
 
 
 def definition_of(name: Any, params: Mapping[str, Any]) -> MetricDefinition:
@@ -84,6 +88,24 @@ def resolve(
         leading = prototypes.block(members[: mapped.CENTRE_ROWS], run)
         prototypes = Table(leading, prototypes.name, prototypes.columns, checked=True)
     return definition.make(MetricData(prototypes, run, moments), **params)
+
+
+@functools.lru_cache(64, typed=True)
+def _for_width(name: str, width: int, /, **params: float) -> Metric | None:
+    definition = definition_of(name, params)
+    if definition.estimates or definition.reads_prototypes or definition not in BUILT_IN:
+        return None
+    outline = Table(np.broadcast_to(np.uint8(0), (1, width)), "prototypes")
+    return definition.make(MetricData(outline, Run(1), None), **params)
+
+
+def remembered(name: Any, params: Mapping[str, Any], width: int) -> Metric | None:
+    """What `resolve` would give, at once, if that depends on nothing but a few numbers."""
+    if type(name) is not str or name not in DEFINITIONS or width > _WIDEST_REMEMBERED:
+        return None
+    if params and not all(type(value) in (int, float) for value in params.values()):
+        return None
+    return _for_width(name, width, **params)
 
 
 def save(metric: Metric) -> dict[str, Any]:

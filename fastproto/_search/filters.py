@@ -30,13 +30,15 @@ class RowFilter:
         raise NotImplementedError
 
 
-class _HiddenIds(NamedTuple):
-    ids: Any  # int64 (m,): the one id that each query cannot see, or -1
+class HiddenIds(NamedTuple):
+    ids: Any  # int64 (m,): the one id that each query cannot see; empty if all see every row
 
     @inline
     def allows(self, query: int, row_id: int) -> bool:
-        # With the first test, a search that hides nothing need not fetch the prototype's id.
-        return self.ids[query] < 0 or self.ids[query] != row_id
+        return len(self.ids) == 0 or self.ids[query] != row_id
+
+
+_NOTHING_HIDDEN = HiddenIds(np.empty(0, np.int64))
 
 
 class LeaveOut(RowFilter):
@@ -47,8 +49,8 @@ class LeaveOut(RowFilter):
     def __init__(self, ids: Array) -> None:
         self._ids = ids
 
-    def record(self, queries: Selection, n_queries: int) -> _HiddenIds:
-        return _HiddenIds(self._ids[queries])
+    def record(self, queries: Selection, n_queries: int) -> HiddenIds:
+        return HiddenIds(self._ids[queries])
 
 
 class _NoFilter(RowFilter):
@@ -56,8 +58,8 @@ class _NoFilter(RowFilter):
 
     most_hidden = 0
 
-    def record(self, queries: Selection, n_queries: int) -> _HiddenIds:
-        return _HiddenIds(np.full(n_queries, -1, np.int64))
+    def record(self, queries: Selection, n_queries: int) -> HiddenIds:
+        return _NOTHING_HIDDEN
 
 
 NO_FILTER = _NoFilter()

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.rows import Rows, as_rows
+from fastproto._jit.compiling import inline
 from fastproto._jit.memory import Array
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import Collector, Selection
 from fastproto._search.filters import RowFilter
 
-_NO_QUERIES = np.empty(0, np.int64)
+_NO_QUERIES = _NO_SECTIONS = np.empty(0, np.int64)
 
 
 class KernelJob(NamedTuple):
@@ -26,6 +27,33 @@ class KernelJob(NamedTuple):
     ids: Any  # int64 (n,): the id of the prototype at each of the engine's positions
     sign: Any
     rank: Any  # k if the collector wants only the best k, else 0
+    sections: Any  # int64: the collector's, as positions within this job; empty if it has none
+
+
+@inline
+def id_at(job: KernelJob, position: int) -> int:
+    """For an engine that the shortcut calls too, whose `ids` may be empty to mean the positions."""
+    return job.ids[position] if len(job.ids) else position
+
+
+@inline
+def part_stop(job: KernelJob, part: int) -> int:
+    """The position at which a section ends. Without sections, only a share's own end counts."""
+    return job.sections[part + 1] if len(job.sections) else len(job.prototypes.raw)
+
+
+@inline
+def share_of_rows(job: KernelJob, share: int, n_shares: int) -> tuple[int, int, int]:
+    """One thread's (first position, stop position, first part). It divides no section."""
+    n_rows, sections = len(job.prototypes.raw), job.sections
+    first, stop = n_rows * share // n_shares, n_rows * (share + 1) // n_shares
+    if not len(sections):
+        return first, stop, share
+    first_part = stop_part = 0
+    while sections[stop_part] < stop:
+        first_part += sections[stop_part] < first
+        stop_part += 1
+    return sections[first_part], sections[stop_part], first_part
 
 
 class Job(NamedTuple):
@@ -36,6 +64,8 @@ class Job(NamedTuple):
     queries: Array  # prepared
     prototypes: Array  # prepared
     ids: Array
+    first_row: int = 0  # Where the prototypes start among the searcher's rows.
+    check_rows: Callable[[], None] = lambda: None  # Raises if a query or a prototype is bad.
 
     def run(
         self, search: Callable[[KernelJob], None], parts: int = 1, gave_up: Array | None = None
@@ -46,6 +76,9 @@ class Job(NamedTuple):
         queries is dropped, and their numbers within this job are returned.
         """
         collector = self.collector
+        sections = _NO_SECTIONS
+        if collector.sections is not None:
+            sections = np.clip(collector.sections - self.first_row, 0, len(self.ids))
         record = collector.begin(self.selection, parts, gave_up is not None)
         search(
             KernelJob(
@@ -57,6 +90,7 @@ class Job(NamedTuple):
                 self.ids,
                 collector.sign,
                 collector.k if collector.is_ranked else 0,
+                sections,
             )
         )
         given_up = _NO_QUERIES if gave_up is None else np.flatnonzero(gave_up)

@@ -32,6 +32,10 @@ class Planner:
         self._shards, self._calls = shards, 0
         self._remembered: dict[tuple[object, ...], SearchPlan] = {}
 
+    @staticmethod
+    def engines(declined: Collection[Engine] = ()) -> list[Engine]:
+        return [engine for engine in ENGINES_BY_NAME.values() if engine not in declined]
+
     def count_call(self) -> None:
         self._calls += self._shards.are_kept
 
@@ -59,11 +63,12 @@ class Planner:
         failed: SearchPlan,
         run: Run,
         declined: tuple[Engine, ...],
+        is_most: bool,
     ) -> SearchPlan:
         """The plan for the queries that an engine gave up on.
 
-        If they are too few to repay building a fallback, the same engine goes on with no budget
-        and in smaller steps. So does an engine that is a fallback itself.
+        If they are too few to repay building another, the same engine goes on with no budget and in
+        smaller steps.
         """
         problem = self._problem(search, n_prototypes, False, run)
         candidates = _CANDIDATES_OF_HARD_QUERY * n_prototypes
@@ -74,10 +79,10 @@ class Planner:
             check_budget=math.inf,
             symmetric=False,
         )
-        if failed.engine.is_fallback:
-            return same_engine
-        fallbacks = [e for e in ENGINES_BY_NAME.values() if e.is_fallback and e not in declined]
-        plans = self._offers(fallbacks, problem, self._survey(problem, search.queries, run, False))
+        # Queries that are hard for one screen mostly are for others, unless it failed on most.
+        asks_all = is_most and FORCED_ENGINE.get() is None
+        others = [e for e in self.engines((*declined, failed.engine)) if asks_all or e.is_fallback]
+        plans = self._offers(others, problem, self._survey(problem, search.queries, run, False))
         return min([*plans, same_engine], key=lambda plan: self._seconds(problem, plan))
 
     def _problem(self, search: Search, n_prototypes: int, is_self: bool, run: Run) -> Problem:
@@ -91,6 +96,7 @@ class Planner:
             workers=run.workers,
             target=TUNING.plan_for,
             is_self=is_self and shards.metric.prepares_both_sides_alike(shards.table, run),
+            has_sections=collector.sections is not None,
         )
 
     def _survey(self, problem: Problem, queries: Table, run: Run, is_forced: bool) -> Survey:
@@ -111,7 +117,9 @@ class Planner:
     ) -> SearchPlan:
         problem = self._problem(search, n_prototypes, is_self, run)
         forced = FORCED_ENGINE.get()
-        engines = [engine for engine in ENGINES_BY_NAME.values() if engine not in declined]
+        engines = self.engines(declined)
+        if problem.has_sections:
+            engines = [engine for engine in engines if engine.serves_sections]
         if forced is not None:  # The fallbacks are asked too, in case it has nothing to offer.
             engines = [engine for engine in engines if engine is forced or engine.is_fallback]
         survey = self._survey(problem, search.queries, run, forced is not None)
@@ -137,7 +145,8 @@ class Planner:
                 seconds = calls * self._seconds(problem, plan)
                 survey.best_seconds = min(survey.best_seconds, seconds)
                 if engine.is_fallback and not plan.symmetric:
-                    survey.fallback_seconds = min(survey.fallback_seconds, plan.query_seconds)
+                    each = plan.query_seconds + plan.call_seconds / problem.n_queries
+                    survey.fallback_seconds = min(survey.fallback_seconds, each)
             if survey.best_seconds < calls * COSTS.call and not survey.is_forced:
                 break  # Asking the other engines would take longer than the search.
         return plans

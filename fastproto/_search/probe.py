@@ -73,6 +73,11 @@ class Probe:
             ratios = (1 + slack / self._radii) ** self.local_dimension if slack else 1.0
         return float(np.mean(np.minimum(ratios, self._problem.n_prototypes / self._problem.k)))
 
+    def slack_for(self, candidates_per_neighbor: float) -> float:
+        """The slack at which so many rows pass for a typical query."""
+        growth = candidates_per_neighbor ** (1 / max(1.0, self.local_dimension))
+        return float(np.median(self._radii)) * (growth - 1)
+
     def candidates_under(self, bounds: Array) -> float:
         """The same for a screen that puts these one-sided bounds on the sample's distances."""
         problem, n_rows = self._problem, len(self.rows)

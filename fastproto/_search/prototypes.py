@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto._data.arrays import rows_with_weight
-from fastproto._data.labels import Labels, class_members, name_classes
+from fastproto._data.labels import Labels, name_classes
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
 from fastproto._jit.lazy import cached_property
@@ -16,8 +16,11 @@ from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
-from fastproto._search.collectors.top_k import VACANT, TopK
-from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
+from fastproto._search.by_class import ClassSearch
+from fastproto._search.collectors.sorted_lists import VACANT
+from fastproto._search.collectors.top_k import as_distances
+from fastproto._search.filters import NO_FILTER, LeaveOut
+from fastproto._search.ranking import top_k
 from fastproto._search.searcher import Searcher
 
 _ADVICE = "Ask for a smaller k, or search the queries in batches."
@@ -58,16 +61,6 @@ def check_k(k: int, n_prototypes: int, leaves_one_out: bool, name: str = "k") ->
     return k
 
 
-def top_k(
-    searchers: Sequence[Searcher], queries: Table, k: int, sign: float, hidden: RowFilter, run: Run
-) -> TopK:
-    """Each query's k best among the prototypes of all these searchers."""
-    best = TopK.empty(len(queries), k, sign)
-    for at in run.steps(len(searchers)) if len(searchers) > 1 else (0,):
-        searchers[at].search(queries, best, hidden, run)
-    return best
-
-
 class Prototypes:
     """With `keep`, what the engines build stays for later searches.
 
@@ -96,22 +89,15 @@ class Prototypes:
             raise ValueError("per_class=True needs the labels that this index was not given.")
         return self.labels
 
-    def _class_searchers(self, metrics: Sequence[Metric], ids: Array | None) -> list[Searcher]:
-        class_numbers = self._require_labels().class_numbers
-        if self._members is None:
-            members = class_members(class_numbers, len(metrics))
-        else:
-            places = class_members(class_numbers[self._members], len(metrics))
-            members = [self._members[each] for each in places]
-        return [
-            Searcher(self.table, metric, rows, ids=ids, keep=self._keep)
-            for metric, rows in zip(metrics, members, strict=True)
-        ]
+    def _class_search(self, metrics: Sequence[Metric], ids: Array | None) -> ClassSearch:
+        labels = self._require_labels()
+        classes = labels.class_numbers, len(labels.classes)
+        return ClassSearch(self.table, metrics, *classes, self._members, ids=ids, keep=self._keep)
 
     @cached_property
-    def by_class(self) -> list[Searcher]:
-        """One searcher for each class. They report rows by index."""
-        return self._class_searchers([self.metric] * len(self._require_labels().classes), None)
+    def by_class(self) -> ClassSearch:
+        """It reports rows by index."""
+        return self._class_search([self.metric], None)
 
     @cached_property
     def class_first_ids(self) -> RowIds:
@@ -142,20 +128,23 @@ class Prototypes:
         self, queries: Table | None, k: int, sign: float, run: Run
     ) -> tuple[Array, Array]:
         """The same within each class, (m, C, k)."""
-        k, searchers, is_self = check_count(k, "k"), self.by_class, queries is None
-        too_small = np.array([len(searcher) - is_self < k for searcher in searchers])
-        if too_small.any():
+        k, by_class, is_self = check_count(k, "k"), self.by_class, queries is None
+        if (too_small := by_class.sizes - is_self < k).any():
             leaving = " leaving each row out," * is_self
             names = name_classes(self._require_labels().classes[too_small])
             raise ValueError(f"k={k} is too large:{leaving} there are too few rows in {names}.")
         queries = self.table if queries is None else queries
-        shape = (len(queries), len(searchers), k)
+        shape = (len(queries), len(by_class.sizes), k)
         refuse_oversized(shape, 16, _ADVICE)
-        distances, indices = np.empty(shape), np.empty(shape, np.int64)
-        for span in run.spans(len(queries), TUNING.chunk_bytes // (16 * k)):
-            chunk = queries.chunk(span)
+
+        def search(chunk: Table) -> tuple[Array, Array]:
             hidden = LeaveOut(chunk.row_indices) if is_self else NO_FILTER
-            for number in run.steps(len(searchers)):
-                best = top_k([searchers[number]], chunk, k, sign, hidden, run)
-                distances[span, number], indices[span, number] = best.finish()
+            return as_distances(*by_class.search_all(chunk, k, sign, hidden, run), sign)
+
+        step = max(1, 2 * TUNING.chunk_bytes // (16 * k * shape[1]))
+        if 0 < len(queries) <= step:
+            return search(queries)
+        distances, indices = np.empty(shape), np.empty(shape, np.int64)
+        for span in run.spans(len(queries), step):
+            distances[span], indices[span] = search(queries.chunk(span))
         return distances, indices

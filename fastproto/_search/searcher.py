@@ -1,5 +1,9 @@
 """The loop over shards of prototypes and chunks of queries, each step of a bounded size."""
 
+from __future__ import annotations
+
+import math
+
 import numpy as np
 
 from fastproto._data.table import Table
@@ -7,17 +11,32 @@ from fastproto._jit.memory import Array
 from fastproto._jit.run import Run, even_step
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
+from fastproto._search import repeats
 from fastproto._search.collectors.collector import Collector
 from fastproto._search.engines.engine import Engine, SearchPlan
 from fastproto._search.filters import RowFilter
 from fastproto._search.job import Job
-from fastproto._search.overrides import RECORDERS
+from fastproto._search.overrides import FORCED_ENGINE, RECORDERS
 from fastproto._search.planner import Planner
 from fastproto._search.request import Search
 from fastproto._search.shards import Shard, Shards
+from fastproto._search.shortcut import Shortcut
 
 _MOST_CHUNK_ROWS = 2**17
 _BOOKKEEPING_BYTES = 64  # for one query
+# Against fewer, a pass to check the queries first would take a good share of the search's time.
+_PROTOTYPES_THAT_OUTWEIGH_A_CHECK = 4096
+# A plan that gives up on more than this share of the queries so far leaves the rest to another.
+_MOST_GIVEN_UP = 0.3
+_TRIAL_QUERIES_PER_WORKER = 48
+
+
+def _trial_queries(plan: SearchPlan, n_queries: int, run: Run) -> int | None:
+    """A short first chunk, to show early whether a plan that may give queries up is going well."""
+    count = _TRIAL_QUERIES_PER_WORKER * run.workers
+    is_long = n_queries * plan.query_seconds > TUNING.tried_seconds * run.workers
+    may_fail = plan.check_budget < math.inf and not (plan.symmetric or plan.engine.is_fallback)
+    return count if may_fail and is_long and n_queries > 10 * count else None
 
 
 class Searcher:
@@ -34,13 +53,34 @@ class Searcher:
     ) -> None:
         self._shards = Shards(table, metric, members, ids, keep)
         self._planner = Planner(self._shards)
+        self.shortcut = Shortcut(table, metric, members, ids, self._shards.are_kept)
+        self._ids = ids
+        # By how many copies of a row they keep. None records that too few rows would go.
+        self._thinned: dict[int, Searcher | None] = {}
 
     def __len__(self) -> int:
         return len(self._shards)
 
+    def without_repeats(self, copies: float, n_queries: int, run: Run) -> Searcher:
+        """A searcher of these rows that may lack a row's later copies, but has at least so many."""
+        shards, quiet = self._shards, run.without_progress()
+        if FORCED_ENGINE.get() or not repeats.are_worth_a_look(shards, copies, n_queries):
+            return self
+        # A kept searcher rounds up, so that many different k share a few thinned ones.
+        copies = 1 << int(copies - 1).bit_length() if shards.are_kept else int(copies)
+        if copies not in self._thinned:
+            thinned, rows = None, repeats.needed_rows(shards, copies, quiet)
+            if rows is not None:
+                table, metric, keep = shards.table, shards.metric, shards.are_kept
+                thinned = Searcher(table, metric, rows, ids=self._ids, keep=keep)
+            self._thinned.setdefault(copies, thinned)
+        return self._thinned[copies] or self
+
     def search(self, queries: Table, collector: Collector, row_filter: RowFilter, run: Run) -> None:
         """Give the collector every pair that the filter allows and that it could want."""
         if len(queries) and (count := len(self._shards)):
+            if count > _PROTOTYPES_THAT_OUTWEIGH_A_CHECK:
+                queries.check(run)  # So that a bad one is reported now, not after an hour's search.
             search = Search(queries, collector, row_filter)
             self._planner.count_call()
             self._search_rows(search, range(count), self._planner.plan(search, count, run), run)
@@ -64,25 +104,32 @@ class Searcher:
                 other = self._planner.plan(search, count, run, unfit)
                 self._search_rows(search, shard_rows, other, run, unfit)
             elif len(given_up := self._search_shard(search, shard, shard_plan, run)):
-                rest, quiet = search.only(given_up), run.without_progress()
-                retry = self._planner.plan_retry(rest, count, shard_plan, run, declined)
+                is_most = len(given_up) > _MOST_GIVEN_UP * search.n_queries
+                rest, retry_run = search.only(given_up), run if is_most else run.without_progress()
+                retry = self._planner.plan_retry(rest, count, shard_plan, run, declined, is_most)
                 if retry.engine is plan.engine:
-                    self._search_shard(rest, shard, retry, quiet)
+                    self._search_shard(rest, shard, retry, retry_run)
                 else:
                     del shard  # So that two shards are not held at once.
-                    self._search_rows(rest, shard_rows, retry, quiet, declined)
+                    self._search_rows(rest, shard_rows, retry, retry_run, (*declined, plan.engine))
             shard = None
 
     def _search_shard(self, search: Search, shard: Shard, plan: SearchPlan, run: Run) -> Array:
         """Returns the places, among the remaining queries, of those that the engine gave up on."""
         metric, n_queries, given_up = self._shards.metric, search.n_queries, []
         step = n_queries if plan.symmetric else self._rows_per_chunk(search, plan, run.workers)
-        for span in run.spans(n_queries, step):
+        source = search.queries.unchecked() if plan.skips_check else search.queries
+
+        def check_rows() -> None:
+            search.queries.check(run)
+            self._shards.table.check(run)
+
+        for span in run.spans(n_queries, step, first_step=_trial_queries(plan, n_queries, run)):
             selection = search.select(span)
             if plan.symmetric:
                 queries = shard.rows
             else:
-                block = search.queries.block(selection, run)
+                block = source.block(selection, run)
                 queries = metric.prepare(block, run.workers, queries=True)
             job = Job(
                 metric,
@@ -92,9 +139,14 @@ class Searcher:
                 queries,
                 shard.rows,
                 shard.ids,
+                shard.first_row,
+                check_rows,
             )
             if len(in_chunk := shard.engine.search(job, plan, run)):
                 given_up.append(span.start + in_chunk)
+                if sum(map(len, given_up)) > _MOST_GIVEN_UP * span.stop:
+                    given_up.append(np.arange(span.stop, n_queries, dtype=np.int64))
+                    break
         for record in RECORDERS.get():
             sizes = len(shard.ids), n_queries, search.queries.width, search.collector.k
             record(plan.engine.name, *sizes, plan.symmetric, sum(map(len, given_up)))
@@ -111,5 +163,6 @@ class Searcher:
             row_bytes += queries.row_bytes
         most = min(_MOST_CHUNK_ROWS, 2 * TUNING.chunk_bytes // row_bytes)
         if not plan.engine.takes_own_steps:
-            most = min(most, int(TUNING.step_seconds * workers / plan.query_seconds))
+            seconds = TUNING.step_seconds * plan.engine.step_share * workers
+            most = min(most, int(seconds / plan.query_seconds))
         return even_step(search.n_queries, most)

@@ -17,12 +17,14 @@ from fastproto._search.engines.engine import BuiltEngine, Engine, SearchPlan
 # A shard that is used once should stay in cache from its build to its search, unless the queries
 # are so many that the search is most of the work.
 _SHARD_BYTES_PER_QUERY = 2**16
+_STREAMS_PER_SHARD = 8
 
 
 class Shard(NamedTuple):
     rows: Array  # prepared
     ids: Array  # by the engine's positions
     engine: BuiltEngine
+    first_row: int
 
 
 class Shards:
@@ -46,12 +48,26 @@ class Shards:
     def __len__(self) -> int:
         return len(self.table if self._members is None else self._members)
 
+    @property
+    def are_whole_table(self) -> bool:
+        return self._members is None
+
+    def indices_of(self, span: slice) -> Array:
+        """Where these rows are in the table."""
+        if self._members is None:
+            return np.arange(span.start, span.stop, dtype=np.int64)
+        return self._members[span]
+
+    def ids_of(self, indices: Array) -> Array:
+        return indices if self._ids is None else self._ids[indices]
+
     def are(self, queries: Table) -> bool:
         """Whether these queries are the prototypes themselves."""
         return self._members is None and queries.is_same(self.table)
 
-    def block(self, rows: slice | Array, run: Run) -> Array:
-        return self.table.block(rows if self._members is None else self._members[rows], run)
+    def block(self, rows: slice | Array, run: Run, *, skips_check: bool = False) -> Array:
+        table = self.table.unchecked() if skips_check else self.table
+        return table.block(rows if self._members is None else self._members[rows], run)
 
     def has_built(self, plan: SearchPlan) -> bool:
         return (plan.engine, plan.variant) in self._built
@@ -66,8 +82,9 @@ class Shards:
         if not (self.are_kept or plan.engine.prefers_large_shards):
             budget = min(budget, max(TUNING.stream_bytes, n_queries * _SHARD_BYTES_PER_QUERY))
         most = budget // row_bytes
-        if not built_bytes:  # The engine reads the rows themselves, so those must stay in cache.
-            most = min(most, table.stream_rows)
+        if not built_bytes:  # Rows that are checked or copied must stay in cache until their use.
+            is_read_once = plan.skips_check and table.is_native and self._members is None
+            most = min(most, table.stream_rows * (_STREAMS_PER_SHARD if is_read_once else 1))
         return even_step(n_rows, most)
 
     def fit_in_one(self, plan: SearchPlan) -> bool:
@@ -88,13 +105,15 @@ class Shards:
 
     def _build(self, rows: range, plan: SearchPlan, run: Run) -> Shard | None:
         span = slice(rows.start, rows.stop)
-        prepared = self.metric.prepare(self.block(span, run), run.workers, queries=False)
+        block = self.block(span, run, skips_check=plan.skips_check)
+        prepared = self.metric.prepare(block, run.workers, queries=False)
         engine = plan.engine.build(plan, self.metric, prepared, run.workers)
         if engine is None:
             return None
-        if self._members is None:
-            indices = np.arange(rows.start, rows.stop, dtype=np.int64)
+        if engine.order is None:
+            indices = self.indices_of(span)
+        elif self._members is None:
+            indices = np.add(engine.order, rows.start, dtype=np.int64)
         else:
-            indices = self._members[span]
-        indices = indices if engine.order is None else indices[engine.order]
-        return Shard(prepared, indices if self._ids is None else self._ids[indices], engine)
+            indices = self._members[span][engine.order]
+        return Shard(prepared, self.ids_of(indices), engine, rows.start)

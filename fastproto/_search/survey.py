@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fastproto._jit.costs import COSTS
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
+from fastproto._search.codes.packing import encoding_seconds
 from fastproto._search.engines.engine import Problem
 from fastproto._search.probe import PROBED_QUERIES, PROBED_ROWS, Probe
 
@@ -34,7 +35,11 @@ class Survey:
         """Whether the search is long enough to repay this much serial work on planning it."""
         problem = self._problem
         is_small_share = seconds * problem.workers < _MOST_PLANNING_SHARE * self.best_seconds
-        return self.is_forced or (is_small_share and problem.n_prototypes >= PROBED_ROWS)
+        # Any engine that looks at the data goes on to encode every prototype.
+        can_win = problem.n_prototypes * encoding_seconds(problem.width) < 0.7 * self.best_seconds
+        return self.is_forced or (
+            is_small_share and can_win and problem.n_prototypes >= PROBED_ROWS
+        )
 
     @cached_property
     def probe(self) -> Probe | None:

@@ -12,8 +12,10 @@ from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.minkowski import Minkowski
+from fastproto._search.by_class import ClassSearch
 from fastproto._search.collectors.collector import NEAREST
-from fastproto._search.collectors.top_k import VACANT, TopK
+from fastproto._search.collectors.sorted_lists import VACANT
+from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
 from fastproto._search.prototypes import Prototypes, RowIds
 from fastproto._search.searcher import Searcher
@@ -31,12 +33,13 @@ class WeightedPrototypes(Prototypes):
         self._metrics = [Minkowski(table.width, scale=1 / spreads) for spreads in sigma]
 
     @cached_property
-    def by_class(self) -> list[Searcher]:
-        return self._class_searchers(self._metrics, None)
+    def by_class(self) -> ClassSearch:
+        return self._class_search(self._metrics, None)
 
     @cached_property
     def ties_by_class(self) -> list[Searcher]:
-        return self._class_searchers(self._metrics, self.ids_by_class_first())
+        classes = self._class_search(self._metrics, self.ids_by_class_first())
+        return [classes.searcher_for(number) for number in range(len(self._metrics))]
 
 
 class Evaluation(NamedTuple):

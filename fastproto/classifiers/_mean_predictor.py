@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fastproto._data.arrays import rows_with_weight
 from fastproto._data.table import Table
 from fastproto._dense.distances import DistanceMatrix, refuse_overflow
 from fastproto._dense.moments import Moments
@@ -11,11 +12,19 @@ from fastproto._dense.votes import least_column
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
-from fastproto.classifiers._predictor import Predictor
+from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.filters import NO_FILTER
+from fastproto._search.ranking import top_k
+from fastproto._search.searcher import Searcher
+from fastproto.classifiers._predictor import Predictor, in_chunks
 
 _NEAR_TIE = 1e-9  # Relative. Closer distances than this may be ordered by their rounding.
+_TINY_DISTANCE = 1e-300  # Below this, rounding is no longer relative.
 _NEAR_TIES_AT_ONCE = 64
+_STREAMS_PER_CHUNK = 8
+_MEANS_WORTH_A_SEARCH = 40  # With fewer, it is quicker to take every distance.
 
 
 class MeanPredictor(Predictor):
@@ -27,6 +36,12 @@ class MeanPredictor(Predictor):
     def __reduce__(self) -> Any:
         """Packed arrays suit one processor only, so another process makes its own."""
         return type(self), (self._moments, self.metric)
+
+    def chunk_rows(self, table: Table) -> int:
+        if self.metric.is_euclidean and table.is_native:  # Only the distances are read twice.
+            widest = max(table.width // _STREAMS_PER_CHUNK, self.n_classes)
+            return max(1, TUNING.stream_bytes // (8 * widest))
+        return super().chunk_rows(table)
 
     def _matrix_to(self, means: Array) -> DistanceMatrix:
         return self.metric.matrix_to(self.metric.prepare(means, 1, queries=False))
@@ -46,6 +61,27 @@ class MeanPredictor(Predictor):
         if len(self._empty):
             out[:, self._empty] = np.inf
         return out
+
+    @cached_property
+    def _searcher(self) -> Searcher:
+        present = rows_with_weight(self._moments.weights)
+        return Searcher(Table(self._means, "X", checked=True), self.metric, present, keep=True)
+
+    def _winners_by_search(self, chunk: Table, run: Run) -> Array:
+        distances, indices = top_k([self._searcher], chunk, 2, NEAREST, NO_FILTER, run).finish()
+        # A search sums in another order than `distances` does, so that has the say in a near tie.
+        winners, second = indices[:, 0].copy(), distances[:, 1]
+        near_ties = np.flatnonzero(second - distances[:, 0] <= _NEAR_TIE * second + _TINY_DISTANCE)
+        if len(near_ties):
+            rows = Table(chunk.block(near_ties, run), chunk.name, checked=True)
+            winners[near_ties] = super().predict(rows, run)
+        return winners
+
+    def predict(self, table: Table, run: Run) -> Array:
+        n_means = self.n_classes - len(self._empty)
+        if n_means < _MEANS_WORTH_A_SEARCH or self.metric.norm is None:
+            return super().predict(table, run)
+        return in_chunks(table, TUNING.chunk_bytes // 32, self._winners_by_search, run)
 
     def prototypes(self, chunk: Table, run: Run) -> Array:
         """(rows, classes, d): what each class offers."""

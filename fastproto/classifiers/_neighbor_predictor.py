@@ -6,8 +6,10 @@ from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
+from fastproto._search.collectors.top_k import as_distances
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
-from fastproto._search.prototypes import Prototypes, top_k
+from fastproto._search.prototypes import Prototypes
+from fastproto._search.ranking import top_k
 from fastproto.classifiers._neighbor_rules import (
     ClassPrototypeRule,
     Found,
@@ -15,17 +17,16 @@ from fastproto.classifiers._neighbor_rules import (
     Request,
     Training,
 )
-from fastproto.classifiers._predictor import Predictor
+from fastproto.classifiers._predictor import Predictor, in_chunks
 
 
 def answer(
     request: Request, prototypes: Prototypes, queries: Table, run: Run, *, leave_out: bool = False
 ) -> Iterator[Found]:
-    """Search, one class at a time if need be, so that only one class's results are held at once.
+    """Search, a few classes at a time if need be, so that only their results are held at once.
 
     With `leave_out`, the queries are a chunk of the prototypes, and none may find itself.
     """
-    queries.check(run)
     hidden: RowFilter = NO_FILTER
     if request.ties_by_class:
         if leave_out:
@@ -37,17 +38,22 @@ def answer(
         return
     if leave_out:
         hidden = LeaveOut(queries.row_indices)
-    searchers = prototypes.by_class if request.per_class else [prototypes.overall]
-    for at in run.steps(len(searchers)):
-        k = min(request.k, max(1, len(searchers[at])))
-        yield Found(*top_k([searchers[at]], queries, k, request.sign, hidden, run).finish())
+    if request.per_class:
+        for found in prototypes.by_class.search(queries, request.k, request.sign, hidden, run):
+            yield Found(*as_distances(found.scores, found.ids, request.sign), found.class_numbers)
+        return
+    yield Found(
+        *top_k([prototypes.overall], queries, request.k, request.sign, hidden, run).finish()
+    )
 
 
-def queries_per_chunk(request: Request, training: Training, n_prototypes: int) -> int:
-    found_bytes = 16 * min(request.k, n_prototypes)
-    if request.per_class:  # The rule also holds a distance for each class, or for each k.
-        return max(1, TUNING.chunk_bytes // (2 * found_bytes + 8 * training.n_classes))
-    return max(1, 2 * TUNING.chunk_bytes // found_bytes)
+def queries_per_chunk(request: Request, prototypes: Prototypes) -> int:
+    if not request.per_class:
+        return max(1, 2 * TUNING.chunk_bytes // (16 * min(request.k, len(prototypes))))
+    classes = prototypes.by_class
+    found_bytes = 16 * min(request.k, int(classes.sizes.max())) * classes.most_at_once
+    # The rule also holds a distance for each class, or for each k.
+    return max(1, 2 * TUNING.chunk_bytes // (2 * found_bytes + 16 * len(classes.sizes)))
 
 
 class NeighborPredictor(Predictor):
@@ -64,8 +70,11 @@ class NeighborPredictor(Predictor):
         self._rule, self._class_rule = rule, class_rule
 
     def chunk_rows(self, table: Table) -> int:
-        request = (self._class_rule or self._rule).request
-        return queries_per_chunk(request, self._training, len(self._prototypes.table))
+        return queries_per_chunk((self._class_rule or self._rule).request, self._prototypes)
+
+    def predict(self, table: Table, run: Run) -> Array:
+        step = queries_per_chunk(self._rule.request, self._prototypes)
+        return in_chunks(table, step, self.winners, run)
 
     def _decide(self, rule: NeighborRule, chunk: Table, run: Run, leave_out: bool) -> Array:
         found = answer(rule.request, self._prototypes, chunk, run, leave_out=leave_out)
@@ -81,7 +90,7 @@ class NeighborPredictor(Predictor):
     def left_out_by(self, rule: NeighborRule, run: Run) -> Iterator[tuple[slice, Array]]:
         """For each chunk of the training rows, another rule's leave-one-out decisions."""
         table = self._prototypes.table
-        step = queries_per_chunk(rule.request, self._training, len(table))
+        step = queries_per_chunk(rule.request, self._prototypes)
         for span in run.spans(len(table), step):
             yield span, self._decide(rule, table.chunk(span), run, leave_out=True)
 

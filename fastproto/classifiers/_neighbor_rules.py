@@ -6,20 +6,22 @@ searches. So the same one serves prediction and leave-one-out here, and searches
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto._data.table import Table
 from fastproto._dense.neighbor_sums import neighbor_sums
 from fastproto._dense.votes import Ballots, least_column, vote_shares, vote_winners
+from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST
-from fastproto._search.collectors.top_k import VACANT
+from fastproto._search.collectors.sorted_lists import VACANT
 
 
 class Request(NamedTuple):
@@ -31,13 +33,15 @@ class Request(NamedTuple):
 
 
 class Found(NamedTuple):
-    """One search's (m, k) results, best first. A per-class request has one for each class.
+    """One search's (m, k) results, best first.
 
+    A per-class request has one or more, each of shape (m, c, k) for c of the classes.
     Where there are too few rows, there may be fewer columns, or indices that are VACANT.
     """
 
     distances: Array
     indices: Array
+    class_numbers: Any = None  # (c,), for a per-class request
 
 
 class Training(NamedTuple):
@@ -66,9 +70,12 @@ VoteWeighting = Callable[[Array], Array]  # From (m, k) distances to each neighb
 
 
 def equal_weights(distances: Array) -> Array:
-    return np.ones(distances.shape)
+    weights = np.empty(distances.shape)
+    weights.fill(1)  # In a third of the time that `np.ones` takes for one query.
+    return weights
 
 
+@default_float_errors
 def inverse_distances(distances: Array) -> Array:
     """1 / distance, times a power of two that keeps it finite. Exact matches take all the vote."""
     closest = distances[:, :1]
@@ -77,6 +84,7 @@ def inverse_distances(distances: Array) -> Array:
     return np.where(closest == 0, distances == 0, weights)
 
 
+@default_float_errors
 def _scaled_votes(votes: Array, sample_weights: Array) -> Array:
     """Their product, times a power of two for each query so that it neither overflows nor is 0."""
     counted = np.where(votes > 0, sample_weights, 0.0)
@@ -93,25 +101,29 @@ class Vote(NeighborRule):
     def for_each_k(self, ks: Array) -> Vote:
         return Vote(ks.tolist(), self._weighting, self._ties_to_nearest)
 
-    def _ballots(self, found: Iterable[Found], training: Training) -> Iterator[Ballots]:
-        ((distances, indices),) = found
-        class_numbers = training.class_numbers[indices].astype(np.int64)
-        for k in self._ks:
-            weights = self._weighting(distances[:, :k])
-            if training.weights is not None:
-                weights = _scaled_votes(weights, training.weights[indices[:, :k]])
-            yield Ballots(class_numbers, weights, training.n_classes, self._ties_to_nearest)
+    def _ballots(self, distances: Array, indices: Array, training: Training) -> Ballots:
+        weights = self._weighting(distances)
+        if training.weights is not None:
+            weights = _scaled_votes(weights, training.weights[indices])
+        class_numbers = training.class_numbers.take(indices).astype(np.int64)
+        return Ballots(class_numbers, weights, training.n_classes, self._ties_to_nearest)
+
+    def winners(self, distances: Array, indices: Array, training: Training, workers: int) -> Array:
+        """(m,) class numbers, where all these neighbours vote."""
+        return vote_winners(self._ballots(distances, indices, training), workers)
+
+    def shares(self, distances: Array, indices: Array, training: Training, workers: int) -> Array:
+        """(m, C): each class's share of that vote."""
+        return vote_shares(self._ballots(distances, indices, training), workers)
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
+        ((distances, indices, _),) = found
         winners = np.empty((len(queries), len(self._ks)), np.int64)
-        for column, ballots in enumerate(self._ballots(found, training)):
-            winners[:, column] = vote_winners(ballots, run.workers)
+        for column, k in enumerate(self._ks):
+            winners[:, column] = self.winners(
+                distances[:, :k], indices[:, :k], training, run.workers
+            )
         return winners
-
-    def shares(self, found: Iterable[Found], training: Training, run: Run) -> Array:
-        """(m, C): each class's share of the vote."""
-        (ballots,) = self._ballots(found, training)
-        return vote_shares(ballots, run.workers)
 
 
 class NearestRow(NeighborRule):
@@ -120,8 +132,27 @@ class NearestRow(NeighborRule):
     request = Request(1, ties_by_class=True)
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
-        ((_, indices),) = found
+        ((_, indices, _),) = found
         return training.class_numbers[indices].astype(np.int64)
+
+
+def _in_blocks(
+    found: Iterable[Found], n_sums: int, table: Table
+) -> Iterator[tuple[slice, Array, Array]]:
+    """(queries, class numbers, indices), in blocks whose sums of rows stay in cache.
+
+    A block has as many queries as it can, and so few classes, whose rows then stay in cache too.
+    """
+    for _, indices, numbers in found:
+        n_queries, n_classes, k = indices.shape
+        rows_per_list = n_sums + (0 if table.is_native else k)
+        n_lists = TUNING.stream_bytes // (8 * rows_per_list * table.width) + 1
+        step = max(1, n_lists // n_queries)
+        for first, top in itertools.product(
+            range(0, n_classes, step), range(0, n_queries, n_lists)
+        ):
+            span, classes = slice(top, top + n_lists), slice(first, first + step)
+            yield span, numbers[classes], indices[span, classes]
 
 
 class ClassPrototypeRule(NeighborRule):
@@ -144,14 +175,12 @@ class ClassPrototypeRule(NeighborRule):
         assert training.table is not None
         out = np.empty((len(queries), training.n_classes, queries.width))
         origins = np.zeros((len(queries), queries.width), np.uint8)
-        for number, (_, indices) in enumerate(found):
-            weights, all_of_them = (
-                self.member_weights(indices, training),
-                np.array(indices.shape[1:], np.int64),
-            )
-            sums = neighbor_sums(training.table, indices, weights, origins, all_of_them, run)
-            totals = weights.sum(axis=1, keepdims=True)
-            out[:, number] = sums[:, 0] / np.where(totals > 0, totals, np.nan)
+        for span, numbers, indices in _in_blocks(found, 1, training.table):
+            weights = self.member_weights(indices, training)
+            all_members = np.array([indices.shape[2]], np.int64)
+            sums = neighbor_sums(training.table, indices, weights, origins[span], all_members, run)
+            totals = weights.sum(axis=2, keepdims=True)
+            out[span, numbers] = sums[:, :, 0] / np.where(totals > 0, totals, np.nan)
         return out
 
 
@@ -165,8 +194,8 @@ class ExtremeMember(ClassPrototypeRule):
         self, found: Iterable[Found], queries: Table, training: Training, run: Run
     ) -> Array:
         out = np.empty((len(queries), training.n_classes))
-        for number, (distances, indices) in enumerate(found):
-            out[:, number] = np.where(indices[:, 0] == VACANT, np.inf, distances[:, 0])
+        for distances, indices, numbers in found:
+            out[:, numbers] = np.where(indices[..., 0] == VACANT, np.inf, distances[..., 0])
         return out
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
@@ -196,39 +225,41 @@ class LocalMean(ClassPrototypeRule):
             return super().member_weights(indices, training)
         weights = np.where(indices == VACANT, 0.0, training.weights.take(indices, mode="clip"))
         weights = np.minimum(weights, self._total_weight)  # So that a huge one swamps no sum.
-        return np.clip(self._total_weight - (weights.cumsum(axis=1) - weights), 0, weights)
+        return np.clip(self._total_weight - (weights.cumsum(axis=-1) - weights), 0, weights)
 
-    def _distances_by_class(
+    def _distances_by_block(
         self, found: Iterable[Found], queries: Table, training: Training, run: Run
-    ) -> Iterator[tuple[int, slice, Array]]:
-        """For each class and block of queries, the (rows, len(ks)) distances to its means."""
+    ) -> Iterator[tuple[slice, Array, Array]]:
+        """(queries, class numbers, their (m, c, len(ks)) distances to the means)."""
         table, metric = training.table, training.metric
         assert table is not None
-        for number, (_, all_indices) in enumerate(found):
-            ks = np.minimum(self._ks, all_indices.shape[1])
-            rows_per_query = len(ks) + (0 if table.is_native else all_indices.shape[1])
-            block_rows = TUNING.stream_bytes // (8 * rows_per_query * queries.width) + 1
-            for span, block in queries.blocks(run.without_progress(), block_rows):
-                indices = all_indices[span]
-                weights = self.member_weights(indices, training)
-                totals = weights.cumsum(axis=1)[:, ks - 1]
-                origins = metric.origins_for_sums(block)
-                sums = neighbor_sums(table, indices, weights, origins, ks, run)
-                distances = metric.to_means(block, sums, np.where(totals, totals, 1), run.workers)
-                yield number, span, np.where(totals > 0, distances, np.inf)
+        queries.check(run)
+        for span, numbers, indices in _in_blocks(found, len(self._ks), table):
+            block, ks = queries.block(span, run), np.minimum(self._ks, indices.shape[2])
+            weights = self.member_weights(indices, training)
+            sums = neighbor_sums(table, indices, weights, metric.origins_for_sums(block), ks, run)
+            if training.weights is None and indices[..., -1].max() != VACANT:
+                totals = np.broadcast_to(ks.astype(np.float64), sums.shape[:3])
+            else:
+                totals = weights.cumsum(axis=2)[..., ks - 1]
+            counts = np.where(totals, totals, 1).reshape(len(block), -1)
+            sums = sums.reshape(*counts.shape, table.width)
+            distances = metric.to_means(block, sums, counts, run.workers).reshape(totals.shape)
+            yield span, numbers, np.where(totals > 0, distances, np.inf)
 
     def class_distances(
         self, found: Iterable[Found], queries: Table, training: Training, run: Run
     ) -> Array:
         out = np.empty((len(queries), training.n_classes))
-        for number, span, distances in self._distances_by_class(found, queries, training, run):
-            out[span, number] = distances[:, 0]
+        for span, numbers, distances in self._distances_by_block(found, queries, training, run):
+            out[span, numbers] = distances[..., 0]
         return out
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
         shape = (len(queries), len(self._ks))
         least, winners = np.full(shape, np.inf), np.zeros(shape, np.int64)
-        for number, span, distances in self._distances_by_class(found, queries, training, run):
-            winners[span][distances < least[span]] = number
-            np.minimum(least[span], distances, out=least[span])
+        for span, numbers, distances in self._distances_by_block(found, queries, training, run):
+            closest, number = distances.min(axis=1), numbers[distances.argmin(axis=1)]
+            wins = (closest < least[span]) | ((closest == least[span]) & (number < winners[span]))
+            winners[span][wins], least[span][wins] = number[wins], closest[wins]
         return winners

@@ -22,7 +22,6 @@ from fastproto._search.prototypes import Prototypes, check_k
 from fastproto.classifiers._base import Classifier
 from fastproto.classifiers._neighbor_predictor import NeighborPredictor, answer, queries_per_chunk
 from fastproto.classifiers._neighbor_rules import (
-    Found,
     Training,
     Vote,
     equal_weights,
@@ -33,9 +32,11 @@ from fastproto.classifiers._targets import as_targets
 
 __all__ = ["KNeighborsClassifier"]
 
+_ADVICE = "Pass the rows in batches."
 _WEIGHTINGS = {"uniform": equal_weights, "distance": inverse_distances}
 
 
+@default_float_errors
 def _users_weights(function: Callable[[Array], Array], distances: Array) -> Array:
     weights = np.array(function(distances.copy()), np.float64, order="C")
     if weights.shape != distances.shape or not (np.isfinite(weights) & (weights >= 0)).all():
@@ -211,13 +212,15 @@ class KNeighborsClassifier(Classifier):
         prototypes, (training,) = self._live
         return NeighborPredictor(prototypes, training, self._vote())
 
-    def _queries_or_self(self, X: ArrayLike | None, run: Run) -> Table | None:
+    def _queries_or_self(self, X: ArrayLike | None) -> Table | None:
         self._require_fit()
-        if X is None:
+        return None if X is None else self._queries(X)
+
+    def _by_shortcut(self, queries: Table | None, k: Any) -> tuple[Array, Array] | None:
+        """Distances and indices, if the search is too short to plan."""
+        if queries is None:
             return None
-        table = self._queries(X)
-        table.check(run)
-        return table
+        return self._live[0].overall.shortcut.find(queries, k, NEAREST, self.n_jobs, self.progress)
 
     @default_float_errors
     def kneighbors(
@@ -256,9 +259,10 @@ class KNeighborsClassifier(Classifier):
         (array([[1., 2.]]), array([[2, 1]]))
         """
         k = self.n_neighbors if n_neighbors is None else n_neighbors
-        with self._run() as run:
-            queries = self._queries_or_self(X, run)
-            found = self._live[0].find(queries, k, NEAREST, run, "n_neighbors")
+        queries = self._queries_or_self(X)
+        if (found := self._by_shortcut(queries, k)) is None:
+            with self._run() as run:
+                found = self._live[0].find(queries, k, NEAREST, run, "n_neighbors")
         return found if return_distance else found[1]
 
     def kneighbors_graph(
@@ -300,17 +304,19 @@ class KNeighborsClassifier(Classifier):
 
     def _searches(
         self, vote: Vote, queries: Table | None, run: Run
-    ) -> Iterator[tuple[slice, Table, list[Found]]]:
+    ) -> Iterator[tuple[slice, tuple[Array, Array]]]:
         """One search for each chunk of queries, which all the outputs share."""
-        (prototypes, by_output), is_self = self._live, queries is None
+        prototypes, is_self = self._live[0], queries is None
         check_k(vote.request.k, len(prototypes), is_self, "n_neighbors")
         table = prototypes.table if queries is None else queries
-        step = queries_per_chunk(vote.request, by_output[0], self.n_samples_fit_)
+        step = queries_per_chunk(vote.request, prototypes)
+        if step < len(table):
+            table.check(run)  # So that a bad row in the last chunk is reported now.
         for span in run.spans(len(table), step):
             chunk = table if step >= len(table) else table.chunk(span)
-            yield span, chunk, list(answer(vote.request, prototypes, chunk, run, leave_out=is_self))
+            (found,) = answer(vote.request, prototypes, chunk, run, leave_out=is_self)
+            yield span, (found.distances, found.indices)
 
-    @default_float_errors
     def predict(self, X: ArrayLike | None) -> Array:
         """The class with the most votes for each row.
 
@@ -335,14 +341,20 @@ class KNeighborsClassifier(Classifier):
         >>> model.predict(None).tolist()
         ['a', 'b', 'a']
         """
+        queries, vote = self._queries_or_self(X), self._vote()
+        if not self.outputs_2d_ and (found := self._by_shortcut(queries, vote.request.k)):
+            return self.classes_[vote.winners(*found, self._live[1][0], workers=1)]
+        return self._predict_in_chunks(queries, vote)
+
+    @default_float_errors
+    def _predict_in_chunks(self, queries: Table | None, vote: Vote) -> Array:
         with self._run() as run:
-            queries, vote = self._queries_or_self(X, run), self._vote()
             count = self.n_samples_fit_ if queries is None else len(queries)
             classes = self._classes_by_output()
             results = [np.empty(count, names.dtype) for names in classes]
-            for span, chunk, found in self._searches(vote, queries, run):
+            for span, found in self._searches(vote, queries, run):
                 for result, names, training in zip(results, classes, self._live[1], strict=True):
-                    result[span] = names[vote.decide(found, chunk, training, run)[:, 0]]
+                    result[span] = names[vote.winners(*found, training, run.workers)]
         return np.column_stack(results) if self.outputs_2d_ else results[0]
 
     @default_float_errors
@@ -372,13 +384,16 @@ class KNeighborsClassifier(Classifier):
         >>> model.predict_proba([[1]]).tolist()
         [[0.75, 0.25]]
         """
+        queries, vote, by_output = self._queries_or_self(X), self._vote(), self._live[1]
+        if not self.outputs_2d_ and (quick := self._by_shortcut(queries, vote.request.k)):
+            refuse_oversized((len(quick[1]), by_output[0].n_classes), 8, _ADVICE)
+            return vote.shares(*quick, by_output[0], workers=1)
         with self._run() as run:
-            queries, vote, by_output = self._queries_or_self(X, run), self._vote(), self._live[1]
             count = self.n_samples_fit_ if queries is None else len(queries)
             n_columns = sum(training.n_classes for training in by_output)
-            refuse_oversized((count, n_columns), 8, "Pass the rows in batches.")
+            refuse_oversized((count, n_columns), 8, _ADVICE)
             results = [np.empty((count, training.n_classes)) for training in by_output]
-            for span, _, found in self._searches(vote, queries, run):
+            for span, found in self._searches(vote, queries, run):
                 for result, training in zip(results, by_output, strict=True):
-                    result[span] = vote.shares(found, training, run)
+                    result[span] = vote.shares(*found, training, run.workers)
         return results if self.outputs_2d_ else results[0]

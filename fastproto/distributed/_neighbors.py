@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._data.labels import class_members
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.metric import Metric
-from fastproto._search.collectors.top_k import VACANT, TopK
+from fastproto._search.by_class import ClassSearch
+from fastproto._search.collectors.sorted_lists import VACANT
+from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
-from fastproto._search.prototypes import RowIds, top_k
+from fastproto._search.prototypes import RowIds
+from fastproto._search.ranking import top_k
 from fastproto._search.searcher import Searcher
 from fastproto.classifiers._neighbor_rules import Found, NeighborRule, Training
 from fastproto.classifiers._recipes import NeighborRecipe
@@ -48,7 +50,7 @@ def _search_block(
     class_numbers: Array,
     setting: _Setting,
 ) -> TopK:
-    """A list for each query or, for a per-class request, for each class and then each query.
+    """A list for each query or, for a per-class request, for each query and then each class.
 
     The queries' classes are given when they are training rows, each to be hidden from itself.
     """
@@ -57,15 +59,18 @@ def _search_block(
     if query_classes is not None:
         hidden = LeaveOut(row_ids.pack(queries.row_indices, query_classes))
     ids, k = row_ids.pack(table.row_indices, class_numbers), min(request.k, row_ids.n_rows)
-    members = class_members(class_numbers, row_ids.n_classes) if request.per_class else [None]
-    searchers = (Searcher(table, setting.metric, rows, ids=ids, keep=False) for rows in members)
-    lists = [top_k([searcher], queries, k, request.sign, hidden, run) for searcher in searchers]
-    scores, found_ids = [best.scores for best in lists], [best.ids for best in lists]
-    return TopK(np.concatenate(scores), np.concatenate(found_ids), request.sign)
+    if not request.per_class:
+        searcher = Searcher(table, setting.metric, ids=ids, keep=False)
+        return top_k([searcher], queries, k, request.sign, hidden, run)
+    classes = ClassSearch(
+        table, [setting.metric], class_numbers, row_ids.n_classes, ids=ids, keep=False
+    )
+    scores, found_ids = classes.search_all(queries, k, request.sign, hidden, run)
+    return TopK(scores.reshape(-1, k), found_ids.reshape(-1, k), request.sign)
 
 
 class _Results(NamedTuple):
-    """For some queries: (searches, m, k) distances, and where their rows are among those found."""
+    """For some queries: (m, lists, k) distances, and where their rows are among those found."""
 
     distances: Array
     places: Array
@@ -76,7 +81,7 @@ class _Results(NamedTuple):
 def _results(
     merged: tuple[Array, Array], n_queries: int, span: slice, setting: _Setting
 ) -> _Results:
-    distances, ids = (each.reshape(-1, n_queries, each.shape[1])[:, span] for each in merged)
+    distances, ids = (each.reshape(n_queries, -1, each.shape[1])[span] for each in merged)
     all_indices, is_filled = setting.row_ids.indices(ids), ids != VACANT
     indices, firsts = np.unique(all_indices[is_filled], return_index=True)
     places = np.where(is_filled, np.searchsorted(indices, all_indices), VACANT)
@@ -98,8 +103,10 @@ def _decide(
     table = Table(np.concatenate(rows), "X", checked=True) if rows else None
     n_classes, metric = setting.row_ids.n_classes, setting.metric
     training = Training(results.class_numbers, n_classes, None, table, metric)
-    found = map(Found, results.distances, results.places)
-    return setting.rule.decide(found, queries.chunk(span), training, Run(setting.n_jobs))[:, 0]
+    found = Found(results.distances, results.places, np.arange(n_classes))
+    if not setting.rule.request.per_class:
+        found = Found(results.distances[:, 0], results.places[:, 0])
+    return setting.rule.decide([found], queries.chunk(span), training, Run(setting.n_jobs))[:, 0]
 
 
 def neighbor_winners(

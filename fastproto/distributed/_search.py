@@ -18,7 +18,8 @@ from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import NO_FILTER, LeaveOut
-from fastproto._search.prototypes import check_k, top_k
+from fastproto._search.prototypes import check_k
+from fastproto._search.ranking import top_k
 from fastproto._search.searcher import Searcher
 from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
 from fastproto.search import Neighbors

@@ -28,7 +28,7 @@ MEMBERS = {
     "numba.core.codegen.JITCodeLibrary": "add_ir_module _optimize_final_module codegen "
     "_finalize_final_module get_pointer_to_function has_dynamic_globals",
     "numba.core.compiler.Compiler": "compile_extra",
-    "numba.core.compiler.CompileResult": "_reduce _rebuild library fndesc signature",
+    "numba.core.compiler.CompileResult": "_reduce _rebuild entry_point library fndesc signature",
     "numba.core.cpu.CPUContext": "add_linking_libs call_internal call_internal_no_propagate "
     "codegen get_arg_packer get_dummy_value get_value_type make_array",
     "numba.core.datamodel.ArgPacker": "argument_types as_arguments from_arguments",

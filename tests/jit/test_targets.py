@@ -5,16 +5,19 @@ import re
 import pytest
 from support import ROOT, run_code, run_python
 
-from fastproto._jit.target import FEATURES, Target
+from fastproto._jit.target import FEATURES, TARGET, Target
 
 SEARCH_TESTS = ("search/test_search.py", "search/test_bounds.py")
 KERNEL_TESTS = (
     *SEARCH_TESTS,
+    "search/test_shortcut.py",
+    "search/test_repeats.py",
     "dense/test_pairwise.py",
     "classifiers/test_covariance.py",
     "classifiers/test_med.py",
 )
 HASWELL = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt,+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt"
+HASWELL_TARGET = Target(256, 16, True, True, has_int8_dots=False)
 TARGETS = {
     "generic": {"NUMBA_CPU_NAME": "generic"},
     "haswell": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": HASWELL},
@@ -27,6 +30,8 @@ TARGETS = {
 def test_target(target):
     if target == "haswell" and "avx2" not in FEATURES:
         pytest.skip("this processor cannot run Haswell code")
+    if target == "haswell" and TARGET == HASWELL_TARGET:
+        pytest.skip("every other test has these tiles already")
     # The Haswell run is for the integer tiles, which only searches use.
     names = SEARCH_TESTS if target == "haswell" else KERNEL_TESTS
     files = (ROOT / "tests" / name for name in names)
@@ -37,7 +42,7 @@ def test_target(target):
 
 def test_the_haswell_run_has_the_instructions_of_a_haswell():
     features = HASWELL.replace("+", "").split(",")
-    assert Target.of("x86_64", features) == Target(256, 16, True, True, has_int8_dots=False)
+    assert Target.of("x86_64", features) == HASWELL_TARGET
 
 
 @pytest.mark.skipif("sse2" not in FEATURES, reason="needs LLVM's x86 back end")

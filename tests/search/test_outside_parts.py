@@ -87,7 +87,7 @@ def test_an_outside_engine_can_be_forced(rng, outside_engine, small_blocks, sear
 
 def test_the_planner_goes_by_an_outside_engines_own_word(rng, outside_engine):
     def engine_for(rows, **options):
-        with fp.record_plans() as plans:
+        with fp.record_plans() as plans, tuning.override(shortcut_seconds=0):
             fp.nearest(rows[:100], rows, **options)
         return plans[0].engine
 

@@ -22,6 +22,7 @@ from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.codes.integer_screens import INT8, Extent, integer_screen
 from fastproto._search.codes.packing import pack
 from fastproto._search.engines.scan.engines import FLOAT32
+from fastproto._search.engines.scan.packed import PackedShard
 from fastproto._search.slots import launch_until_done
 
 
@@ -67,20 +68,41 @@ def test_the_plans_show_when_a_forced_engine_cannot_serve_the_metric(rng, name):
 def test_the_choice_follows_the_data_and_the_processor(rng, processor, best_scan):
     low, wide, noise = rng.random((60_000, 2)), flat(rng, 8_000, 900), rng.random((20_000, 200))
     with tuning.override(plan_for=PROCESSORS[processor]):
-        assert planned(low[:1], low)[0].engine == "direct"
+        assert planned(low[:1], low)[0].engine == "stream"
         assert planned(low[:30_000], low)[0].engine == "tree"
         assert planned(np.vstack([wide, wide]), wide)[0].engine == "projection"
         assert planned(noise[:2000], noise)[0].engine == best_scan
         assert planned(None, noise[:4000], 1)[0].symmetric
 
 
+def test_far_outliers_that_the_sample_misses_send_a_search_to_another_engine(rng):
+    rows = rng.normal(size=(60_000, 3)) @ rng.normal(size=(3, 9))
+    rows[12_345] *= 1e5
+    (plan,) = planned(rows[:5000] + 0.01, rows)
+    assert (plan.engine, plan.given_up) == ("tree", 0)
+
+
+def test_a_plan_that_fails_on_its_first_queries_is_not_tried_on_the_rest(rng, monkeypatch):
+    def counted(shard, job, *arguments):
+        sizes.append(len(job.queries))
+        return search(shard, job, *arguments)
+
+    sizes, search, rows = [], PackedShard.search, rng.normal(size=(6000, 100))
+    monkeypatch.setattr(PackedShard, "search", counted)
+    with fp.use_engine("int16"), tuning.override(tried_seconds=0):
+        first, second = planned(1e4 * rows[:1000], rows)
+    assert (first.engine, first.given_up, second.queries) == ("int16", 1000, 1000)
+    assert sizes[0] == 48
+    assert len(sizes) == 1 + (second.engine == "float32")
+
+
 def test_an_index_earns_a_tree_by_being_used(rng):
     rows = rng.random((50_000, 2))
     index = fp.PrototypeIndex(rows, n_jobs=1)
-    with fp.record_plans() as plans:
+    with fp.record_plans() as plans, tuning.override(kept_shortcut_seconds=0):
         for row in rows[:3000]:
             index.nearest([row])
-    assert (plans[0].engine, plans[-1].engine) == ("direct", "tree")
+    assert (plans[0].engine, plans[-1].engine) == ("stream", "tree")
 
 
 def test_the_planner_chooses_again_when_codes_turn_out_too_coarse(rng):
@@ -88,7 +110,7 @@ def test_the_planner_chooses_again_when_codes_turn_out_too_coarse(rng):
     with tuning.override(plan_for=PROCESSORS["AVX-512 VNNI"]):
         assert planned(rows[:2000] + 0.01, rows)[0].engine == "int8"
         rows[4000] *= 50  # The probe's sample misses it.
-        assert planned(rows[:2000] + 0.01, rows)[0].engine == "int16"
+        assert planned(rows[:2000] + 0.01, rows)[0].engine in ("int16", "stream")
 
 
 @pytest.mark.parametrize("name", ["int16", "int8", "narrow"])
@@ -109,7 +131,7 @@ def test_a_screen_that_rules_out_nothing_gives_up(rng, name):
     rows[::2] = rows[0]
     with fp.use_engine(name):
         first, second, *_ = planned(rows[:400:2] + 0.1 * rows[1:400:2], rows, 5)
-    assert (first.engine, first.given_up, second.engine) == (name, 200, "float32")
+    assert (first.engine, first.given_up, second.engine) == (name, 200, "stream")
 
 
 @pytest.mark.parametrize("search", [fp.nearest, fp.furthest])

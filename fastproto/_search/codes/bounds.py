@@ -76,6 +76,9 @@ def worst_length(bound: Bound, error_scale: float, sign: float, key: int) -> flo
     bits = np.int32(max(0, key if sign > 0.0 else ~key))
     total = np.float64(bits) if bound.integer else np.float64(np.int32(bits).view(np.float32))
     code_slack, tile_slack = _slacks(bound, error_scale)
-    power = max(0.0, bound.unit * total + sign * tile_slack) / (1.0 - sign * bound.tile_error)
+    # Reciprocals, which do not depend on the key, keep two divisions out of a long chain.
+    tile_factor = 1.0 / (1.0 - sign * bound.tile_error)
+    code_factor = 1.0 / (1.0 - sign * bound.code_error)
+    power = max(0.0, bound.unit * total + sign * tile_slack) * tile_factor
     between_codes = math.sqrt(power) if bound.q == 2.0 else _raised(power, 1.0 / bound.q)
-    return max(0.0, between_codes + sign * code_slack) / (1.0 - sign * bound.code_error)
+    return max(0.0, between_codes + sign * code_slack) * code_factor

@@ -44,7 +44,9 @@ def add_int16_dots(total: Value, x: Value, z: Value) -> Value:
 
 
 def add_int8_dots(total: Value, x: Value, z: Value) -> Value:
-    """Add four uint8 * int8 products to each int32 lane."""
+    """Add four 8-bit products to each int32 lane. `x` is unsigned, unless the target says not."""
+    if TARGET.int8_dots_are_signed:
+        return total.call("llvm.aarch64.neon.sdot.v4i32.v16i8", x.view(I8), z.view(I8))
     if TARGET.has_int8_dots:
         # LLVM 22 wants byte operands, and upgrades this older form as it parses.
         return total.call(f"llvm.x86.avx512.vpdpbusd.{VECTOR_BITS}", x.view(I32), z.view(I32))
@@ -67,7 +69,11 @@ def byte_squares(e: Emitter, xs: Pointer, i: Value, zs: Pointer, j: Value) -> Va
     for start in e.loop(0, (xs.shape[1] - 1) * 4, 4 * LANES):
         # With the top bit flipped, unsigned bytes compare correctly as signed ones.
         a, b = (row.load(start, 4 * LANES) ^ -128 for row in (x, z))
-        gaps = (a.max(b) - a.min(b)).view(I16)
-        for total, half in zip(totals, (gaps & 255, gaps >> 8 & 255), strict=True):
+        gaps = a.max(b) - a.min(b)
+        if TARGET.int8_dots_are_signed:  # It has an unsigned twin.
+            totals[0].value = totals[0].value.call("llvm.aarch64.neon.udot.v4i32.v16i8", gaps, gaps)
+            continue
+        pairs = gaps.view(I16)
+        for total, half in zip(totals, (pairs & 255, pairs >> 8 & 255), strict=True):
             total.value = add_int16_dots(total.value, half, half)
     return (totals[0].value + totals[1].value).fold(Value.__add__).to(I64)

@@ -107,7 +107,7 @@ INT8_PRODUCTS = Operation(
     sum_type=I32,
     cell_bits=8,
     code_norm=SQUARES,
-    cost=lambda target: 1.0 if target.has_int8_dots else 12.0,
+    cost=lambda target: 1.0 if target.has_int8_dots else 40.0,
 )
 NARROW_PRODUCTS = Operation(
     opcode=6,

@@ -24,9 +24,10 @@ from fastproto._jit.ir import (
     emitted,
 )
 from fastproto._jit.memory import Array
+from fastproto._jit.target import TARGET
 from fastproto._search.codes.operations import Operation
 
-_ROUNDER = 1.5 * 2.0**52  # Adding this and taking it away again rounds to an integer.
+ROUNDER = 1.5 * 2.0**52  # Adding this and taking it away again rounds to an integer.
 _CELL_TYPES = {8: I8, 16: I16}
 
 
@@ -38,6 +39,9 @@ class Quantizer(NamedTuple):
     longest: Any  # A longer code could overflow the tile's sums.
     low: Any  # The range of an integer code's cells.
     high: Any
+    # A query's cell c is stored as `lift - c`, so that a tile subtracts products. The lift brings
+    # it into the range that the instruction takes, and the prototypes' biases make up for it.
+    lift: Any
     # These three are the operation's.
     cell_bits: Any
     code_norm: Any
@@ -52,12 +56,15 @@ class Quantizer(NamedTuple):
         longest: float,
         cell_range: tuple[float, float] = (0, 0),
     ) -> "Quantizer":
+        is_signed = TARGET.int8_dots_are_signed and not operation.is_narrow
+        lift = 0 if operation.cell_bits > 8 else -1 if is_signed else cell_range[1]
         return cls(
             centre=centre,
             gain=gain,
             longest=float(longest),
             low=float(cell_range[0]),
             high=float(cell_range[1]),
+            lift=float(lift),
             cell_bits=operation.cell_bits,
             code_norm=operation.code_norm,
             is_narrow=operation.is_narrow,
@@ -129,13 +136,10 @@ def integer_code(
     for kind in e.cases(quantizer.code_norm, (SQUARES, ABSOLUTE, LARGEST)):
         for cell_bits in e.cases(quantizer.cell_bits, (8, 16) if kind == SQUARES else (16,)):
             norm, total, misses, worst_miss = (RowTotal(e) for _ in range(4))
-            # A query's cells are negated, so that the tile subtracts products. 8-bit products need
-            # one side unsigned, so its cells are lifted too, and the prototype's bias makes up.
-            lift = quantizer.high if cell_bits == 8 else e.constant(0.0, F64)
-            out = (words + 1).view(_CELL_TYPES[cell_bits])
+            lift, out = quantizer.lift, (words + 1).view(_CELL_TYPES[cell_bits])
             for at, lanes in e.spans(rows.width, ROW_WIDTHS):
                 exact = _scaled(e, quantizer, rows, index, at, lanes)
-                code = (exact * shrink).max(quantizer.low).min(quantizer.high) + _ROUNDER - _ROUNDER
+                code = (exact * shrink).max(quantizer.low).min(quantizer.high) + ROUNDER - ROUNDER
                 cells = is_query.choose(code.like(lift) - code, code) if kind == SQUARES else code
                 out.store(at, cells.to(I32).to(out.element))
                 miss = abs(exact - code)

@@ -48,7 +48,15 @@ def _key_layout(narrow: bool) -> tuple[Type, int]:
     return (I16, 2) if narrow else (I32, TILE_VECTORS)
 
 
-def _sums(e: Emitter, operation: Operation, p: Value, group: Pointer, panel: Pointer) -> Sums:
+def emit_sums(
+    e: Emitter,
+    operation: Operation,
+    p: Value,
+    group: Pointer,
+    panel: Pointer,
+    group_words: int = TILE_ROWS,
+) -> Sums:
+    """One tile. A group has `group_words` for each step, of which the first TILE_ROWS are read."""
     element, n_vectors = operation.sum_type, operation.panel_vectors()
 
     def prototype_words(at: Value | int) -> list[Value]:
@@ -56,7 +64,7 @@ def _sums(e: Emitter, operation: Operation, p: Value, group: Pointer, panel: Poi
         return [panel.load(start, LANES).view(element) for start in starts]
 
     def query_word(at: Value | int, row: int) -> Value:
-        return group.load(at * TILE_ROWS + row).splat(LANES).view(element)
+        return group.load(at * group_words + row).splat(LANES).view(element)
 
     sums = [
         [Variable(bias + query_word(0, row)) for bias in prototype_words(0)]
@@ -131,7 +139,7 @@ def sweep(
     """
     for opcode in e.cases(tile.opcode, OPERATIONS):
         for panel in e.loop(first, stop):
-            sums = _sums(e, OPERATIONS[opcode], tile.p, group, panels.row(panel))
+            sums = emit_sums(e, OPERATIONS[opcode], tile.p, group, panels.row(panel))
             passes, key_type = Variable(ignore_gates), sums[0][0].element
             direction = ignore_gates.bitmask() * 2 + tile.furthest.bitmask()
             for furthest in e.cases(direction, (False, True), ignore_others=True):

@@ -15,19 +15,25 @@ from fastproto._jit.memory import Array, scratch
 from fastproto._jit.records import record_method
 
 NEAREST, FURTHEST = 1.0, -1.0
+SPARE_PLACES = 8
 
 Selection = slice | Array  # Some of a search's queries.
 
 
 class Batch(NamedTuple):
-    """A worker's newly verified pairs. `ids` has twice the room, which a collector may use."""
+    """A worker's newly verified pairs. `ids` has twice the room, which a collector may use.
+
+    Both have SPARE_PLACES more, so that they can be read in whole vectors.
+    """
 
     scores: Any
     ids: Any
 
 
 def make_batches(workers: int, size: int) -> Batch:
-    return Batch(scratch(workers, size), scratch(workers, 2 * size, np.int64))
+    return Batch(
+        scratch(workers, size + SPARE_PLACES), scratch(workers, 2 * (size + SPARE_PLACES), np.int64)
+    )
 
 
 @record_method
@@ -57,6 +63,9 @@ class Collector:
     # Whether only the best k are wanted. Engines can then tighten a gate from low-precision keys,
     # ahead of the cutoff.
     is_ranked: bool
+    # If the parts are the collector's own choice, as one for each class is: where each starts among
+    # the searcher's rows, and where the last ends. No query may then be given up.
+    sections: Array | None = None
 
     @property
     def bytes_per_query(self) -> int:

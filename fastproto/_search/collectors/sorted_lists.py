@@ -3,13 +3,17 @@
 import numpy as np
 
 from fastproto._jit.compiling import as_int64, inline, serial
+from fastproto._jit.ir import I32, I64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.memory import Array
-from fastproto._search.collectors.collector import Batch
+from fastproto._search.collectors.collector import SPARE_PLACES, Batch
 from fastproto._search.selection import pivot_place
+
+VACANT = np.iinfo(np.int64).max  # The id in an unfilled place of a list, which loses every tie.
 
 # Inserting pairs one by one beats sorting them, while it moves no more entries than this.
 _MOST_MOVES = 1000
 _LONGEST_INSERTION_SORT = 10
+_RANKED_AT_ONCE, _MOST_RANKED = 4, 40
 
 
 @inline
@@ -78,10 +82,34 @@ def _sort_and_merge(scores: Array, ids: Array, batch: Batch, count: int) -> None
             scores[place], ids[place] = score, row_id
 
 
+@emitted(inline=False)
+def _fill_by_rank(e: Emitter, scores: Pointer, ids: Pointer, batch: Batch, count: Value) -> None:
+    """Fill an empty list. Each entry's place is the number that beat it, which takes no branch."""
+    ranks = (batch.ids + (count + SPARE_PLACES)).view(I32)
+    for first in e.loop(0, count, _RANKED_AT_ONCE):
+        own_scores, own_ids = (array.load(first, _RANKED_AT_ONCE) for array in batch)
+        ahead = Variable(e.constant(0, I64, _RANKED_AT_ONCE))
+        for other in e.loop(0, count):
+            score, row_id = (array.load(other) for array in batch)
+            is_beaten = (own_scores > score) | (own_scores.equals(score) & (own_ids > row_id))
+            ahead.value = ahead.value - is_beaten.to(I64)  # True extends to -1.
+        ranks.store(first, ahead.value.to(I32))
+    order = ranks + count
+    for at in e.loop(0, count):
+        order.store(ranks.load(at).to(I64), at.to(I32))
+    for place in e.loop(0, count.min(scores.shape[0])):
+        at = order.load(place).to(I64)
+        scores.store(place, batch.scores.load(at))
+        ids.store(place, batch.ids.load(at))
+
+
 @inline
 def merge_batch(scores: Array, ids: Array, batch: Batch, count: int) -> None:
     """Keep the best of a sorted list and a batch's first `count` entries, whose ids must differ."""
     k = len(scores)
+    if _RANKED_AT_ONCE <= count <= _MOST_RANKED and k > 2 and ids[0] == VACANT:
+        _fill_by_rank(scores, ids, batch, count)
+        return
     if count * k > _MOST_MOVES and count > 3:
         _sort_and_merge(scores, ids, batch, count)
         return

@@ -12,9 +12,7 @@ from fastproto._jit.compiling import inline
 from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel
 from fastproto._search.collectors.collector import Batch, Collector, Selection, make_batches
-from fastproto._search.collectors.sorted_lists import merge_batch
-
-VACANT = np.iinfo(np.int64).max  # The id in an unfilled place of a list, which loses every tie.
+from fastproto._search.collectors.sorted_lists import VACANT, merge_batch
 
 
 class SortedLists(NamedTuple):
@@ -51,6 +49,22 @@ def _merge_lists(
 
 def _merge_into(scores: Array, ids: Array, others: SortedLists) -> None:
     _merge_lists(len(scores), 1, scores, ids, others, make_batches(1, scores.shape[1]))
+
+
+def as_distances(scores: Array, ids: Array, sign: float) -> tuple[Array, Array]:
+    """(distances, ids), made in place. Raises if a distance has overflowed."""
+    if sign < 0:
+        np.negative(scores, out=scores)
+    if scores.size and scores.max() == np.inf:
+        refuse_overflow(scores[ids != VACANT])
+    return scores, ids
+
+
+def merged_parts(lists: SortedLists) -> tuple[Array, Array]:
+    """The (m, k) scores and ids that are best over all the parts."""
+    scores, ids = lists.scores[0].copy(), lists.ids[0].copy()
+    _merge_into(scores, ids, SortedLists(lists.scores[1:], lists.ids[1:]))
+    return scores, ids
 
 
 class TopK(Collector):
@@ -99,9 +113,4 @@ class TopK(Collector):
         return both
 
     def finish(self) -> tuple[Array, Array]:
-        """(distances, ids), made in place. Raises if a distance has overflowed."""
-        if self.sign < 0:
-            np.negative(self.scores, out=self.scores)
-        if self.scores.size and self.scores.max() == np.inf:
-            refuse_overflow(self.scores[self.ids != VACANT])
-        return self.scores, self.ids
+        return as_distances(self.scores, self.ids, self.sign)

@@ -4,10 +4,12 @@ from fastproto._search.engines.direct import DIRECT
 from fastproto._search.engines.engine import Engine
 from fastproto._search.engines.projection.engine import PROJECTION
 from fastproto._search.engines.scan.engines import FLOAT32, INT8, INT16, NARROW
+from fastproto._search.engines.stream.engine import STREAM
 from fastproto._search.engines.tree.engine import TREE
 
 # The planner asks them in this order, so those whose estimates need no look at the data come first.
 # Code outside the package may add to it.
 ENGINES_BY_NAME: dict[str, Engine] = {
-    engine.name: engine for engine in (DIRECT, FLOAT32, INT16, INT8, NARROW, PROJECTION, TREE)
+    engine.name: engine
+    for engine in (DIRECT, STREAM, FLOAT32, INT16, INT8, NARROW, PROJECTION, TREE)
 }

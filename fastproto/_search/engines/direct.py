@@ -19,7 +19,7 @@ from fastproto._search.collectors.collector import Batch, cutoff, keep, make_bat
 from fastproto._search.cost_model import ranking_changes
 from fastproto._search.engines.engine import BuiltEngine, Engine, Problem, SearchPlan
 from fastproto._search.filters import allows
-from fastproto._search.job import Job, KernelJob
+from fastproto._search.job import Job, KernelJob, part_stop, share_of_rows
 
 if TYPE_CHECKING:
     from fastproto._search.survey import Survey
@@ -41,11 +41,14 @@ class _DirectWork(NamedTuple):
 
 @Kernel
 def _search_directly(task: int, worker: int, job: KernelJob, work: _DirectWork) -> None:
-    block, part = divmod(task, work.parts)
+    block, share = divmod(task, work.parts)
+    first, stop_row, part = share_of_rows(job, share, work.parts)
     batch = Batch(work.batches.scores[worker], work.batches.ids[worker])
-    copy, part_stop = worker * _ROWS_BETWEEN_WORKERS, len(job.ids) * (part + 1) // work.parts
-    for first in range(len(job.ids) * part // work.parts, part_stop, work.cached_rows):
-        stop = min(first + work.cached_rows, part_stop)
+    copy = worker * _ROWS_BETWEEN_WORKERS
+    while first < stop_row:
+        while part_stop(job, part) <= first:
+            part += 1
+        stop = min(first + work.cached_rows, stop_row, part_stop(job, part))
         for query in task_rows(block, work.step, len(job.queries.raw)):
             copy_row(job.queries, query, work.copies[copy])
             for start in range(first, stop, work.batch_size):
@@ -61,11 +64,13 @@ def _search_directly(task: int, worker: int, job: KernelJob, work: _DirectWork) 
                     count += (score <= worst) & allows(job.row_filter, query, row_id)
                 if count:
                     keep(job.collector, part, query, batch, count)
+        first = stop
 
 
 class Direct(Engine, BuiltEngine):
     name = "direct"
     is_fallback = True
+    serves_sections = True
 
     def applies(self, metric: Metric) -> bool:
         return True

@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     workers: int
     target: Target
     is_self: bool = False  # Whether the prepared prototypes can serve as the queries.
+    has_sections: bool = False  # Whether the collector has.
 
     @property
     def width(self) -> int:
@@ -47,6 +48,8 @@ class SearchPlan(NamedTuple):
     call_seconds: float = 0.0  # What each search pays besides its queries.
     # Whether it screens each pair of a self-search once. Its one job then holds every query.
     symmetric: bool = False
+    # Whether it takes unchecked rows, and calls `job.check_rows` if one may be bad.
+    skips_check: bool = False
 
     # For engines that use candidates.py.
     eager: bool = False
@@ -87,6 +90,9 @@ class Engine:
     prefers_large_shards = False
     # Whether `search` returns to Python by itself. If not, it gets chunks that take a bounded time.
     takes_own_steps = False
+    step_share = 1.0  # The share of a step's time that such a chunk is planned to take.
+    # Whether it can serve a collector that has `sections`.
+    serves_sections = False
 
     def applies(self, metric: Metric) -> bool:
         """Whether its screen is valid for this metric."""

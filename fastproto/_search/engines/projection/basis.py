@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.rows import Rows, as_rows
+from fastproto._data.table import split_rows
 from fastproto._dense.norms import Norm
 from fastproto._dense.tiles import pack_panels, product_strip
 from fastproto._jit.blas import one_blas_thread
 from fastproto._jit.costs import COSTS
+from fastproto._jit.ir import F32, Emitter, Pointer, Variable, emitted
 from fastproto._jit.memory import Array, aligned_zeros
-from fastproto._jit.parallel import Kernel
+from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div
 from fastproto._jit.target import LANES, TILE_ROWS
 from fastproto._jit.tuning import rows_per_task
@@ -48,12 +50,13 @@ class Basis(NamedTuple):
         """By two rounds of subspace iteration. None if the sample is out of range."""
         with np.errstate(over="ignore", invalid="ignore"):
             centre = sample.mean(axis=0, dtype=np.float64)
-            rows = (sample - centre) * norm.scale
+            rows = sample - centre
+            rows *= norm.scale
             spread = math.sqrt(np.einsum("ij,ij->", rows, rows) / len(rows)) or 1.0
         if not (1e-100 < spread < 1e100 and norm.scale.max() < 1e100):
             return None
         scale, count = 2.0 ** -math.frexp(spread)[1], rank + _SPARE_DIRECTIONS
-        rows = (rows * scale).astype(np.float32)
+        rows = np.multiply(rows, scale, out=np.empty(rows.shape, np.float32))
         directions = rows[:: max(1, len(rows) // count)][:count].T
         for _ in range(2):
             directions = _orthonormal(rows.T @ (rows @ directions))
@@ -95,6 +98,24 @@ def _project(task: int, worker: int, work: _ProjectWork, out: Array, errors: Arr
                 errors[row] += square_error / tail if is_long else math.sqrt(square_error)
 
 
+@emitted()
+def _multiply_row(e: Emitter, row: Pointer, matrix: Pointer, out: Pointer) -> None:
+    """For a matrix of one column of zeros, and then _LEADING_COORDINATES more."""
+    totals = [Variable(e.constant(0.0, F32, _LEADING_COORDINATES)) for _ in range(4)]
+    for start, count in e.spans(row.shape[0], (len(totals), 1)):
+        for offset, total in enumerate(totals[:count]):
+            cells = matrix.row(start + offset).load(1, _LEADING_COORDINATES)
+            total.value = total.value.plus_product(cells, row.load(start + offset))
+    out.store(0, e.constant(0.0, F32))
+    out.store(1, (totals[0].value + totals[1].value) + (totals[2].value + totals[3].value))
+
+
+@Kernel
+def _multiply(task: int, worker: int, rows: Array, matrix: Array, step: int, out: Array) -> None:
+    for row in task_rows(task, step, len(rows)):
+        _multiply_row(rows[row], matrix, out[row])
+
+
 @functools.cache
 def _mixing_rotation(rank: int) -> Array:
     """A rotation that evens out the coordinates' ranges, which suits integer codes."""
@@ -108,12 +129,14 @@ class Projector:
         rank, width = basis.directions.shape
         self.width, self._scale, self._has_tail = rank + 1, basis.scale, has_tail
         with one_blas_thread():
-            self._mixing = _mixing_rotation(rank)
-            matrix = self._mixing @ basis.directions
+            mixing = _mixing_rotation(rank)
+            matrix = mixing @ basis.directions
             squared_norm = np.abs(matrix @ matrix.T).sum(axis=1).max()  # Gershgorin's bound.
         matrix /= math.sqrt(max(1.0, squared_norm)) * (1 + 1e-5)  # With room to round to float32.
         # A column of zeros meets the first word of each code, which is its bias.
         self._panels = pack_panels(np.pad(matrix, [(0, 0), (1, 0)]), np.float32)
+        self._unmixing = np.zeros((rank + 1, 1 + _LEADING_COORDINATES), np.float32)
+        self._unmixing[:rank, 1 : 1 + rank] = mixing[:, :_LEADING_COORDINATES]
         gain = norm.scale * basis.scale
         self._quantizer = Quantizer.for_operation(FLOAT_PRODUCTS, basis.centre, gain, 2.0**40)
         self._rounding = math.expm1((width + 8) * 2.0**-24) * math.sqrt(rank)
@@ -138,8 +161,9 @@ class Projector:
         _project(ceil_div(count, work.step), workers, work, out, errors)
         return out, errors / self._scale
 
-    def leading(self, vectors: Array) -> Array:
+    def leading(self, vectors: Array, workers: int) -> Array:
         """The strongest few coordinates, with the rotation undone, as `Partition` takes them."""
-        unmixing = np.pad(self._mixing[:, :_LEADING_COORDINATES], [(0, 1), (1, 0)])
-        with one_blas_thread():
-            return (vectors @ unmixing.astype(np.float32)).view(np.int32)
+        out = np.empty((len(vectors), self._unmixing.shape[1]), np.float32)
+        n_tasks, step = split_rows(vectors, workers, passes=4)
+        _multiply(n_tasks, workers, vectors, self._unmixing, step, out)
+        return out.view(np.int32)

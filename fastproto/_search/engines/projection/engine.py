@@ -61,6 +61,7 @@ def _judge(
     with np.errstate(over="ignore", invalid="ignore"):
         rows = np.concatenate([probe.queries, probe.rows]) - basis.centre
         rows *= norm.scale * basis.scale
+        rows = rows.astype(np.float32)
         vectors, squares = rows @ basis.directions.T, np.einsum("ij,ij->i", rows, rows)
         for rank in ranks:
             heads = vectors[:, :rank]
@@ -68,7 +69,9 @@ def _judge(
             products = heads[:n_queries] @ heads[n_queries:].T
             products += sign * np.outer(tails[:n_queries], tails[n_queries:])
             squared_bounds = squares[:n_queries, None] + squares[n_queries:] - 2 * products
-            crowding = probe.candidates_under(np.sqrt(np.abs(squared_bounds)) / basis.scale)
+            crowding = probe.candidates_under(
+                np.sqrt(np.abs(squared_bounds), dtype=np.float64) / basis.scale
+            )
             verdicts.append((crowding, float(np.sum(tails**2) / (np.sum(squares) or math.inf))))
     return verdicts
 
@@ -135,7 +138,7 @@ class Projection(Engine):
             check_seconds=check,
             check_budget=cost_model.check_budget(problem, affordable, candidates),
             settings=settings,
-            variant=settings.serves_furthest,
+            variant=(settings.serves_furthest, projected_width),
         )
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:

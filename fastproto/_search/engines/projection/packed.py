@@ -98,7 +98,7 @@ class ProjectedShard(PackedShard):
         if not np.isfinite(margin) or (screen := _screen_for(vectors, settings, workers)) is None:
             return None
         screen = screen._replace(bound=screen.bound._replace(scale=screen.bound.scale * scale))
-        partition = Partition(projector.leading(vectors), workers)
+        partition = Partition(projector.leading(vectors, workers), workers)
         shard = cls(screen, vectors, workers, partition.order)
         shard._projector, shard._partition, shard._margin = projector, partition, margin
         shard._byte_codes = _second_screen(norm, rows, partition.order, workers)
@@ -110,7 +110,7 @@ class ProjectedShard(PackedShard):
     def _pack_queries(self, job: Job, plan: SearchPlan, workers: int) -> PackedQueries:
         sign = job.collector.sign
         vectors, errors = self._projector(job.queries, workers, tail_sign=sign)
-        leading = self._projector.leading(vectors)
+        leading = self._projector.leading(vectors, workers)
         order, likely_neighbors = self._partition.order_queries(leading, sign < 0, workers)
         queries = self._encode(vectors, order, plan, workers)
         gating = queries.gating._replace(margins=errors + self._margin, eager=True)

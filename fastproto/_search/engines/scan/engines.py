@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fastproto._data.sampling import spread_sample
-from fastproto._dense.norms import ABSOLUTE, LARGEST, SQUARES
+from fastproto._dense.norms import ABSOLUTE, LARGEST, SQUARES, Norm
 from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
 from fastproto._jit.tuning import TUNING
@@ -19,13 +19,14 @@ from fastproto._search.codes.packing import encoding_seconds
 from fastproto._search.codes.screens import Screen
 from fastproto._search.engines.engine import Engine, Problem, SearchPlan
 from fastproto._search.engines.scan.packed import PackedShard
+from fastproto._search.probe import Probe
 from fastproto._search.survey import Survey
 
 _SAMPLED_ROWS = 256
 _FINE_HEADROOM = 4.0  # 16-bit codes can afford this many times the range that the prototypes need.
 _BEYOND_SAMPLE = 1.2  # All the rows reach about this much further than the probe's sample does.
-# The planner's estimate no longer holds if 8-bit codes come out this many times coarser.
-_MOST_COARSENING = 2.5
+# The estimate no longer holds if the codes come out so coarse that this many times as many pass.
+_MOST_EXTRA_CROWDING = 6.0
 
 
 class _Crowding(NamedTuple):
@@ -132,6 +133,15 @@ class _CodeRange(NamedTuple):
     least_scale: float = 0.0  # The engine declines, rather than build coarser codes than this.
 
 
+def _least_scale(norm: Norm, screen: Screen, probe: Probe, expected: _Crowding) -> float:
+    """Rows that the sample missed may be far out, and force coarser codes than were planned for."""
+    slack_at_scale_one = integer_screens.typical_slack(norm, screen, False) * screen.bound.scale
+    most_slack = probe.slack_for(_MOST_EXTRA_CROWDING * expected.eager)
+    least_scale = slack_at_scale_one / most_slack if most_slack else math.inf
+    # Whole numbers lose nothing at a scale of 1 or more.
+    return min(least_scale, 1.0 if probe.extent.is_whole else math.inf, screen.bound.scale / 2)
+
+
 class IntegerScan(Engine):
     takes_own_steps = True
 
@@ -151,9 +161,10 @@ class IntegerScan(Engine):
             slack = integer_screens.typical_slack(norm, screen, probe.extent.is_whole)
             slack *= _BEYOND_SAMPLE
             crowding = _Crowding(*map(probe.candidates_per_neighbor, (slack, 2 * slack)))
-            if form.is_coarse:
-                least_scale = 0.0 if survey.is_forced else screen.bound.scale / _MOST_COARSENING
-                code_range = _CodeRange(probe.headroom, least_scale)
+            headroom = probe.headroom if form.is_coarse else _FINE_HEADROOM
+            code_range = _CodeRange(headroom, _least_scale(norm, screen, probe, crowding))
+            if survey.is_forced:
+                code_range = _CodeRange(headroom)
         elif (probe or form.is_coarse) and not survey.is_forced:
             return
         encoding = encoding_seconds(problem.width) * COSTS.integer_encoding_ratio

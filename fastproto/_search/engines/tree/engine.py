@@ -25,7 +25,7 @@ from fastproto._search.job import Job, KernelJob
 from fastproto._search.slots import Gating, SlotShape, launch_until_done
 from fastproto._search.survey import Survey
 
-_MOST_FEATURES = 32  # Past this the tree never wins, so it is not worth a look at the data.
+_MOST_FEATURES = 64  # Past this the tree hardly ever wins, so it is not worth a look at the data.
 _MOST_QUERIES_PER_TASK = 1024
 _SLOTS_PER_WORKER = 16  # A worker uses one. The rest keep two workers' gates off one cache line.
 
@@ -104,10 +104,10 @@ class Tree(Engine):
         count, k, width = problem.n_prototypes, problem.k, problem.width
         if width > _MOST_FEATURES and not survey.is_forced:
             return
-        dimension = width
+        dimension: float = width
         if problem.sign > 0 and (probe := survey.probe):
-            # Boxes follow the axes, so they gain only in part from a low intrinsic dimension.
-            dimension = min(width, math.ceil(math.sqrt(probe.local_dimension * width)))
+            # This line was fitted to the leaves that queries met, on rows of 5 to 60 features.
+            dimension = min(width, 1.6 + 0.72 * probe.dimension)
         leaves, encoding = _leaves_met(dimension, count, k), encoding_seconds(width)
         is_power = screened_kind(problem.metric.exact) == POWER
         leaf = COSTS.leaf + width * COSTS.leaf_feature * (COSTS.leaf_power_ratio if is_power else 1)

@@ -1,0 +1,96 @@
+"""The stream as the planner and the searcher see it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastproto._dense.norms import SQUARES, Norm
+from fastproto._jit.costs import COSTS
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+from fastproto._search import cost_model
+from fastproto._search.engines.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engines.stream import estimates
+from fastproto._search.engines.stream.coding import LARGEST_GAIN, WIDEST_ROWS
+from fastproto._search.engines.stream.layout import Layout
+from fastproto._search.engines.stream.ways import stream
+from fastproto._search.job import Job, KernelJob
+from fastproto._search.survey import Survey
+
+
+@Kernel
+def _stream_job(
+    task: int,
+    worker: int,
+    job: KernelJob,
+    layout: Layout,
+    way: Any,
+    scratch: Array,
+    saw_uncoded: Array,
+) -> None:
+    if not stream(task, worker, job, layout, way, scratch):
+        saw_uncoded[0] = True
+
+
+def _estimate(problem: Problem) -> estimates.Estimate:
+    return estimates.in_tiles(problem) if problem.has_sections else estimates.screened(problem)
+
+
+def can_encode(norm: Norm) -> bool:
+    """Whether rows have float32 codes under these weights."""
+    if len(norm.scale) > WIDEST_ROWS:
+        return False
+    weights = norm.scale[norm.scale != 0] if norm.weighted else None
+    return weights is None or bool(((weights > 1 / LARGEST_GAIN) & (weights < LARGEST_GAIN)).all())
+
+
+class Stream(Engine, BuiltEngine):
+    name = "stream"
+    is_fallback = True
+    serves_sections = True
+    # It never gives a query up, so masses of ties can make a step thirty times as long as planned.
+    step_share = 0.125
+
+    def applies(self, metric: Metric) -> bool:
+        return metric.norm is not None and metric.norm.kind == SQUARES and can_encode(metric.norm)
+
+    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+        expected = _estimate(problem)
+        yield SearchPlan(
+            self,
+            expected.query_seconds,
+            call_seconds=expected.call_seconds + cost_model.python_seconds(problem, COSTS.call),
+            skips_check=problem.metric.is_euclidean,
+        )
+
+    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
+        return 0
+
+    def build(self, plan: SearchPlan, metric: Metric, rows: Array, workers: int) -> BuiltEngine:
+        return self
+
+    def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
+        collector, n_rows, n_queries = job.collector, len(job.ids), len(job.queries)
+        sizes = n_rows, n_queries, min(collector.k, n_rows), collector.sign, run.workers
+        has_sections = collector.sections is not None
+        problem = Problem(job.metric, *sizes, TUNING.plan_for, has_sections=has_sections)
+        rank = collector.k + job.row_filter.most_hidden if collector.is_ranked else math.inf
+        expected = _estimate(problem)
+        layout, workers = expected.layout(problem, rank)
+        scratch, saw_uncoded = np.empty(workers * layout.scratch_words, np.int32), np.zeros(1, bool)
+
+        def search(kernel_job: KernelJob) -> None:
+            n_tasks = layout.n_tasks(n_queries)
+            _stream_job(n_tasks, workers, kernel_job, layout, expected.way, scratch, saw_uncoded)
+            if saw_uncoded[0]:
+                job.check_rows()
+
+        return job.run(search, layout.shares)
+
+
+STREAM = Stream()

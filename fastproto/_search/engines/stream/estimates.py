@@ -1,0 +1,85 @@
+"""What each way of streaming is expected to take."""
+
+import math
+from typing import Any, NamedTuple
+
+from fastproto._jit.costs import COSTS
+from fastproto._jit.run import round_up
+from fastproto._jit.tuning import TUNING
+from fastproto._search import cost_model
+from fastproto._search.codes.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
+from fastproto._search.engines.engine import Problem
+from fastproto._search.engines.stream.coding import SAMPLED_ROWS
+from fastproto._search.engines.stream.layout import (
+    FEW_QUERIES,
+    Layout,
+    lay_out,
+    packed_rows_for,
+    run_rows_for,
+)
+from fastproto._search.engines.stream.ways import InTiles, Singly, Unscreened
+
+
+class Estimate(NamedTuple):
+    way: Any
+    query_seconds: float
+    call_seconds: float = 0.0  # Encoding the prototypes once.
+    tries_integers: bool = False
+
+    def seconds(self, problem: Problem) -> float:
+        return self.call_seconds + problem.n_queries * self.query_seconds
+
+    def layout(self, problem: Problem, rank: float) -> tuple[Layout, int]:
+        """The layout and the number of threads, if the best `rank` keys hold every wanted pair."""
+        rank = int(rank) if rank < problem.n_prototypes else 0
+        in_tiles = isinstance(self.way, InTiles)
+        return lay_out(problem, rank, self.seconds(problem), self.tries_integers, in_tiles)
+
+
+def _ranking_seconds(problem: Problem) -> float:
+    return COSTS.stream_ranking * math.log2(2 * problem.k)
+
+
+def _picking_seconds(problem: Problem, n_runs: float, is_integer: bool) -> float:
+    """For one query."""
+    count, thousands = problem.n_prototypes, problem.width / 1000
+    # Integer codes are coarser, and the more so the wider the rows.
+    crowding = 1.1 + is_integer * (thousands + thousands**2)
+    verified = min(count, problem.k * crowding * (1 + math.log(n_runs)))
+    check = problem.metric.seconds_per_distance + _ranking_seconds(problem)
+    return n_runs * COSTS.stream_query + count * COSTS.stream_key + verified * check
+
+
+def _in_tiles(problem: Problem, is_integer: bool) -> Estimate:
+    count, n_queries, width = problem.n_prototypes, problem.n_queries, problem.width
+    encoding = COSTS.stream_row + width * COSTS.stream_cell
+    packed_rows = packed_rows_for(n_queries, width)
+    n_runs = count / run_rows_for(count, n_queries, problem.k, packed_rows)
+    seconds = _picking_seconds(problem, n_runs, is_integer) + n_runs * encoding
+    operation = INT16_PRODUCTS if is_integer else FLOAT_PRODUCTS
+    padding = round_up(n_queries, problem.target.tile_rows) / n_queries
+    seconds += padding * cost_model.tile_seconds(operation, width, count, problem.target)
+    if count > packed_rows and n_queries > FEW_QUERIES:  # Each block encodes them again.
+        seconds += count * encoding / (2 * FEW_QUERIES)
+    sampled = is_integer * 2 * SAMPLED_ROWS * n_runs
+    return Estimate(InTiles(), seconds, (count + sampled) * encoding, is_integer)
+
+
+def in_tiles(problem: Problem) -> Estimate:
+    """With float32 codes or, where that is quicker, with 16-bit ones."""
+    choices = (False, True) if TUNING.streams_integers is None else (TUNING.streams_integers,)
+    estimates = (_in_tiles(problem, is_integer) for is_integer in choices)
+    return min(estimates, key=lambda each: each.seconds(problem))
+
+
+def screened(problem: Problem) -> Estimate:
+    """In tiles or singly, whichever is quicker."""
+    keys = problem.n_prototypes * (COSTS.single_row + problem.width * COSTS.single_cell)
+    singly = Estimate(Singly(), keys + _picking_seconds(problem, 1, False))
+    return min(in_tiles(problem), singly, key=lambda each: each.seconds(problem))
+
+
+def unscreened(problem: Problem) -> Estimate:
+    count = problem.n_prototypes
+    ranking = min(count, cost_model.ranking_changes(count, problem.k)) * _ranking_seconds(problem)
+    return Estimate(Unscreened(), count * problem.metric.seconds_per_distance + ranking)

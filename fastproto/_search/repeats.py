@@ -1,0 +1,141 @@
+"""Leaving out the copies of a row that can never be among the best.
+
+Identical rows are equally far from every query, and ties go to the lower id. So where k rows are
+wanted, only the first k copies of any row matter, under any metric.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from fastproto._data.rows import raw_bytes
+from fastproto._data.sampling import spread_indices
+from fastproto._data.table import split_rows
+from fastproto._jit.ir import I32, I64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.run import Run
+from fastproto._search.shards import Shards
+
+_SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS, _SAMPLED_BYTES = 2048, 256, 2**18
+_MOST_BLOCK_ROWS = 2**21  # Copies are counted within blocks, so that the tables stay small.
+_MULTIPLIER = -0x61C8864680B583EB  # 2^64 over the golden ratio, which spreads every bit upwards.
+_LANES = 8
+_FEWEST_QUERIES = 24  # Counting the copies takes about as long as searching for so many.
+_LEAST_SURPLUS_SHARE = 0.02  # Even a few rows make a large tie, if they are all the same.
+
+
+@emitted(types.int64)
+def _hash_row(e: Emitter, raw: Pointer, index: Value) -> Value:
+    row, n_bytes = raw.row(index), raw.shape[1]
+    # Whole vectors first. Their lanes start apart, so that equal cells in two lanes do not cancel.
+    lanes = Variable(e.lane_numbers(_LANES))
+    for at in e.loop(0, n_bytes >> 5):
+        mixed = (lanes.value ^ row.view(I32).load(at * _LANES, _LANES)) * -0x61C88647
+        lanes.value = mixed ^ (mixed >> 15 & 0x1FFFF)
+    total = Variable(e.constant(0))
+
+    def take(value: Value) -> None:
+        mixed = (total.value ^ value) * _MULTIPLIER
+        total.value = mixed ^ (mixed >> 32 & 0xFFFFFFFF)
+
+    with e.when(n_bytes >= 32):
+        for lane in range(_LANES // 2):
+            take(lanes.value.view(I64).pick([lane]))
+    for at in e.loop((n_bytes & -32) >> 2, n_bytes >> 2):
+        take(row.view(I32).load(at).to(I64))
+    for at in e.loop(n_bytes & -4, n_bytes):
+        take(row.load(at).to(I64))
+    return total.value * _MULTIPLIER >> 1 & 2**63 - 1
+
+
+@emitted(types.boolean)
+def _are_same(e: Emitter, raw: Pointer, first: Value, second: Value) -> Value:
+    same = Variable(e.constant(1) > 0)
+    for at, lanes in e.spans(raw.shape[1], (32, 4, 1)):
+        differences = raw.row(first).load(at, lanes) ^ raw.row(second).load(at, lanes)
+        same.value = same.value & ~(~differences.equals(0)).any()
+    return same.value
+
+
+@Kernel
+def _hash_rows(task: int, worker: int, raw: Array, step: int, hashes: Array) -> None:
+    for row in task_rows(task, step, len(hashes)):
+        hashes[row] = _hash_row(raw, row)
+
+
+class _Counting(NamedTuple):
+    raw: Any
+    hashes: Any
+    order: Any  # the rows, by ascending id
+    # int32 (tasks, slots, 2). A slot has one more than a row's index, and its copies so far.
+    tables: Any
+    copy_numbers: Any  # int32, for each row: how many copies of it come earlier
+
+
+@Kernel
+def _count_copies(task: int, worker: int, work: _Counting) -> None:
+    """Each task counts the rows of its own share of the hashes, in a table of its own."""
+    table, n_tasks, hashes = work.tables[task], len(work.tables), work.hashes
+    last_slot = len(table) - 1
+    for row in work.order:
+        if (hashes[row] >> 47) * n_tasks >> 16 != task:
+            continue
+        for attempt in range(16):  # A row that finds no slot counts as new, which only costs time.
+            slot = (hashes[row] >> 20) + attempt & last_slot
+            if table[slot, 0] == 0:
+                table[slot, 0] = row + 1
+            first = np.int64(table[slot, 0] - 1)
+            if hashes[first] == hashes[row] and _are_same(work.raw, first, row):
+                work.copy_numbers[row] = table[slot, 1]
+                table[slot, 1] += 1
+                break
+
+
+def _hashes_of(block: Array, workers: int) -> Array:
+    hashes = np.empty(len(block), np.int64)
+    n_tasks, step = split_rows(block, workers, passes=4)
+    _hash_rows(n_tasks, workers, raw_bytes(block), step, hashes)
+    return hashes
+
+
+def _surplus_share(shards: Shards, copies: int, run: Run) -> float:
+    """From a sample, about what share of the rows have more than so many earlier copies."""
+    count = max(_FEWEST_SAMPLED_ROWS, min(_SAMPLED_ROWS, _SAMPLED_BYTES // shards.table.row_bytes))
+    sample = shards.block(spread_indices(len(shards), count), run)
+    counts = np.unique(_hashes_of(sample, 1), return_counts=True)[1]
+    # A row that the sample has c times has about (c - 1) n / s other copies among all n.
+    multiplicities = 1 + (counts - 1) * (len(shards) / len(sample))
+    return float(counts @ np.maximum(0, 1 - copies / multiplicities)) / len(sample)
+
+
+def _first_copies(shards: Shards, copies: int, run: Run) -> Array:
+    """The ascending table indices of the rows that have fewer than so many earlier copies."""
+    table, kept = shards.table, []
+    is_in_place = table.is_native and shards.are_whole_table
+    step = _MOST_BLOCK_ROWS if is_in_place else min(_MOST_BLOCK_ROWS, 8 * table.stream_rows)
+    for span in run.spans(len(shards), step):
+        block, indices = shards.block(span, run), shards.indices_of(span)
+        ids, hashes = shards.ids_of(indices), _hashes_of(block, run.workers)
+        order = np.argsort(ids) if (ids[1:] < ids[:-1]).any() else np.arange(len(ids))
+        n_slots = 1 << (2 * len(block) // run.workers).bit_length()
+        tables = np.zeros((run.workers, n_slots, 2), np.int32)
+        copy_numbers = np.zeros(len(block), np.int32)
+        work = _Counting(raw_bytes(block), hashes, order.astype(np.int64), tables, copy_numbers)
+        _count_copies(run.workers, run.workers, work)
+        kept.append(indices[copy_numbers < copies])
+    return np.concatenate(kept)
+
+
+def are_worth_a_look(shards: Shards, copies: float, n_queries: int) -> bool:
+    has_enough_rows = len(shards) >= max(2 * _FEWEST_SAMPLED_ROWS, 4 * copies)
+    return has_enough_rows and (shards.are_kept or n_queries >= _FEWEST_QUERIES)
+
+
+def needed_rows(shards: Shards, copies: int, run: Run) -> Array | None:
+    """The table indices of a row's first so many copies, or None if that is nearly all of them."""
+    if _surplus_share(shards, copies, run) < _LEAST_SURPLUS_SHARE:
+        return None
+    rows = _first_copies(shards, copies, run)
+    return rows if len(rows) < (1 - _LEAST_SURPLUS_SHARE) * len(shards) else None

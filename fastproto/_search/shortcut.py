@@ -1,0 +1,229 @@
+"""Searches that are too short to be worth planning: one compiled call checks the rows and searches.
+
+The call runs the stream engine's task, with the usual metric, collector and filter. It makes the
+job's record itself, since that takes microseconds in Python.
+
+It words no error. If anything is amiss it returns None, and the caller takes the general path.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.rows import Rows, raw_bytes
+from fastproto._data.table import Table, in_range
+from fastproto._jit import tuning
+from fastproto._jit.costs import COSTS
+from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel, PinnedKernel, task_rows
+from fastproto._jit.threads import count_workers
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+from fastproto._metrics.minkowski import Minkowski
+from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.sorted_lists import VACANT
+from fastproto._search.collectors.top_k import SortedLists, merged_parts
+from fastproto._search.engines.direct import DIRECT
+from fastproto._search.engines.engine import Problem
+from fastproto._search.engines.stream import estimates
+from fastproto._search.engines.stream.coding import WIDEST_ROWS
+from fastproto._search.engines.stream.engine import STREAM, can_encode
+from fastproto._search.engines.stream.layout import Layout
+from fastproto._search.engines.stream.ways import InTiles, Singly, Unscreened, stream
+from fastproto._search.filters import HiddenIds
+from fastproto._search.job import KernelJob
+from fastproto._search.overrides import FORCED_ENGINE, RECORDERS
+
+_NONE = np.empty(0, np.int64)
+_QUERIES_THAT_REPAY_NO_BUILD, _PROTOTYPES_THAT_REPAY_NO_BUILD = 16, 64
+_BOOL, _INT32, _INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
+
+
+@Kernel
+def _check_and_search(
+    task: int,
+    worker: int,
+    queries: Array,
+    rows: tuple[Array, Array],
+    hidden: Array,
+    metric: Any,
+    sign: float,
+    layout: Layout,
+    way: Any,
+    scratch: Array,
+    scores: Array,
+    found: Array,
+    failed: Array,
+) -> None:
+    (prototypes, ids), k = rows, scores.shape[2]
+    width, (lot, part) = len(metric.scale), divmod(task, layout.shares)
+    job = KernelJob(
+        metric,
+        SortedLists(scores, found),
+        HiddenIds(hidden),
+        Rows(queries, queries.shape[1] // width, width),
+        Rows(prototypes, prototypes.shape[1] // width, width),
+        ids,
+        sign,
+        k,
+        ids[:0],
+    )
+    for query in task_rows(lot, layout.task_queries, len(queries)):
+        for place in range(k):
+            scores[part, query, place], found[part, query, place] = math.inf, VACANT
+    is_sound = stream(task, worker, job, layout, way, scratch)
+    for query in task_rows(lot, layout.task_queries, len(queries)):
+        is_sound &= -math.inf < scores[part, query, 0] and scores[part, query, k - 1] < math.inf
+    if not is_sound:
+        failed[0] = True
+
+
+_KERNELS = {way: PinnedKernel(_check_and_search) for way in (InTiles, Singly, Unscreened)}
+
+
+class _Launch(NamedTuple):
+    engine: str  # The one that the way taken is most like.
+    wants_threads: bool
+    kernel: Kernel
+    n_tasks: int
+    workers: int
+    scratch_words: int
+    result_shape: tuple[int, int, int]
+    layout: Layout
+    way: Any
+
+
+@tuning.cached
+def _launch_for(
+    n_queries: int,
+    k: int,
+    n_hidden: int,
+    is_in_place: bool,
+    workers: int,
+    shape: tuple[int, int, float, bool, bool],
+) -> _Launch | None:
+    """None if the search is long enough to plan, or cannot be made."""
+    n_rows, width, p, is_kept, copies_rows = shape
+    if not (n_queries and 0 < k <= n_rows - n_hidden and width <= WIDEST_ROWS):
+        return None
+    metric = Minkowski(width, p)
+    problem = Problem(metric, n_rows, n_queries, k, NEAREST, workers, TUNING.plan_for)
+    expected = estimates.unscreened(problem)
+    if metric.is_euclidean:
+        expected = min(expected, estimates.screened(problem), key=lambda way: way.seconds(problem))
+    seconds, way = expected.seconds(problem), expected.way
+    limit = TUNING.kept_shortcut_seconds if is_kept else TUNING.shortcut_seconds
+    if not metric.is_euclidean:
+        limit /= 2  # A plan has more to gain, since this has no screen.
+    elif limit and n_rows <= _PROTOTYPES_THAT_REPAY_NO_BUILD:
+        limit = TUNING.step_seconds
+    elif limit and n_queries <= _QUERIES_THAT_REPAY_NO_BUILD and not is_kept:
+        limit = TUNING.step_seconds * STREAM.step_share
+    copied_cells = ((not is_in_place) * n_queries + copies_rows * n_rows) * width
+    is_large = 8 * copied_cells > TUNING.chunk_bytes or 16 * k * n_queries > TUNING.shard_bytes
+    if is_large or seconds + copied_cells * COSTS.encode_cell > limit:
+        return None
+    layout, workers = expected.layout(problem, k + n_hidden)
+    return _Launch(
+        engine=(DIRECT if isinstance(way, Unscreened) else STREAM).name,
+        wants_threads=seconds >= 2 * TUNING.task_seconds,
+        kernel=_KERNELS[type(way)],
+        n_tasks=layout.n_tasks(n_queries),
+        workers=workers,
+        scratch_words=workers * layout.scratch_words,
+        result_shape=(layout.shares, n_queries, k),
+        layout=layout,
+        way=way,
+    )
+
+
+class Shortcut:
+    """For a table's rows, or those of them in `members`, as `Shards` describes."""
+
+    __slots__ = ("_ids", "_is_plain", "_members", "_metric", "_norm", "_rows", "_shape", "_table")
+
+    def __init__(
+        self, table: Table, metric: Metric, members: Array | None, ids: Array | None, keep: bool
+    ) -> None:
+        self._table, self._metric, self._members, self._ids = table, metric, members, ids
+        self._rows: tuple[Array, Array] | None = None
+        self._norm = norm = metric.norm
+        if norm is not None:
+            # Whether the kernel can be left to find any bad value, in the rows as they are.
+            self._is_plain = is_plain = not (norm.weighted or metric.copies_rows)
+            copies_rows = not (keep or (is_plain and table.is_native and members is None))
+            n_rows = len(table.values if members is None else members)
+            self._shape = n_rows, len(norm.scale), norm.p, keep, copies_rows
+
+    @default_float_errors
+    def _prepared(self, table: Table, rows: Array | None, queries: bool) -> Array | None:
+        """The prepared rows' bytes. None if a value is bad, since preparing might hide that."""
+        values = table.native_values(rows)
+        if not (self._is_plain or table.checked or in_range(values, 1)):
+            return None
+        return raw_bytes(self._metric.prepare(values, 1, queries=queries))
+
+    def _prototypes(self) -> tuple[Array, Array] | None:
+        """Their bytes and their ids, or None if they do not suit."""
+        table, members, ids = self._table, self._members, self._ids
+        if self._is_plain and table.is_native and members is None:
+            raw: Array | None = raw_bytes(table.values)
+        else:
+            raw = self._prepared(table, members, False) if can_encode(self._metric.exact) else None
+        if members is not None:
+            ids = members if ids is None else ids[members]
+        if raw is not None:
+            self._rows = raw, _NONE if ids is None else np.array(ids, _INT64)
+        return self._rows
+
+    def find(
+        self, queries: Table, k: Any, sign: float, n_jobs: Any, progress: Any, hidden: Array = _NONE
+    ) -> tuple[Array, Array] | None:
+        """(m, k) distances and ids, from a public call's own arguments.
+
+        `hidden` is as `HiddenIds` has it, and in C order.
+        """
+        norm, n_queries, n_hidden = self._norm, len(queries.values), 1 if len(hidden) else 0
+        if type(k) is not int and isinstance(k, np.integer):
+            k = int(k)
+        wants_no_bar = progress is None or progress is False
+        if norm is None or type(k) is not int or not wants_no_bar or FORCED_ENGINE.get():
+            return None
+        shape, is_in_place = self._shape, self._is_plain and queries.is_native
+        launch = _launch_for(n_queries, k, n_hidden, is_in_place, 1, shape)
+        if launch and (launch.wants_threads or n_jobs is not None):
+            launch = _launch_for(n_queries, k, n_hidden, is_in_place, count_workers(n_jobs), shape)
+        if launch is None or (rows := self._rows or self._prototypes()) is None:
+            return None
+        raw = raw_bytes(queries.values) if is_in_place else self._prepared(queries, None, True)
+        if raw is None:
+            return None
+
+        engine, _, kernel, n_tasks, workers, scratch_words, size, layout, way = launch
+        scores, ids, failed = np.empty(size), np.empty(size, _INT64), np.zeros(1, _BOOL)
+        scratch = np.empty(scratch_words, _INT32)
+        kernel(
+            n_tasks,
+            workers,
+            raw,
+            rows,
+            hidden,
+            norm,
+            sign,
+            layout,
+            way,
+            scratch,
+            scores,
+            ids,
+            failed,
+        )
+        if failed[0]:
+            return None
+        for record in RECORDERS.get():
+            record(engine, shape[0], n_queries, queries.width, k, False, 0)
+        found = (scores[0], ids[0]) if size[0] == 1 else merged_parts(SortedLists(scores, ids))
+        if sign < 0:
+            np.negative(found[0], out=found[0])
+        return found

@@ -1,0 +1,73 @@
+"""Rows that occur many times are searched only as often as they can be found."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same, directly, metric_options
+
+import fastproto as fp
+from fastproto._jit import tuning
+
+
+@pytest.fixture(autouse=True)
+def _planned():
+    with tuning.override(shortcut_seconds=0, kept_shortcut_seconds=0):
+        yield
+
+
+def rows_searched(call, *arguments, **options):
+    with fp.record_plans() as plans:
+        found = call(*arguments, **options)
+    assert_same(found, directly(call, *arguments, **options))
+    return plans[0].prototypes
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    width=st.sampled_from([1, 3, 8, 9, 35]),
+    dtype=st.sampled_from(["u1", "i2", "f4", "f8"]),
+    k=st.integers(1, 20),
+    is_self=st.booleans(),
+    metric=st.sampled_from(["euclidean", "cosine", "p=3"]),
+    search=st.sampled_from([fp.nearest, fp.furthest]),
+)
+def test_only_the_first_copies_are_searched(seed, width, dtype, k, is_self, metric, search):
+    random = np.random.default_rng(seed)
+    distinct = np.zeros((12, width))  # They differ in one cell each, which may be any.
+    distinct[np.arange(12), random.integers(0, width, 12)] = np.arange(12) * 1.5
+    rows = distinct[random.permutation(600) % 12].astype(dtype)
+    queries, options = None if is_self else rows[:30] + 1, metric_options(metric, width)
+    assert rows_searched(search, queries, rows, k, **options) == 12 * (k + is_self)
+
+
+def test_distinct_rows_are_all_searched(rng):
+    rows = rng.normal(size=(3000, 2))
+    assert rows_searched(fp.nearest, rows[:30], rows, 1) == 3000
+
+
+def test_the_work_does_not_grow_with_the_size_of_a_tie(rng):
+    for count in (2_000, 200_000):
+        rows = rng.integers(0, 2, (count, 3)) * 0.1
+        assert rows_searched(fp.nearest, rows[:30], rows, 5) == 8 * 5
+
+
+def test_an_index_serves_any_k(rng):
+    index = fp.PrototypeIndex(rng.integers(0, 2, (3000, 2)) * 0.1)
+    searched = [rows_searched(index.nearest, [[0, 0.1]], k) for k in (1, 3, 4, 5, 2, 3000)]
+    assert searched == [4, 16, 16, 32, 8, 3000]
+
+
+def test_the_first_copy_goes_by_class_where_ties_do(rng):
+    X, y = rng.integers(0, 2, (1000, 2)) * 0.1, rng.integers(1, 4, 1000)
+    X[-4:], y[-4:] = [[0, 0], [0, 0.1], [0.1, 0], [0.1, 0.1]], 0
+    model = fp.MEDClassifier("nearest").fit(X, y)
+    assert rows_searched(model.predict, X[:50]) == 4
+    assert not model.predict(X[:50]).any()
+
+
+def test_a_row_of_no_weight_is_no_copy(rng):
+    X, weights = rng.integers(0, 2, (2000, 2)) * 0.1, np.arange(2000) >= 1000
+    model = fp.KNeighborsClassifier(2).fit(X, np.arange(2000) % 2, weights)
+    assert rows_searched(model.kneighbors, X[:50]) == 8
+    assert model.kneighbors(X[:50])[1].min() >= 1000

@@ -1,0 +1,189 @@
+"""Searches that are too short to plan give the same answers, and the same errors."""
+
+import numpy as np
+import pytest
+from hard_data import HARD
+from hypothesis import given
+from hypothesis import strategies as st
+from support import (
+    METRICS,
+    PROCESSORS,
+    assert_same,
+    blobs,
+    directly,
+    estimator_options,
+    metric_options,
+)
+
+import fastproto as fp
+from fastproto import reference
+from fastproto._jit import tuning
+from fastproto._jit.parallel import Kernel, PinnedKernel
+from fastproto._search.planner import Planner
+
+
+@pytest.fixture
+def unplanned(monkeypatch):
+    """Fails any search that reaches the planner, unless an engine is forced."""
+
+    def plan(*arguments):
+        assert fp.plans.FORCED_ENGINE.get() is not None
+        return planned(*arguments)
+
+    planned = Planner.plan
+    monkeypatch.setattr(Planner, "plan", plan)
+
+
+@pytest.mark.parametrize("direction", ["nearest", "furthest"])
+@pytest.mark.parametrize("metric", METRICS)
+def test_every_metric(rng, unplanned, metric, direction):
+    queries, rows, options = *np.split(rng.normal(size=(53, 7)), [3]), metric_options(metric, 7)
+    distances, indices = getattr(reference, direction)(queries, rows, 4, **options)
+    search, kept = getattr(fp, direction), getattr(fp.PrototypeIndex(rows, **options), direction)
+    for found in (search(queries, rows, 4, **options), kept(queries, 4)):
+        assert_same(found, directly(search, queries, rows, 4, **options))
+        np.testing.assert_array_equal(found.indices, indices)
+        np.testing.assert_allclose(found.distances, distances, rtol=1e-12, atol=1e-14)
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    shape=st.tuples(st.sampled_from([1, 2, 7, 70]), st.integers(2, 300), st.integers(1, 20)),
+    k=st.integers(1, 300),
+    types=st.tuples(*[st.sampled_from(["u1", "i8", "?", "f2", "f4", "f8", ">f4"])] * 2),
+    order=st.sampled_from("CF"),
+    task_seconds=st.sampled_from([1e-9, 1.0]),
+)
+def test_any_shape_type_and_layout(seed, shape, k, types, order, task_seconds):
+    (m, n, d), random = shape, np.random.default_rng(seed)
+    queries = (5 * random.random((m, d))).astype(types[0], order=order)
+    rows = (5 * random.random((n, d))).astype(types[1], order=order)
+    for asked in (queries, None):
+        with (
+            tuning.override(task_seconds=task_seconds, shortcut_seconds=1),
+            fp.record_plans() as plans,
+        ):
+            found = fp.nearest(asked, rows, min(k, n - 1))
+        assert [plan.engine for plan in plans] in (["stream"], ["direct"])
+        assert_same(found, directly(fp.nearest, asked, rows, min(k, n - 1)))
+
+
+@pytest.mark.parametrize("kind", HARD)
+@given(
+    seed=st.integers(0, 2**32),
+    n_queries=st.sampled_from([1, 1, 3]),
+    width=st.sampled_from([1, 3, 8, 17, 130]),
+    k=st.sampled_from([1, 3, 40]),
+    scale=st.sampled_from([1, 1, 1e-160, 1e-20, 1e17, 1e100]),
+    in_float32=st.booleans(),
+    search=st.sampled_from([fp.nearest, fp.furthest]),
+)
+def test_hard_data(kind, seed, n_queries, width, k, scale, in_float32, search):
+    rows = HARD[kind](np.random.default_rng(seed), (310, width)) * scale
+    queries, rows = rows[:n_queries], rows[10:]
+    if in_float32 and np.abs(rows).max() < 1e38:  # The queries then lie between float32's values.
+        rows = rows.astype("f4")
+    assert_same(search(queries, rows, k), directly(search, queries, rows, k))
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "n_queries", "metric", "way"),
+    [
+        (3, 1, "euclidean", "Unscreened"),
+        (300, 30, "manhattan", "Unscreened"),
+        (300, 1, "euclidean", "Singly"),
+        (300, 30, "euclidean", "InTiles"),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_each_way_at_every_width(rng, monkeypatch, n_rows, n_queries, metric, way, dtype):
+    def spy(kernel, *arguments):
+        ways.update(type(each).__name__ for each in arguments)
+        Kernel.__call__(kernel, *arguments)
+
+    ways = set()
+    monkeypatch.setattr(PinnedKernel, "__call__", spy)
+    for width in range(1, 35):
+        rows = (200 * rng.random((n_queries + n_rows, width))).astype(dtype)
+        arguments = rows[:n_queries], rows[n_queries:], 3
+        with tuning.override(plan_for=PROCESSORS["AVX2"], task_seconds=1e-9):
+            found = fp.nearest(*arguments, metric=metric)
+        assert_same(found, directly(fp.nearest, *arguments, metric=metric))
+    assert ways & {"Unscreened", "Singly", "InTiles"} == {way}
+
+
+def message_of(call, *arguments, **options):
+    with pytest.raises((ValueError, TypeError)) as caught:
+        call(*arguments, **options)
+    return caught.type, str(caught.value)
+
+
+def in_general(call, *arguments, **options):
+    with tuning.override(shortcut_seconds=0, kept_shortcut_seconds=0):
+        return message_of(call, *arguments, **options)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "chebyshev", "cosine", "p=3,w", "W matrix"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -2e300])
+@pytest.mark.parametrize("n_queries", [1, 9])
+def test_a_bad_value_anywhere_is_refused_in_the_same_words(rng, metric, bad, n_queries):
+    options = metric_options(metric, 5)
+    for side, row, column in (0, 0, 0), (0, -1, 4), (1, 0, 1), (1, 20, 3), (1, -1, 4):
+        sides = [rng.normal(size=(n_queries, 5)), rng.normal(size=(41, 5))]
+        index = fp.PrototypeIndex(sides[1], **options)
+        sides[side][row, column] = bad
+        message = message_of(fp.nearest, *sides, **options)
+        assert message == in_general(fp.nearest, *sides, **options)
+        assert f"column {column}" in message[1]
+        assert side or message_of(index.nearest, sides[0]) == message
+
+
+def test_values_past_the_limit_are_refused_even_if_they_are_close_together():
+    assert "the limit is" in message_of(fp.nearest, [[2e300]], [[2e300], [2e300]])[1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"k": k} for k in (0, -1, 4, 1.0, True, "1", None)),
+        *({"n_jobs": n_jobs} for n_jobs in (0, 1.5, True)),
+        {"progress": "yes"},
+        {"metric": "nearby"},
+        {"metric": ["l2"]},
+        {"p": 3},
+        {"metric": "minkowski", "p": True},
+        {"metric": "minkowski", "p": -1},
+        {"metric": "minkowski", "p": 0.001},  # The distances overflow.
+    ],
+)
+def test_a_bad_argument_is_refused_in_the_same_words(options):
+    sides = np.zeros((1, 3)), np.arange(1.0, 10).reshape(3, 3)
+    assert message_of(fp.nearest, *sides, **options) == in_general(fp.nearest, *sides, **options)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
+@pytest.mark.parametrize("weights", ["uniform", "distance"])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_classifiers_take_it(rng, unplanned, metric, weights, is_weighted):
+    (X, y), options = blobs(rng, 90), estimator_options(metric, 3)
+    sample_weight, rows = rng.integers(0, 3, 90) if is_weighted else None, rng.normal(size=(9, 3))
+    model = fp.KNeighborsClassifier(4, weights=weights, **options).fit(X, y, sample_weight)
+    nearest = fp.MEDClassifier("nearest", **options).fit(X, y, sample_weight)
+    for method in (model.predict, model.predict_proba, model.kneighbors, nearest.predict):
+        for asked in (rows, rows[:1].tolist()):
+            assert_same(method(asked), directly(method, asked))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("stray", [0, 1e-9])
+def test_a_single_query_among_masses_of_ties(unplanned, dtype, stray):
+    rows, query = np.eye(300, dtype=dtype), np.zeros((1, 300))
+    query[0, 250] = stray
+    assert fp.nearest(query + 1, rows, 3).indices.tolist() == [[250, 0, 1] if stray else [0, 1, 2]]
+
+
+def test_a_search_that_is_long_or_asks_for_a_bar_is_planned(rng, unplanned):
+    rows = rng.normal(size=(20_000, 8))
+    for arguments, progress in ((rows, rows), None), ((rows[:1], rows[:9]), True):
+        with pytest.raises(AssertionError):
+            fp.nearest(*arguments, progress=progress)

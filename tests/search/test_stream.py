@@ -1,0 +1,115 @@
+"""What is particular to the stream engine. test_search.py and test_bounds.py run it too."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same, directly, only_engine
+
+import fastproto as fp
+from fastproto._data.table import Table
+from fastproto._jit import tuning
+from fastproto._jit.compiling import inline
+from fastproto._jit.run import Run
+from fastproto._metrics.minkowski import Minkowski
+from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.top_k import TopK
+from fastproto._search.filters import RowFilter
+from fastproto._search.searcher import Searcher
+
+
+class Tally(NamedTuple):
+    pairs: Any
+
+    @inline
+    def allows(self, query, row_id):
+        self.pairs[0] += 1
+        return True
+
+
+class CountsVerifications(RowFilter):
+    """The stream asks its filter once for each pair that it verifies."""
+
+    most_hidden = 0
+
+    def __init__(self):
+        self.pairs = np.zeros(1, np.int64)
+
+    def record(self, queries, n_queries):
+        return Tally(self.pairs)
+
+
+def verified_per_query(queries, rows, k, ids=None, **tuned):
+    counter, best = CountsVerifications(), TopK.empty(len(queries), k, NEAREST)
+    searcher = Searcher(Table(rows, "rows"), Minkowski(rows.shape[1]), ids=ids, keep=False)
+    with only_engine("stream"), tuning.override(**tuned):
+        searcher.search(Table(queries, "queries"), best, counter, Run(1))
+    by_id = rows if ids is None else rows[np.argsort(ids)]
+    assert_same(best.finish(), directly(fp.nearest, queries, by_id, k))
+    return counter.pairs[0] / len(queries)
+
+
+@pytest.mark.parametrize("n_queries", [1, 2, 100])
+@pytest.mark.parametrize("integers", [False, True])
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_the_screen_leaves_few_pairs_to_verify(rng, dtype, integers, n_queries):
+    rows = (128 + 20 * rng.normal(size=(1000 + n_queries, 13))).astype(dtype)
+    rows += (dtype != "u1") * 1000  # A common offset must not matter.
+    assert verified_per_query(rows[1000:], rows[:1000], 10, streams_integers=integers) < 15
+
+
+def test_integer_codes_are_coarser_and_give_way_when_they_are_too_coarse(rng):
+    rows = rng.normal(size=(1600, 8))
+    rows[0] *= 50
+
+    def verified(integers):
+        return verified_per_query(rows[1000:], rows[:1000], 10, streams_integers=integers)
+
+    assert verified(True) > verified(False) + 0.3
+    rows[0] *= 1e4  # Now every other row has a code of zeros.
+    assert verified(False) < verified(True) < 50
+
+
+@pytest.mark.parametrize("n_queries", [1, 40])
+def test_ties_of_whole_numbers_are_not_verified(n_queries):
+    rows = np.eye(600, dtype="f4")
+    assert verified_per_query(-2 * rows[:n_queries], rows, 5, streams_integers=False) <= 64
+    # Integer codes cannot tell a tie, so they give way after a query or two.
+    assert verified_per_query(-2 * rows[:n_queries], rows, 5) <= 64 + 2 * 600 / n_queries
+    # They have to be if the keys are not exact, or a later row may have a lower id.
+    assert verified_per_query(-2 * rows[:n_queries], rows * np.float32(1.1), 5) > 500
+    assert verified_per_query(-2 * rows[:n_queries], rows, 5, ids=np.arange(600)[::-1].copy()) > 500
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    shape=st.tuples(st.sampled_from([1, 2, 30]), st.integers(40, 900), st.integers(1, 9)),
+    step=st.sampled_from([1, 1, 700, 2047, 40_001, 0.1]),
+    offset=st.sampled_from([0, 2**24 - 1, 2**40 + 1]),
+    stray=st.sampled_from([0, 0, 1e-9, 1]),
+    k=st.integers(1, 12),
+    types=st.tuples(*[st.sampled_from(["f4", "f8"])] * 2),
+    search=st.sampled_from([fp.nearest, fp.furthest]),
+)
+def test_near_ties_are_not_taken_for_ties(seed, shape, step, offset, stray, k, types, search):
+    (m, n, d), random = shape, np.random.default_rng(seed)
+    rows = random.integers(0, 2, (m + n, d)) * step + float(offset)
+    rows += stray * (random.random(rows.shape) < 0.05)
+    queries, prototypes = rows[:m].astype(types[0]), rows[m:].astype(types[1])
+    with only_engine("stream"):
+        assert_same(search(queries, prototypes, k), directly(search, queries, prototypes, k))
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, 2e300])
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("integers", [False, True])
+def test_rows_that_it_did_not_check_first_are_still_refused(rng, small_blocks, integers, side, bad):
+    for row, column in ((0, 0), (77, 4), (199, 6)):
+        sides = rng.normal(size=(2, 200, 7))
+        sides[side, row, column] = bad
+        place = f"{('queries', 'prototypes')[side]} .* row {row}, column {column}"
+        refused = pytest.raises(ValueError, match=place)
+        with fp.use_engine("stream"), tuning.override(streams_integers=integers), refused:
+            fp.nearest(*sides, 3)
