@@ -1,8 +1,7 @@
-"""The planner over a grid of shapes, against every forced engine and the fastest peer.
+"""Every shape against the fastest peer, on blobs and on each other kind of data.
 
-`python bench/grid.py` prints each cell and then a summary; `--no-peers` and
-`--no-forced` each leave out one of the two comparisons.
-`--dimensions` instead draws speed against the number of features into docs/images/.
+`python bench/grid.py` prints each cell and a summary, and draws docs/images/grid.png. Name some
+kinds of data to print only those.
 """
 
 import itertools
@@ -13,114 +12,139 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fair
+import matplotlib.pyplot as plt
 import numpy as np
-from datasets import Data, Unavailable, blobs
+from datasets import KINDS, REAL, Data, Unavailable, of_kind, real
 from peers import PEERS, DoesNotApply
 from timing import best_seconds, markdown, peer_seconds
 
 import fastproto as fp
-from fastproto._jit.target import TARGET
 
 QUERIES, PROTOTYPES = (1, 30, 1_000, 100_000), (10, 1_000, 30_000, 1_000_000)
 FEATURES, KS = (2, 8, 32, 128, 1_536), (1, 10, 1_000)
-timed = partial(best_seconds, budget=0.3)
+_TABLE_FEATURES = 16
+_ROUND_BUDGET_SECONDS = 0.2
 
 
-def cells() -> Iterator[tuple[int, int, int, int]]:
-    for n, d, m, k in itertools.product(PROTOTYPES, FEATURES, QUERIES, KS):
+class Shape(NamedTuple):
+    n: int
+    m: int
+    d: int
+    k: int
+
+
+class Cell(NamedTuple):
+    kind: str
+    shape: Shape
+    ours: float
+    theirs: float
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+    @property
+    def is_behind(self) -> bool:
+        """By more than timings of one call differ."""
+        return self.ours > 1.1 * self.theirs + 5e-6
+
+
+def shapes(kind: str) -> Iterator[Shape]:
+    """Only blobs come in every width. A real set's largest cells have the rows that it has."""
+    widths, most_rows, most_work = FEATURES, PROTOTYPES[-1], 6e10
+    if kind != "blobs":
+        most_rows, width = real(kind).X.shape if kind in REAL else (PROTOTYPES[-2], _TABLE_FEATURES)
+        widths, most_work = (width,), 3e10
+    sizes = sorted({min(n, most_rows) for n in PROTOTYPES})
+    for d, n, m, k in itertools.product(widths, sizes, QUERIES, KS):
         work = n * m * (d + 8) / (1000 if d == 2 else 1)
-        if k <= n and max(m, n) * d <= 1.6e8 and m * k <= 1e6 and work <= 6e10:
-            yield n, d, m, k
-
-
-def with_engine(engine: str | None, data: Data, k: int) -> tuple[str, float]:
-    with fp.use_engine(engine):
-        with fp.record_plans() as plans:
-            fp.nearest(data.queries, data.X, k)
-        return plans[0].engine, timed(lambda: fp.nearest(data.queries, data.X, k))
-
-
-def contenders(n: int, d: int, m: int) -> list[str]:
-    """The engines that would not take many seconds."""
-    terms = n * m * (d + 8)
-    limits = {
-        "direct": 1e9,
-        "int8": 1e11 * TARGET.has_int8_dots,
-        "tree": np.inf if d <= 8 else 3e9,
-        "projection": 1e11 * (d > 32),
-    }
-    return [engine for engine in fp.ENGINES if terms <= limits.get(engine, 1e11)]
+        if k <= n and max(m, n) * d <= 1.6e8 and m * k <= 1e6 and work <= most_work:
+            yield Shape(n, m, d, k)
 
 
 def fastest_peer(data: Data, k: int) -> tuple[str, float]:
-    seconds = {}
+    seconds: dict[str, float] = {}
     for name, call in PEERS["search"].items():
         with suppress(DoesNotApply, Unavailable):
-            to_beat = min(seconds.values(), default=np.inf)
-            seconds[name] = peer_seconds(partial(call, data, k, 2), to_beat=to_beat, budget=0.3)
+            seconds[name] = peer_seconds(
+                partial(call, data, k, 2),
+                to_beat=2 * min(seconds.values(), default=np.inf),
+                budget=_ROUND_BUDGET_SECONDS,
+                long_seconds=0.1,
+            )
     time.sleep(0.15)  # Their idle threads spin for a while.
     return min(seconds.items(), key=lambda item: item[1])
 
 
-def _summary(name: str, ratios: list[float], is_bad: Any, limit: str, worst: Any) -> list[str]:
-    mean = np.exp(np.mean(np.log(ratios)))
-    return [name, f"{mean:.2f}", f"{worst(ratios):.2f}", f"{sum(map(is_bad, ratios))} {limit}"]
+def measure(kind: str, shape: Shape) -> Cell:
+    data = of_kind(kind, shape.n, shape.m, shape.d)
+    search = partial(fp.nearest, data.queries, data.X, shape.k)
+    with fp.record_plans() as plans:
+        search()
+    ours = best_seconds(search, budget=_ROUND_BUDGET_SECONDS)
+    peer, theirs = fastest_peer(data, shape.k)
+    cell = Cell(kind, shape, ours, theirs)
+    times = f"{plans[0].engine} {1e3 * cell.ours:.3f} ms, {peer} {1e3 * theirs:.3f} ms"
+    print(f"{kind} {shape}: {times}: {cell.ratio:.2f}{' behind' * cell.is_behind}", flush=True)
+    return cell
 
 
-def grid(with_forced: bool, with_peers: bool) -> None:
-    regrets, leads, rows = [], [], []
-    for n, d, m, k in cells():
-        data = blobs(n, m, d)
-        chosen, ours = with_engine(None, data, k)
-        line = f"n={n} d={d} m={m} k={k}: {chosen} {ours * 1e3:.2f} ms"
-        if with_forced:
-            forced = {engine: with_engine(engine, data, k)[1] for engine in contenders(n, d, m)}
-            best = min(forced, key=forced.__getitem__)
-            regrets.append(ours / forced[best])
-            line += f", {regrets[-1]:.2f} of {best}"
-        if with_peers:
-            peer, theirs = fastest_peer(data, k)
-            leads.append(theirs / ours)
-            line += f"; {leads[-1]:.2f} times as fast as {peer}"
-        print(line, flush=True)
-    if with_forced:
-        name = "our time over the best forced engine's"
-        rows.append(_summary(name, regrets, lambda ratio: ratio > 1.3, "above 1.3", max))
-    if with_peers:
-        name = "the fastest peer's time over ours"
-        rows.append(_summary(name, leads, lambda ratio: ratio < 1, "below 1", min))
-    print(markdown([f"{len(list(cells()))} cells", "geometric mean", "worst", "cells"], rows))
+def _summary(name: str, cells: list[Cell]) -> list[Any]:
+    ratios = [cell.ratio for cell in cells]
+    mean, behind = np.exp(np.mean(np.log(ratios))), sum(cell.is_behind for cell in cells)
+    return [name, len(cells), f"{mean:.2f}", f"{min(ratios):.2f}", behind]
+
+
+def draw(cells: list[Cell]) -> None:
+    """A row for each kind and width of data, and a column for each shape."""
+
+    def column_of(cell: Cell) -> tuple[int, int, int]:
+        n = min(PROTOTYPES, key=lambda size: (size < cell.shape.n, abs(size - cell.shape.n)))
+        return n, cell.shape.m, cell.shape.k
+
+    rows = list(dict.fromkeys((cell.kind, cell.shape.d) for cell in cells))
+    columns = sorted(set(map(column_of, cells)))
+    ratios = np.full((len(rows), len(columns)), np.nan)
+    figure, ax = plt.subplots(figsize=(15, 6.5), layout="constrained")
+    for cell in cells:
+        row, column = rows.index((cell.kind, cell.shape.d)), columns.index(column_of(cell))
+        ratios[row, column] = cell.ratio
+        colour = "white" if abs(np.log2(cell.ratio)) > 2 else "black"
+        ax.text(
+            column,
+            row,
+            f"{cell.ratio:.{cell.ratio < 10:d}f}",
+            ha="center",
+            va="center",
+            c=colour,
+            size=8,
+        )
+    ax.imshow(np.log2(ratios), cmap="RdBu", vmin=-3, vmax=3, aspect="auto")
+    ax.set_yticks(range(len(rows)), [f"{kind} x {d:,}" for kind, d in rows])
+    labels = [f"{n:,} x {m:,}, k = {k:,}" for n, m, k in columns]
+    ax.set_xticks(range(len(columns)), labels, rotation=60, ha="right", size=8)
+    ax.set(title="The fastest peer's time over ours", xlabel="prototypes (at most) x queries")
+    figure.savefig(Path(__file__).parents[1] / "docs" / "images" / "grid.png", dpi=80)
+
+
+def main(kinds: list[str]) -> None:
+    by_kind = {}
+    for kind in kinds or KINDS:
+        try:
+            by_kind[kind] = [measure(kind, shape) for shape in shapes(kind)]
+        except Unavailable as reason:
+            print(f"Skipping {kind}: {reason}")
+    cells = [cell for each in by_kind.values() for cell in each]
+    rows = (_summary(name, each) for name, each in (by_kind | {"all": cells}).items())
+    print(markdown(["data", "cells", "geometric mean", "worst", "cells behind"], rows))
     print(*fair.blas_kernels(), sep="\n")
-
-
-def dimensions() -> None:
-    import matplotlib.pyplot as plt
-
-    widths, rates = [2, 4, 8, 16, 32, 64, 128, 256], []
-    for d in widths:
-        data = blobs(100_000, 3_000, d)
-        ours = [with_engine(engine, data, 10)[1] for engine in (None, "float32")]
-        rates.append([3_000 / seconds for seconds in (*ours, fastest_peer(data, 10)[1])])
-    figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
-    ax.loglog(
-        widths, rates, marker="o", label=["fastproto", "its float32 scan alone", "the fastest peer"]
-    )
-    ax.set(
-        xlabel="features",
-        ylabel="queries a second",
-        title="100,000 prototypes, 3,000 queries, k = 10, preparation included",
-    )
-    ax.set_xticks(widths, map(str, widths))
-    ax.legend()
-    figure.savefig(Path(__file__).parents[1] / "docs" / "images" / "dimensions.png", dpi=90)
+    if not kinds:
+        draw(cells)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    if "--dimensions" in sys.argv:
-        dimensions()
-    else:
-        grid("--no-forced" not in sys.argv, "--no-peers" not in sys.argv)
+    main(sys.argv[1:])

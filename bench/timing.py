@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 OURS = "fastproto"
-_LONG_SECONDS, _FAR_BEHIND = 5.0, 1.5
+_FAR_BEHIND = 1.5
 
 
 def rounds_for(seconds: float, budget: float = 8.0) -> int:
@@ -18,13 +18,13 @@ def best_seconds(
     call: Callable[[], Any], *, rounds: int | None = None, budget: float = 8.0
 ) -> float:
     """The best of `rounds`, or of as many as fit the budget but at least two."""
-    times: list[float] = []
-    while not times or len(times) < (rounds or rounds_for(min(times), budget)):
+    best, done = math.inf, 0
+    while not done or done < (rounds or rounds_for(best, budget)):
         start = time.perf_counter()
         answer = call()
-        times.append(time.perf_counter() - start)
+        best, done = min(best, time.perf_counter() - start), done + 1
         del answer  # Freeing it is not timed.
-    return min(times)
+    return best
 
 
 def peer_seconds(
@@ -33,10 +33,11 @@ def peer_seconds(
     *,
     to_beat: float = math.inf,
     budget: float = 3.0,
+    long_seconds: float = 5.0,
 ) -> float:
     """`best_seconds`, after one call that warms the peer up and has its answer checked.
 
-    If that call alone takes many seconds and is far behind another peer, it is not repeated.
+    If that call alone takes `long_seconds` and is far behind another peer, it is not repeated.
     """
     start = time.perf_counter()
     answer = call()
@@ -44,7 +45,7 @@ def peer_seconds(
     if check and not check(answer):
         raise AssertionError(f"{call} gave a different answer")
     del answer
-    if warming > max(_LONG_SECONDS, _FAR_BEHIND * to_beat):
+    if warming > max(long_seconds, _FAR_BEHIND * to_beat):
         return warming
     return best_seconds(call, budget=budget)
 

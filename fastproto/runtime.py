@@ -34,8 +34,11 @@ def warm_up() -> None:
     fp.PrototypeIndex(np.zeros((1024, 1024)))  # Threads share so large a copy.
     with tuning.override(shortcut_seconds=0):
         fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.
-    for queries, prototypes in (X[:1], X[:2]), (X[:1], X), (X, X):  # The shortcut's three ways.
-        fp.nearest(queries, prototypes)
+    # The stream has ways of its own for few queries and for few prototypes.
+    for engine in (None, "stream"):
+        with fp.use_engine(engine):
+            for n_queries, n_prototypes, k in (1, 2, 2), (1, 300, 3), (300, 9, 1), (300, 300, 3):
+                fp.nearest(X[:n_queries], X[:n_prototypes], k)
     with tuning.override(task_seconds=1e-9):
         for engine in fp.ENGINES:
             with fp.use_engine(engine):

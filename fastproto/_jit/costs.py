@@ -1,7 +1,7 @@
 """What each piece of work takes, in one table. No result depends on any of it.
 
 The planner weighs engines by these figures, and kernels size their tasks by them. Only their ratios
-matter much. bench/grid.py shows how well the planner does with them.
+matter much. bench/planner.py fits them to timings, and shows how well the planner then does.
 """
 
 import dataclasses
@@ -13,63 +13,64 @@ class Costs:
 
     # Plain loops.
     read_byte: float = 5e-11
-    float64_term: float = 4.8e-11  # One feature of one pair, in a float64 tile.
+    float64_term: float = 4.2e-11  # One feature of one pair, in a float64 tile.
     unknown_term: float = 1e-9  # The same for a metric that gives no estimate of its own.
 
     # One float64 distance outside a tile: a fixed part, plus a multiple of the tile's time.
-    distance: float = 1.2e-8
-    distance_ratio: float = 2.6
+    distance: float = 1.9e-8
+    distance_ratio: float = 2.3
     weighted_distance_ratio: float = 1.8  # For any norm but the unweighted Euclidean.
     # Verifying a candidate, whose row must first be fetched: likewise, in distances.
-    verification: float = 8.7e-9
-    verification_ratio: float = 0.75
+    verification: float = 9.4e-9
+    verification_ratio: float = 0.56
 
     # Python's part in using a screened engine, for each call and for each build.
-    call: float = 3e-5
-    float_scan_setup: float = 2e-4
-    integer_scan_setup: float = 3.5e-4
-    tree_setup: float = 5e-4
-    projection_setup: float = 2.9e-3
-    probe_setup: float = 4e-4
+    call: float = 3.2e-5
+    float_scan_setup: float = 2.2e-4
+    integer_scan_setup: float = 4.2e-4
+    tree_setup: float = 4.9e-4
+    projection_setup: float = 3.1e-3
+    probe_setup: float = 8e-4
 
     # Turning a row into a code.
-    encode_row: float = 2.2e-8
-    encode_cell: float = 1.8e-9
+    encode_row: float = 2.1e-8
+    encode_cell: float = 2.2e-9
     integer_encoding_ratio: float = 1.0
-    measured_encoding_ratio: float = 1.6  # With a first pass to find the rows' range.
+    measured_encoding_ratio: float = 1.2  # With a first pass to find the rows' range.
 
     # A screened search.
-    query: float = 1.2e-7  # Opening and closing one query's gate.
-    tile_step: float = 2.1e-10  # One float32 multiply-add of a vector, inside a tile.
+    query: float = 1e-7  # Opening and closing one query's gate.
+    tile_step: float = 1.9e-10  # One float32 multiply-add of a vector, inside a tile.
     candidate: float = 1.2e-8  # Taking up a pair that passed its gate.
-    ranking: float = 1.5e-8  # One change to a query's best k.
+    ranking: float = 1.7e-8  # One change to a query's best k.
     symmetric_tile_ratio: float = 0.56  # The tiles of a symmetric search, over a plain one's.
     reopen_query: float = 6e-8  # A symmetric search does this for each block of prototypes,
     reopen_neighbor: float = 1e-9  # and this for each of the query's k neighbours.
 
     # The stream.
-    stream_row: float = 7.9e-10  # Encoding a row,
-    stream_cell: float = 1.2e-10  # and each of its cells.
-    single_row: float = 6e-10  # The same for a key that is taken with no tile.
-    single_cell: float = 6e-11
+    stream_row: float = 8.1e-10  # Encoding a row,
+    stream_cell: float = 2.1e-10  # and each of its cells.
+    single_row: float = 7.1e-10  # The same for a key that is taken with no tile.
+    single_cell: float = 6.2e-11
     stream_query: float = 3.5e-8  # One query's gate in one run.
-    stream_key: float = 5.2e-11
-    stream_ranking: float = 4.5e-9  # For each candidate, and each doubling of k.
+    stream_key: float = 6.6e-11
+    across_key: float = 1.2e-10  # The same with queries across the lanes, which spares the gate.
+    stream_ranking: float = 4.7e-9  # For each candidate, and each doubling of k.
 
     # The tree.
-    partition_row: float = 7.7e-9  # For each level of the tree.
+    partition_row: float = 7.2e-9  # For each level of the tree.
     locate_query: float = 1e-7
-    leaf: float = 2e-8  # With its share of the nodes.
-    leaf_feature: float = 2.9e-9
+    leaf: float = 1.6e-8  # With its share of the nodes.
+    leaf_feature: float = 3e-9
     leaf_power_ratio: float = 4.0  # For a general Minkowski p.
 
     # The projection.
     fit_basis: float = 2e-3
     fit_basis_cell: float = 8e-9  # For each cell of the sample,
     fit_basis_term: float = 1.5e-10  # and for each cell and direction.
-    project_row: float = 1.9e-7
-    second_screen: float = 2.1e-8
-    second_screen_feature: float = 5.1e-11
+    project_row: float = 1.8e-7
+    second_screen: float = 2.3e-8
+    second_screen_feature: float = 5.4e-11
 
 
 COSTS = Costs()

@@ -100,9 +100,10 @@ def _hashes_of(block: Array, workers: int) -> Array:
     return hashes
 
 
-def _surplus_share(shards: Shards, copies: int, run: Run) -> float:
+def _surplus_share(shards: Shards, copies: int, n_queries: int, run: Run) -> float:
     """From a sample, about what share of the rows have more than so many earlier copies."""
-    count = max(_FEWEST_SAMPLED_ROWS, min(_SAMPLED_ROWS, _SAMPLED_BYTES // shards.table.row_bytes))
+    affordable = _SAMPLED_ROWS if shards.are_kept else min(_SAMPLED_ROWS, n_queries // 4)
+    count = max(_FEWEST_SAMPLED_ROWS, min(affordable, _SAMPLED_BYTES // shards.table.row_bytes))
     sample = shards.block(spread_indices(len(shards), count), run)
     counts = np.unique(_hashes_of(sample, 1), return_counts=True)[1]
     # A row that the sample has c times has about (c - 1) n / s other copies among all n.
@@ -133,9 +134,9 @@ def are_worth_a_look(shards: Shards, copies: float, n_queries: int) -> bool:
     return has_enough_rows and (shards.are_kept or n_queries >= _FEWEST_QUERIES)
 
 
-def needed_rows(shards: Shards, copies: int, run: Run) -> Array | None:
+def needed_rows(shards: Shards, copies: int, n_queries: int, run: Run) -> Array | None:
     """The table indices of a row's first so many copies, or None if that is nearly all of them."""
-    if _surplus_share(shards, copies, run) < _LEAST_SURPLUS_SHARE:
+    if _surplus_share(shards, copies, n_queries, run) < _LEAST_SURPLUS_SHARE:
         return None
     rows = _first_copies(shards, copies, run)
     return rows if len(rows) < (1 - _LEAST_SURPLUS_SHARE) * len(shards) else None

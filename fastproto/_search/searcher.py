@@ -69,7 +69,7 @@ class Searcher:
         # A kept searcher rounds up, so that many different k share a few thinned ones.
         copies = 1 << int(copies - 1).bit_length() if shards.are_kept else int(copies)
         if copies not in self._thinned:
-            thinned, rows = None, repeats.needed_rows(shards, copies, quiet)
+            thinned, rows = None, repeats.needed_rows(shards, copies, n_queries, quiet)
             if rows is not None:
                 table, metric, keep = shards.table, shards.metric, shards.are_kept
                 thinned = Searcher(table, metric, rows, ids=self._ids, keep=keep)

@@ -31,7 +31,7 @@ from fastproto._search.engines.stream import estimates
 from fastproto._search.engines.stream.coding import WIDEST_ROWS
 from fastproto._search.engines.stream.engine import STREAM, can_encode
 from fastproto._search.engines.stream.layout import Layout
-from fastproto._search.engines.stream.ways import InTiles, Singly, Unscreened, stream
+from fastproto._search.engines.stream.ways import Across, InTiles, Singly, Unscreened, stream
 from fastproto._search.filters import HiddenIds
 from fastproto._search.job import KernelJob
 from fastproto._search.overrides import FORCED_ENGINE, RECORDERS
@@ -59,6 +59,7 @@ def _check_and_search(
 ) -> None:
     (prototypes, ids), k = rows, scores.shape[2]
     width, (lot, part) = len(metric.scale), divmod(task, layout.shares)
+    no_sections = ids[:0]
     job = KernelJob(
         metric,
         SortedLists(scores, found),
@@ -68,19 +69,19 @@ def _check_and_search(
         ids,
         sign,
         k,
-        ids[:0],
+        no_sections,
     )
     for query in task_rows(lot, layout.task_queries, len(queries)):
         for place in range(k):
             scores[part, query, place], found[part, query, place] = math.inf, VACANT
     is_sound = stream(task, worker, job, layout, way, scratch)
-    for query in task_rows(lot, layout.task_queries, len(queries)):
+    for query in task_rows(lot, layout.task_queries, len(queries)):  # Has any distance overflowed?
         is_sound &= -math.inf < scores[part, query, 0] and scores[part, query, k - 1] < math.inf
     if not is_sound:
         failed[0] = True
 
 
-_KERNELS = {way: PinnedKernel(_check_and_search) for way in (InTiles, Singly, Unscreened)}
+_KERNELS = {way: PinnedKernel(_check_and_search) for way in (InTiles, Singly, Across, Unscreened)}
 
 
 class _Launch(NamedTuple):
@@ -112,7 +113,8 @@ def _launch_for(
     problem = Problem(metric, n_rows, n_queries, k, NEAREST, workers, TUNING.plan_for)
     expected = estimates.unscreened(problem)
     if metric.is_euclidean:
-        expected = min(expected, estimates.screened(problem), key=lambda way: way.seconds(problem))
+        screened = estimates.screened(problem, k + n_hidden)
+        expected = min(expected, screened, key=lambda way: way.seconds(problem))
     seconds, way = expected.seconds(problem), expected.way
     limit = TUNING.kept_shortcut_seconds if is_kept else TUNING.shortcut_seconds
     if not metric.is_euclidean:
@@ -204,21 +206,8 @@ class Shortcut:
         engine, _, kernel, n_tasks, workers, scratch_words, size, layout, way = launch
         scores, ids, failed = np.empty(size), np.empty(size, _INT64), np.zeros(1, _BOOL)
         scratch = np.empty(scratch_words, _INT32)
-        kernel(
-            n_tasks,
-            workers,
-            raw,
-            rows,
-            hidden,
-            norm,
-            sign,
-            layout,
-            way,
-            scratch,
-            scores,
-            ids,
-            failed,
-        )
+        given = raw, rows, hidden, norm, sign
+        kernel(n_tasks, workers, *given, layout, way, scratch, scores, ids, failed)
         if failed[0]:
             return None
         for record in RECORDERS.get():

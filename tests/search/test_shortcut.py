@@ -71,16 +71,16 @@ def test_any_shape_type_and_layout(seed, shape, k, types, order, task_seconds):
 @pytest.mark.parametrize("kind", HARD)
 @given(
     seed=st.integers(0, 2**32),
-    n_queries=st.sampled_from([1, 1, 3]),
+    shape=st.sampled_from([(1, 300), (1, 300), (3, 300), (150, 5), (150, 33)]),
     width=st.sampled_from([1, 3, 8, 17, 130]),
-    k=st.sampled_from([1, 3, 40]),
+    k=st.sampled_from([1, 1, 2, 40]),
     scale=st.sampled_from([1, 1, 1e-160, 1e-20, 1e17, 1e100]),
     in_float32=st.booleans(),
     search=st.sampled_from([fp.nearest, fp.furthest]),
 )
-def test_hard_data(kind, seed, n_queries, width, k, scale, in_float32, search):
+def test_hard_data(kind, seed, shape, width, k, scale, in_float32, search):
     rows = HARD[kind](np.random.default_rng(seed), (310, width)) * scale
-    queries, rows = rows[:n_queries], rows[10:]
+    queries, rows, k = rows[: shape[0]], rows[-shape[1] :], min(k, shape[1])
     if in_float32 and np.abs(rows).max() < 1e38:  # The queries then lie between float32's values.
         rows = rows.astype("f4")
     assert_same(search(queries, rows, k), directly(search, queries, rows, k))
@@ -93,6 +93,7 @@ def test_hard_data(kind, seed, n_queries, width, k, scale, in_float32, search):
         (300, 30, "manhattan", "Unscreened"),
         (300, 1, "euclidean", "Singly"),
         (300, 30, "euclidean", "InTiles"),
+        (33, 150, "euclidean", "Across"),
     ],
 )
 @pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
@@ -105,11 +106,11 @@ def test_each_way_at_every_width(rng, monkeypatch, n_rows, n_queries, metric, wa
     monkeypatch.setattr(PinnedKernel, "__call__", spy)
     for width in range(1, 35):
         rows = (200 * rng.random((n_queries + n_rows, width))).astype(dtype)
-        arguments = rows[:n_queries], rows[n_queries:], 3
+        arguments = rows[:n_queries], rows[n_queries:], 2 if way == "Across" else 3
         with tuning.override(plan_for=PROCESSORS["AVX2"], task_seconds=1e-9):
             found = fp.nearest(*arguments, metric=metric)
         assert_same(found, directly(fp.nearest, *arguments, metric=metric))
-    assert ways & {"Unscreened", "Singly", "InTiles"} == {way}
+    assert ways & {"Unscreened", "Singly", "InTiles", "Across"} == {way}
 
 
 def message_of(call, *arguments, **options):
@@ -125,7 +126,7 @@ def in_general(call, *arguments, **options):
 
 @pytest.mark.parametrize("metric", ["euclidean", "chebyshev", "cosine", "p=3,w", "W matrix"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -2e300])
-@pytest.mark.parametrize("n_queries", [1, 9])
+@pytest.mark.parametrize("n_queries", [1, 9, 200])
 def test_a_bad_value_anywhere_is_refused_in_the_same_words(rng, metric, bad, n_queries):
     options = metric_options(metric, 5)
     for side, row, column in (0, 0, 0), (0, -1, 4), (1, 0, 1), (1, 20, 3), (1, -1, 4):
@@ -180,6 +181,12 @@ def test_a_single_query_among_masses_of_ties(unplanned, dtype, stray):
     rows, query = np.eye(300, dtype=dtype), np.zeros((1, 300))
     query[0, 250] = stray
     assert fp.nearest(query + 1, rows, 3).indices.tolist() == [[250, 0, 1] if stray else [0, 1, 2]]
+
+
+def test_a_query_that_lies_between_the_values_of_float32(rng, unplanned):
+    rows = (1e7 + rng.integers(0, 9, (500, 6))).astype("f4")
+    for query in 1e7 + 9 * rng.random((40, 1, 6)):
+        assert_same(fp.nearest(query, rows, 3), directly(fp.nearest, query, rows, 3))
 
 
 def test_a_search_that_is_long_or_asks_for_a_bar_is_planned(rng, unplanned):

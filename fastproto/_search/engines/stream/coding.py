@@ -189,14 +189,20 @@ def code_length(bias: int, is_integer: bool) -> float:
 
 
 @inline
+def summing_error(width: int) -> float:
+    """At least the g of the proofs, for rows of up to WIDEST_ROWS."""
+    return 1.01 * (width + 20) * ROUNDOFF / 2
+
+
+@inline
 def bound_for(width: int, scale: float, is_integer: bool, is_about_query: bool) -> Bound:
     """With `is_about_query` there is no tile: the query's tiny code counts as error instead."""
-    summing_error = 1.01 * (width + 20) * ROUNDOFF / 2  # At least g, up to WIDEST_ROWS.
+    error = summing_error(width)
     code_slack, tile_slack, tile_error = 2 * width * UNDERFLOW, width * 2.0**-119, 0.0
     if is_integer:
-        code_slack, tile_slack = math.sqrt(width) + 0.02, 2.0**30 * summing_error + 4
+        code_slack, tile_slack = math.sqrt(width) + 0.02, 2.0**30 * error + 4
     else:
-        tile_error = summing_error if is_about_query else 8 * summing_error
+        tile_error = error if is_about_query else 8 * error
     code_growth = 2.0 if is_about_query else 4 * ROUNDOFF
     return Bound(
         scale=scale,

@@ -37,8 +37,10 @@ def _stream_job(
         saw_uncoded[0] = True
 
 
-def _estimate(problem: Problem) -> estimates.Estimate:
-    return estimates.in_tiles(problem) if problem.has_sections else estimates.screened(problem)
+def _estimate(problem: Problem, rank: float) -> estimates.Estimate:
+    if problem.has_sections:  # The other ways do not serve them.
+        return estimates.in_tiles(problem)
+    return estimates.screened(problem, rank)
 
 
 def can_encode(norm: Norm) -> bool:
@@ -60,7 +62,7 @@ class Stream(Engine, BuiltEngine):
         return metric.norm is not None and metric.norm.kind == SQUARES and can_encode(metric.norm)
 
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
-        expected = _estimate(problem)
+        expected = _estimate(problem, problem.k)
         yield SearchPlan(
             self,
             expected.query_seconds,
@@ -80,7 +82,7 @@ class Stream(Engine, BuiltEngine):
         has_sections = collector.sections is not None
         problem = Problem(job.metric, *sizes, TUNING.plan_for, has_sections=has_sections)
         rank = collector.k + job.row_filter.most_hidden if collector.is_ranked else math.inf
-        expected = _estimate(problem)
+        expected = _estimate(problem, rank)
         layout, workers = expected.layout(problem, rank)
         scratch, saw_uncoded = np.empty(workers * layout.scratch_words, np.int32), np.zeros(1, bool)
 

@@ -9,15 +9,19 @@ from fastproto._jit.tuning import TUNING
 from fastproto._search import cost_model
 from fastproto._search.codes.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
 from fastproto._search.engines.engine import Problem
+from fastproto._search.engines.stream.across import MOST_RANK
 from fastproto._search.engines.stream.coding import SAMPLED_ROWS
 from fastproto._search.engines.stream.layout import (
     FEW_QUERIES,
     Layout,
     lay_out,
+    lay_out_across,
     packed_rows_for,
     run_rows_for,
 )
-from fastproto._search.engines.stream.ways import InTiles, Singly, Unscreened
+from fastproto._search.engines.stream.ways import Across, InTiles, Singly, Unscreened
+
+_WORDS_PER_ROW = 64  # In `Across`, beside a prototype's code: its sums, and some to spare.
 
 
 class Estimate(NamedTuple):
@@ -32,6 +36,8 @@ class Estimate(NamedTuple):
     def layout(self, problem: Problem, rank: float) -> tuple[Layout, int]:
         """The layout and the number of threads, if the best `rank` keys hold every wanted pair."""
         rank = int(rank) if rank < problem.n_prototypes else 0
+        if isinstance(self.way, Across):
+            return lay_out_across(problem, rank, self.seconds(problem))
         in_tiles = isinstance(self.way, InTiles)
         return lay_out(problem, rank, self.seconds(problem), self.tries_integers, in_tiles)
 
@@ -72,11 +78,30 @@ def in_tiles(problem: Problem) -> Estimate:
     return min(estimates, key=lambda each: each.seconds(problem))
 
 
-def screened(problem: Problem) -> Estimate:
-    """In tiles or singly, whichever is quicker."""
+def _across(problem: Problem) -> Estimate:
+    count, width, target = problem.n_prototypes, problem.width, problem.target
+    encoding, lanes = (
+        COSTS.stream_row + width * COSTS.stream_cell,
+        FLOAT_PRODUCTS.panel_lanes(target),
+    )
+    groups = round_up(count, target.tile_rows)
+    tiles = groups * cost_model.tile_seconds(FLOAT_PRODUCTS, width, lanes, target) / lanes
+    seconds = encoding + tiles + count * COSTS.across_key
+    seconds *= round_up(problem.n_queries, lanes) / problem.n_queries
+    seconds += problem.k * (problem.metric.seconds_per_distance + _ranking_seconds(problem))
+    return Estimate(Across(), seconds, count * encoding)
+
+
+def screened(problem: Problem, rank: float) -> Estimate:
+    """The quickest way that has a screen, if the best `rank` keys hold every wanted pair."""
     keys = problem.n_prototypes * (COSTS.single_row + problem.width * COSTS.single_cell)
-    singly = Estimate(Singly(), keys + _picking_seconds(problem, 1, False))
-    return min(in_tiles(problem), singly, key=lambda each: each.seconds(problem))
+    ways = [in_tiles(problem), Estimate(Singly(), keys + _picking_seconds(problem, 1, False))]
+    fits_in_cache = (
+        4 * problem.n_prototypes * (problem.width + _WORDS_PER_ROW) <= TUNING.panel_bytes
+    )
+    if rank <= MOST_RANK and rank < problem.n_prototypes and fits_in_cache:
+        ways.append(_across(problem))
+    return min(ways, key=lambda each: each.seconds(problem))
 
 
 def unscreened(problem: Problem) -> Estimate:

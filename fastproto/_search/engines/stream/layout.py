@@ -1,5 +1,6 @@
 """How a streamed search is cut into tasks, runs and blocks."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from fastproto._search.engines.stream.coding import ROWS_AT_ONCE
 from fastproto._search.engines.stream.strips import CHUNK, MINIMA_PER_RANK
 
 _LINE_WORDS = CACHE_LINE // 4
+_VERDICT_WORDS = 4
 _FIRST_LEVEL_SHARE = 8  # A first-level cache holds about `panel_bytes` over this.
 FEW_QUERIES = 48  # So few use each panel only while it is still in the first-level cache.
 _RUN_ROWS_PER_NEIGHBOR = 16
@@ -25,21 +27,21 @@ class Layout(NamedTuple):
     task_queries: int
     shares: int  # of the prototypes. Each task has one share, and one lot of queries.
     run_rows: int
-    packed_rows: int  # The prototypes whose codes are held at a time,
-    block_queries: int  # and the queries.
-    strip_stride: int
     batch_size: int
     rank: int  # So many best keys must include every wanted pair. 0 if no number is enough.
-    tries_integers: int
+    packed_rows: int = 0  # The prototypes whose codes are held at a time,
+    block_queries: int = 0  # and the queries.
+    strip_stride: int = 0
+    tries_integers: int = 0
     # Where each array starts in a worker's scratch, in 32-bit words. The centre comes first.
-    scores_at: int
-    ids_at: int
-    marks_at: int
-    minima_at: int
-    groups_at: int
-    panels_at: int
-    strips_at: int
-    scratch_words: int
+    scores_at: int = 0
+    ids_at: int = 0
+    marks_at: int = 0
+    minima_at: int = 0
+    groups_at: int = 0
+    panels_at: int = 0
+    strips_at: int = 0
+    scratch_words: int = 0
 
     def n_tasks(self, n_queries: int) -> int:
         return ceil_div(n_queries, self.task_queries) * self.shares
@@ -67,8 +69,8 @@ def space_in(scratch: Array, worker: int, layout: Layout) -> Space:
     return Space(
         words_as(own, 0, layout.scores_at, np.float64),
         Batch(scores, words_as(own, layout.ids_at, layout.marks_at, np.int64)),
-        words_as(own, layout.marks_at, layout.minima_at - 4, np.int64),
-        words_as(own, layout.minima_at - 4, layout.minima_at, np.int64),
+        words_as(own, layout.marks_at, layout.minima_at - _VERDICT_WORDS, np.int64),
+        words_as(own, layout.minima_at - _VERDICT_WORDS, layout.minima_at, np.int64),
         words_as(own, layout.minima_at, layout.groups_at, np.int32),
         words_as(own, layout.groups_at, layout.panels_at, np.int32),
         words_as(own, layout.panels_at, layout.strips_at, np.int32),
@@ -98,21 +100,43 @@ def _shares(problem: Problem, workers: int) -> int:
     return max(1, min(workers, n_rows // (_RUN_ROWS_PER_NEIGHBOR * problem.k), by_memory))
 
 
+def _workers(problem: Problem, seconds: float) -> int:
+    return max(1, min(problem.workers, int(seconds / TUNING.task_seconds)))
+
+
+def _task_queries(n_queries: int, lots: int, multiple: int) -> int:
+    if lots > 1:  # A few tasks for each thread even out their speeds.
+        lots *= max(1, min(8, n_queries // (lots * 2 * TUNING.block_rows)))
+    return min(n_queries, round_up(ceil_div(n_queries, lots), multiple))
+
+
+def _with_scratch(
+    problem: Problem, layout: Layout, workers: int, *sizes: int
+) -> tuple[Layout, int]:
+    """The layout with its scratch, and the threads. `sizes` are those from the minima's on."""
+    batch = layout.batch_size + CHUNK + SPARE_PLACES
+    centre = 4 * (problem.width + ROWS_AT_ONCE)  # With room for gains, and for padding.
+    marks = 2 * (layout.run_rows // CHUNK + 2) + _VERDICT_WORDS
+    words = (round_up(size, _LINE_WORDS) for size in (centre, 2 * batch, 4 * batch, marks, *sizes))
+    *starts, end = itertools.accumulate(words)
+    layout = Layout._make([*layout[: -len(starts) - 1], *starts, end + _LINE_WORDS])
+    by_memory = max(1, TUNING.slot_bytes // layout.scratch_words)
+    return layout, min(workers, layout.n_tasks(problem.n_queries), by_memory)
+
+
 def lay_out(
     problem: Problem, rank: int, seconds: float, tries_integers: bool, in_tiles: bool
 ) -> tuple[Layout, int]:
     """The layout and the number of threads, for a search that takes one thread so long."""
-    workers = max(1, min(problem.workers, int(seconds / TUNING.task_seconds)))
-    shares, n_queries, width = _shares(problem, workers), problem.n_queries, problem.width
-    lots = ceil_div(workers, shares)
-    if lots > 1:  # A few tasks for each thread even out their speeds.
-        lots *= max(1, min(8, n_queries // (lots * 2 * TUNING.block_rows)))
-    task_queries = min(n_queries, round_up(ceil_div(n_queries, lots), TILE_ROWS))
+    workers, width = _workers(problem, seconds), problem.width
+    shares = _shares(problem, workers)
+    task_queries = _task_queries(problem.n_queries, ceil_div(workers, shares), TILE_ROWS)
 
-    packed_rows = packed_rows_for(task_queries, width)
-    run_rows = run_rows_for(
-        ceil_div(problem.n_prototypes, shares), task_queries, problem.k, packed_rows
+    packed_rows, n_rows = (
+        packed_rows_for(task_queries, width),
+        ceil_div(problem.n_prototypes, shares),
     )
+    run_rows = run_rows_for(n_rows, task_queries, problem.k, packed_rows)
     packed_rows = min(packed_rows, round_up(run_rows, PANEL))
     stride = round_up(round_up(run_rows, PANEL) + CHUNK, _LINE_WORDS)
     # A run that is not packed whole is encoded again for each block, so its blocks are large.
@@ -121,21 +145,31 @@ def lay_out(
     most_groups = block_bytes // (4 * TILE_ROWS * (stride + width)) + 1
     n_groups = even_step(ceil_div(task_queries, TILE_ROWS), most_groups)
 
-    batch_size = 2 * problem.k
-    sizes = (
-        4 * (width + ROWS_AT_ONCE),  # With room for gains, and for padding.
-        2 * (batch_size + CHUNK + SPARE_PLACES),
-        4 * (batch_size + CHUNK + SPARE_PLACES),
-        2 * (stride // CHUNK + 1) + 4,
-        min(MINIMA_PER_RANK * rank, stride) + CHUNK,
-        in_tiles * n_groups * (1 + width) * ROWS_AT_ONCE,
-        in_tiles * packed_rows * (1 + width),
-        stride * (n_groups * TILE_ROWS if in_tiles else 1) + _LINE_WORDS,
+    layout = Layout(
+        task_queries=task_queries,
+        shares=shares,
+        run_rows=run_rows,
+        batch_size=2 * problem.k,
+        rank=rank,
+        packed_rows=packed_rows,
+        block_queries=n_groups * TILE_ROWS,
+        strip_stride=stride,
+        tries_integers=int(tries_integers),
     )
-    ends = [0]
-    for size in sizes:
-        ends.append(ends[-1] + round_up(size, _LINE_WORDS))
-    blocking = run_rows, packed_rows, n_groups * TILE_ROWS, stride, batch_size
-    layout = Layout(task_queries, shares, *blocking, rank, int(tries_integers), *ends[1:])
-    by_memory = max(1, 4 * TUNING.slot_bytes // (4 * layout.scratch_words))
-    return layout, min(workers, layout.n_tasks(n_queries), by_memory)
+    minima = min(MINIMA_PER_RANK * rank, stride) + CHUNK
+    if not in_tiles:
+        return _with_scratch(problem, layout, workers, minima, 0, 0, stride)
+    groups, panels = n_groups * (1 + width) * ROWS_AT_ONCE, packed_rows * (1 + width)
+    strips = stride * layout.block_queries
+    return _with_scratch(problem, layout, workers, minima, groups, panels, strips)
+
+
+def lay_out_across(problem: Problem, rank: int, seconds: float) -> tuple[Layout, int]:
+    """The same where all the prototypes are in groups, and one panel of queries meets them."""
+    workers, n_rows, steps = _workers(problem, seconds), problem.n_prototypes, 1 + problem.width
+    layout = Layout(
+        _task_queries(problem.n_queries, workers, PANEL), 1, n_rows, 2 * problem.k, rank
+    )
+    masks, n_groups = ceil_div(n_rows, CHUNK) * PANEL, ceil_div(n_rows, TILE_ROWS)
+    groups, strips = n_groups * steps * ROWS_AT_ONCE, n_groups * TILE_ROWS * PANEL
+    return _with_scratch(problem, layout, workers, masks, groups, steps * PANEL, strips)

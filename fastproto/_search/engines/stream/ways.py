@@ -1,6 +1,6 @@
 """One task of a streamed search, which is some queries against a share of the prototypes.
 
-There are three ways to do it. Each is a record, so that only the one taken gets compiled.
+There are four ways to do it. Each is a record, so that only the one taken gets compiled.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from fastproto._jit.compiling import inline
 from fastproto._jit.memory import Array
 from fastproto._jit.parallel import task_rows
 from fastproto._jit.records import record_method
+from fastproto._search.engines.stream.across import stream_across
 from fastproto._search.engines.stream.layout import Layout, Space, space_in
 from fastproto._search.engines.stream.picking import verify_marked
 from fastproto._search.engines.stream.singly import stream_singly
@@ -47,6 +48,16 @@ class Singly(NamedTuple):
         self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
     ) -> bool:
         return stream_singly(job, layout, space, queries, share)
+
+
+class Across(NamedTuple):
+    unused: int = 0
+
+    @inline
+    def search_share(
+        self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
+    ) -> bool:
+        return stream_across(job, layout, space, queries, share)
 
 
 class Unscreened(NamedTuple):
