@@ -48,6 +48,7 @@ class Costs:
     reopen_neighbor: float = 1e-9  # and this for each of the query's k neighbours.
 
     # The stream.
+    stream_screen: float = 2e-7  # What a search pays for having a screen at all.
     stream_row: float = 8.1e-10  # Encoding a row,
     stream_cell: float = 2.1e-10  # and each of its cells.
     single_row: float = 7.1e-10  # The same for a key that is taken with no tile.
@@ -69,6 +70,7 @@ class Costs:
     fit_basis_cell: float = 8e-9  # For each cell of the sample,
     fit_basis_term: float = 1.5e-10  # and for each cell and direction.
     project_row: float = 1.8e-7
+    headed_tile_ratio: float = 0.65  # Tiles that can stop after their heads, over whole ones.
     second_screen: float = 2.3e-8
     second_screen_feature: float = 5.4e-11
 

@@ -45,9 +45,9 @@ def _bounds_checker(module: Any) -> Any:
     return check
 
 
-def emit_bounds_check(builder: Any, pointer: Any, array_ends: tuple[Any, Any]) -> Any:
-    """`pointer`, or a harmless stand-in if what it points to is not inside the array."""
-    start, stop = (builder.ptrtoint(at, _I64) for at in (pointer, builder.gep(pointer, [_I64(1)])))
+def emit_bounds_check(builder: Any, pointer: Any, n_bytes: int, array_ends: tuple[Any, Any]) -> Any:
+    """`pointer`, or a harmless stand-in if so many bytes from it are not inside the array."""
+    start = builder.ptrtoint(pointer, _I64)
     limits = [builder.ptrtoint(end, _I64) for end in array_ends]
-    safe = builder.call(_bounds_checker(builder.module), [start, builder.sub(stop, start), *limits])
+    safe = builder.call(_bounds_checker(builder.module), [start, _I64(n_bytes), *limits])
     return builder.inttoptr(safe, pointer.type)

@@ -241,7 +241,8 @@ class Pointer:
     def _address(self, offset: Value | int, kind: Type) -> Any:
         address = (self + offset).view(kind).raw
         if compat.CHECKS_BOUNDS:
-            return faults.emit_bounds_check(self.builder, address, self._array_ends)
+            n_bytes = getattr(kind, "count", 1) * _width(getattr(kind, "element", kind)) // 8
+            return faults.emit_bounds_check(self.builder, address, n_bytes, self._array_ends)
         return address
 
     def load(self, offset: Value | int = 0, lanes: int = 1) -> Value:

@@ -91,10 +91,8 @@ class Objective:
     def _first_guesses(self, sigma: Array, prototypes: Array, run: Run) -> tuple[Array, Array]:
         """Weights move little in a step, so the last step's neighbours make tight gates."""
         table = self._table
-        distances, ids = (
-            np.full((2, len(table)), np.inf),
-            np.full((2, len(table)), VACANT, np.int64),
-        )
+        distances = np.full((2, len(table)), np.inf)
+        ids = np.full((2, len(table)), VACANT, np.int64)
         if self._last_ids is not None and self._kind == "all":
             for side, is_known in enumerate(self._last_ids != VACANT):
                 pairs = self._pairs(table.row_indices, np.where(is_known, self._last_ids[side], 0))
@@ -108,7 +106,8 @@ class Objective:
         best = TopK(distances[OTHER, :, None], ids[OTHER, :, None], NEAREST)
 
         def swap_sides(rows: Array) -> None:
-            distances[:, rows], ids[:, rows] = distances[::-1, rows], ids[::-1, rows]
+            for own, other in (distances, ids):
+                own[rows], other[rows] = other[rows], own[rows]
 
         # One search of a class serves every row. It improves the OTHER side, so for its duration
         # the class's own members have their sides swapped.

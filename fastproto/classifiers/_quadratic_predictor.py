@@ -22,7 +22,7 @@ from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.mapped import Mapped
-from fastproto.classifiers._diagonal_refit import scores_without
+from fastproto.classifiers._diagonal_refit import DiagonalRefits
 from fastproto.classifiers._mean_predictor import MeanPredictor
 from fastproto.classifiers._predictor import UNDECIDED, Predictor
 from fastproto.classifiers._ridge import Spread
@@ -285,18 +285,16 @@ class QuadraticPredictor(Predictor):
         self, table: Table, class_numbers: Array, decided: Moments, run: Run
     ) -> Array:
         """The same winners, found for one row of every class at a time."""
-        winners, (other_priors, own_priors) = (
-            np.full(len(table), UNDECIDED, np.int64),
-            self._prior_terms(),
-        )
+        winners = np.full(len(table), UNDECIDED, np.int64)
+        other_priors, own_priors = self._prior_terms()
+        refits = DiagonalRefits(self._moments, self._settings.gaussian)
         while len(waiting := np.flatnonzero(winners == UNDECIDED)):
             _, firsts = np.unique(class_numbers[waiting], return_index=True)
             chosen = waiting[firsts[: max(1, TUNING.chunk_bytes // (24 * self.n_classes))]]
             counted, numbers = np.ones(len(table), bool), class_numbers[chosen]
             counted[chosen] = False
             without = decided.merged(self._moments_of(table, class_numbers, counted, run))
-            rows, gaussian = table.values[chosen], self._settings.gaussian
-            scores = scores_without(self._moments, without, rows, numbers, gaussian, run.workers)
+            scores = refits.scores(without, table.values[chosen], numbers, run.workers)
             own = np.arange(len(chosen)), numbers
             own_scores = scores[own] + own_priors[numbers]
             scores += other_priors

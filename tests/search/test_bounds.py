@@ -10,6 +10,8 @@ from support import PROCESSORS, SERVED, assert_same, directly, metric_options, o
 import fastproto as fp
 from fastproto._jit import tuning
 from fastproto._search.codes import rough_power
+from fastproto._search.codes.tiles import Tile
+from fastproto._search.engines.projection import engine as projection
 
 SCREENS = [name for name in fp.ENGINES if name != "direct"]
 
@@ -58,6 +60,24 @@ def test_no_screen_drops_a_neighbour(
     with tuning.override(**tuned), fp.use_engine(name), fp.record_plans() as plans:
         agrees_with_direct(search, queries, rows[10:], k, **options)
     assert plans[0].engine == name or may_decline(name, rows, options)
+
+
+@pytest.mark.parametrize("processor", ["AVX2", "AVX-512 VNNI"])
+@pytest.mark.parametrize("kind", ["low rank", "shell", "ties", "bytes", "outliers", "mixed units"])
+def test_a_tile_that_stops_after_its_heads_drops_no_neighbour(rng, monkeypatch, kind, processor):
+    def spy(screen, furthest):
+        rest_steps.add((tile := tile_of(screen, furthest)).rest_step)
+        return tile
+
+    rest_steps, tile_of = set(), Tile.of
+    monkeypatch.setattr(Tile, "of", spy)
+    for width, k in (170, 1), (330, 9):
+        rows = HARD[kind](rng, (700, width))
+        with only_engine("projection"), tuning.override(plan_for=PROCESSORS[processor]):
+            monkeypatch.setattr(projection, "_RANKS", (63 if width == 170 else 127,))
+            agrees_with_direct(fp.nearest, rows[:60], rows[10:], k)
+    assert len(rest_steps) == 2
+    assert all(rest_steps)
 
 
 @pytest.mark.parametrize("engine", SCREENS, indirect=True)

@@ -91,6 +91,8 @@ def pack(
     pad_steps_to: int = 1,
 ) -> Packed:
     """Panels of `lanes` rows each, taken in `order`."""
+    if screen.head_width:
+        return _pack_in_two(screen, rows, lanes, workers, order, queries)
     operation, count = screen.operation, len(rows.raw)
     steps = round_up(operation.steps(rows.width), pad_steps_to)
     layout = _WORDS if not operation.is_narrow else _DOUBLED_HALVES if queries else _HALVES
@@ -108,6 +110,23 @@ def pack(
     )
     _pack_rows(ceil_div(count, work.step), workers, work, out)
     return out
+
+
+def _pack_in_two(
+    screen: Screen, rows: Rows, lanes: int, workers: int, order: Array | None, queries: bool
+) -> Packed:
+    """Each code's head and then its rest, as if they were the codes of two rows."""
+    width, quantizer, plain = screen.head_width, screen.quantizer, screen._replace(head_width=0)
+    head = pack(plain, rows._replace(width=width), lanes, workers, order, queries=queries)
+    gain = np.where(np.arange(rows.width) < width, 0.0, quantizer.gain)
+    without_head = plain._replace(quantizer=quantizer._replace(gain=gain))
+    rest = pack(without_head, rows, lanes, workers, order, queries=queries)
+    if queries and screen.operation.is_narrow:  # A sum takes its offset once, from the head.
+        rest.panels[:, 0] ^= np.int32(-0x7FFF8000)
+    (n_panels, n_steps, words), split = rest.panels.shape, head.panels.shape[1]
+    panels = aligned_zeros((n_panels, n_steps + 1, words), np.int32)
+    np.concatenate([head.panels, rest.panels[:, :1], rest.panels[:, split:]], axis=1, out=panels)
+    return Packed(panels, np.hypot(head.error_scales, rest.error_scales))
 
 
 @Kernel

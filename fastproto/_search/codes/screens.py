@@ -20,6 +20,12 @@ class Screen(NamedTuple):
     quantizer: Quantizer
     bound: Bound
     p: float
+    head_width: int = 0  # The columns in a code's head, if it has one. tiles.py says what that is.
+
+    def with_head(self, width: int) -> "Screen":
+        """For 8-bit codes that are never drawn in. The second biases round up as the first do."""
+        bound = self.bound._replace(tile_slack=2 * self.bound.tile_slack)
+        return self._replace(bound=bound, head_width=width)
 
     def covers(self, error_scales: Array) -> bool:
         """Whether all these rows lay within the codes' range, and so lost only their rounding."""

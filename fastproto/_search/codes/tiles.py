@@ -8,12 +8,16 @@ Narrow operations sum in 16 bits. A panel's word then holds two prototypes, and 
 its own cells twice. Sums may wrap on the way, but end in [0, 65535]. They are kept less 32768, so
 that they compare as signed numbers.
 
+A code may be in two pieces, a *head* and the rest, each with a bias of its own. The head's sum is
+at most the whole sum, so a nearest search leaves out the rest of a tile whose heads all fail.
+
 The functions here share one int32 scratch array, `state`. It holds the last tile's sums, then each
 query's limit on its sums, and then each query's mask of the lanes that passed.
 """
 
 import operator
 from functools import reduce
+from itertools import chain
 from typing import Any, NamedTuple
 
 from numba import types
@@ -22,6 +26,7 @@ from fastproto._dense.norms import LARGEST
 from fastproto._jit.ir import I1, I16, I32, I64, Emitter, Pointer, Type, Value, Variable, emitted
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from fastproto._search.codes.operations import OPERATIONS, Operation
+from fastproto._search.codes.screens import Screen
 
 _LIMITS = TILE_ROWS * PANEL
 _MASKS = _LIMITS + TILE_ROWS
@@ -37,10 +42,14 @@ class Tile(NamedTuple):
     lanes: Any  # the prototypes in a panel
     p: Any
     furthest: Any
+    rest_step: Any = 0  # The step that holds the second bias, if codes have heads.
 
     @classmethod
-    def of(cls, operation: Operation, p: float, furthest: bool) -> "Tile":
-        return cls(operation.opcode, operation.is_narrow, operation.panel_lanes(), p, furthest)
+    def of(cls, screen: Screen, furthest: bool) -> "Tile":
+        operation = screen.operation
+        rest_step = 1 + operation.steps(screen.head_width) if screen.head_width else 0
+        lanes = operation.panel_lanes()
+        return cls(operation.opcode, operation.is_narrow, lanes, screen.p, furthest, rest_step)
 
 
 def _key_layout(narrow: bool) -> tuple[Type, int]:
@@ -55,8 +64,12 @@ def emit_sums(
     group: Pointer,
     panel: Pointer,
     group_words: int = TILE_ROWS,
+    earlier: Sums | None = None,
 ) -> Sums:
-    """One tile. A group has `group_words` for each step, of which the first TILE_ROWS are read."""
+    """One tile, added to any `earlier` sums.
+
+    A group has `group_words` for each step, of which the first TILE_ROWS are read.
+    """
     element, n_vectors = operation.sum_type, operation.panel_vectors()
 
     def prototype_words(at: Value | int) -> list[Value]:
@@ -70,6 +83,9 @@ def emit_sums(
         [Variable(bias + query_word(0, row)) for bias in prototype_words(0)]
         for row in range(TILE_ROWS)
     ]
+    if earlier is not None:
+        for total, addend in zip(chain(*sums), chain(*earlier), strict=True):
+            total.value = total.value + addend
     for start, count in e.spans(panel.shape[0] - 1, (2, 1) if operation.unrolls else (1,)):
         for at in (start + (1 + offset) for offset in range(count)):
             prototypes = prototype_words(at)
@@ -120,6 +136,38 @@ def set_gate(e: Emitter, tile: Tile, state: Pointer, row: Value, gate: Value) ->
     state.store(row + _LIMITS, tile.is_narrow.choose(doubled, wide))
 
 
+def _stop_if(e: Emitter, passes: Value, sums: Sums, panel: Value, state: Pointer) -> None:
+    with e.when(passes, likely=False):
+        for row, vectors in enumerate(sums):
+            for v, vector in enumerate(vectors):
+                state.store(row * PANEL + v * LANES, vector)
+        e.return_early(panel)
+
+
+def _sweep_heads_first(
+    e: Emitter,
+    tile: Tile,
+    group: Pointer,
+    panels: Pointer,
+    first: Value,
+    stop: Value,
+    state: Pointer,
+) -> None:
+    """For a nearest search on 8-bit codes, which heeds its gates."""
+    operations = {opcode: each for opcode, each in OPERATIONS.items() if each.cell_bits == 8}
+    n_steps, words, split = panels.shape[1], panels.shape[2], tile.rest_step
+    for opcode in e.cases(tile.opcode, operations):
+        operation = operations[opcode]
+        for panel in e.loop(first, stop):
+            head = panels.row(panel).reshaped(split, words)
+            sums = emit_sums(e, operation, tile.p, group, head)
+            with e.when(_any_passes(sums, _query_limits(state, operation.sum_type), False)):
+                rest = head.row(split).reshaped(n_steps - split, words)
+                sums = emit_sums(e, operation, tile.p, group.row(split), rest, earlier=sums)
+                passes = _any_passes(sums, _query_limits(state, operation.sum_type), False)
+                _stop_if(e, passes, sums, panel, state)
+
+
 @emitted(types.int64, inline=False)
 def sweep(
     e: Emitter,
@@ -137,6 +185,9 @@ def sweep(
 
     Each operation has a loop of its own, with nothing else alive in it, or LLVM spills the sums.
     """
+    with e.when(tile.rest_step > 0):
+        _sweep_heads_first(e, tile, group, panels, first, stop, state)
+        e.return_early(stop)
     for opcode in e.cases(tile.opcode, OPERATIONS):
         for panel in e.loop(first, stop):
             sums = emit_sums(e, OPERATIONS[opcode], tile.p, group, panels.row(panel))
@@ -144,11 +195,7 @@ def sweep(
             direction = ignore_gates.bitmask() * 2 + tile.furthest.bitmask()
             for furthest in e.cases(direction, (False, True), ignore_others=True):
                 passes.value = _any_passes(sums, _query_limits(state, key_type), furthest)
-            with e.when(passes.value, likely=False):
-                for row, vectors in enumerate(sums):
-                    for v, vector in enumerate(vectors):
-                        state.store(row * PANEL + v * LANES, vector)
-                e.return_early(panel)
+            _stop_if(e, passes.value, sums, panel, state)
     return stop
 
 

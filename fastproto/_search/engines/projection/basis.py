@@ -30,6 +30,7 @@ from fastproto._search.codes.quantizer import Quantizer, float_code
 
 _SPARE_DIRECTIONS = 8  # Iterating on a few more directions makes the wanted ones converge sooner.
 _LEADING_COORDINATES = 8
+_FLATTENING_ROUNDS = 3
 
 
 def _orthonormal(columns: Array) -> Array:
@@ -117,19 +118,31 @@ def _multiply(task: int, worker: int, rows: Array, matrix: Array, step: int, out
 
 
 @functools.cache
-def _mixing_rotation(rank: int) -> Array:
-    """A rotation that evens out the coordinates' ranges, which suits integer codes."""
-    return np.linalg.qr(np.random.default_rng(0).normal(size=(rank, rank)))[0]
+def _mixing_rotation(rank: int, head_width: int) -> Array:
+    """A rotation that evens out the coordinates' ranges, which suits integer codes.
+
+    The strongest `head_width` coordinates are mixed only with each other.
+    """
+    random, rotation = np.random.default_rng(0), np.zeros((rank, rank))
+    for first, stop in (0, head_width), (head_width, rank):
+        block = random.normal(size=(stop - first, stop - first))
+        for _ in range(
+            _FLATTENING_ROUNDS
+        ):  # The nearest rotation to entries that are all one size.
+            left, _, right = np.linalg.svd(np.sign(block))
+            block = left @ right
+        rotation[first:stop, first:stop] = block
+    return rotation
 
 
 class Projector:
     """Without a tail there is no upper bound on a distance. But a tiny tail is mostly error."""
 
-    def __init__(self, norm: Norm, basis: Basis, has_tail: bool) -> None:
+    def __init__(self, norm: Norm, basis: Basis, has_tail: bool, head_width: int) -> None:
         rank, width = basis.directions.shape
         self.width, self._scale, self._has_tail = rank + 1, basis.scale, has_tail
         with one_blas_thread():
-            mixing = _mixing_rotation(rank)
+            mixing = _mixing_rotation(rank, head_width)
             matrix = mixing @ basis.directions
             squared_norm = np.abs(matrix @ matrix.T).sum(axis=1).max()  # Gershgorin's bound.
         matrix /= math.sqrt(max(1.0, squared_norm)) * (1 + 1e-5)  # With room to round to float32.

@@ -22,7 +22,7 @@ from fastproto._search.engines.projection.packed import ProjectedShard, Projecti
 from fastproto._search.probe import PROBED_QUERIES, PROBED_ROWS, Probe
 from fastproto._search.survey import Survey
 
-_RANKS = (31, 63, 127)  # With the tail, each fills whole panels and words.
+_RANKS = (31, 63, 95, 127)  # With the tail, each fills whole panels and words.
 _LEAST_SAVING = 2.5  # A projection pays only if the rows are this many times as wide.
 _LEAST_RANK_PER_DIMENSION = 1.5
 _FITTED_ROWS = 1200
@@ -123,7 +123,8 @@ class Projection(Engine):
         check = COSTS.candidate + COSTS.second_screen + width * COSTS.second_screen_feature
         encoding = 2 * encoding_seconds(width) + COSTS.project_row
         encoding += cost_model.tile_seconds(FLOAT_PRODUCTS, width, projected_width, target)
-        seconds = encoding + cost_model.tile_seconds(operation, projected_width, count, target)
+        tiles = cost_model.tile_seconds(operation, projected_width, count, target)
+        seconds = encoding + tiles * (COSTS.headed_tile_ratio if settings.head_width else 1)
         seconds += candidates * (COSTS.candidate + check)
         seconds += k * (3 * COSTS.ranking + 4 * cost_model.verification_seconds(problem.metric))
         setup = cost_model.python_seconds(problem, COSTS.projection_setup)
@@ -142,7 +143,7 @@ class Projection(Engine):
         )
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
-        return metric.prepared_width + 6 * len(plan.settings.basis.directions) + 160
+        return metric.prepared_width + 8 * len(plan.settings.basis.directions) + 160
 
     def build(
         self, plan: SearchPlan, metric: Metric, rows: Array, workers: int

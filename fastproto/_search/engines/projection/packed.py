@@ -28,6 +28,7 @@ from fastproto._search.slots import SecondScreen
 _SAMPLED_ROWS, _BYTE_SAMPLE = 256, 64
 # Codes that may wrap span this share of the greatest distance between sampled rows, as a radius.
 _WRAPPING_RADIUS = 0.54
+_NARROWEST_WITH_HEAD, _WIDEST_HEAD = 64, 48
 
 
 class ProjectionSettings(NamedTuple):
@@ -36,6 +37,14 @@ class ProjectionSettings(NamedTuple):
     serves_furthest: bool
     form: IntegerFormat | None  # of the projections' codes; None is float32
     headroom: float
+
+    @property
+    def head_width(self) -> int:
+        """The strongest coordinates, which alone rule out most tiles. 0 if codes have no head."""
+        width = len(self.basis.directions) + 1
+        is_coarse = self.form is not None and self.form.is_coarse
+        has_head = is_coarse and not self.serves_furthest and width >= _NARROWEST_WITH_HEAD
+        return min(_WIDEST_HEAD, width // 8 * 4) if has_head else 0  # In whole words.
 
 
 def _screen_for(vectors: Array, settings: ProjectionSettings, workers: int) -> Screen | None:
@@ -60,8 +69,8 @@ def _screen_for(vectors: Array, settings: ProjectionSettings, workers: int) -> S
     if screen is None:
         return float_screen(norm, vectors, workers)
     if may_wrap:
-        return screen._replace(quantizer=screen.quantizer._replace(longest=np.inf))
-    return screen
+        screen = screen._replace(quantizer=screen.quantizer._replace(longest=np.inf))
+    return screen.with_head(settings.head_width) if settings.head_width else screen
 
 
 def _second_screen(
@@ -92,7 +101,8 @@ class ProjectedShard(PackedShard):
         cls, norm: Norm, rows: Array, settings: ProjectionSettings, workers: int
     ) -> "ProjectedShard | None":
         """None if some prototype has no code under this basis."""
-        scale, projector = settings.basis.scale, Projector(norm, settings.basis, settings.has_tail)
+        scale = settings.basis.scale
+        projector = Projector(norm, settings.basis, settings.has_tail, settings.head_width)
         vectors, errors = projector(rows, workers)
         margin = errors.max() + underflow_slack(norm, scale) / scale
         if not np.isfinite(margin) or (screen := _screen_for(vectors, settings, workers)) is None:

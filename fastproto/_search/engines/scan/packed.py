@@ -170,7 +170,7 @@ class PackedShard(BuiltEngine):
 
         def launch(some_tasks: Array, is_done: Array) -> None:
             work = ScanWork(
-                tile=Tile.of(self._screen.operation, self._screen.p, job.collector.sign < 0),
+                tile=Tile.of(self._screen, job.collector.sign < 0),
                 groups=queries.groups,
                 query_order=queries.order,
                 panels=self._panels,

@@ -101,7 +101,8 @@ def screened(problem: Problem, rank: float) -> Estimate:
     )
     if rank <= MOST_RANK and rank < problem.n_prototypes and fits_in_cache:
         ways.append(_across(problem))
-    return min(ways, key=lambda each: each.seconds(problem))
+    best = min(ways, key=lambda each: each.seconds(problem))
+    return best._replace(call_seconds=best.call_seconds + COSTS.stream_screen)
 
 
 def unscreened(problem: Problem) -> Estimate:
