@@ -142,4 +142,4 @@ def refitted_scores(
     n_classes = models.means.shape[1]
     out = np.empty((2, len(rows), n_classes))
     _score_refits(len(rows), workers, rows, models, scratch(workers, n_classes), out)
-    return np.add(*out, out=out[0]) if with_determinant else out[0]
+    return np.add(out[0], out[1], out=out[0]) if with_determinant else out[0]
