@@ -9,10 +9,13 @@ from typing import Any
 import pytest
 from datasets import Unavailable
 from peers import DoesNotApply
-from timing import OURS, best_seconds, peer_seconds, rounds_for
+from timing import OURS, best_seconds, in_turns, peer_seconds, rounds_for
 from workloads import WORKLOADS
 
 import fastproto as fp
+
+_LONGEST_TURN_SECONDS, _TURNS_SECONDS = 1.5, 4.0
+_WARMING_SECONDS = 3.0
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -25,6 +28,11 @@ def test_workload(benchmark: Any, name: str, report: Callable[..., None]) -> Non
     with fp.record_plans() as plans:
         answer = contest.ours()
     assert contest.is_right(answer)
+    if contest.is_kept:  # A kept index builds its best engine only once calls have repaid that.
+        stop = time.perf_counter() + _WARMING_SECONDS
+        while time.perf_counter() < stop:
+            with fp.record_plans() as plans:
+                contest.ours()
     seconds, skipped = {}, []
     for rival, call in contest.rivals.items():
         check = contest.agrees and functools.partial(contest.agrees, answer)
@@ -39,6 +47,10 @@ def test_workload(benchmark: Any, name: str, report: Callable[..., None]) -> Non
     time.sleep(0.3)  # The peers' idle threads spin for a while.
     benchmark.pedantic(contest.ours, rounds=rounds_for(best_seconds(contest.ours, rounds=1)))
     seconds[OURS] = benchmark.stats.stats.min
+    rival = min(seconds.keys() - {OURS}, key=seconds.__getitem__, default=None)
+    if rival and seconds[rival] + seconds[OURS] < _LONGEST_TURN_SECONDS:
+        ours, theirs = in_turns(contest.ours, contest.rivals[rival], _TURNS_SECONDS)
+        seconds[OURS], seconds[rival] = min(seconds[OURS], ours), min(seconds[rival], theirs)
     benchmark.extra_info.update(seconds)
     report(
         name, target, seconds, plans[-1 if contest.is_kept else 0].engine if plans else "", skipped

@@ -50,6 +50,16 @@ def peer_seconds(
     return best_seconds(call, budget=budget)
 
 
+def in_turns(ours: Callable[[], Any], theirs: Callable[[], Any], budget: float) -> list[float]:
+    """The best time of each, over rounds that alternate, since a shared machine's speed drifts."""
+    best, stop = [math.inf, math.inf], time.perf_counter() + budget
+    while time.perf_counter() < stop:
+        for side, call in enumerate((ours, theirs)):
+            time.sleep(0.15)  # The other side's idle threads spin for a while.
+            best[side] = min(best[side], best_seconds(call, budget=0.1))
+    return best
+
+
 def markdown(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     header = list(header)
     lines = [header, ["---"] * len(header), *rows]
