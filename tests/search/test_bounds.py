@@ -72,10 +72,10 @@ def test_a_tile_that_stops_after_its_heads_drops_no_neighbour(rng, monkeypatch, 
     rest_steps, tile_of = set(), Tile.of
     monkeypatch.setattr(Tile, "of", spy)
     for width, k in (170, 1), (330, 9):
-        rows = HARD[kind](rng, (700, width))
+        rows = HARD[kind](rng, (5000 if kind == "low rank" else 700, width))
         with only_engine("projection"), tuning.override(plan_for=PROCESSORS[processor]):
             monkeypatch.setattr(projection, "_RANKS", (63 if width == 170 else 127,))
-            agrees_with_direct(fp.nearest, rows[:60], rows[10:], k)
+            agrees_with_direct(fp.nearest, rows[:200], rows[150:], k)
     assert len(rest_steps) == 2
     assert all(rest_steps)
 
