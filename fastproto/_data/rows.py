@@ -18,7 +18,7 @@ NATIVE_TYPES = (np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64))
 NATIVE_SIZES = BYTES, SINGLES, DOUBLES = 1, 4, 8
 # A walk along a row takes vectors of the first width, and then the remaining cells one by one.
 ROW_WIDTHS = (2 * DOUBLE_LANES, 1)
-_PREFETCHED_LINES = 16  # The processor's own prefetcher follows a longer row from there.
+_PREFETCHED_LINES = 64  # The processor's own prefetcher follows a longer row from there.
 
 
 class Rows(NamedTuple):
@@ -83,6 +83,12 @@ def cell(e: Emitter, rows: Rows, index: Value, column: Value) -> Value:
 def copy_row(e: Emitter, rows: Rows, index: Value, out: Pointer) -> None:
     for start, lanes in e.spans(rows.width, ROW_WIDTHS):
         out.store(start, read(e, rows, index, start, lanes))
+
+
+@emitted()
+def copy_bytes(e: Emitter, source: Pointer, out: Pointer) -> None:
+    for start, lanes in e.spans(source.shape[0], (CACHE_LINE, 4, 1)):
+        out.store(start, source.load(start, lanes))
 
 
 @emitted()

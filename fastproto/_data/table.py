@@ -10,7 +10,15 @@ from typing import Any, NoReturn
 import numpy as np
 from numba import types
 
-from fastproto._data.rows import DOUBLES, NATIVE_TYPES, SINGLES, Rows, as_rows, raw_bytes
+from fastproto._data.rows import (
+    DOUBLES,
+    NATIVE_TYPES,
+    SINGLES,
+    Rows,
+    as_rows,
+    copy_bytes,
+    raw_bytes,
+)
 from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import F32, F64, Emitter, Value, Variable, emitted
 from fastproto._jit.memory import Array
@@ -28,9 +36,8 @@ _BYTES_WORTH_THREADS = 2**22
 @emitted(types.boolean)
 def all_in_range(e: Emitter, rows: Rows, start: Value, stop: Value) -> Value:
     fine = {lanes: Variable(e.constant(1, lanes=lanes) > 0) for lanes in (2 * LANES, 1)}
-    for itemsize in e.cases(
-        rows.itemsize, (SINGLES, DOUBLES), ignore_others=True
-    ):  # Bytes always are.
+    # Bytes are always in range.
+    for itemsize in e.cases(rows.itemsize, (SINGLES, DOUBLES), ignore_others=True):
         element, limit = (F32, np.finfo("f4").max) if itemsize == SINGLES else (F64, LARGEST_VALUE)
         cells = rows.raw.row(start).view(element)
         for at, lanes in e.spans((stop - start) * rows.width, tuple(fine)):
@@ -46,21 +53,19 @@ def _check_range(task: int, worker: int, rows: Rows, step: int, found_bad: Array
 
 @Kernel
 def _copy_rows(task: int, worker: int, raw: Array, indices: Array, step: int, out: Array) -> None:
-    for at in task_rows(task, step, len(indices)):
-        source, target = raw[indices[at]], out[at]
-        for byte in range(len(source)):
-            target[byte] = source[byte]
+    for at in task_rows(task, step, len(out)):
+        copy_bytes(raw[indices[at] if len(indices) else at], out[at])
 
 
-def _gather(values: Array, indices: Array, workers: int) -> Array:
-    """`values[indices]`. New memory is slow to touch, so threads share a large copy."""
-    if len(indices) * values[0].nbytes < _BYTES_WORTH_THREADS:
-        return values.take(indices, axis=0)
-    out = np.empty((len(indices), values.shape[1]), values.dtype)
+def _copy(values: Array, indices: Array | None, workers: int) -> Array:
+    """These rows, or all of them. New memory is slow to touch, so threads share a large copy."""
+    count = len(values if indices is None else indices)
+    if count * values[0].nbytes < _BYTES_WORTH_THREADS:
+        return values.copy() if indices is None else values.take(indices, axis=0)
+    out = np.empty((count, values.shape[1]), values.dtype)
+    chosen = np.array(() if indices is None else indices, np.int64)
     n_tasks, step = split_rows(out, workers)
-    _copy_rows(
-        n_tasks, workers, raw_bytes(values), indices.astype(np.int64), step, out.view(np.uint8)
-    )
+    _copy_rows(n_tasks, workers, raw_bytes(values), chosen, step, out.view(np.uint8))
     return out
 
 
@@ -172,7 +177,7 @@ class Table:
                 return np.array(values if rows is None else values[rows], self.dtype, order="C")
         if rows is None:
             return values
-        return values[rows] if isinstance(rows, slice) else _gather(values, rows, workers)
+        return values[rows] if isinstance(rows, slice) else _copy(values, rows, workers)
 
     def block(self, rows: slice | Array, run: Run) -> Array:
         """The same, checked."""
@@ -210,7 +215,7 @@ class Table:
         if is_large_file(self.values):
             return self
         if self.is_native:
-            values = _gather(np.asarray(self.values), np.arange(len(self)), run.workers)
+            values = _copy(np.asarray(self.values), None, run.workers)
         else:
             values = self.native_values()
         return Table(values, self.name, self.columns, checked=True)

@@ -2,11 +2,11 @@
 
 Each query in flight has a *slot*, where its candidates wait. Most of them will fail the gate once
 it has tightened, so only those that still pass at the end, or when the slot fills, are verified.
+The k with the best keys go first, since their distances rule out many of the others.
 
 A gate tightens from the collector's cutoff. If the collector wants only the best k, it also
-tightens from the k best keys, with no float64 work. But some screens' keys bound a distance loosely
-or on one side only. Those screens are *eager*: they verify a candidate at once if its key is among
-the k best.
+tightens from the k best keys, with no float64 work. But a *one-sided* screen's key does not prove
+that a pair is near. There, candidates are verified as soon as a few have got among the k best keys.
 
 An engine's kernel calls `open_slot`, then `offer` and `update_gate` as it finds candidates, and
 last `close_slot`. Each takes `context`, which is `address_of((job, gating, for_worker(slots)))`.
@@ -27,6 +27,8 @@ from fastproto._search.filters import allows
 from fastproto._search.selection import fill_keys, insert_key, select
 from fastproto._search.slots import (
     CHECKS,
+    FIRST_NEW,
+    N_PROMISING,
     N_WAITING,
     PART,
     QUERY,
@@ -67,21 +69,11 @@ def trust_key(context: Any, slot: int, key: int) -> None:
 
 
 @inline
-def update_gate(context: Any, slot: int) -> None:
-    """Tighten the gate from the keys that have been offered since the last call."""
-    _, gating, slots = contents_of(context)
-    if slots.kth >= 0 and not gating.eager:
-        key = as_int64(slots.best_keys[slot, slots.kth])
-        if key < slots.states[slot, TRUSTED_KEY]:
-            trust_key(context, slot, key)
-
-
-@inline
 def open_slot(context: Any, slot: int, part: int, query: int) -> None:
     _, gating, slots = contents_of(context)
     state = slots.states[slot]
     state[QUERY], state[PART], state[N_WAITING], state[CHECKS] = query, part, 0, 0
-    state[SECOND_GATE], state[TRUSTED_KEY] = OPEN, OPEN
+    state[SECOND_GATE], state[TRUSTED_KEY], state[FIRST_NEW], state[N_PROMISING] = OPEN, OPEN, 0, 0
     slots.gates[slot] = SHUT if gating.gave_up[query] else OPEN
     fill_keys(slots.best_keys[slot], OPEN)
     _follow_cutoff(context, slot)
@@ -123,8 +115,8 @@ def _prefetch_candidate(context: Any, position: int) -> None:
 
 
 @serial
-def _verify_waiting(context: Any, slot: int, first: int) -> int:
-    """Verify the waiting candidates from `first` on. Returns how many were within the cutoff."""
+def _verify_waiting(context: Any, slot: int, first: int) -> None:
+    """Verify the waiting candidates from `first` on."""
     job, _, slots = contents_of(context)
     state, waiting, batch = slots.states[slot], slots.waiting[slot], slots.batches
     worst, n_waiting, count = cutoff(job.collector, state[PART], state[QUERY]), state[N_WAITING], 0
@@ -140,49 +132,80 @@ def _verify_waiting(context: Any, slot: int, first: int) -> int:
     state[N_WAITING] = first
     if count:
         keep(job.collector, state[PART], state[QUERY], batch, count)
-    return count
+
+
+@serial
+def _verify_best(context: Any, slot: int, first: int, last_key: int) -> int:
+    """Verify the candidates from `first` on whose keys are this good, and return their number."""
+    slots = contents_of(context)[2]
+    state, waiting = slots.states[slot], slots.waiting[slot]
+    n_waiting, n_left = state[N_WAITING], first
+    for place in range(first, n_waiting):  # The best go to the end.
+        entry = waiting[place]
+        waiting[place], waiting[n_left] = waiting[n_left], entry
+        n_left += entry >> 32 > last_key
+    _verify_waiting(context, slot, n_left)
+    _follow_cutoff(context, slot)
+    state[FIRST_NEW], state[N_PROMISING] = n_left, 0
+    return n_waiting - n_left
 
 
 @inline
-def _tighten_by_selecting(context: Any, slot: int) -> None:
-    """Tighten the gate from the k best waiting candidates, where k is too large to keep sorted."""
-    job, gating, slots = contents_of(context)
-    k, n_waiting = job.rank, slots.states[slot, N_WAITING]
-    if not 0 < k < n_waiting:
+def update_gate(context: Any, slot: int) -> None:
+    """Tighten the gate from the keys that have been offered since the last call."""
+    _, gating, slots = contents_of(context)
+    if slots.kth < 0:
         return
+    state, key = slots.states[slot], as_int64(slots.best_keys[slot, slots.kth])
+    if not gating.is_one_sided:
+        if key < state[TRUSTED_KEY]:
+            trust_key(context, slot, key)
+    elif state[N_PROMISING] > slots.kth // 2:  # Rows that are fetched together arrive sooner.
+        count_checks(context, slot, _verify_best(context, slot, state[FIRST_NEW], key))
+
+
+@inline
+def _drop_failing(context: Any, slot: int) -> int:
+    """Drop the candidates that now fail the gate. Returns how many are left."""
+    slots = contents_of(context)[2]
+    state, waiting, gate, count = slots.states[slot], slots.waiting[slot], slots.gates[slot], 0
+    for place in range(state[N_WAITING]):
+        entry = waiting[place]
+        waiting[count] = entry
+        count += entry >> 32 <= gate
+    state[N_WAITING], state[FIRST_NEW] = count, 0
+    return count
+
+
+@serial
+def _kth_waiting_key(context: Any, slot: int) -> int:
+    """More than k candidates must be waiting."""
+    job, _, slots = contents_of(context)
     waiting, kth_key = slots.waiting[slot], SHUT
-    select(waiting[:n_waiting], k)
-    for place in range(k):
+    select(waiting[: slots.states[slot, N_WAITING]], job.rank)
+    for place in range(job.rank):
         kth_key = max(kth_key, waiting[place] >> 32)
-    if not gating.eager:
-        trust_key(context, slot, kth_key)
-        return
-    for place in range(min(k, n_waiting - k)):  # The best go to the end, to be verified now.
-        last = n_waiting - 1 - place
-        waiting[place], waiting[last] = waiting[last], waiting[place]
-    _verify_waiting(context, slot, n_waiting - k)
-    _follow_cutoff(context, slot)
-    count_checks(context, slot, k)
+    return kth_key
 
 
 @serial
 def _make_room(context: Any, slot: int, may_remain: int) -> None:
-    """Drop the candidates that now fail the gate. If too many remain, verify them all."""
-    slots = contents_of(context)[2]
+    """Drop and verify candidates until no more than so many wait."""
+    job, gating, slots = contents_of(context)
     update_gate(context, slot)
-    if slots.kth < 0:
-        _tighten_by_selecting(context, slot)
-    waiting, gate, count = slots.waiting[slot], slots.gates[slot], 0
-    for place in range(slots.states[slot, N_WAITING]):
-        entry = waiting[place]
-        waiting[count] = entry
-        count += entry >> 32 <= gate
-    slots.states[slot, N_WAITING] = count
+    k, count, checks = job.rank, _drop_failing(context, slot), 0
+    if slots.kth < 0 and 0 < k < count and not gating.is_one_sided:
+        trust_key(context, slot, _kth_waiting_key(context, slot))
+        count = _drop_failing(context, slot)
+    if k and count > max(may_remain, k + k // 2 + 2):
+        checks = _verify_best(context, slot, 0, _kth_waiting_key(context, slot))
+        count = _drop_failing(context, slot)
     if count > may_remain:
         _verify_waiting(context, slot, 0)
-        if may_remain:  # Otherwise the query is finished, and its gate is of no more use.
-            _follow_cutoff(context, slot)
-            count_checks(context, slot, count)
+        checks += count
+    if may_remain and checks:  # Otherwise the query is finished, or its gate is up to date.
+        _follow_cutoff(context, slot)
+        count_checks(context, slot, checks)
 
 
 @inline
@@ -202,12 +225,8 @@ def offer(context: Any, slot: int, key: int, position: int) -> None:
         return
     slots.waiting[slot, state[N_WAITING]] = key << 32 | position
     state[N_WAITING] += 1
-    if not gating.eager:
+    if slots.kth >= 0:
+        state[N_PROMISING] += key < slots.best_keys[slot, slots.kth]
         insert_key(slots.best_keys[slot], key)
-    elif slots.kth >= 0 and key < slots.best_keys[slot, slots.kth]:
-        insert_key(slots.best_keys[slot], key)
-        if _verify_waiting(context, slot, state[N_WAITING] - 1):
-            _follow_cutoff(context, slot)
-        count_checks(context, slot, 1)
     if state[N_WAITING] == slots.waiting.shape[1]:
         _make_room(context, slot, state[N_WAITING] // 2)

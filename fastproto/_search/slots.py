@@ -44,7 +44,7 @@ class Gating(NamedTuple):
     error_scales: Any  # float64 (m,): what each query's slacks grow with; inf if it has no code
     margins: Any  # float64 (m,): distance that may have been lost before the rows were encoded
     order: Any  # int32 (n,): the prototype at each position
-    eager: Any
+    is_one_sided: Any  # whether a key proves only that a pair is no better than some distance
     check_budget: Any  # the checks that a query may take in one task
     step_checks: Any  # the checks after which a worker starts no more tasks in one launch
     gave_up: Any  # bool (m,): the queries that went over budget, and are left to another engine
@@ -58,7 +58,7 @@ class Gating(NamedTuple):
             error_scales=error_scales,
             margins=np.zeros(len(error_scales)),
             order=order,
-            eager=plan.eager,
+            is_one_sided=False,
             check_budget=int(plan.check_budget) if has_budget else _NO_BUDGET,
             step_checks=int(_CHECKING_SHARE_OF_A_STEP * TUNING.step_seconds / plan.check_seconds),
             gave_up=(error_scales == np.inf) & has_budget,
@@ -81,8 +81,10 @@ class Slots(NamedTuple):
     launch_checks: Any  # int64: in the first column, the checks of the current launch
 
 
-# TRUSTED_KEY is the key that the gate was last tightened from.
-_STATE_COLUMNS = QUERY, PART, N_WAITING, CHECKS, SECOND_GATE, TRUSTED_KEY = range(6)
+# TRUSTED_KEY is the key that the gate was last tightened from. The candidates from FIRST_NEW on have
+# come since the best were last verified, and N_PROMISING of them got among the k best keys.
+_STATE_COLUMNS = range(8)
+QUERY, PART, N_WAITING, CHECKS, SECOND_GATE, TRUSTED_KEY, FIRST_NEW, N_PROMISING = _STATE_COLUMNS
 
 
 class SlotShape(NamedTuple):

@@ -64,12 +64,13 @@ def add_narrow_dots(total: Value, x: Value, z: Value) -> Value:
 @emitted(types.int64)
 def byte_squares(e: Emitter, xs: Pointer, i: Value, zs: Pointer, j: Value) -> Value:
     """The squared distance between two rows that `pack_bytes` made."""
-    x, z = (xs.row(i) + 1).view(I8), (zs.row(j) + 1).view(I8)
+    x, z = xs.row(i).view(I8), zs.row(j).view(I8)
+    is_cell = Variable((e.lane_numbers(LANES) > 0).to(I32).view(I8))  # The first word is the bias.
     totals = [Variable(e.constant(0, I32, LANES)) for _ in range(2)]
-    for start in e.loop(0, (xs.shape[1] - 1) * 4, 4 * LANES):
+    for start in e.loop(0, xs.shape[1] * 4, 4 * LANES):
         # With the top bit flipped, unsigned bytes compare correctly as signed ones.
         a, b = (row.load(start, 4 * LANES) ^ -128 for row in (x, z))
-        gaps = a.max(b) - a.min(b)
+        gaps, is_cell.value = a.max(b) - a.min(b) & is_cell.value, is_cell.value.like(-1)
         if TARGET.int8_dots_are_signed:  # It has an unsigned twin.
             totals[0].value = totals[0].value.call("llvm.aarch64.neon.udot.v4i32.v16i8", gaps, gaps)
             continue

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._data.rows import Rows, prefetch
+from fastproto._data.rows import Rows, copy_bytes, prefetch
 from fastproto._jit.compiling import as_int64
 from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import I16, I32, Emitter, Pointer, Value, emitted
@@ -36,21 +36,25 @@ class _PackWork(NamedTuple):
     layout: Any
     lanes: Any  # the rows in a panel
     step: Any  # the rows in a task, which are whole panels
+    free_step: Any  # A step that is left out, for a second bias. It may be past the last.
     codes: Any  # scratch (workers, 1 + steps)
 
 
 @emitted()
-def _place_code(e: Emitter, layout: Value, words: Pointer, panel: Pointer, lane: Value) -> None:
+def _place_code(
+    e: Emitter, layout: Value, words: Pointer, panel: Pointer, lane: Value, free_step: Value
+) -> None:
     """Copy a row's bias and cells into its lane of a panel."""
-    stride, halves = panel.shape[1], words.view(I16) + 1
+    (n_steps, stride), halves = panel.shape, words.view(I16) + 1
     for case in e.cases(layout, (_WORDS, _HALVES, _DOUBLED_HALVES)):
-        for at in e.loop(0, panel.shape[0]):
+        for at in e.loop(0, n_steps - (free_step < n_steps).bitmask()):
+            step = panel + (at + (at >= free_step).bitmask()) * stride
             if case == _WORDS:
-                panel.store(at * stride + lane, words.load(at))
+                step.store(lane, words.load(at))
             elif case == _HALVES:
-                (panel + at * stride).view(I16).store(lane, halves.load(at))
+                step.view(I16).store(lane, halves.load(at))
             else:
-                panel.store(at * stride + lane, halves.load(at).to(I32, unsigned=True) * 0x10001)
+                step.store(lane, halves.load(at).to(I32, unsigned=True) * 0x10001)
 
 
 @Kernel
@@ -71,7 +75,7 @@ def _pack_rows(task: int, worker: int, work: _PackWork, out: Packed) -> None:
                 shrink *= 0.99 * quantizer.longest / (length + error_scale)
         out.error_scales[row] = error_scale
         if error_scale < math.inf:
-            _place_code(work.layout, words, out.panels[panel], lane)
+            _place_code(work.layout, words, out.panels[panel], lane, work.free_step)
         panel, lane = (panel + 1, 0) if lane + 1 == work.lanes else (panel, lane + 1)
 
 
@@ -88,15 +92,13 @@ def pack(
     order: Array | None = None,
     *,
     queries: bool = False,
-    pad_steps_to: int = 1,
+    pad_words_to: int = 1,
 ) -> Packed:
     """Panels of `lanes` rows each, taken in `order`."""
-    if screen.head_width:
-        return _pack_in_two(screen, rows, lanes, workers, order, queries)
     operation, count = screen.operation, len(rows.raw)
-    steps = round_up(operation.steps(rows.width), pad_steps_to)
+    n_steps = round_up(1 + operation.steps(rows.width) + bool(screen.head_width), pad_words_to)
     layout = _WORDS if not operation.is_narrow else _DOUBLED_HALVES if queries else _HALVES
-    shape = (ceil_div(count, lanes), 1 + steps, lanes // 2 if layout == _HALVES else lanes)
+    shape = (ceil_div(count, lanes), n_steps, lanes // 2 if layout == _HALVES else lanes)
     out = Packed(aligned_zeros(shape, np.int32), np.empty(count))
     work = _PackWork(
         quantizer=screen.quantizer,
@@ -106,45 +108,39 @@ def pack(
         layout=layout,
         lanes=lanes,
         step=rows_per_task(count, encoding_seconds(rows.width), workers, lanes),
-        codes=scratch(workers, 1 + steps, np.int32),
+        free_step=screen.rest_step or n_steps,
+        codes=scratch(workers, n_steps, np.int32),
     )
     _pack_rows(ceil_div(count, work.step), workers, work, out)
+    if screen.head_width:
+        head_rows, headless = rows._replace(width=screen.head_width), screen._replace(head_width=0)
+        heads = pack(headless, head_rows, lanes, workers, order, queries=queries)
+        _divide_biases(screen, out.panels, heads.panels)
     return out
 
 
-def _pack_in_two(
-    screen: Screen, rows: Rows, lanes: int, workers: int, order: Array | None, queries: bool
-) -> Packed:
-    """Each code's head and then its rest, as if they were the codes of two rows."""
-    width, quantizer, plain = screen.head_width, screen.quantizer, screen._replace(head_width=0)
-    head = pack(plain, rows._replace(width=width), lanes, workers, order, queries=queries)
-    gain = np.where(np.arange(rows.width) < width, 0.0, quantizer.gain)
-    without_head = plain._replace(quantizer=quantizer._replace(gain=gain))
-    rest = pack(without_head, rows, lanes, workers, order, queries=queries)
-    if queries and screen.operation.is_narrow:  # A sum takes its offset once, from the head.
-        rest.panels[:, 0] ^= np.int32(-0x7FFF8000)
-    (n_panels, n_steps, words), split = rest.panels.shape, head.panels.shape[1]
-    panels = aligned_zeros((n_panels, n_steps + 1, words), np.int32)
-    np.concatenate([head.panels, rest.panels[:, :1], rest.panels[:, split:]], axis=1, out=panels)
-    return Packed(panels, np.hypot(head.error_scales, rest.error_scales))
+def _divide_biases(screen: Screen, panels: Array, heads: Array) -> None:
+    """Give each head the bias that it has as a code of its own, and the rest what remains."""
+    bias_type = np.int16 if screen.operation.is_narrow else np.int32
+    panels, head_biases = panels.view(bias_type), heads.view(bias_type)[:, 0]
+    panels[:, screen.rest_step], panels[:, 0] = panels[:, 0] - head_biases, head_biases
 
 
 @Kernel
 def _copy_bytes(task: int, worker: int, rows: Rows, order: Array, step: int, out: Array) -> None:
     for position in task_rows(task, step, len(order)):
-        row, cells = rows.raw[order[position]], out[position, 4:]  # After the bias's word.
-        for column in range(rows.width):
-            cells[column] = row[column]
+        prefetch(rows.raw, as_int64(order[min(position + _PREFETCH_AHEAD, len(order) - 1)]))
+        copy_bytes(rows.raw[order[position]], out[position, 4:])  # After the bias's word.
 
 
 def pack_bytes(screen: Screen, rows: Rows, workers: int, order: Array | None = None) -> Packed:
     """Byte codes, one row after another and each padded to whole vectors, for `byte_squares`."""
     quantizer = screen.quantizer
     if rows.itemsize > 1 or quantizer.centre.any() or (quantizer.gain != 1).any():
-        return pack(screen, rows, 1, workers, order, pad_steps_to=LANES)
+        return pack(screen, rows, 1, workers, order, pad_words_to=LANES)
     # These rows are their own codes.
     count, step = len(rows.raw), _COPIED_CELLS_PER_TASK // rows.width + 1
-    codes = aligned_zeros((count, 1 + round_up(ceil_div(rows.width, 4), LANES), 1), np.int32)
+    codes = aligned_zeros((count, round_up(1 + ceil_div(rows.width, 4), LANES), 1), np.int32)
     order = np.arange(count, dtype=np.int32) if order is None else order
     _copy_bytes(ceil_div(count, step), workers, rows, order, step, codes[:, :, 0].view(np.uint8))
     return Packed(codes, np.zeros(count))

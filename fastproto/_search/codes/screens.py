@@ -20,12 +20,14 @@ class Screen(NamedTuple):
     quantizer: Quantizer
     bound: Bound
     p: float
-    head_width: int = 0  # The columns in a code's head, if it has one. tiles.py says what that is.
+    # The columns in a code's head, if it has one. tiles.py says what that is. Only 8-bit codes that
+    # are never drawn in can have one.
+    head_width: int = 0
 
-    def with_head(self, width: int) -> "Screen":
-        """For 8-bit codes that are never drawn in. The second biases round up as the first do."""
-        bound = self.bound._replace(tile_slack=2 * self.bound.tile_slack)
-        return self._replace(bound=bound, head_width=width)
+    @property
+    def rest_step(self) -> int:
+        """The step that holds the second bias, or 0 if codes have no heads."""
+        return 1 + self.operation.steps(self.head_width) if self.head_width else 0
 
     def covers(self, error_scales: Array) -> bool:
         """Whether all these rows lay within the codes' range, and so lost only their rounding."""

@@ -8,8 +8,8 @@ Narrow operations sum in 16 bits. A panel's word then holds two prototypes, and 
 its own cells twice. Sums may wrap on the way, but end in [0, 65535]. They are kept less 32768, so
 that they compare as signed numbers.
 
-A code may be in two pieces, a *head* and the rest, each with a bias of its own. The head's sum is
-at most the whole sum, so a nearest search leaves out the rest of a tile whose heads all fail.
+A code may be in two pieces, a *head* and the rest, which divide its bias between them. Heads are no
+further apart than codes, so a nearest search leaves out the rest of a tile whose heads all fail.
 
 The functions here share one int32 scratch array, `state`. It holds the last tile's sums, then each
 query's limit on its sums, and then each query's mask of the lanes that passed.
@@ -42,12 +42,11 @@ class Tile(NamedTuple):
     lanes: Any  # the prototypes in a panel
     p: Any
     furthest: Any
-    rest_step: Any = 0  # The step that holds the second bias, if codes have heads.
+    rest_step: Any = 0
 
     @classmethod
     def of(cls, screen: Screen, furthest: bool) -> "Tile":
-        operation = screen.operation
-        rest_step = 1 + operation.steps(screen.head_width) if screen.head_width else 0
+        operation, rest_step = screen.operation, screen.rest_step
         lanes = operation.panel_lanes()
         return cls(operation.opcode, operation.is_narrow, lanes, screen.p, furthest, rest_step)
 

@@ -52,7 +52,6 @@ class SearchPlan(NamedTuple):
     skips_check: bool = False
 
     # For engines that use candidates.py.
-    eager: bool = False
     extra_candidates: float = 0.0  # How many a query is expected to have waiting, beyond k.
     check_seconds: float = 0.0  # What one candidate costs.
     check_budget: float = math.inf  # The checks after which a query is left to a plainer engine.

@@ -126,9 +126,8 @@ def _mixing_rotation(rank: int, head_width: int) -> Array:
     random, rotation = np.random.default_rng(0), np.zeros((rank, rank))
     for first, stop in (0, head_width), (head_width, rank):
         block = random.normal(size=(stop - first, stop - first))
-        for _ in range(
-            _FLATTENING_ROUNDS
-        ):  # The nearest rotation to entries that are all one size.
+        for _ in range(_FLATTENING_ROUNDS):
+            # The nearest rotation to entries that are all one size.
             left, _, right = np.linalg.svd(np.sign(block))
             block = left @ right
         rotation[first:stop, first:stop] = block

@@ -134,7 +134,7 @@ class Projection(Engine):
             seconds,
             build_seconds=setup + count * encoding,
             call_seconds=cost_model.tiled_call_seconds(problem, seconds),
-            eager=True,
+            skips_check=problem.metric.is_euclidean,
             extra_candidates=candidates,
             check_seconds=check,
             check_budget=cost_model.check_budget(problem, affordable, candidates),

@@ -70,7 +70,7 @@ def _screen_for(vectors: Array, settings: ProjectionSettings, workers: int) -> S
         return float_screen(norm, vectors, workers)
     if may_wrap:
         screen = screen._replace(quantizer=screen.quantizer._replace(longest=np.inf))
-    return screen.with_head(settings.head_width) if settings.head_width else screen
+    return screen._replace(head_width=settings.head_width)
 
 
 def _second_screen(
@@ -100,7 +100,7 @@ class ProjectedShard(PackedShard):
     def of(
         cls, norm: Norm, rows: Array, settings: ProjectionSettings, workers: int
     ) -> "ProjectedShard | None":
-        """None if some prototype has no code under this basis."""
+        """None if some prototype has no code under this basis, as one with a bad value never has."""
         scale = settings.basis.scale
         projector = Projector(norm, settings.basis, settings.has_tail, settings.head_width)
         vectors, errors = projector(rows, workers)
@@ -120,10 +120,12 @@ class ProjectedShard(PackedShard):
     def _pack_queries(self, job: Job, plan: SearchPlan, workers: int) -> PackedQueries:
         sign = job.collector.sign
         vectors, errors = self._projector(job.queries, workers, tail_sign=sign)
+        if errors.max() == np.inf:  # As it is for a query with a bad value.
+            job.check_rows()
         leading = self._projector.leading(vectors, workers)
         order, likely_neighbors = self._partition.order_queries(leading, sign < 0, workers)
         queries = self._encode(vectors, order, plan, workers)
-        gating = queries.gating._replace(margins=errors + self._margin, eager=True)
+        gating = queries.gating._replace(margins=errors + self._margin, is_one_sided=True)
         if self._byte_codes is not None:
             screen, second = self._byte_codes
             codes, residuals = pack_bytes(screen, as_rows(job.queries), workers)

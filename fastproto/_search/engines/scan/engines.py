@@ -27,6 +27,7 @@ _FINE_HEADROOM = 4.0  # 16-bit codes can afford this many times the range that t
 _BEYOND_SAMPLE = 1.2  # All the rows reach about this much further than the probe's sample does.
 # The estimate no longer holds if the codes come out so coarse that this many times as many pass.
 _MOST_EXTRA_CROWDING = 6.0
+_MOST_CROWDING_BY_KEYS = 2.5  # as a multiple of that by distances
 
 
 class _Crowding(NamedTuple):
@@ -34,8 +35,8 @@ class _Crowding(NamedTuple):
 
     # When the gate follows verified distances, the screen's slack counts once. When it follows keys
     # the slack counts twice: from a key to a distance, and back.
-    eager: float
-    lazy: float
+    by_distances: float
+    by_keys: float
 
 
 def _scan_plans(
@@ -56,13 +57,13 @@ def _scan_plans(
     verification = cost_model.verification_seconds(problem.metric)
     changes = cost_model.ranking_changes(count, k)
     fixed = COSTS.query + encoding + changes * COSTS.ranking
-    check, extra_candidates = COSTS.candidate + verification, 2 * k * (crowding.eager - 1)
+    check, extra_candidates = COSTS.candidate + verification, 2 * k * (crowding.by_distances - 1)
+    # The more that keys let through, the more often a slot fills and has its best verified.
+    per_change = min(crowding.by_keys, _MOST_CROWDING_BY_KEYS * crowding.by_distances)
+    offering = min(count, changes * per_change) * COSTS.candidate
+    verified = k * (crowding.by_distances + math.log(crowding.by_keys / crowding.by_distances))
 
-    def candidate_seconds(per_change: float, verified: float) -> float:
-        offered = min(count, changes * per_change)
-        return offered * COSTS.candidate + min(count, verified) * verification
-
-    def plan(seconds: float, build_seconds: float, eager: bool, symmetric: bool) -> SearchPlan:
+    def plan(seconds: float, build_seconds: float, symmetric: bool) -> SearchPlan:
         queries_per_task = 2 * TUNING.symmetric_block_rows if symmetric else TUNING.block_rows
         affordable = min(allowance, TUNING.step_seconds / queries_per_task) / check
         return SearchPlan(
@@ -71,24 +72,21 @@ def _scan_plans(
             build_seconds,
             cost_model.tiled_call_seconds(problem, seconds),
             symmetric=symmetric,
-            eager=eager,
             extra_candidates=extra_candidates,
             check_seconds=check,
             check_budget=cost_model.check_budget(problem, affordable, extra_candidates),
         )
 
-    lazy = candidate_seconds(crowding.lazy, k * crowding.lazy)
-    eager = candidate_seconds(crowding.eager, changes + k * crowding.eager)
-    eager += 0.5 * changes * verification  # Rows that are verified at once cannot be prefetched.
-    yield plan(fixed + tiles + min(lazy, eager), build_seconds, eager < lazy, symmetric=False)
+    seconds = fixed + tiles + offering + min(count, verified) * verification
+    yield plan(seconds, build_seconds, symmetric=False)
     if problem.is_self:
         # Each pair of blocks opens its queries' slots again, and verifies its own survivors.
         blocks = max(8 * problem.workers, count / TUNING.symmetric_block_rows)
-        verified = k * (crowding.lazy + crowding.eager * math.log(blocks))
-        seconds = fixed + COSTS.symmetric_tile_ratio * tiles
-        seconds += candidate_seconds(crowding.eager, verified)
+        verified += k * crowding.by_distances * math.log(blocks)
+        seconds = fixed + COSTS.symmetric_tile_ratio * tiles + min(count, verified) * verification
+        seconds += min(count, changes * crowding.by_distances) * COSTS.candidate
         seconds += blocks * (COSTS.reopen_query + k * COSTS.reopen_neighbor)
-        yield plan(seconds, build_seconds + blocks * COSTS.call, eager=False, symmetric=True)
+        yield plan(seconds, build_seconds + blocks * COSTS.call, symmetric=True)
 
 
 def _packed_from_sample(screen: Screen | None, rows: Array, workers: int) -> PackedShard | None:
@@ -136,7 +134,7 @@ class _CodeRange(NamedTuple):
 def _least_scale(norm: Norm, screen: Screen, probe: Probe, expected: _Crowding) -> float:
     """Rows that the sample missed may be far out, and force coarser codes than were planned for."""
     slack_at_scale_one = integer_screens.typical_slack(norm, screen, False) * screen.bound.scale
-    most_slack = probe.slack_for(_MOST_EXTRA_CROWDING * expected.eager)
+    most_slack = probe.slack_for(_MOST_EXTRA_CROWDING * expected.by_distances)
     least_scale = slack_at_scale_one / most_slack if most_slack else math.inf
     # Whole numbers lose nothing at a scale of 1 or more.
     return min(least_scale, 1.0 if probe.extent.is_whole else math.inf, screen.bound.scale / 2)
@@ -162,9 +160,8 @@ class IntegerScan(Engine):
             slack *= _BEYOND_SAMPLE
             crowding = _Crowding(*map(probe.candidates_per_neighbor, (slack, 2 * slack)))
             headroom = probe.headroom if form.is_coarse else _FINE_HEADROOM
-            code_range = _CodeRange(headroom, _least_scale(norm, screen, probe, crowding))
-            if survey.is_forced:
-                code_range = _CodeRange(headroom)
+            least_scale = 0.0 if survey.is_forced else _least_scale(norm, screen, probe, crowding)
+            code_range = _CodeRange(headroom, least_scale)
         elif (probe or form.is_coarse) and not survey.is_forced:
             return
         encoding = encoding_seconds(problem.width) * COSTS.integer_encoding_ratio
