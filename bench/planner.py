@@ -21,6 +21,7 @@ from timing import best_seconds, markdown
 
 import fastproto as fp
 from fastproto._data.table import Table
+from fastproto._jit import tuning
 from fastproto._jit.costs import COSTS
 from fastproto._jit.run import Run
 from fastproto._jit.target import TARGET
@@ -68,7 +69,8 @@ def cases(seed: int) -> Iterator[Case]:
 def _scaled(name: str, factor: float) -> Iterator[None]:
     before = getattr(COSTS, name)
     setattr(COSTS, name, before * factor)
-    yield
+    with tuning.override():  # It forgets the estimates that were made before, and those made here.
+        yield
     setattr(COSTS, name, before)
 
 

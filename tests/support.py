@@ -33,6 +33,8 @@ SERVED = dict.fromkeys(fp.ENGINES, METRICS) | {
     "projection": _EUCLIDEAN,
 }
 
+STREAM_WAYS = ("InTiles", "Singly", "Across")
+
 # Processors to plan for. Any host can run the plans, in portable code if need be.
 PROCESSORS = {
     "SSE2": Target.of("x86_64", []),

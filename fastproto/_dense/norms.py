@@ -93,17 +93,27 @@ def _over_features(
     return total.value
 
 
-@emitted(types.float64, inline=False)
-def _combine(e: Emitter, kind: Value, norm: Norm, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
-    """The sum of powers of the scaled differences, or the largest of them."""
-
+def _over_scaled(
+    e: Emitter, kind: int, norm: Norm, xs: Rows, i: Value, zs: Rows, j: Value
+) -> Value:
     def difference(at: Value, lanes: int) -> Value:
         return (read(e, xs, i, at, lanes) - read(e, zs, j, at, lanes)) * norm.scale.load(at, lanes)
 
+    return _over_features(e, kind, norm.p, xs.width, difference)
+
+
+@emitted(types.float64, inline=False)
+def _combine(e: Emitter, norm: Norm, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
+    """The sum of powers of the scaled differences, or the largest of them."""
     result = Variable(e.constant(0.0, F64))
-    for case in e.cases(kind, (SQUARES, ABSOLUTE, LARGEST, POWER)):
-        result.value = _over_features(e, case, norm.p, xs.width, difference)
+    for kind in e.cases(norm.kind, (SQUARES, ABSOLUTE, LARGEST, POWER)):
+        result.value = _over_scaled(e, kind, norm, xs, i, zs, j)
     return result.value
+
+
+@emitted(types.float64)
+def _largest_difference(e: Emitter, norm: Norm, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
+    return _over_scaled(e, LARGEST, norm, xs, i, zs, j)
 
 
 # The query's and the prototype's item sizes for which `_plain_squares` has a loop.
@@ -137,7 +147,7 @@ def _plain_squares(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
 @serial
 def _rescaled(norm: Norm, xs: Rows, i: int, zs: Rows, j: int) -> float:
     """The norm, in units of the largest difference so that no power leaves float64's range."""
-    largest = _combine(LARGEST, norm, xs, i, zs, j)
+    largest = _largest_difference(norm, xs, i, zs, j)
     if largest == 0.0 or largest == math.inf:
         return largest
     total = 0.0
@@ -150,7 +160,7 @@ def _rescaled(norm: Norm, xs: Rows, i: int, zs: Rows, j: int) -> float:
 @inline
 def norm_distance(norm: Norm, xs: Rows, i: int, zs: Rows, j: int) -> float:
     """The reported distance between query i and prototype j."""
-    total = _combine(norm.kind, norm, xs, i, zs, j)
+    total = _combine(norm, xs, i, zs, j)
     if norm.report == COSINE:
         either_is_zero = cell(xs, i, xs.width - 1) + cell(zs, j, zs.width - 2) > 0.0
         return 1.0 if either_is_zero else min(0.5 * total, 2.0)

@@ -72,7 +72,7 @@ def settle_ties(scores: Array, ties: Ties, workers: int) -> tuple[Array, Array]:
 class Ballots(NamedTuple):
     """Each query's neighbours, nearest first."""
 
-    class_numbers: Any  # int64 (m, k)
+    class_numbers: Any  # int64 (m, k or more)
     weights: Any  # float64 (m, k)
     n_classes: Any
     ties_to_nearest: Any  # Otherwise a tied vote goes to the earlier class.

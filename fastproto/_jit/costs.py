@@ -55,7 +55,10 @@ class Costs:
     single_cell: float = 6.2e-11
     stream_query: float = 3.5e-8  # One query's gate in one run.
     stream_key: float = 6.6e-11
-    across_key: float = 1.2e-10  # The same with queries across the lanes, which spares the gate.
+    # With queries across the lanes.
+    across_keys: float = 5e-10  # One comparison of a vector of keys,
+    across_query: float = 1e-8  # one query's gate in one run,
+    across_pile: float = 8e-9  # and one query's look into a pile.
     stream_ranking: float = 4.7e-9  # For each candidate, and each doubling of k.
 
     # The tree.

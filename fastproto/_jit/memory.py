@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 Array = NDArray[Any]
 CACHE_LINE = 64
 _ALWAYS_FITS_BYTES = 2**26
+_BYTES_WORTH_ALIGNING = 2**11  # Finding an array's address takes a microsecond or two.
 # Where control groups of version 2 and of version 1 keep a memory limit, by their controllers.
 _LIMIT_FILES = {
     "": ("sys/fs/cgroup", "memory.max"),
@@ -20,8 +21,10 @@ _LIMIT_FILES = {
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
+    """Zeros that, unless they are few, start on a cache line. No vector load then straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _BYTES_WORTH_ALIGNING:
+        return np.zeros(shape, dtype)
     buffer = np.zeros(size + CACHE_LINE, np.uint8)
     start = -buffer.ctypes.data % CACHE_LINE
     return buffer[start : start + size].view(dtype).reshape(shape)

@@ -74,13 +74,14 @@ def contents_of(typing_context: Any, reference: Any) -> Any:
 
 @intrinsic
 def words_as(typing_context: Any, words: Any, start: Any, stop: Any, element: Any) -> Any:
-    """`words[start:stop].view(element)` for 32-bit words. That form is far slower to compile."""
+    """`words[start:stop].view(element)` for integer words. That form is far slower to compile."""
     result = types.Array(element.dtype, 1, "C")
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         lowering, (array, start, stop, _) = compat.Lowering(context), arguments
         data, _ = lowering.data_and_shape(builder, words, array)
-        length = builder.udiv(builder.sub(stop, start), start.type(result.dtype.bitwidth // 32))
+        n_bits = builder.mul(builder.sub(stop, start), start.type(words.dtype.bitwidth))
+        length = builder.udiv(n_bits, start.type(result.dtype.bitwidth))
         return lowering.array_over(builder, result, builder.gep(data, [start]), length)
 
     return result(words, types.int64, types.int64, element), lower

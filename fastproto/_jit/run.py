@@ -70,10 +70,10 @@ class Run:
     def spans(self, total: int, step: int, first_step: int | None = None) -> Iterator[slice]:
         """Cover range(total) by slices of `step`, of which the first may be shorter."""
         base, share, step = self._done, self._share, max(1, step)
-        stop = 0
+        stop, size = 0, min(step, first_step or step)
         try:
             while (start := stop) < total:
-                stop = min(start + step, total, total if start else first_step or total)
+                stop, size = min(start + size, total), step
                 self._share = share * (stop - start) / total
                 yield slice(start, stop)
                 self._done = base + share * stop / total

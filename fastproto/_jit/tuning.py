@@ -30,12 +30,12 @@ class Tuning:
     # The estimated time between returns to Python, and so also the longest that a task may take.
     step_seconds: float = 0.2
     # Less work than this is not worth waking a thread for.
-    task_seconds: float = 5e-5
+    task_seconds: float = 2.5e-5
     # A search that would take one thread less than this is not planned. No plan could save as much
     # as it would cost to make and to build, or just to run if the prototypes are kept.
     shortcut_seconds: float = 2e-3
     kept_shortcut_seconds: float = 4e-4
-    # A longer search first tries its plan on a few queries.
+    # A search that would take longer than this first tries its plan on a few queries.
     tried_seconds: float = 0.015
     # A search of each class takes all the classes of up to so many rows in one pass.
     small_class_rows: int = 4096
@@ -47,6 +47,8 @@ class Tuning:
     gives_up: bool = True
     # Whether the stream starts with 16-bit codes. None leaves that to its estimate.
     streams_integers: bool | None = None
+    # The name of the way that the stream takes wherever it can. None leaves that to its estimate.
+    stream_way: str | None = None
     # The processor that the planner chooses for. Its choice runs on any processor.
     plan_for: Target = TARGET
 

@@ -12,11 +12,11 @@ from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.each_class import TopKOfEachClass
-from fastproto._search.collectors.sorted_lists import VACANT
+from fastproto._search.collectors.sorted_lists import vacant_lists
 from fastproto._search.engines.stream.engine import STREAM
 from fastproto._search.filters import RowFilter
 from fastproto._search.overrides import FORCED_ENGINE
-from fastproto._search.ranking import top_k
+from fastproto._search.ranking import Ranker
 from fastproto._search.searcher import Searcher
 
 
@@ -48,7 +48,7 @@ class ClassSearch:
         else:
             self._members = [members[at] for at in class_members(class_numbers[members], n_classes)]
         self.sizes = np.array([len(rows) for rows in self._members], np.int64)
-        self._singles: dict[int, Searcher] = {}
+        self._singles: dict[int, Ranker] = {}
 
         is_small = self.sizes <= TUNING.small_class_rows
         can_share = len(metrics) == 1 and np.count_nonzero(self.sizes[is_small]) > 1
@@ -58,12 +58,12 @@ class ClassSearch:
             self._together = Searcher(table, metrics[0], rows, ids=ids, keep=keep)
             self._sections = np.append(0, np.cumsum(self.sizes[self._small]))
 
-    def searcher_for(self, number: int) -> Searcher:
+    def ranker_for(self, number: int) -> Ranker:
         """For one class alone."""
         if number not in self._singles:
             metric, rows = self._metrics[number % len(self._metrics)], self._members[number]
-            searcher = Searcher(self._table, metric, rows, ids=self._ids, keep=self._keep)
-            self._singles.setdefault(number, searcher)
+            ranker = Ranker(self._table, metric, rows, ids=self._ids, keep=self._keep)
+            self._singles.setdefault(number, ranker)
         return self._singles[number]
 
     @property
@@ -90,11 +90,11 @@ class ClassSearch:
             if step < len(singles):
                 number = singles[step]
                 length = min(k, max(1, int(self.sizes[number])))
-                best = top_k([self.searcher_for(number)], queries, length, sign, hidden, run)
+                best = self.ranker_for(number).top_k(queries, length, sign, hidden, run)
                 yield ClassResults(np.array([number]), best.scores[:, None], best.ids[:, None])
             else:
                 length = min(k, int(self.sizes[together].max()))
-                lists = TopKOfEachClass(len(queries), self._sections, length, sign)
+                lists = TopKOfEachClass(len(queries), self._sections, length, sign, run.workers)
                 self._together.search(queries, lists, hidden, run)
                 yield ClassResults(together, lists.scores, lists.ids)
 
@@ -107,7 +107,7 @@ class ClassSearch:
             if found.ids.shape == shape:
                 return found.scores, found.ids
             if ids.shape != shape:
-                scores, ids = np.full(shape, np.inf), np.full(shape, VACANT, np.int64)
+                scores, ids = vacant_lists(shape, run.workers)
             places = slice(None), found.class_numbers, slice(found.ids.shape[2])
             scores[places], ids[places] = found.scores, found.ids
         return scores, ids

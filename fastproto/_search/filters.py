@@ -25,7 +25,7 @@ class RowFilter:
     # that it has not put to the filter must allow for this many of them being hidden.
     most_hidden: float
 
-    def record(self, queries: Selection, n_queries: int) -> Any:
+    def record(self, queries: Selection) -> Any:
         """The record for one job, in which these queries are numbered from 0."""
         raise NotImplementedError
 
@@ -49,7 +49,7 @@ class LeaveOut(RowFilter):
     def __init__(self, ids: Array) -> None:
         self._ids = ids
 
-    def record(self, queries: Selection, n_queries: int) -> HiddenIds:
+    def record(self, queries: Selection) -> HiddenIds:
         return HiddenIds(self._ids[queries])
 
 
@@ -58,7 +58,7 @@ class _NoFilter(RowFilter):
 
     most_hidden = 0
 
-    def record(self, queries: Selection, n_queries: int) -> HiddenIds:
+    def record(self, queries: Selection) -> HiddenIds:
         return _NOTHING_HIDDEN
 
 

@@ -18,6 +18,7 @@ _PROBED_NEIGHBORS = 12
 # The count of rows within a radius grows faster near the true neighbours than a sample shows.
 _LOCAL_STEEPNESS = 1.4
 _MOST_HEADROOM = 4.0
+_MOST_TIES = 8.0
 
 
 def _neighbor_lengths(problem: Problem, queries: Array, rows: Array) -> Array:
@@ -42,6 +43,8 @@ class Probe:
         That power, within the sample: the rows' intrinsic dimension.
     local_dimension
         The power at the scale of the true neighbours.
+    ties_per_neighbor
+        About how many rows are at each distance. No screen can tell those apart.
     extent
         Where the sampled prototypes lie.
     headroom
@@ -60,6 +63,7 @@ class Probe:
             # The maximum-likelihood estimate, with limits so that ties and zeros cannot ruin it.
             gaps = np.abs(np.log(lengths[:, :-1] / lengths[:, -1:]))
             self.dimension = float(1 / np.mean(np.nan_to_num(gaps, nan=3.0).clip(1e-3, 3)))
+        self.ties_per_neighbor = 1 / max(1 / _MOST_TIES, float(np.mean(np.diff(lengths) != 0)))
         self.local_dimension = _LOCAL_STEEPNESS * self.dimension
 
         # Each query's last distance in the sample, and the k-th among all the prototypes.
@@ -71,6 +75,7 @@ class Probe:
         """How many rows pass a screen with this slack, for each true neighbour."""
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             ratios = (1 + slack / self._radii) ** self.local_dimension if slack else 1.0
+        ratios = np.maximum(ratios, self.ties_per_neighbor)
         return float(np.mean(np.minimum(ratios, self._problem.n_prototypes / self._problem.k)))
 
     def slack_for(self, candidates_per_neighbor: float) -> float:

@@ -20,8 +20,7 @@ from fastproto._search.by_class import ClassSearch
 from fastproto._search.collectors.sorted_lists import VACANT
 from fastproto._search.collectors.top_k import as_distances
 from fastproto._search.filters import NO_FILTER, LeaveOut
-from fastproto._search.ranking import top_k
-from fastproto._search.searcher import Searcher
+from fastproto._search.ranking import Ranker
 
 _ADVICE = "Ask for a smaller k, or search the queries in batches."
 
@@ -78,7 +77,7 @@ class Prototypes:
     ) -> None:
         self.table, self.metric, self.labels, self._keep = table, metric, labels, keep
         self._members = rows_with_weight(weights)
-        self.overall = Searcher(table, metric, self._members, keep=keep)
+        self.overall = Ranker(table, metric, self._members, keep=keep)
 
     def __len__(self) -> int:
         """The rows that can be found."""
@@ -109,10 +108,10 @@ class Prototypes:
         return self.class_first_ids.pack(indices, self._require_labels().class_numbers[span])
 
     @cached_property
-    def ties_by_class(self) -> list[Searcher]:
-        """Searchers that cover every row between them, and report `class_first_ids`."""
+    def ties_by_class(self) -> list[Ranker]:
+        """Rankers that cover every row between them, and report `class_first_ids`."""
         ids = self.ids_by_class_first()
-        return [Searcher(self.table, self.metric, self._members, ids=ids, keep=self._keep)]
+        return [Ranker(self.table, self.metric, self._members, ids=ids, keep=self._keep)]
 
     def find(
         self, queries: Table | None, k: int, sign: float, run: Run, name: str = "k"
@@ -122,7 +121,7 @@ class Prototypes:
         hidden = LeaveOut(self.table.row_indices) if queries is None else NO_FILTER
         queries = self.table if queries is None else queries
         refuse_oversized((len(queries), k), 16, _ADVICE)
-        return top_k([self.overall], queries, k, sign, hidden, run).finish()
+        return self.overall.top_k(queries, k, sign, hidden, run).finish()
 
     def find_per_class(
         self, queries: Table | None, k: int, sign: float, run: Run

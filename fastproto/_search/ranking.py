@@ -5,31 +5,77 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastproto._data.table import Table
+from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
+from fastproto._metrics.metric import Metric
+from fastproto._search import repeats
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import HiddenIds, RowFilter
+from fastproto._search.overrides import FORCED_ENGINE
 from fastproto._search.searcher import Searcher
+from fastproto._search.shortcut import Shortcut
 
 
-def _by_shortcut(
-    searcher: Searcher, queries: Table, k: int, sign: float, hidden: RowFilter, run: Run
-) -> TopK | None:
-    record = hidden.record(slice(None), len(queries))
-    if not isinstance(record, HiddenIds):
-        return None
-    ids = np.ascontiguousarray(record.ids, np.int64)
-    found = searcher.shortcut.find(queries, k, sign, run.workers, run.shows_progress, ids)
-    return None if found is None else TopK(sign * found[0], found[1], sign)
+class Ranker:
+    """Ranks one set of prototypes. `Shards` describes the arguments.
 
+    A short search takes the shortcut. A longer one leaves out surplus copies of repeated rows, and
+    goes to a `Searcher`.
+    """
 
-def top_k(
-    searchers: Sequence[Searcher], queries: Table, k: int, sign: float, hidden: RowFilter, run: Run
-) -> TopK:
-    """Among the prototypes of all these searchers."""
-    if len(searchers) == 1 and (best := _by_shortcut(searchers[0], queries, k, sign, hidden, run)):
+    def __init__(
+        self,
+        table: Table,
+        metric: Metric,
+        members: Array | None = None,
+        *,
+        ids: Array | None = None,
+        keep: bool,
+    ) -> None:
+        self.searcher, self._ids = Searcher(table, metric, members, ids=ids, keep=keep), ids
+        self.shortcut = Shortcut(table, metric, members, ids, self.searcher.shards.are_kept)
+        self._by_copies: dict[int, Searcher] = {}
+
+    def __len__(self) -> int:
+        return len(self.searcher.shards)
+
+    def top_k(self, queries: Table, k: int, sign: float, hidden: RowFilter, run: Run) -> TopK:
+        if isinstance(record := hidden.record(slice(None)), HiddenIds):
+            ids = np.ascontiguousarray(record.ids, np.int64)
+            if found := self.shortcut.find(queries, k, sign, run.workers, run.shows_progress, ids):
+                return TopK.of_distances(*found, sign)
+        best = TopK.empty(len(queries), k, sign, run.workers)
+        self.improve(best, queries, hidden, run)
         return best
-    best = TopK.empty(len(queries), k, sign)
-    for at in run.steps(len(searchers)) if len(searchers) > 1 else (0,):
-        searcher = searchers[at].without_repeats(k + hidden.most_hidden, len(queries), run)
+
+    def improve(self, best: TopK, queries: Table, hidden: RowFilter, run: Run) -> None:
+        """Take these prototypes into lists that hold others."""
+        searcher = self._without_repeats(best.k + hidden.most_hidden, len(queries), run)
         searcher.search(queries, best, hidden, run)
+
+    def _without_repeats(self, copies: float, n_queries: int, run: Run) -> Searcher:
+        """A searcher that may lack a row's later copies, but has at least so many."""
+        searcher, shards = self.searcher, self.searcher.shards
+        if FORCED_ENGINE.get() or not repeats.are_worth_a_look(shards, copies, n_queries):
+            return searcher
+        # A kept ranker rounds up, so that many different k share a few searchers.
+        copies = 1 << int(copies - 1).bit_length() if shards.are_kept else int(copies)
+        if copies not in self._by_copies:
+            rows = repeats.needed_rows(shards, copies, n_queries, run.without_progress())
+            if rows is not None:
+                table, metric, keep = shards.table, shards.metric, shards.are_kept
+                searcher = Searcher(table, metric, rows, ids=self._ids, keep=keep)
+            self._by_copies.setdefault(copies, searcher)
+        return self._by_copies[copies]
+
+
+def top_k_among(
+    rankers: Sequence[Ranker], queries: Table, k: int, sign: float, hidden: RowFilter, run: Run
+) -> TopK:
+    """Among the prototypes of all these rankers."""
+    if len(rankers) == 1:
+        return rankers[0].top_k(queries, k, sign, hidden, run)
+    best = TopK.empty(len(queries), k, sign, run.workers)
+    for at in run.steps(len(rankers)):
+        rankers[at].improve(best, queries, hidden, run)
     return best

@@ -20,6 +20,8 @@ from fastproto._search.shards import Shards
 
 _SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS, _SAMPLED_BYTES = 2048, 256, 2**18
 _MOST_BLOCK_ROWS = 2**21  # Copies are counted within blocks, so that the tables stay small.
+_MOST_COPIED_BLOCK_BYTES = 2**26  # For rows that must be converted or gathered first.
+_SLOTS_TRIED = 16  # A row that finds none free counts as new, which only costs time.
 _MULTIPLIER = -0x61C8864680B583EB  # 2^64 over the golden ratio, which spreads every bit upwards.
 _LANES = 8
 _FEWEST_QUERIES = 24  # Counting the copies takes about as long as searching for so many.
@@ -82,7 +84,7 @@ def _count_copies(task: int, worker: int, work: _Counting) -> None:
     for row in work.order:
         if (hashes[row] >> 47) * n_tasks >> 16 != task:
             continue
-        for attempt in range(16):  # A row that finds no slot counts as new, which only costs time.
+        for attempt in range(_SLOTS_TRIED):
             slot = (hashes[row] >> 20) + attempt & last_slot
             if table[slot, 0] == 0:
                 table[slot, 0] = row + 1
@@ -115,7 +117,8 @@ def _first_copies(shards: Shards, copies: int, run: Run) -> Array:
     """The ascending table indices of the rows that have fewer than so many earlier copies."""
     table, kept = shards.table, []
     is_in_place = table.is_native and shards.are_whole_table
-    step = _MOST_BLOCK_ROWS if is_in_place else min(_MOST_BLOCK_ROWS, 8 * table.stream_rows)
+    most_copied = _MOST_COPIED_BLOCK_BYTES // table.row_bytes
+    step = _MOST_BLOCK_ROWS if is_in_place else min(_MOST_BLOCK_ROWS, most_copied)
     for span in run.spans(len(shards), step):
         block, indices = shards.block(span, run), shards.indices_of(span)
         ids, hashes = shards.ids_of(indices), _hashes_of(block, run.workers)

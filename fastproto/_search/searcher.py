@@ -11,16 +11,14 @@ from fastproto._jit.memory import Array
 from fastproto._jit.run import Run, even_step
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
-from fastproto._search import repeats
 from fastproto._search.collectors.collector import Collector
 from fastproto._search.engines.engine import Engine, SearchPlan
 from fastproto._search.filters import RowFilter
 from fastproto._search.job import Job
-from fastproto._search.overrides import FORCED_ENGINE, RECORDERS
+from fastproto._search.overrides import RECORDERS
 from fastproto._search.planner import Planner
 from fastproto._search.request import Search
 from fastproto._search.shards import Shard, Shards
-from fastproto._search.shortcut import Shortcut
 
 _MOST_CHUNK_ROWS = 2**17
 _BOOKKEEPING_BYTES = 64  # for one query
@@ -51,34 +49,12 @@ class Searcher:
         ids: Array | None = None,
         keep: bool,
     ) -> None:
-        self._shards = Shards(table, metric, members, ids, keep)
-        self._planner = Planner(self._shards)
-        self.shortcut = Shortcut(table, metric, members, ids, self._shards.are_kept)
-        self._ids = ids
-        # By how many copies of a row they keep. None records that too few rows would go.
-        self._thinned: dict[int, Searcher | None] = {}
-
-    def __len__(self) -> int:
-        return len(self._shards)
-
-    def without_repeats(self, copies: float, n_queries: int, run: Run) -> Searcher:
-        """A searcher of these rows that may lack a row's later copies, but has at least so many."""
-        shards, quiet = self._shards, run.without_progress()
-        if FORCED_ENGINE.get() or not repeats.are_worth_a_look(shards, copies, n_queries):
-            return self
-        # A kept searcher rounds up, so that many different k share a few thinned ones.
-        copies = 1 << int(copies - 1).bit_length() if shards.are_kept else int(copies)
-        if copies not in self._thinned:
-            thinned, rows = None, repeats.needed_rows(shards, copies, n_queries, quiet)
-            if rows is not None:
-                table, metric, keep = shards.table, shards.metric, shards.are_kept
-                thinned = Searcher(table, metric, rows, ids=self._ids, keep=keep)
-            self._thinned.setdefault(copies, thinned)
-        return self._thinned[copies] or self
+        self.shards = Shards(table, metric, members, ids, keep)
+        self._planner = Planner(self.shards)
 
     def search(self, queries: Table, collector: Collector, row_filter: RowFilter, run: Run) -> None:
         """Give the collector every pair that the filter allows and that it could want."""
-        if len(queries) and (count := len(self._shards)):
+        if len(queries) and (count := len(self.shards)):
             if count > _PROTOTYPES_THAT_OUTWEIGH_A_CHECK:
                 queries.check(run)  # So that a bad one is reported now, not after an hour's search.
             search = Search(queries, collector, row_filter)
@@ -94,12 +70,12 @@ class Searcher:
         run: Run,
         declined: tuple[Engine, ...] = (),
     ) -> None:
-        step = self._shards.rows_per_shard(plan, len(rows), search.n_queries)
+        step = self.shards.rows_per_shard(plan, len(rows), search.n_queries)
         for span in run.spans(len(rows), step):
             shard_rows = rows[span]
             count = len(shard_rows)
             shard_plan = plan.for_share(count / len(rows))
-            if (shard := self._shards.get(shard_rows, shard_plan, run)) is None:
+            if (shard := self.shards.get(shard_rows, shard_plan, run)) is None:
                 unfit = (*declined, plan.engine)
                 other = self._planner.plan(search, count, run, unfit)
                 self._search_rows(search, shard_rows, other, run, unfit)
@@ -116,13 +92,13 @@ class Searcher:
 
     def _search_shard(self, search: Search, shard: Shard, plan: SearchPlan, run: Run) -> Array:
         """Returns the places, among the remaining queries, of those that the engine gave up on."""
-        metric, n_queries, given_up = self._shards.metric, search.n_queries, []
+        metric, n_queries, given_up = self.shards.metric, search.n_queries, []
         step = n_queries if plan.symmetric else self._rows_per_chunk(search, plan, run.workers)
         source = search.queries.unchecked() if plan.skips_check else search.queries
 
         def check_rows() -> None:
             search.queries.check(run)
-            self._shards.table.check(run)
+            self.shards.table.check(run)
 
         for span in run.spans(n_queries, step, first_step=_trial_queries(plan, n_queries, run)):
             selection = search.select(span)
@@ -155,7 +131,7 @@ class Searcher:
     def _rows_per_chunk(self, search: Search, plan: SearchPlan, workers: int) -> int:
         if search.n_queries == 1:
             return 1
-        metric, queries = self._shards.metric, search.queries
+        metric, queries = self.shards.metric, search.queries
         row_bytes = _BOOKKEEPING_BYTES + search.collector.bytes_per_query
         row_bytes += plan.engine.bytes_per_row(plan, metric)
         row_bytes += 8 * metric.prepared_width * metric.copies_rows

@@ -81,8 +81,8 @@ class Slots(NamedTuple):
     launch_checks: Any  # int64: in the first column, the checks of the current launch
 
 
-# TRUSTED_KEY is the key that the gate was last tightened from. The candidates from FIRST_NEW on have
-# come since the best were last verified, and N_PROMISING of them got among the k best keys.
+# TRUSTED_KEY is the key that the gate was last tightened from. The candidates from FIRST_NEW on
+# have come since the best were last verified, and N_PROMISING of them got among the k best keys.
 _STATE_COLUMNS = range(8)
 QUERY, PART, N_WAITING, CHECKS, SECOND_GATE, TRUSTED_KEY, FIRST_NEW, N_PROMISING = _STATE_COLUMNS
 

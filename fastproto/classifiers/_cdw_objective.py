@@ -18,7 +18,7 @@ from fastproto._search.collectors.sorted_lists import VACANT
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
 from fastproto._search.prototypes import Prototypes, RowIds
-from fastproto._search.searcher import Searcher
+from fastproto._search.ranking import Ranker
 
 # Each training row has a nearest prototype in its own class, and one in any other.
 OWN, OTHER = 0, 1
@@ -37,9 +37,9 @@ class WeightedPrototypes(Prototypes):
         return self._class_search(self._metrics, None)
 
     @cached_property
-    def ties_by_class(self) -> list[Searcher]:
+    def ties_by_class(self) -> list[Ranker]:
         classes = self._class_search(self._metrics, self.ids_by_class_first())
-        return [classes.searcher_for(number) for number in range(len(self._metrics))]
+        return [classes.ranker_for(number) for number in range(len(self._metrics))]
 
 
 class Evaluation(NamedTuple):
@@ -114,7 +114,7 @@ class Objective:
         weighted = WeightedPrototypes(prototypes, self._prototype_classes, sigma, keep=False)
         for number in run.steps(len(sigma)):
             swap_sides(self._members[number])
-            weighted.ties_by_class[number].search(self._table, best, self._hidden, run)
+            weighted.ties_by_class[number].searcher.search(self._table, best, self._hidden, run)
             swap_sides(self._members[number])
         self._last_ids = ids
         return distances, ids

@@ -16,8 +16,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.filters import NO_FILTER
-from fastproto._search.ranking import top_k
-from fastproto._search.searcher import Searcher
+from fastproto._search.ranking import Ranker
 from fastproto.classifiers._predictor import Predictor, in_chunks
 
 _NEAR_TIE = 1e-9  # Relative. Closer distances than this may be ordered by their rounding.
@@ -63,12 +62,12 @@ class MeanPredictor(Predictor):
         return out
 
     @cached_property
-    def _searcher(self) -> Searcher:
+    def _ranker(self) -> Ranker:
         present = rows_with_weight(self._moments.weights)
-        return Searcher(Table(self._means, "X", checked=True), self.metric, present, keep=True)
+        return Ranker(Table(self._means, "X", checked=True), self.metric, present, keep=True)
 
     def _winners_by_search(self, chunk: Table, run: Run) -> Array:
-        distances, indices = top_k([self._searcher], chunk, 2, NEAREST, NO_FILTER, run).finish()
+        distances, indices = self._ranker.top_k(chunk, 2, NEAREST, NO_FILTER, run).finish()
         # A search sums in another order than `distances` does, so that has the say in a near tie.
         winners, second = indices[:, 0].copy(), distances[:, 1]
         near_ties = np.flatnonzero(second - distances[:, 0] <= _NEAR_TIE * second + _TINY_DISTANCE)

@@ -9,7 +9,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._search.collectors.top_k import as_distances
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
 from fastproto._search.prototypes import Prototypes
-from fastproto._search.ranking import top_k
+from fastproto._search.ranking import top_k_among
 from fastproto.classifiers._neighbor_rules import (
     ClassPrototypeRule,
     Found,
@@ -32,7 +32,7 @@ def answer(
         if leave_out:
             span = slice(queries.first_row, queries.first_row + len(queries))
             hidden = LeaveOut(prototypes.ids_by_class_first(span))
-        best = top_k(prototypes.ties_by_class, queries, request.k, request.sign, hidden, run)
+        best = top_k_among(prototypes.ties_by_class, queries, request.k, request.sign, hidden, run)
         distances, ids = best.finish()
         yield Found(distances, prototypes.class_first_ids.indices(ids))
         return
@@ -42,9 +42,7 @@ def answer(
         for found in prototypes.by_class.search(queries, request.k, request.sign, hidden, run):
             yield Found(*as_distances(found.scores, found.ids, request.sign), found.class_numbers)
         return
-    yield Found(
-        *top_k([prototypes.overall], queries, request.k, request.sign, hidden, run).finish()
-    )
+    yield Found(*prototypes.overall.top_k(queries, request.k, request.sign, hidden, run).finish())
 
 
 def queries_per_chunk(request: Request, prototypes: Prototypes) -> int:

@@ -91,6 +91,10 @@ def _scaled_votes(votes: Array, sample_weights: Array) -> Array:
     return votes * np.ldexp(counted, -np.frexp(counted.max(axis=1, keepdims=True))[1])
 
 
+def _classes_of(indices: Array, training: Training) -> Array:
+    return training.class_numbers.take(indices).astype(np.int64)
+
+
 class Vote(NeighborRule):
     """The k nearest rows vote."""
 
@@ -101,12 +105,15 @@ class Vote(NeighborRule):
     def for_each_k(self, ks: Array) -> Vote:
         return Vote(ks.tolist(), self._weighting, self._ties_to_nearest)
 
-    def _ballots(self, distances: Array, indices: Array, training: Training) -> Ballots:
+    def _ballots(
+        self, distances: Array, indices: Array, training: Training, voters: Array | None = None
+    ) -> Ballots:
+        """`voters` has the neighbours' class numbers, if they are known, and may have more."""
         weights = self._weighting(distances)
         if training.weights is not None:
             weights = _scaled_votes(weights, training.weights[indices])
-        class_numbers = training.class_numbers.take(indices).astype(np.int64)
-        return Ballots(class_numbers, weights, training.n_classes, self._ties_to_nearest)
+        voters = _classes_of(indices, training) if voters is None else voters
+        return Ballots(voters, weights, training.n_classes, self._ties_to_nearest)
 
     def winners(self, distances: Array, indices: Array, training: Training, workers: int) -> Array:
         """(m,) class numbers, where all these neighbours vote."""
@@ -119,10 +126,10 @@ class Vote(NeighborRule):
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
         ((distances, indices, _),) = found
         winners = np.empty((len(queries), len(self._ks)), np.int64)
+        voters = _classes_of(indices, training)
         for column, k in enumerate(self._ks):
-            winners[:, column] = self.winners(
-                distances[:, :k], indices[:, :k], training, run.workers
-            )
+            ballots = self._ballots(distances[:, :k], indices[:, :k], training, voters)
+            winners[:, column] = vote_winners(ballots, run.workers)
         return winners
 
 
@@ -133,7 +140,7 @@ class NearestRow(NeighborRule):
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
         ((_, indices, _),) = found
-        return training.class_numbers[indices].astype(np.int64)
+        return _classes_of(indices, training)
 
 
 def _in_blocks(

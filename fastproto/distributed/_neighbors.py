@@ -18,8 +18,7 @@ from fastproto._search.collectors.sorted_lists import VACANT
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
 from fastproto._search.prototypes import RowIds
-from fastproto._search.ranking import top_k
-from fastproto._search.searcher import Searcher
+from fastproto._search.ranking import Ranker
 from fastproto.classifiers._neighbor_rules import Found, NeighborRule, Training
 from fastproto.classifiers._recipes import NeighborRecipe
 from fastproto.distributed._blocks import Blocks, Lazy, later, opaque
@@ -60,8 +59,8 @@ def _search_block(
         hidden = LeaveOut(row_ids.pack(queries.row_indices, query_classes))
     ids, k = row_ids.pack(table.row_indices, class_numbers), min(request.k, row_ids.n_rows)
     if not request.per_class:
-        searcher = Searcher(table, setting.metric, ids=ids, keep=False)
-        return top_k([searcher], queries, k, request.sign, hidden, run)
+        ranker = Ranker(table, setting.metric, ids=ids, keep=False)
+        return ranker.top_k(queries, k, request.sign, hidden, run)
     classes = ClassSearch(
         table, [setting.metric], class_numbers, row_ids.n_classes, ids=ids, keep=False
     )

@@ -19,8 +19,7 @@ from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import NO_FILTER, LeaveOut
 from fastproto._search.prototypes import check_k
-from fastproto._search.ranking import top_k
-from fastproto._search.searcher import Searcher
+from fastproto._search.ranking import Ranker
 from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
 from fastproto.search import Neighbors
 
@@ -74,9 +73,9 @@ class _Settings(NamedTuple):
 
 
 def _search_block(queries: Table, prototypes: Table, metric: Metric, settings: _Settings) -> TopK:
-    searcher = Searcher(prototypes, metric, ids=prototypes.row_indices, keep=False)
+    ranker = Ranker(prototypes, metric, ids=prototypes.row_indices, keep=False)
     hidden = LeaveOut(queries.row_indices) if settings.is_self else NO_FILTER
-    return top_k([searcher], queries, settings.k, settings.sign, hidden, Run(settings.n_jobs))
+    return ranker.top_k(queries, settings.k, settings.sign, hidden, Run(settings.n_jobs))
 
 
 def _search(

@@ -5,7 +5,15 @@ import pytest
 from hard_data import HARD
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PROCESSORS, SERVED, assert_same, directly, metric_options, only_engine
+from support import (
+    PROCESSORS,
+    SERVED,
+    STREAM_WAYS,
+    assert_same,
+    directly,
+    metric_options,
+    only_engine,
+)
 
 import fastproto as fp
 from fastproto._jit import tuning
@@ -44,6 +52,7 @@ def may_decline(name, rows, options):
             "symmetric": st.booleans(),
             "gives_up": st.booleans(),
             "streams_integers": st.booleans(),
+            "stream_way": st.sampled_from(STREAM_WAYS),
             "plan_for": st.sampled_from(list(PROCESSORS.values())),
         }
     ),
@@ -78,6 +87,16 @@ def test_a_tile_that_stops_after_its_heads_drops_no_neighbour(rng, monkeypatch, 
             agrees_with_direct(fp.nearest, rows[:200], rows[150:], k)
     assert len(rest_steps) == 2
     assert all(rest_steps)
+
+
+@pytest.mark.parametrize("processor", ["AVX2", "AVX-512 VNNI"])
+@pytest.mark.parametrize("search", [fp.nearest, fp.furthest])
+def test_a_projection_allows_for_its_codes_rounding(rng, search, processor):
+    """The projection loses nothing here, and neighbours are closer together than codes are."""
+    rows = rng.random((6000, 2)) @ rng.normal(size=(2, 170))
+    rows[:3] *= 4
+    with only_engine("projection"), tuning.override(plan_for=PROCESSORS[processor]):
+        agrees_with_direct(search, rows[5700:], rows[:5700], 5)
 
 
 @pytest.mark.parametrize("engine", SCREENS, indirect=True)

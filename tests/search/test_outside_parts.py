@@ -144,7 +144,7 @@ class Mask(RowFilter):
     def __init__(self, mask):
         self._mask = mask
 
-    def record(self, queries, n_queries):
+    def record(self, queries):
         return AllowedIds(self._mask)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hard_data import HARD
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -19,6 +20,7 @@ import fastproto as fp
 from fastproto import reference
 from fastproto._jit import tuning
 from fastproto._jit.target import PANEL, TILE_ROWS
+from fastproto._search.collectors.sorted_lists import VACANT, vacant_lists
 
 DIRECTIONS = ("nearest", "furthest")
 
@@ -186,3 +188,31 @@ def test_no_queries():
     assert fp.nearest(np.empty((0, 3)), np.eye(3), 2).indices.shape == (0, 2)
     assert index.furthest([], per_class=True).distances.shape == (0, 2, 1)
     assert fp.pairwise_distances(np.empty((0, 3)), np.eye(3)).shape == (0, 3)
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, 2e300])
+@pytest.mark.parametrize("side", [0, 1])
+def test_the_projection_refuses_rows_that_it_did_not_check_first(rng, side, bad):
+    for row in (0, 1777, 2999):
+        sides = rng.normal(size=(2, 3000, 7))
+        sides[side, row, 4] = bad
+        place = f"{('queries', 'prototypes')[side]} .* row {row}, column 4"
+        with fp.use_engine("projection"), pytest.raises(ValueError, match=place):
+            fp.nearest(*sides, 3)
+
+
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("k", [45, 400, 600])
+@pytest.mark.parametrize(("search", "sign"), [(fp.nearest, 1), (fp.furthest, -1)])
+def test_long_lists_are_sorted_by_distance_and_then_index(rng, kind, k, search, sign):
+    rows = HARD[kind](rng, (600, 2))
+    distances = fp.pairwise_distances(rows[:4], rows, "chebyshev")
+    found = search(rows[:4], rows, k, metric="chebyshev")
+    np.testing.assert_array_equal(found.indices, np.argsort(sign * distances, kind="stable")[:, :k])
+
+
+def test_large_results_start_vacant_on_any_number_of_threads():
+    for workers in (1, 2):
+        scores, ids = vacant_lists((3, 200_001), workers)
+        assert (scores == np.inf).all()
+        assert (ids == VACANT).all()

@@ -106,8 +106,8 @@ def test_each_way_at_every_width(rng, monkeypatch, n_rows, n_queries, metric, wa
     monkeypatch.setattr(PinnedKernel, "__call__", spy)
     for width in range(1, 35):
         rows = (200 * rng.random((n_queries + n_rows, width))).astype(dtype)
-        arguments = rows[:n_queries], rows[n_queries:], 2 if way == "Across" else 3
-        with tuning.override(plan_for=PROCESSORS["AVX2"], task_seconds=1e-9):
+        arguments = rows[:n_queries], rows[n_queries:], 3
+        with tuning.override(plan_for=PROCESSORS["AVX2"], task_seconds=1e-9, stream_way=way):
             found = fp.nearest(*arguments, metric=metric)
         assert_same(found, directly(fp.nearest, *arguments, metric=metric))
     assert ways & {"Unscreened", "Singly", "InTiles", "Across"} == {way}

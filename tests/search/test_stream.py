@@ -4,14 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hard_data import HARD
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, directly, only_engine
+from support import STREAM_WAYS, assert_same, directly, only_engine
 
 import fastproto as fp
 from fastproto._data.table import Table
 from fastproto._jit import tuning
 from fastproto._jit.compiling import inline
+from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import Run
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.collectors.collector import NEAREST
@@ -37,8 +39,23 @@ class CountsVerifications(RowFilter):
     def __init__(self):
         self.pairs = np.zeros(1, np.int64)
 
-    def record(self, queries, n_queries):
+    def record(self, queries):
         return Tally(self.pairs)
+
+
+@pytest.fixture(params=["InTiles", "Across"])
+def way(request, monkeypatch):
+    """Forces each way that has tiles, and fails unless it was the only one taken."""
+
+    def spy(kernel, *arguments):
+        taken.update({type(each).__name__ for each in arguments} & set(STREAM_WAYS))
+        launch(kernel, *arguments)
+
+    taken, launch = set(), Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", spy)
+    with tuning.override(stream_way=request.param):
+        yield request.param
+    assert taken == {request.param}
 
 
 def verified_per_query(queries, rows, k, ids=None, **tuned):
@@ -60,7 +77,39 @@ def test_the_screen_leaves_few_pairs_to_verify(rng, dtype, integers, n_queries):
     assert verified_per_query(rows[1000:], rows[:1000], 10, streams_integers=integers) < 15
 
 
-def test_integer_codes_are_coarser_and_give_way_when_they_are_too_coarse(rng):
+@pytest.mark.parametrize("integers", [False, True])
+@pytest.mark.parametrize(("n_rows", "k"), [(20, 3), (90, 1), (1000, 1), (1000, 4), (1000, 40)])
+def test_each_way_verifies_little_more_than_k(rng, way, integers, n_rows, k):
+    rows = rng.normal(size=(n_rows + 110, 7))
+    assert verified_per_query(rows[n_rows:], rows[:n_rows], k, streams_integers=integers) < 1.3 * k
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    kind=st.sampled_from(list(HARD)),
+    shape=st.tuples(st.integers(1, 120), st.integers(70, 900), st.sampled_from([1, 2, 7, 33])),
+    k=st.sampled_from([1, 1, 2, 5, 20]),
+    n_classes=st.sampled_from([1, 1, 3]),
+    stretch=st.sampled_from([None, 1, 1, 30]),
+    search=st.sampled_from(["nearest", "furthest"]),
+    integers=st.booleans(),
+    panel_bytes=st.sampled_from([2000, 2**17]),
+)
+@settings(max_examples=120)
+def test_each_way_on_hard_data(
+    way, seed, kind, shape, k, n_classes, stretch, search, integers, panel_bytes
+):
+    (m, n, d), random = shape, np.random.default_rng(seed)
+    rows = HARD[kind](random, (m + n, d))
+    find = getattr(fp.PrototypeIndex(rows[m:], np.arange(n) % n_classes), search)
+    queries, per_class = None if stretch is None else rows[:m] * stretch, n_classes > 1
+    tuned = {"streams_integers": integers, "panel_bytes": panel_bytes, "task_seconds": 1e-9}
+    with only_engine("stream"), tuning.override(**tuned):
+        found = find(queries, k, per_class=per_class)
+    assert_same(found, directly(find, queries, k, per_class=per_class))
+
+
+def test_integer_codes_are_coarser_and_give_way_when_they_are_too_coarse(rng, way):
     rows = rng.normal(size=(1600, 8))
     rows[0] *= 50
 
@@ -69,7 +118,12 @@ def test_integer_codes_are_coarser_and_give_way_when_they_are_too_coarse(rng):
 
     assert verified(True) > verified(False) + 0.3
     rows[0] *= 1e4  # Now every other row has a code of zeros.
-    assert verified(False) < verified(True) < 50
+    assert verified(False) < verified(True) < 100
+
+
+def test_each_way_drops_late_ties(way):
+    rows = np.eye(120, dtype="f4")
+    assert verified_per_query(-2 * rows, rows, 3, streams_integers=False) <= 35
 
 
 @pytest.mark.parametrize("n_queries", [1, 40])
@@ -92,20 +146,22 @@ def test_ties_of_whole_numbers_are_not_verified(n_queries):
     k=st.integers(1, 12),
     types=st.tuples(*[st.sampled_from(["f4", "f8"])] * 2),
     search=st.sampled_from([fp.nearest, fp.furthest]),
+    taken=st.sampled_from(STREAM_WAYS),
 )
-def test_near_ties_are_not_taken_for_ties(seed, shape, step, offset, stray, k, types, search):
+@settings(max_examples=90)
+def test_near_ties_are_not_ties(seed, shape, step, offset, stray, k, types, search, taken):
     (m, n, d), random = shape, np.random.default_rng(seed)
     rows = random.integers(0, 2, (m + n, d)) * step + float(offset)
     rows += stray * (random.random(rows.shape) < 0.05)
     queries, prototypes = rows[:m].astype(types[0]), rows[m:].astype(types[1])
-    with only_engine("stream"):
+    with only_engine("stream"), tuning.override(stream_way=taken):
         assert_same(search(queries, prototypes, k), directly(search, queries, prototypes, k))
 
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf, 2e300])
 @pytest.mark.parametrize("side", [0, 1])
 @pytest.mark.parametrize("integers", [False, True])
-def test_rows_that_it_did_not_check_first_are_still_refused(rng, small_blocks, integers, side, bad):
+def test_unchecked_rows_are_still_refused(rng, small_blocks, way, integers, side, bad):
     for row, column in ((0, 0), (77, 4), (199, 6)):
         sides = rng.normal(size=(2, 200, 7))
         sides[side, row, column] = bad

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._jit.compiling import inline
+from fastproto._jit.ir import F32, F64, I32, Value
 
 # The gates that every key passes, and that none does.
 OPEN, SHUT = np.iinfo(np.int32).max, np.iinfo(np.int32).min
@@ -82,3 +83,24 @@ def worst_length(bound: Bound, error_scale: float, sign: float, key: int) -> flo
     power = max(0.0, bound.unit * total + sign * tile_slack) * tile_factor
     between_codes = math.sqrt(power) if bound.q == 2.0 else _raised(power, 1.0 / bound.q)
     return max(0.0, between_codes + sign * code_slack) * code_factor
+
+
+def gates_after(bound: Bound, error_scales: Value, sign: Value, keys: Value) -> Value:
+    """Emit `worst_key` of `worst_length` for a vector of keys, where q is 2. OPEN stays OPEN."""
+    flip = (sign < 0.0).to(I32)
+    bits = (keys ^ flip).max(0)
+    total = bound.integer.choose(bits.to(F64), bits.view(F32).to(F64))
+    code_slack = (error_scales * bound.code_growth + bound.code_slack) * sign
+    tile_slack = (error_scales * error_scales * bound.tile_growth + bound.tile_slack) * sign
+    code_error, tile_error, one = bound.code_error * sign, bound.tile_error * sign, sign.like(1.0)
+
+    power = (total * bound.unit + tile_slack).max(0.0) * (one / (one - tile_error))
+    length = (power.sqrt() + code_slack).max(0.0) * (one / (one - code_error))
+    between_codes = (length * (one + code_error) + code_slack).max(0.0)
+    value = between_codes * between_codes * (one + tile_error) + tile_slack
+    total = (value * ((one + sign * _MARGIN) / bound.unit)).max(0.0)
+
+    as_integer, as_float = total.min(OPEN - 1.0).to(I32), total.min(3e38).to(F32).view(I32)
+    bits = bound.integer.choose(as_integer, as_float)
+    is_open = keys.equals(OPEN) | (sign > 0.0).choose(total > 3e38, bits <= 1)
+    return is_open.choose(keys.like(OPEN), (bits ^ flip) + 1)

@@ -30,6 +30,8 @@ def screened_kind(norm: Norm) -> int:
 
 
 def tile_operation(norm: Norm) -> Operation:
+    if norm.kind == POWER and norm.p.is_integer() and norm.p <= operations.LARGEST_WHOLE_POWER:
+        return operations.FLOAT_WHOLE_POWERS  # It is well within the rough power's bound.
     return _TILE_OPERATIONS[screened_kind(norm)]
 
 

@@ -18,6 +18,8 @@ from fastproto._jit.target import TARGET, Target
 from fastproto._search.codes import dots
 from fastproto._search.codes.rough_power import rough_power
 
+LARGEST_WHOLE_POWER = 7
+
 
 class Operation(NamedTuple):
     opcode: int  # Names it in compiled code.
@@ -33,12 +35,12 @@ class Operation(NamedTuple):
 
     @property
     def is_integer(self) -> bool:
-        return self.sum_type != F32
+        return self.sum_type is not F32
 
     @property
     def is_narrow(self) -> bool:
         """Whether it sums in 16 bits, and so has twice the lanes."""
-        return self.sum_type == I16
+        return self.sum_type is I16
 
     def steps(self, width: int) -> int:
         """The steps for rows of this width."""
@@ -58,6 +60,16 @@ def add_difference(kind: int, total: Value, difference: Value, p: Value) -> Valu
     if kind == POWER:
         return total + rough_power(difference, p)
     return accumulate(kind, total, difference)
+
+
+def _add_whole_power(total: Value, difference: Value, p: Value) -> Value:
+    """For a whole p up to LARGEST_WHOLE_POWER, by repeated squaring."""
+    square, bits = difference * difference, p.to(I32)
+    first, second, fourth = (
+        (bits & bit).equals(bit).choose(power, 1.0)
+        for bit, power in ((1, abs(difference)), (2, square), (4, square * square))
+    )
+    return total.plus_product(first * second, fourth)
 
 
 FLOAT_PRODUCTS = Operation(
@@ -91,6 +103,14 @@ FLOAT_POWERS = Operation(
     cell_bits=32,
     code_norm=LARGEST,
     cost=lambda target: 14.0,
+)
+FLOAT_WHOLE_POWERS = Operation(
+    opcode=9,
+    step=lambda total, x, z, p: _add_whole_power(total, z - x, p),
+    sum_type=F32,
+    cell_bits=32,
+    code_norm=LARGEST,
+    cost=lambda target: 6.0,
 )
 INT16_PRODUCTS = Operation(
     opcode=4,
@@ -138,7 +158,7 @@ NARROW_LARGEST = Operation(
 OPERATIONS = {
     operation.opcode: operation
     for operation in (
-        *(FLOAT_PRODUCTS, FLOAT_MAXIMA, FLOAT_LARGEST, FLOAT_POWERS),
+        *(FLOAT_PRODUCTS, FLOAT_MAXIMA, FLOAT_LARGEST, FLOAT_POWERS, FLOAT_WHOLE_POWERS),
         *(INT16_PRODUCTS, INT8_PRODUCTS),
         *(NARROW_PRODUCTS, NARROW_MAXIMA, NARROW_LARGEST),
     )

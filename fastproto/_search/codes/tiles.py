@@ -261,7 +261,9 @@ def key_at(e: Emitter, tile: Tile, state: Pointer, row: Value, lane: Value) -> V
     return total.value ^ tile.furthest.to(I64)  # True extends to all ones.
 
 
-@emitted(types.int64)
-def lowest_bit(e: Emitter, mask: Value) -> Value:
+def lowest_set_bit(e: Emitter, mask: Value) -> Value:
     """The place of the lowest set bit. The mask must not be zero."""
     return mask.overloaded("llvm.cttz", e.constant(1, I1))
+
+
+lowest_bit = emitted(types.int64)(lowest_set_bit)

@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fastproto._jit.compiling import inline
 from fastproto._jit.memory import Array
 from fastproto._search.collectors.collector import Batch, Collector, Selection
-from fastproto._search.collectors.sorted_lists import VACANT, merge_batch
+from fastproto._search.collectors.sorted_lists import merge_batch, vacant_lists
 
 
 class ClassLists(NamedTuple):
@@ -30,14 +28,14 @@ class ClassLists(NamedTuple):
 class TopKOfEachClass(Collector):
     is_ranked = True
 
-    def __init__(self, n_queries: int, sections: Array, k: int, sign: float) -> None:
+    def __init__(self, n_queries: int, sections: Array, k: int, sign: float, workers: int) -> None:
         self.sections, self.k, self.sign = sections, k, sign
         shape = (n_queries, len(sections) - 1, k)
-        self.scores, self.ids = np.full(shape, np.inf), np.full(shape, VACANT, np.int64)
+        self.scores, self.ids = vacant_lists(shape, workers)
 
     @property
     def bytes_per_query(self) -> int:
-        return 1  # Jobs work in place, so a record holds nothing of its own.
+        return 0  # Jobs work in place, so a record holds nothing of its own.
 
     def begin(self, queries: Selection, parts: int, may_give_up: bool) -> ClassLists:
         assert isinstance(queries, slice) and not may_give_up

@@ -1,10 +1,14 @@
 """Keeping a sorted list of the best (score, id) pairs. Equal scores go to the lower id."""
 
 import numpy as np
+from numba import types
 
 from fastproto._jit.compiling import as_int64, inline, serial
-from fastproto._jit.ir import I32, I64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.ir import F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.records import words_as
+from fastproto._jit.run import ceil_div
 from fastproto._search.collectors.collector import SPARE_PLACES, Batch
 from fastproto._search.selection import pivot_place
 
@@ -14,6 +18,25 @@ VACANT = np.iinfo(np.int64).max  # The id in an unfilled place of a list, which 
 _MOST_MOVES = 1000
 _LONGEST_INSERTION_SORT = 10
 _RANKED_AT_ONCE, _MOST_RANKED = 4, 40
+_MOST_SHARING_A_BUCKET = 12  # for the average entry
+_PLACES_PER_TASK = 2**18  # A huge page of each array.
+
+
+@Kernel
+def _vacate(task: int, worker: int, scores: Array, ids: Array) -> None:
+    for at in task_rows(task, _PLACES_PER_TASK, len(ids)):
+        scores[at], ids[at] = np.inf, VACANT
+
+
+def vacant_lists(shape: tuple[int, ...], workers: int) -> tuple[Array, Array]:
+    """Scores and ids. New memory is slow to touch, so threads share a large fill."""
+    scores, ids = np.empty(shape), np.empty(shape, np.int64)
+    if workers > 1 and ids.size > _PLACES_PER_TASK:
+        _vacate(ceil_div(ids.size, _PLACES_PER_TASK), workers, scores.ravel(), ids.ravel())
+    else:
+        scores.fill(np.inf)
+        ids.fill(VACANT)
+    return scores, ids
 
 
 @inline
@@ -103,16 +126,56 @@ def _fill_by_rank(e: Emitter, scores: Pointer, ids: Pointer, batch: Batch, count
         ids.store(place, batch.ids.load(at))
 
 
+@emitted(types.boolean, inline=False)
+def _order_roughly(e: Emitter, batch: Batch, count: Value) -> Value:
+    """Deal the entries into buckets of equal width, and list them by bucket after `batch.ids`.
+
+    Returns False if that would leave too much to sort, as ties and outliers do.
+    """
+    order = (batch.ids + count).view(I32)
+    sizes, low, high = order + count, Variable(batch.scores.load(0)), Variable(batch.scores.load(0))
+    for at in e.loop(0, count):
+        score = batch.scores.load(at)
+        low.value, high.value = score.min(low.value), score.max(high.value)
+        sizes.store(at, e.constant(0, I32))
+    last = (count - 1).to(F64)
+    factor = last / (high.value - low.value)
+
+    def bucket_of(at: Value) -> Value:
+        return ((batch.scores.load(at) - low.value) * factor).min(last).to(I64)  # NaN goes last.
+
+    shared = Variable(e.constant(0))  # The pairs of entries that are in one bucket.
+    for at in e.loop(0, count):
+        size = sizes.load(bucket := bucket_of(at))
+        sizes.store(bucket, size + 1)
+        shared.value = shared.value + size.to(I64)
+    with e.when(is_even := shared.value <= count * _MOST_SHARING_A_BUCKET):
+        start = Variable(e.constant(0, I32))
+        for bucket in e.loop(0, count):  # Each size becomes the bucket's next place.
+            size = sizes.load(bucket)
+            sizes.store(bucket, start.value)
+            start.value = start.value + size
+        for at in e.loop(0, count):
+            place = sizes.load(bucket := bucket_of(at))
+            sizes.store(bucket, place + 1)
+            order.store(place.to(I64), at.to(I32))
+    return is_even
+
+
 @inline
 def merge_batch(scores: Array, ids: Array, batch: Batch, count: int) -> None:
     """Keep the best of a sorted list and a batch's first `count` entries, whose ids must differ."""
-    k = len(scores)
+    k, is_ordered = len(scores), False
     if _RANKED_AT_ONCE <= count <= _MOST_RANKED and k > 2 and ids[0] == VACANT:
         _fill_by_rank(scores, ids, batch, count)
         return
     if count * k > _MOST_MOVES and count > 3:
-        _sort_and_merge(scores, ids, batch, count)
-        return
-    for at in range(count):
-        if _beats(batch.scores[at], batch.ids[at], scores[k - 1], ids[k - 1]):
-            _insert(scores, ids, k - 1, batch.scores[at], batch.ids[at])
+        is_ordered = ids[0] == VACANT and _order_roughly(batch, count)
+        if not is_ordered:
+            _sort_and_merge(scores, ids, batch, count)
+            return
+    order = words_as(batch.ids, count, 2 * count, np.int32)
+    for step in range(count):
+        at, last = (as_int64(order[step]), min(step, k - 1)) if is_ordered else (step, k - 1)
+        if _beats(batch.scores[at], batch.ids[at], scores[last], ids[last]):
+            _insert(scores, ids, last, batch.scores[at], batch.ids[at])

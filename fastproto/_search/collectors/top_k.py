@@ -12,7 +12,7 @@ from fastproto._jit.compiling import inline
 from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel
 from fastproto._search.collectors.collector import Batch, Collector, Selection, make_batches
-from fastproto._search.collectors.sorted_lists import VACANT, merge_batch
+from fastproto._search.collectors.sorted_lists import VACANT, merge_batch, vacant_lists
 
 
 class SortedLists(NamedTuple):
@@ -76,8 +76,13 @@ class TopK(Collector):
         self.scores, self.ids, self.sign, self.k = scores, ids, sign, scores.shape[1]
 
     @classmethod
-    def empty(cls, n_queries: int, k: int, sign: float) -> TopK:
-        return cls(np.full((n_queries, k), np.inf), np.full((n_queries, k), VACANT, np.int64), sign)
+    def empty(cls, n_queries: int, k: int, sign: float, workers: int = 1) -> TopK:
+        return cls(*vacant_lists((n_queries, k), workers), sign)
+
+    @classmethod
+    def of_distances(cls, distances: Array, ids: Array, sign: float) -> TopK:
+        """It takes the arrays over."""
+        return cls(distances if sign > 0 else np.negative(distances, out=distances), ids, sign)
 
     def begin(self, queries: Selection, parts: int, may_give_up: bool) -> SortedLists:
         scores, ids = self.scores[queries], self.ids[queries]

@@ -100,7 +100,7 @@ class ProjectedShard(PackedShard):
     def of(
         cls, norm: Norm, rows: Array, settings: ProjectionSettings, workers: int
     ) -> "ProjectedShard | None":
-        """None if some prototype has no code under this basis, as one with a bad value never has."""
+        """None if some prototype has no code under this basis. One with a bad value has none."""
         scale = settings.basis.scale
         projector = Projector(norm, settings.basis, settings.has_tail, settings.head_width)
         vectors, errors = projector(rows, workers)

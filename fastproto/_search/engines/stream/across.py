@@ -1,96 +1,128 @@
-"""A task for the best one or two of a few prototypes, with the queries across the vector lanes.
+"""A task for many queries that each want a few rows, with a panel of them across the vector lanes.
 
-A whole panel of queries then gets its gates and its candidates at once, and only the verifying is
-left to do query by query.
+sheets.py ranks the whole panel's keys at once, so little is left to do query by query.
 """
 
 import math
 from typing import Any, NamedTuple
 
 from fastproto._data.rows import DOUBLES
-from fastproto._jit.compiling import inline
-from fastproto._jit.ir import F32, I32, Emitter, Pointer, Variable, emitted
+from fastproto._dense.norms import length_of
+from fastproto._jit.compiling import as_int64, inline
 from fastproto._jit.target import PANEL, TILE_ROWS
-from fastproto._search.codes.screens import ROUNDOFF
+from fastproto._search.codes.bounds import OPEN, Bound, worst_key
+from fastproto._search.collectors.collector import cutoff
 from fastproto._search.engines.stream.coding import (
     ROWS_AT_ONCE,
     Coder,
     Placement,
+    bound_for,
     centre_on_median,
     code_length,
     encode,
-    summing_error,
 )
 from fastproto._search.engines.stream.layout import Layout, Space
-from fastproto._search.engines.stream.picking import verify_marked
-from fastproto._search.engines.stream.strips import CHUNK, StripShape, fill_strips
-from fastproto._search.job import KernelJob
+from fastproto._search.engines.stream.picking import PAIRS_PER_CHECK, verify_marked
+from fastproto._search.engines.stream.sheets import (
+    Sheet,
+    drop_late_ties_in_lane,
+    fill_masks,
+    fill_sheet,
+    mark_lane,
+    rank_keys,
+    set_gates,
+    sheet_in,
+)
+from fastproto._search.engines.stream.ties import LONGEST_EXACT_CODE, keys_are_exact
+from fastproto._search.engines.stream.tiled import integer_scale
+from fastproto._search.job import KernelJob, part_stop, share_of_rows
 
-MOST_RANK = 2
+
+class _Piece(NamedTuple):
+    """A panel of queries against the rows of a run that are in one part."""
+
+    first_query: Any
+    stop_query: Any
+    part: Any
+    run_start: Any
+    first: Any  # These two count from the run's start.
+    stop: Any
+    longest: Any  # of the panel's and the run's codes; inf if some row has none
 
 
-class _Gating(NamedTuple):
-    """A sum passes if it is within `relative * (best + bias) + absolute` of the rank-th best."""
+@inline
+def _gate_panel(job: KernelJob, space: Space, sheet: Sheet, bound: Bound, piece: _Piece) -> None:
+    rank_keys(sheet, piece.first, piece.stop)
+    set_gates(sheet, bound, job.sign, space.panels)
+    for lane in range(piece.stop_query - piece.first_query):
+        worst = cutoff(job.collector, piece.part, piece.first_query + lane)
+        if piece.longest == math.inf:
+            sheet.gates[lane] = OPEN
+        elif worst < math.inf:
+            error_scale = code_length(as_int64(space.panels[lane]), bound.integer)
+            length = bound.scale * length_of(job.metric, abs(worst))
+            gate = worst_key(bound, error_scale, job.sign, length)
+            sheet.gates[lane] = min(as_int64(sheet.gates[lane]), gate)
+    fill_masks(sheet, piece.first, piece.stop)
 
-    n_rows: Any
-    rank: Any
-    sign: Any
-    relative: Any
-    absolute: Any
 
-
-@emitted(inline=False)
-def _mark_panel(
-    e: Emitter, gating: _Gating, biases: Pointer, sums: Pointer, masks: Pointer
-) -> None:
-    """Write a mask of candidates for each chunk of prototypes, and for each query in the panel."""
-    sums, sign = sums.view(F32), gating.sign.to(F32)
-    best, second = (Variable(e.constant(math.inf, F32, PANEL)) for _ in range(2))
-    for row in e.loop(0, gating.n_rows):
-        keys = sums.load(row * PANEL, PANEL) * sign
-        best.value, second.value = best.value.min(keys), second.value.min(best.value.max(keys))
-    last = gating.rank.equals(1).choose(best.value, second.value)
-    size = abs(last) + biases.view(F32).load(0, PANEL)
-    gates = last + (size * gating.relative.to(F32) + gating.absolute.to(F32))
-    for first in e.loop(0, gating.n_rows, CHUNK):
-        mask, bit = Variable(e.constant(0, I32, PANEL)), Variable(e.constant(1, I32, PANEL))
-        for row in e.loop(first, (first + CHUNK).min(gating.n_rows)):
-            fails = sums.load(row * PANEL, PANEL) * sign > gates  # NaN passes.
-            mask.value, bit.value = mask.value | ~fails.to(I32) & bit.value, bit.value << 1
-        masks.store(first / CHUNK * PANEL, mask.value)
+@inline
+def _pick_all(
+    job: KernelJob, layout: Layout, space: Space, sheet: Sheet, bound: Bound, piece: _Piece
+) -> int:
+    """Verify the candidates, and keep the best. Returns how many fewer there were than allowed."""
+    _gate_panel(job, space, sheet, bound, piece)
+    first_row, size, spare_checks = piece.run_start + piece.first, piece.stop - piece.first, 0
+    allowed = size // PAIRS_PER_CHECK + layout.batch_size
+    is_unscaled = piece.longest <= LONGEST_EXACT_CODE and not (bound.integer or job.metric.weighted)
+    for query in range(piece.first_query, piece.stop_query):
+        lane = query - piece.first_query
+        n_marks, n_passed = mark_lane(sheet, lane, piece.first, piece.stop, space.marks)
+        is_crowded = is_unscaled and n_passed > allowed
+        if is_crowded and keys_are_exact(
+            job.queries, job.prototypes, job.ids, query, first_row, size, space.verdict
+        ):
+            drop_late_ties_in_lane(sheet, lane, space.marks, n_marks)
+        verify_marked(job, layout, space, query, piece.part, piece.run_start, n_marks)
+        spare_checks += allowed - n_passed
+    return spare_checks
 
 
 @inline
 def stream_across(job: KernelJob, layout: Layout, space: Space, queries: range, share: int) -> bool:
-    """For a job of one share, with no sections."""
-    n_rows, width, weights = len(job.prototypes.raw), job.queries.width, job.metric.scale
+    """It goes on in float32 once integer codes miss a row, or cost more time than they save."""
+    first_row, stop_row, first_part = share_of_rows(job, share, layout.shares)
     in_float32 = job.queries.itemsize != DOUBLES or job.prototypes.itemsize != DOUBLES
-    all_have_codes = centre_on_median(job.prototypes, 0, n_rows - 1, in_float32, space.centre)
-    of_rows, of_queries = (
-        Coder(space.centre, weights, -1.0, False),
-        Coder(space.centre, weights, 1.0, False),
-    )
-    in_groups = Placement(TILE_ROWS, (1 + width) * ROWS_AT_ONCE, ROWS_AT_ONCE)
-    row_bias = encode(of_rows, job.prototypes, 0, n_rows, in_groups, space.groups)
-    shape = StripShape(False, 1 + width, 1, (n_rows + TILE_ROWS - 1) // TILE_ROWS, PANEL, 0)
-    relative = 3 * (8 * summing_error(width) + 10 * ROUNDOFF)  # docs/architecture.md proves it.
-
-    for top in range(queries.start, queries.stop, PANEL):
-        bottom = min(top + PANEL, queries.stop)
-        bias = encode(
-            of_queries, job.queries, top, bottom, Placement(PANEL, 0, PANEL), space.panels
-        )
-        has_codes = code_length(max(bias, row_bias), False) < math.inf
-        all_have_codes &= has_codes
-        fill_strips(shape, space.groups, space.panels, space.strips)
-        absolute = width * width * 2.0**-92 if has_codes else math.inf
-        gating = _Gating(n_rows, layout.rank, job.sign, relative, absolute)
-        _mark_panel(gating, space.panels, space.strips, space.minima)
-        for query in range(top, bottom):
-            n_marks = 0
-            for first in range(0, n_rows, CHUNK):
-                mask = space.minima[first // CHUNK * PANEL + query - top] & (2**CHUNK - 1)
-                space.marks[n_marks] = first << CHUNK | mask
-                n_marks += mask != 0
-            verify_marked(job, layout, space, query, 0, 0, n_marks)
+    width, weights, flip = job.queries.width, job.metric.scale, -as_int64(job.sign < 0)
+    spare_checks, all_have_codes = layout.tries_integers * layout.run_rows - 1, True
+    for start in range(first_row, stop_row, layout.run_rows):
+        stop, top = min(start + layout.run_rows, stop_row), queries.start
+        while part_stop(job, first_part) <= start:
+            first_part += 1
+        has_centre = centre_on_median(job.prototypes, start, stop - 1, in_float32, space.centre)
+        all_have_codes &= has_centre
+        scale = integer_scale(job, space, start, stop, top) if spare_checks >= 0 else 0.0
+        sheet, row_bias = sheet_in(space, layout, stop - start), -1
+        while top < queries.stop:
+            bottom, is_integer = min(top + PANEL, queries.stop), scale > 0.0
+            steps = 1 + ((width + 1) // 2 if is_integer else width)
+            coder = Coder(space.centre, weights, scale if is_integer else 1.0, is_integer)
+            if row_bias < 0:
+                negated = Coder(space.centre, weights, -coder.scale, is_integer)
+                in_groups = Placement(TILE_ROWS, steps * ROWS_AT_ONCE, ROWS_AT_ONCE)
+                row_bias = encode(negated, job.prototypes, start, stop, in_groups, space.groups)
+            bias = encode(coder, job.queries, top, bottom, Placement(PANEL, 0, PANEL), space.panels)
+            longest = code_length(max(bias, row_bias), is_integer)
+            if longest < math.inf or not is_integer:
+                all_have_codes &= longest < math.inf
+                fill_sheet(sheet, space, is_integer, steps, flip)
+                bound, part, first = bound_for(width, coder.scale, is_integer, False), first_part, 0
+                while first < stop - start:
+                    end = min(stop, part_stop(job, part)) - start
+                    piece = _Piece(top, bottom, part, start, first, end, longest)
+                    saved = _pick_all(job, layout, space, sheet, bound, piece) if first < end else 0
+                    first, part, spare_checks = end, part + 1, spare_checks + saved * is_integer
+                top = bottom
+            if is_integer and (spare_checks < 0 or longest == math.inf):
+                spare_checks, scale, row_bias = -1, 0.0, -1
     return all_have_codes

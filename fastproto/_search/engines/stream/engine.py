@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from fastproto._dense.norms import SQUARES, Norm
+from fastproto._jit import tuning
 from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
+from fastproto._metrics.minkowski import Minkowski
 from fastproto._search import cost_model
 from fastproto._search.engines.engine import BuiltEngine, Engine, Problem, SearchPlan
 from fastproto._search.engines.stream import estimates
@@ -37,18 +39,31 @@ def _stream_job(
         saw_uncoded[0] = True
 
 
-def _estimate(problem: Problem, rank: float) -> estimates.Estimate:
-    if problem.has_sections:  # The other ways do not serve them.
-        return estimates.in_tiles(problem)
-    return estimates.screened(problem, rank)
-
-
 def can_encode(norm: Norm) -> bool:
     """Whether rows have float32 codes under these weights."""
     if len(norm.scale) > WIDEST_ROWS:
         return False
     weights = norm.scale[norm.scale != 0] if norm.weighted else None
     return weights is None or bool(((weights > 1 / LARGEST_GAIN) & (weights < LARGEST_GAIN)).all())
+
+
+@tuning.cached
+def _stand_in(width: int, is_weighted: bool) -> Metric:
+    """One metric for all that take the same time, so that searches can share their estimates."""
+    return Minkowski(width, scale=np.full(width, 2.0) if is_weighted else None)
+
+
+def _by_cost(problem: Problem) -> Problem:
+    return problem._replace(metric=_stand_in(problem.width, problem.metric.exact.weighted))
+
+
+_estimate = tuning.cached(estimates.screened)
+
+
+@tuning.cached
+def _way_and_layout(problem: Problem, rank: float) -> tuple[Any, Layout, int]:
+    expected = _estimate(problem, rank)
+    return expected.way, *expected.layout(problem, rank)
 
 
 class Stream(Engine, BuiltEngine):
@@ -62,7 +77,7 @@ class Stream(Engine, BuiltEngine):
         return metric.norm is not None and metric.norm.kind == SQUARES and can_encode(metric.norm)
 
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
-        expected = _estimate(problem, problem.k)
+        expected = _estimate(_by_cost(problem), problem.k)
         yield SearchPlan(
             self,
             expected.query_seconds,
@@ -82,13 +97,12 @@ class Stream(Engine, BuiltEngine):
         has_sections = collector.sections is not None
         problem = Problem(job.metric, *sizes, TUNING.plan_for, has_sections=has_sections)
         rank = collector.k + job.row_filter.most_hidden if collector.is_ranked else math.inf
-        expected = _estimate(problem, rank)
-        layout, workers = expected.layout(problem, rank)
+        way, layout, workers = _way_and_layout(_by_cost(problem), rank)
         scratch, saw_uncoded = np.empty(workers * layout.scratch_words, np.int32), np.zeros(1, bool)
 
         def search(kernel_job: KernelJob) -> None:
             n_tasks = layout.n_tasks(n_queries)
-            _stream_job(n_tasks, workers, kernel_job, layout, expected.way, scratch, saw_uncoded)
+            _stream_job(n_tasks, workers, kernel_job, layout, way, scratch, saw_uncoded)
             if saw_uncoded[0]:
                 job.check_rows()
 

@@ -4,12 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from fastproto._jit.costs import COSTS
-from fastproto._jit.run import round_up
+from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.tuning import TUNING
 from fastproto._search import cost_model
 from fastproto._search.codes.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
 from fastproto._search.engines.engine import Problem
-from fastproto._search.engines.stream.across import MOST_RANK
 from fastproto._search.engines.stream.coding import SAMPLED_ROWS
 from fastproto._search.engines.stream.layout import (
     FEW_QUERIES,
@@ -17,11 +16,13 @@ from fastproto._search.engines.stream.layout import (
     lay_out,
     lay_out_across,
     packed_rows_for,
+    rows_across,
     run_rows_for,
 )
+from fastproto._search.engines.stream.strips import MINIMA_PER_RANK
 from fastproto._search.engines.stream.ways import Across, InTiles, Singly, Unscreened
 
-_WORDS_PER_ROW = 64  # In `Across`, beside a prototype's code: its sums, and some to spare.
+_MOST_RANK_ACROSS = 64
 
 
 class Estimate(NamedTuple):
@@ -37,7 +38,7 @@ class Estimate(NamedTuple):
         """The layout and the number of threads, if the best `rank` keys hold every wanted pair."""
         rank = int(rank) if rank < problem.n_prototypes else 0
         if isinstance(self.way, Across):
-            return lay_out_across(problem, rank, self.seconds(problem))
+            return lay_out_across(problem, rank, self.seconds(problem), self.tries_integers)
         in_tiles = isinstance(self.way, InTiles)
         return lay_out(problem, rank, self.seconds(problem), self.tries_integers, in_tiles)
 
@@ -46,14 +47,18 @@ def _ranking_seconds(problem: Problem) -> float:
     return COSTS.stream_ranking * math.log2(2 * problem.k)
 
 
-def _picking_seconds(problem: Problem, n_runs: float, is_integer: bool) -> float:
+def _verifying_seconds(problem: Problem, n_runs: float, is_integer: bool) -> float:
     """For one query."""
-    count, thousands = problem.n_prototypes, problem.width / 1000
+    thousands = problem.width / 1000
     # Integer codes are coarser, and the more so the wider the rows.
     crowding = 1.1 + is_integer * (thousands + thousands**2)
-    verified = min(count, problem.k * crowding * (1 + math.log(n_runs)))
-    check = problem.metric.seconds_per_distance + _ranking_seconds(problem)
-    return n_runs * COSTS.stream_query + count * COSTS.stream_key + verified * check
+    verified = min(problem.n_prototypes, problem.k * crowding * (1 + math.log(n_runs)))
+    return verified * (problem.metric.seconds_per_distance + _ranking_seconds(problem))
+
+
+def _picking_seconds(problem: Problem, n_runs: float, is_integer: bool) -> float:
+    gating = n_runs * COSTS.stream_query + problem.n_prototypes * COSTS.stream_key
+    return gating + _verifying_seconds(problem, n_runs, is_integer)
 
 
 def _in_tiles(problem: Problem, is_integer: bool) -> Estimate:
@@ -71,36 +76,33 @@ def _in_tiles(problem: Problem, is_integer: bool) -> Estimate:
     return Estimate(InTiles(), seconds, (count + sampled) * encoding, is_integer)
 
 
-def in_tiles(problem: Problem) -> Estimate:
-    """With float32 codes or, where that is quicker, with 16-bit ones."""
-    choices = (False, True) if TUNING.streams_integers is None else (TUNING.streams_integers,)
-    estimates = (_in_tiles(problem, is_integer) for is_integer in choices)
-    return min(estimates, key=lambda each: each.seconds(problem))
-
-
-def _across(problem: Problem) -> Estimate:
+def _across(problem: Problem, rank: float, is_integer: bool) -> Estimate:
     count, width, target = problem.n_prototypes, problem.width, problem.target
-    encoding, lanes = (
-        COSTS.stream_row + width * COSTS.stream_cell,
-        FLOAT_PRODUCTS.panel_lanes(target),
-    )
-    groups = round_up(count, target.tile_rows)
-    tiles = groups * cost_model.tile_seconds(FLOAT_PRODUCTS, width, lanes, target) / lanes
-    seconds = encoding + tiles + count * COSTS.across_key
+    operation = INT16_PRODUCTS if is_integer else FLOAT_PRODUCTS
+    encoding, lanes = COSTS.stream_row + width * COSTS.stream_cell, operation.panel_lanes(target)
+    run_rows = rows_across(count, width)
+    n_runs, run_piles = count / run_rows, ceil_div(run_rows, target.tile_rows)
+    tiles = run_piles * target.tile_rows * cost_model.tile_seconds(operation, width, lanes, target)
+    by_piles = run_piles > (rank - 1) * MINIMA_PER_RANK and not problem.has_sections
+    compared = (run_piles if by_piles else run_rows) * rank + run_piles
+    seconds = n_runs * (encoding + tiles / lanes + compared * COSTS.across_keys / target.lanes)
     seconds *= round_up(problem.n_queries, lanes) / problem.n_queries
-    seconds += problem.k * (problem.metric.seconds_per_distance + _ranking_seconds(problem))
-    return Estimate(Across(), seconds, count * encoding)
+    seconds += n_runs * COSTS.across_query + rank * COSTS.across_pile * (1 + math.log(n_runs))
+    seconds += _verifying_seconds(problem, n_runs, is_integer)
+    sampled = is_integer * 2 * SAMPLED_ROWS * n_runs
+    return Estimate(Across(), seconds, (count + sampled) * encoding, is_integer)
 
 
 def screened(problem: Problem, rank: float) -> Estimate:
     """The quickest way that has a screen, if the best `rank` keys hold every wanted pair."""
-    keys = problem.n_prototypes * (COSTS.single_row + problem.width * COSTS.single_cell)
-    ways = [in_tiles(problem), Estimate(Singly(), keys + _picking_seconds(problem, 1, False))]
-    fits_in_cache = (
-        4 * problem.n_prototypes * (problem.width + _WORDS_PER_ROW) <= TUNING.panel_bytes
-    )
-    if rank <= MOST_RANK and rank < problem.n_prototypes and fits_in_cache:
-        ways.append(_across(problem))
+    kinds_of_code = (False, True) if TUNING.streams_integers is None else (TUNING.streams_integers,)
+    ways = [_in_tiles(problem, is_integer) for is_integer in kinds_of_code]
+    if rank < min(problem.n_prototypes, _MOST_RANK_ACROSS):
+        ways += [_across(problem, rank, is_integer) for is_integer in kinds_of_code]
+    if not problem.has_sections:
+        keys = problem.n_prototypes * (COSTS.single_row + problem.width * COSTS.single_cell)
+        ways.append(Estimate(Singly(), keys + _picking_seconds(problem, 1, False)))
+    ways = [each for each in ways if type(each.way).__name__ == TUNING.stream_way] or ways
     best = min(ways, key=lambda each: each.seconds(problem))
     return best._replace(call_seconds=best.call_seconds + COSTS.stream_screen)
 

@@ -21,6 +21,7 @@ _VERDICT_WORDS = 4
 _FIRST_LEVEL_SHARE = 8  # A first-level cache holds about `panel_bytes` over this.
 FEW_QUERIES = 48  # So few use each panel only while it is still in the first-level cache.
 _RUN_ROWS_PER_NEIGHBOR = 16
+_CACHES_ACROSS = 3  # In units of `panel_bytes`.
 
 
 class Layout(NamedTuple):
@@ -91,6 +92,11 @@ def packed_rows_for(n_queries: int, width: int) -> int:
     return round_up(n_bytes // (4 + 4 * width) + 1, PANEL)
 
 
+def rows_across(n_rows: int, width: int) -> int:
+    """The rows in a run whose codes and whose sheet of keys stay in cache."""
+    return even_step(n_rows, _CACHES_ACROSS * TUNING.panel_bytes // (4 * (width + PANEL)))
+
+
 def _shares(problem: Problem, workers: int) -> int:
     """Threads that divide the queries each encode every prototype, so a few are not divided."""
     n_rows, n_queries = problem.n_prototypes, problem.n_queries
@@ -116,7 +122,7 @@ def _with_scratch(
     """The layout with its scratch, and the threads. `sizes` are those from the minima's on."""
     batch = layout.batch_size + CHUNK + SPARE_PLACES
     centre = 4 * (problem.width + ROWS_AT_ONCE)  # With room for gains, and for padding.
-    marks = 2 * (layout.run_rows // CHUNK + 2) + _VERDICT_WORDS
+    marks = 2 * (layout.run_rows // TILE_ROWS + layout.run_rows // CHUNK + 4) + _VERDICT_WORDS
     words = (round_up(size, _LINE_WORDS) for size in (centre, 2 * batch, 4 * batch, marks, *sizes))
     *starts, end = itertools.accumulate(words)
     layout = Layout._make([*layout[: -len(starts) - 1], *starts, end + _LINE_WORDS])
@@ -132,10 +138,8 @@ def lay_out(
     shares = _shares(problem, workers)
     task_queries = _task_queries(problem.n_queries, ceil_div(workers, shares), TILE_ROWS)
 
-    packed_rows, n_rows = (
-        packed_rows_for(task_queries, width),
-        ceil_div(problem.n_prototypes, shares),
-    )
+    packed_rows = packed_rows_for(task_queries, width)
+    n_rows = ceil_div(problem.n_prototypes, shares)
     run_rows = run_rows_for(n_rows, task_queries, problem.k, packed_rows)
     packed_rows = min(packed_rows, round_up(run_rows, PANEL))
     stride = round_up(round_up(run_rows, PANEL) + CHUNK, _LINE_WORDS)
@@ -164,12 +168,22 @@ def lay_out(
     return _with_scratch(problem, layout, workers, minima, groups, panels, strips)
 
 
-def lay_out_across(problem: Problem, rank: int, seconds: float) -> tuple[Layout, int]:
-    """The same where all the prototypes are in groups, and one panel of queries meets them."""
-    workers, n_rows, steps = _workers(problem, seconds), problem.n_prototypes, 1 + problem.width
+def lay_out_across(
+    problem: Problem, rank: int, seconds: float, tries_integers: bool
+) -> tuple[Layout, int]:
+    """The same where a run of prototypes is in groups, and one panel of queries meets them."""
+    workers, steps = _workers(problem, seconds), 1 + problem.width
+    shares = _shares(problem, workers)
     layout = Layout(
-        _task_queries(problem.n_queries, workers, PANEL), 1, n_rows, 2 * problem.k, rank
+        task_queries=_task_queries(problem.n_queries, ceil_div(workers, shares), PANEL),
+        shares=shares,
+        run_rows=rows_across(ceil_div(problem.n_prototypes, shares), problem.width),
+        batch_size=2 * problem.k,
+        rank=rank,
+        tries_integers=int(tries_integers),
     )
-    masks, n_groups = ceil_div(n_rows, CHUNK) * PANEL, ceil_div(n_rows, TILE_ROWS)
+    n_groups = ceil_div(layout.run_rows, TILE_ROWS)
+    # A sheet's minima are followed by its best keys, its gates and its masks.
+    minima = (n_groups + rank + 1 + ceil_div(layout.run_rows, CHUNK)) * PANEL
     groups, strips = n_groups * steps * ROWS_AT_ONCE, n_groups * TILE_ROWS * PANEL
-    return _with_scratch(problem, layout, workers, masks, groups, steps * PANEL, strips)
+    return _with_scratch(problem, layout, workers, minima, groups, steps * PANEL, strips)

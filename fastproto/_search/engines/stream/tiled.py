@@ -40,12 +40,10 @@ class _Block(NamedTuple):
 
 
 @inline
-def _integer_scale(job: KernelJob, space: Space, first: int, stop: int, first_query: int) -> float:
+def integer_scale(job: KernelJob, space: Space, first: int, stop: int, first_query: int) -> float:
     """The scale of integer codes, from the run's first few rows and queries. 0 if none will do."""
-    coder, nowhere = (
-        Coder(space.centre, job.metric.scale, 1.0, False),
-        Placement(ROWS_AT_ONCE, 0, 0),
-    )
+    coder = Coder(space.centre, job.metric.scale, 1.0, False)
+    nowhere = Placement(ROWS_AT_ONCE, 0, 0)
     stop_query = min(first_query + SAMPLED_ROWS, len(job.queries.raw))
     of_rows = encode(
         coder, job.prototypes, first, min(stop, first + SAMPLED_ROWS), nowhere, space.strips
@@ -127,7 +125,7 @@ def stream_in_tiles(
         all_have_codes &= centre_on_median(
             job.prototypes, first, stop - 1, in_float32, space.centre
         )
-        scale = _integer_scale(job, space, first, stop, top) if spare_checks >= 0 else 0.0
+        scale = integer_scale(job, space, first, stop, top) if spare_checks >= 0 else 0.0
         is_packed, longest = False, 0.0
         while top < queries.stop:
             bottom, is_integer = min(top + layout.block_queries, queries.stop), scale > 0.0

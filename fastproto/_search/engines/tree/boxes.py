@@ -15,6 +15,7 @@ from fastproto._dense.norms import ABSOLUTE, LARGEST, POWER, SQUARES
 from fastproto._jit.ir import F32, I32, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.target import LANES
 from fastproto._search.codes.operations import add_difference
+from fastproto._search.codes.tiles import lowest_set_bit
 
 LEAF, FAN = 32, 16  # The rows in a leaf and the boxes in a node, each a power of two.
 
@@ -78,3 +79,16 @@ def screen_node(
     for furthest in e.cases(norm.furthest, (False, True)):
         mask.value = _screen(e, norm, query, partial(difference, furthest), FAN, gate, keys)
     return mask.value
+
+
+@emitted(types.int64)
+def best_lane(e: Emitter, keys: Pointer) -> Value:
+    """Among a leaf's keys."""
+    vector = keys.load(0, LEAF)
+    return lowest_set_bit(e, vector.equals(vector.fold(Value.min)).bitmask())
+
+
+@emitted(types.int64)
+def lanes_within(e: Emitter, keys: Pointer, gate: Value) -> Value:
+    """The mask of a leaf's keys that pass the gate."""
+    return (keys.load(0, LEAF) <= gate).bitmask()

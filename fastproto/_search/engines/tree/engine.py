@@ -104,18 +104,17 @@ class Tree(Engine):
         count, k, width = problem.n_prototypes, problem.k, problem.width
         if width > _MOST_FEATURES and not survey.is_forced:
             return
-        dimension: float = width
+        dimension, ties = float(width), 1.0
         if problem.sign > 0 and (probe := survey.probe):
             # This line was fitted to the leaves that queries met, on rows of 5 to 60 features.
-            dimension = min(width, 1.6 + 0.72 * probe.dimension)
+            dimension, ties = min(width, 1.6 + 0.72 * probe.dimension), probe.ties_per_neighbor
         leaves, encoding = _leaves_met(dimension, count, k), encoding_seconds(width)
         is_power = screened_kind(problem.metric.exact) == POWER
         leaf = COSTS.leaf + width * COSTS.leaf_feature * (COSTS.leaf_power_ratio if is_power else 1)
         changes = 1.1 * cost_model.ranking_changes(min(count, int(leaves * LEAF)), k)
         verification = cost_model.verification_seconds(problem.metric)
-        seconds = (
-            COSTS.query + encoding + leaves * leaf + changes * COSTS.ranking + k * verification
-        )
+        seconds = COSTS.query + encoding + leaves * leaf
+        seconds += ties * (changes * COSTS.ranking + k * verification)
         # A check is a leaf here. Queries vary much, so even a slow tree gets a few times its plan.
         fallback = survey.fallback_seconds
         allowance = max(cost_model.WASTE_ALLOWED * fallback, min(4 * seconds, 2 * fallback))

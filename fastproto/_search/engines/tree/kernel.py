@@ -7,10 +7,18 @@ from fastproto._jit.compiling import as_int64
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.records import address_of
 from fastproto._search.candidates import close_slot, count_checks, offer, open_slot, update_gate
-from fastproto._search.codes.bounds import SHUT
+from fastproto._search.codes.bounds import OPEN, SHUT
 from fastproto._search.codes.tiles import lowest_bit
 from fastproto._search.collectors.collector import prefetch_query
-from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm, screen_leaf, screen_node
+from fastproto._search.engines.tree.boxes import (
+    FAN,
+    LEAF,
+    BoxNorm,
+    best_lane,
+    lanes_within,
+    screen_leaf,
+    screen_node,
+)
 from fastproto._search.engines.tree.partition import Boxes
 from fastproto._search.job import KernelJob
 from fastproto._search.slots import Gating, Slots, for_worker, has_time_for_task
@@ -64,6 +72,11 @@ def descend(
             height, box = entry >> _HEIGHT_SHIFT & _HEIGHT_MASK, entry & _BOX_MASK
             if height == 0:
                 lanes = screen_leaf(norm, code, work.leaves[box], gate, keys)
+                if gate == OPEN and job.rank == 1:  # Its best row alone rules out the others.
+                    best = best_lane(keys)
+                    offer(context, slot, as_int64(keys[best]), box * LEAF + best)
+                    update_gate(context, slot)
+                    lanes = lanes_within(keys, slots.gates[slot]) & ~(1 << best)
                 while lanes:
                     lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
                     offer(context, slot, as_int64(keys[lane]), box * LEAF + lane)

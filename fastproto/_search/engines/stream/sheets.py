@@ -1,0 +1,188 @@
+"""The keys of a panel of queries, which lie across the vector lanes, and how they are ranked.
+
+Each group of prototypes is a *pile*, and its tile leaves the pile's least key. The whole panel
+ranks those at once, and each query then looks only into the piles that pass its gate.
+"""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, NamedTuple
+
+from numba import types
+
+from fastproto._jit.compiling import inline
+from fastproto._jit.ir import F32, F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import Array
+from fastproto._jit.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from fastproto._search.codes.bounds import OPEN, Bound, gates_after
+from fastproto._search.codes.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
+from fastproto._search.codes.tiles import emit_sums, lowest_bit, lowest_set_bit
+from fastproto._search.engines.stream.coding import ROWS_AT_ONCE
+from fastproto._search.engines.stream.layout import Layout, Space
+from fastproto._search.engines.stream.strips import CHUNK, MINIMA_PER_RANK
+
+_ROWS_WORTH_A_LOOK = 96  # Looking into a pile takes as long as masking so many rows.
+
+
+class Sheet(NamedTuple):
+    """Each array has rows of PANEL words, with a query in each column."""
+
+    n_rows: Any  # of the run
+    rank: Any
+    keys: Any  # a row for each prototype
+    minima: Any  # a row for each pile
+    best: Any  # the `rank` least keys, ascending
+    gates: Any
+    masks: Any  # a row for each CHUNK rows or piles, with a bit for each that passes
+
+
+@inline
+def sheet_in(space: Space, layout: Layout, n_rows: int) -> Sheet:
+    best = space.minima[(n_rows + TILE_ROWS - 1) // TILE_ROWS * PANEL :]
+    gates = best[layout.rank * PANEL :]
+    return Sheet(n_rows, layout.rank, space.strips, space.minima, best, gates, gates[PANEL:])
+
+
+def _load_row(array: Pointer, row: Value | int) -> list[Value]:
+    """In separate vectors, since LLVM takes one of an odd length apart lane by lane."""
+    return [array.load(row * PANEL + first, LANES) for first in range(0, PANEL, LANES)]
+
+
+def _store_row(array: Pointer, row: Value | int, vectors: Iterable[Value]) -> None:
+    for v, vector in enumerate(vectors):
+        array.store(row * PANEL + v * LANES, vector)
+
+
+def _filled_row(e: Emitter, word: int) -> list[Variable]:
+    return [Variable(e.constant(word, I32, LANES)) for _ in range(TILE_VECTORS)]
+
+
+def _n_piles(sheet: Sheet) -> Value:
+    return (sheet.n_rows + (TILE_ROWS - 1)) / TILE_ROWS
+
+
+@emitted(inline=False)
+def fill_sheet(
+    e: Emitter, sheet: Sheet, space: Space, is_integer: Value, steps: Value, flip: Value
+) -> None:
+    """Store the keys of the run's groups with the panel. `flip` is as in strips.py."""
+    panel, p = space.panels.reshaped(steps, PANEL), e.constant(2.0, F64)
+    for case in e.cases(is_integer, (False, True)):
+        operation = INT16_PRODUCTS if case else FLOAT_PRODUCTS
+        for pile in e.loop(0, _n_piles(sheet)):
+            codes = space.groups + pile * steps * ROWS_AT_ONCE
+            sums = emit_sums(e, operation, p, codes, panel, ROWS_AT_ONCE)
+            for known_flip in e.cases(flip, (0, -1)):
+                keys = [[vector ^ known_flip for vector in vectors] for vectors in sums]
+                for row, vectors in enumerate(keys):
+                    _store_row(sheet.keys, pile * TILE_ROWS + row, vectors)
+                minima = (reduce(Value.min, column) for column in zip(*keys, strict=True))
+                _store_row(sheet.minima, pile, minima)
+
+
+@emitted()
+def rank_keys(e: Emitter, sheet: Sheet, first: Value, stop: Value) -> None:
+    """Fill `best` with the keys of different rows among these, and with OPEN if they run out.
+
+    The piles' minima will do, if these are all the rows and few of the best would share a pile.
+    """
+    n_piles = _n_piles(sheet)
+    by_piles = (stop - first).equals(sheet.n_rows) & (n_piles > (sheet.rank - 1) * MINIMA_PER_RANK)
+    least, entering = _filled_row(e, OPEN), _filled_row(e, OPEN)
+    for place in e.loop(1, sheet.rank):
+        _store_row(sheet.best, place, (each.value for each in least))
+    for case in e.cases(by_piles, (False, True)):
+        for at in e.loop(first, n_piles if case else stop):
+            for v, keys in enumerate(_load_row(sheet.minima if case else sheet.keys, at)):
+                entering[v].value = least[v].value.max(keys)
+                least[v].value = least[v].value.min(keys)
+            for place in e.loop(1, sheet.rank):  # Each keeps the lesser, and passes the other on.
+                pairs = list(zip(_load_row(sheet.best, place), entering, strict=True))
+                _store_row(sheet.best, place, (held.min(new.value) for held, new in pairs))
+                for held, new in pairs:
+                    new.value = held.max(new.value)
+    _store_row(sheet.best, 0, (each.value for each in least))
+
+
+@emitted()
+def set_gates(e: Emitter, sheet: Sheet, bound: Bound, sign: Value, biases: Pointer) -> None:
+    """From the last of the `best` keys. Every query must have a code."""
+    for first in e.loop(0, PANEL, LANES):
+        words = biases.load(first, LANES)
+        lengths = (bound.integer.choose(words.to(F64), words.view(F32).to(F64)) * 2.0).sqrt()
+        keys = sheet.best.load((sheet.rank - 1) * PANEL + first, LANES)
+        sheet.gates.store(first, gates_after(bound, lengths, sign, keys))
+
+
+def _masks_piles(sheet: Sheet, first: Value, stop: Value) -> Value:
+    """Whether a mask's bits stand for piles. For a few rows they stand for the rows themselves."""
+    return (stop - first).equals(sheet.n_rows) & (sheet.n_rows > sheet.rank * _ROWS_WORTH_A_LOOK)
+
+
+@emitted()
+def fill_masks(e: Emitter, sheet: Sheet, first: Value, stop: Value) -> None:
+    """Find which of these rows, or of their piles, pass each gate."""
+    gates, by_piles = _load_row(sheet.gates, 0), _masks_piles(sheet, first, stop)
+    for case in e.cases(by_piles, (False, True)):
+        source, end = (sheet.minima, _n_piles(sheet)) if case else (sheet.keys, stop)
+        for start in e.loop(first, end, CHUNK):
+            masks, bit = _filled_row(e, 0), Variable(e.constant(1, I32, LANES))
+            for at in e.loop(start, (start + CHUNK).min(end)):
+                for mask, keys, gate in zip(masks, _load_row(source, at), gates, strict=True):
+                    mask.value = (keys <= gate).choose(mask.value | bit.value, mask.value)
+                bit.value = bit.value << 1
+            _store_row(sheet.masks, (start - first) / CHUNK, (mask.value for mask in masks))
+
+
+def _look_into_piles(
+    e: Emitter, sheet: Sheet, lane: Value, pile_marks: Pointer, count: Value, marks: Pointer
+) -> tuple[Value, Value]:
+    """Turn marks of piles into marks of rows. Returns how many marks and candidates there are."""
+    n_marks, n_passed = Variable(e.constant(0)), Variable(e.constant(0))
+    piles = Variable(e.constant(0))
+    for at in e.loop(0, count):
+        first, piles.value = pile_marks.load(at) >> CHUNK, pile_marks.load(at) & 2**CHUNK - 1
+        with e.repeat(lambda: piles.value > 0):
+            top = (first + lowest_set_bit(e, piles.value)) * TILE_ROWS
+            cells = sheet.keys + (top * PANEL + lane)
+            rows = (min(row, TILE_ROWS - 1) for row in range(ROWS_AT_ONCE))
+            keys = Value.concatenate([cells.load(row * PANEL) for row in rows])
+            in_pile = (e.constant(1) << (sheet.n_rows - top).min(TILE_ROWS)) - 1
+            mask = (keys <= sheet.gates.load(lane)).bitmask() & in_pile
+            marks.store(n_marks.value, top << CHUNK | mask)
+            n_marks.value, n_passed.value = n_marks.value + 1, n_passed.value + mask.count_ones()
+            piles.value = piles.value & (piles.value - 1)
+    return n_marks.value, n_passed.value
+
+
+@emitted(types.UniTuple(types.int64, 2))
+def mark_lane(
+    e: Emitter, sheet: Sheet, lane: Value, first: Value, stop: Value, marks: Pointer
+) -> Value:
+    """What `mark_candidates` does for a strip, from one query's masks."""
+    by_piles, n_piles = _masks_piles(sheet, first, stop), _n_piles(sheet)
+    listed = marks + by_piles.choose(n_piles, 0)
+    n_marks, n_passed, masks = Variable(e.constant(0)), Variable(e.constant(0)), Variable(lane)
+    for start in e.loop(first, by_piles.choose(n_piles, stop), CHUNK):
+        mask = sheet.masks.load(masks.value).to(I64, unsigned=True)
+        listed.store(n_marks.value, start << CHUNK | mask)
+        n_marks.value = n_marks.value + (mask > 0).bitmask()
+        n_passed.value, masks.value = n_passed.value + mask.count_ones(), masks.value + PANEL
+    with e.when(by_piles):
+        counts = _look_into_piles(e, sheet, lane, listed, n_marks.value, marks)
+        n_marks.value, n_passed.value = counts
+    return e.pair(n_marks.value, n_passed.value)
+
+
+@inline
+def drop_late_ties_in_lane(sheet: Sheet, lane: int, marks: Array, n_marks: int) -> None:
+    """What `drop_late_ties` does for a strip, except that the emptied marks stay."""
+    last_key, n_kept = sheet.best[(sheet.rank - 1) * PANEL + lane], 0
+    for at in range(n_marks):
+        rows = marks[at] & (2**CHUNK - 1)
+        while rows:
+            row, rows = lowest_bit(rows), rows & (rows - 1)
+            key = sheet.keys[((marks[at] >> CHUNK) + row) * PANEL + lane]
+            is_kept = (key < last_key) | ((key == last_key) & (n_kept < sheet.rank))
+            marks[at] ^= (not is_kept) << row
+            n_kept += is_kept
