@@ -3,21 +3,28 @@ from typing import Any
 
 import fair
 import pytest
-from timing import OURS, markdown
+from timing import OURS, Allowance, markdown
 
 _ROWS: list[list[str]] = []
 _NOTES: set[str] = set()
 
 
 def _record(
-    name: str, target: float | None, seconds: dict[str, float], engine: str, notes: list[str]
+    name: str,
+    target: float | Allowance | None,
+    seconds: dict[str, float],
+    engine: str,
+    notes: list[str],
 ) -> None:
     ours = seconds.pop(OURS)
     _NOTES.update(notes)
     if seconds:
         rival = min(seconds, key=seconds.__getitem__)
         ratio = seconds[rival] / ours
-        aim = "" if target is None else f"{target:.2g}" + " (missed)" * (ratio < target)
+        if isinstance(target, Allowance):
+            aim = target.words + " (missed)" * (ours > target.seconds(seconds[rival]))
+        else:
+            aim = "" if target is None else f"{target:.2g}" + " (missed)" * (ratio < target)
         _ROWS.append(
             [name, engine, f"{ours:.3g} s", f"{rival} {seconds[rival]:.3g} s", f"{ratio:,.2f}", aim]
         )

@@ -19,7 +19,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from datasets import KINDS, REAL, Data, Unavailable, of_kind, real
 from peers import PEERS, DoesNotApply
-from timing import best_seconds, markdown, peer_seconds
+from timing import IDLE_SECONDS, best_seconds, in_turns, markdown, peer_seconds
 
 import fastproto as fp
 
@@ -75,17 +75,20 @@ def fastest_peer(data: Data, k: int) -> tuple[str, float]:
                 budget=_ROUND_BUDGET_SECONDS,
                 long_seconds=0.1,
             )
-    time.sleep(0.15)  # Their idle threads spin for a while.
     return min(seconds.items(), key=lambda item: item[1])
 
 
 def measure(kind: str, shape: Shape) -> Cell:
     data = of_kind(kind, shape.n, shape.m, shape.d)
     search = partial(fp.nearest, data.queries, data.X, shape.k)
+    time.sleep(IDLE_SECONDS)
     with fp.record_plans() as plans:
         search()
     ours = best_seconds(search, budget=_ROUND_BUDGET_SECONDS)
     peer, theirs = fastest_peer(data, shape.k)
+    if max(ours, theirs) < _ROUND_BUDGET_SECONDS:  # A shared machine's speed drifts.
+        again = in_turns(search, partial(PEERS["search"][peer], data, shape.k, 2), turns=1)
+        ours, theirs = min(ours, again[0]), min(theirs, again[1])
     cell = Cell(kind, shape, ours, theirs)
     times = f"{plans[0].engine} {1e3 * cell.ours:.3f} ms, {peer} {1e3 * theirs:.3f} ms"
     print(f"{kind} {shape}: {times}: {cell.ratio:.2f}{' behind' * cell.is_behind}", flush=True)

@@ -224,6 +224,8 @@ def start_up_seconds(tree: Path) -> dict[str, float]:
     programs = {
         "one trivial Numba function": "import numba\n@numba.njit(cache=True)\ndef one(): 1\none()",
         "import and a small search": "import fastproto as fp\nfp.nearest([[0.0]], [[1.0], [2.0]])",
+        "import and a search of 1,000 x 1 x 32": "import fastproto as fp, numpy as np\n"
+        "X = np.random.rand(1000, 32)\nfp.nearest(X[:1], X, 5)",
         "import and a large search": "import fastproto as fp, numpy as np\n"
         "X = np.random.rand(20000, 32)\nfp.nearest(X[:1000], X, 5)",
     }

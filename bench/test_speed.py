@@ -48,8 +48,9 @@ def test_workload(benchmark: Any, name: str, report: Callable[..., None]) -> Non
     benchmark.pedantic(contest.ours, rounds=rounds_for(best_seconds(contest.ours, rounds=1)))
     seconds[OURS] = benchmark.stats.stats.min
     rival = min(seconds.keys() - {OURS}, key=seconds.__getitem__, default=None)
-    if rival and seconds[rival] + seconds[OURS] < _LONGEST_TURN_SECONDS:
-        ours, theirs = in_turns(contest.ours, contest.rivals[rival], _TURNS_SECONDS)
+    if rival and (both := seconds[rival] + seconds[OURS]) < _LONGEST_TURN_SECONDS:
+        turns = math.ceil(_TURNS_SECONDS / (2 * both + 0.4))
+        ours, theirs = in_turns(contest.ours, contest.rivals[rival], turns)
         seconds[OURS], seconds[rival] = min(seconds[OURS], ours), min(seconds[rival], theirs)
     benchmark.extra_info.update(seconds)
     report(

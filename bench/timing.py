@@ -3,10 +3,18 @@
 import math
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 OURS = "fastproto"
+IDLE_SECONDS = 0.12  # After a call, a library's idle threads spin for about this long.
 _FAR_BEHIND = 1.5
+
+
+class Allowance(NamedTuple):
+    """A target that is not a ratio."""
+
+    words: str
+    seconds: Callable[[float], float]  # The most that we may take, given the rival's time.
 
 
 def rounds_for(seconds: float, budget: float = 8.0) -> int:
@@ -50,12 +58,12 @@ def peer_seconds(
     return best_seconds(call, budget=budget)
 
 
-def in_turns(ours: Callable[[], Any], theirs: Callable[[], Any], budget: float) -> list[float]:
+def in_turns(ours: Callable[[], Any], theirs: Callable[[], Any], turns: int) -> list[float]:
     """The best time of each, over rounds that alternate, since a shared machine's speed drifts."""
-    best, stop = [math.inf, math.inf], time.perf_counter() + budget
-    while time.perf_counter() < stop:
+    best = [math.inf, math.inf]
+    for _ in range(turns):
         for side, call in enumerate((ours, theirs)):
-            time.sleep(0.15)  # The other side's idle threads spin for a while.
+            time.sleep(IDLE_SECONDS)
             best[side] = min(best[side], best_seconds(call, budget=0.1))
     return best
 

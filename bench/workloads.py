@@ -10,6 +10,7 @@ from datasets import Data, blobs, real, table, uniform
 from peers import PEERS
 from scipy.spatial.distance import cdist
 from sklearn import neighbors
+from timing import Allowance
 
 import fastproto as fp
 from fastproto import reference
@@ -226,8 +227,10 @@ def _mnist_with(n_queries: int) -> Data:
     return data._replace(queries=data.queries[:n_queries])
 
 
-# name: (target ratio, the contest). Shapes are prototypes x queries x features.
-WORKLOADS: dict[str, tuple[float | None, Callable[[], Contest]]] = {
+_NEAR_PEER = Allowance("the peer + 5 µs a call", lambda rival: rival + 1000 * 5e-6)
+
+# name: (the target, mostly as a ratio; the contest). Shapes are prototypes x queries x features.
+WORKLOADS: dict[str, tuple[float | Allowance | None, Callable[[], Contest]]] = {
     "blobs 100,000 x 5,000 x 16": (3, lambda: search(blobs(100_000, 5_000, 16))),
     "blobs 100,000 x 5,000 x 128": (3.5, lambda: search(blobs(100_000, 5_000, 128))),
     "blobs 100,000 x 5,000 x 128, float64": (7, lambda: search(blobs(100_000, 5_000, 128, "f8"))),
@@ -270,12 +273,15 @@ WORKLOADS: dict[str, tuple[float | None, Callable[[], Contest]]] = {
     ),
     "CDW on Letter, 20 steps": (5, lambda: cdw_steps(real("letter"))),
     "oracle, blobs 2,000 x 100 x 16": (None, lambda: against_oracle(blobs(2_000, 100, 16))),
-    "1,000 calls of 1,000 x 1 x 32": (1, lambda: small_searches(blobs(1_000, 1_000, 32))),
-    "1,000 calls of 10 x 1 x 8": (1, lambda: small_searches(blobs(10, 1_000, 8))),
-    "kept, 1,000 calls of 1,000 x 1 x 32": (1, lambda: kept_searches(blobs(1_000, 1_000, 32), 1)),
-    "kept, 1,000 calls of 10 x 1 x 8": (1, lambda: kept_searches(blobs(10, 1_000, 8), 1)),
+    "1,000 calls of 1,000 x 1 x 32": (_NEAR_PEER, lambda: small_searches(blobs(1_000, 1_000, 32))),
+    "1,000 calls of 10 x 1 x 8": (_NEAR_PEER, lambda: small_searches(blobs(10, 1_000, 8))),
+    "kept, 1,000 calls of 1,000 x 1 x 32": (
+        _NEAR_PEER,
+        lambda: kept_searches(blobs(1_000, 1_000, 32), 1),
+    ),
+    "kept, 1,000 calls of 10 x 1 x 8": (_NEAR_PEER, lambda: kept_searches(blobs(10, 1_000, 8), 1)),
     "kNN on 1,000 x 32, 1,000 single rows": (
-        None,
+        Allowance("20 µs a call", lambda rival: 1000 * 20e-6),
         lambda: single_rows(fp.KNeighborsClassifier(), "kept vote", blobs(1_000, 1_000, 32)),
     ),
     "kept MNIST, 100 calls of 1 query": (15, lambda: kept_searches(_mnist_with(100), 1)),

@@ -13,36 +13,36 @@ class Costs:
 
     # Plain loops.
     read_byte: float = 5e-11
-    float64_term: float = 4.2e-11  # One feature of one pair, in a float64 tile.
+    float64_term: float = 3.6e-11  # One feature of one pair, in a float64 tile.
     unknown_term: float = 1e-9  # The same for a metric that gives no estimate of its own.
 
     # One float64 distance outside a tile: a fixed part, plus a multiple of the tile's time.
-    distance: float = 1.9e-8
-    distance_ratio: float = 2.3
+    distance: float = 9.3e-9
+    distance_ratio: float = 2.0
     weighted_distance_ratio: float = 1.8  # For any norm but the unweighted Euclidean.
     # Verifying a candidate, whose row must first be fetched: likewise, in distances.
-    verification: float = 9.4e-9
-    verification_ratio: float = 0.56
+    verification: float = 6.3e-9
+    verification_ratio: float = 0.38
 
     # Python's part in using a screened engine, for each call and for each build.
-    call: float = 3.2e-5
+    call: float = 2.9e-5
     float_scan_setup: float = 2.2e-4
-    integer_scan_setup: float = 4.2e-4
-    tree_setup: float = 4.9e-4
+    integer_scan_setup: float = 3.6e-4
+    tree_setup: float = 3.4e-4
     projection_setup: float = 3.1e-3
     probe_setup: float = 8e-4
 
     # Turning a row into a code.
     encode_row: float = 2.1e-8
-    encode_cell: float = 2.2e-9
-    integer_encoding_ratio: float = 1.0
-    measured_encoding_ratio: float = 1.2  # With a first pass to find the rows' range.
+    encode_cell: float = 1.9e-9
+    integer_encoding_ratio: float = 0.72
+    measured_encoding_ratio: float = 1.1  # With a first pass to find the rows' range.
 
     # A screened search.
     query: float = 1e-7  # Opening and closing one query's gate.
-    tile_step: float = 1.9e-10  # One float32 multiply-add of a vector, inside a tile.
-    candidate: float = 1.2e-8  # Taking up a pair that passed its gate.
-    ranking: float = 1.7e-8  # One change to a query's best k.
+    tile_step: float = 1.5e-10  # One float32 multiply-add of a vector, inside a tile.
+    candidate: float = 5e-9  # Taking up a pair that passed its gate.
+    ranking: float = 1.4e-8  # One change to a query's best k.
     symmetric_tile_ratio: float = 0.56  # The tiles of a symmetric search, over a plain one's.
     reopen_query: float = 6e-8  # A symmetric search does this for each block of prototypes,
     reopen_neighbor: float = 1e-9  # and this for each of the query's k neighbours.
@@ -50,28 +50,28 @@ class Costs:
     # The stream.
     stream_screen: float = 2e-7  # What a search pays for having a screen at all.
     stream_row: float = 8.1e-10  # Encoding a row,
-    stream_cell: float = 2.1e-10  # and each of its cells.
-    single_row: float = 7.1e-10  # The same for a key that is taken with no tile.
+    stream_cell: float = 1.1e-10  # and each of its cells.
+    single_row: float = 8.9e-10  # The same for a key that is taken with no tile.
     single_cell: float = 6.2e-11
-    stream_query: float = 3.5e-8  # One query's gate in one run.
-    stream_key: float = 6.6e-11
+    stream_query: float = 3e-8  # One query's gate in one run.
+    stream_key: float = 5.9e-11
     # With queries across the lanes.
-    across_keys: float = 5e-10  # One comparison of a vector of keys,
+    across_keys: float = 6e-10  # One comparison of a vector of keys,
     across_query: float = 1e-8  # one query's gate in one run,
     across_pile: float = 8e-9  # and one query's look into a pile.
-    stream_ranking: float = 4.7e-9  # For each candidate, and each doubling of k.
+    stream_ranking: float = 3.3e-9  # For each candidate, and each doubling of k.
 
     # The tree.
-    partition_row: float = 7.2e-9  # For each level of the tree.
+    partition_row: float = 4.5e-9  # For each level of the tree.
     locate_query: float = 1e-7
-    leaf: float = 1.6e-8  # With its share of the nodes.
-    leaf_feature: float = 3e-9
+    leaf: float = 8.5e-9  # With its share of the nodes.
+    leaf_feature: float = 1.4e-9
     leaf_power_ratio: float = 4.0  # For a general Minkowski p.
 
     # The projection.
     fit_basis: float = 2e-3
-    fit_basis_cell: float = 8e-9  # For each cell of the sample,
-    fit_basis_term: float = 1.5e-10  # and for each cell and direction.
+    fit_basis_cell: float = 6e-9  # For each cell of the sample,
+    fit_basis_term: float = 1.1e-10  # and for each cell and direction.
     project_row: float = 1.8e-7
     headed_tile_ratio: float = 0.65  # Tiles that can stop after their heads, over whole ones.
     second_screen: float = 2.3e-8

@@ -63,13 +63,16 @@ def add_difference(kind: int, total: Value, difference: Value, p: Value) -> Valu
 
 
 def _add_whole_power(total: Value, difference: Value, p: Value) -> Value:
-    """For a whole p up to LARGEST_WHOLE_POWER, by repeated squaring."""
-    square, bits = difference * difference, p.to(I32)
-    first, second, fourth = (
-        (bits & bit).equals(bit).choose(power, 1.0)
-        for bit, power in ((1, abs(difference)), (2, square), (4, square * square))
-    )
-    return total.plus_product(first * second, fourth)
+    """For a whole p up to LARGEST_WHOLE_POWER, with a factor for each of its bits."""
+
+    def if_bit(place: int, factor: Value) -> Value:
+        """The factor, or 1. LLVM would turn a choice between them into a branch."""
+        bit = (p.to(I32) >> place & 1).to(F32)
+        return factor.like(bit.like(1.0) - bit).plus_product(factor, bit)
+
+    square = difference * difference
+    twice = if_bit(2, square)
+    return total.plus_product(if_bit(0, abs(difference)) * if_bit(1, square), twice * twice)
 
 
 FLOAT_PRODUCTS = Operation(
@@ -110,7 +113,7 @@ FLOAT_WHOLE_POWERS = Operation(
     sum_type=F32,
     cell_bits=32,
     code_norm=LARGEST,
-    cost=lambda target: 6.0,
+    cost=lambda target: 8.0,
 )
 INT16_PRODUCTS = Operation(
     opcode=4,

@@ -27,8 +27,11 @@ _LEAST_SAVING = 2.5  # A projection pays only if the rows are this many times as
 _LEAST_RANK_PER_DIMENSION = 1.5
 _FITTED_ROWS = 1200
 _LEAST_TAIL_SHARE = 0.003  # of the variance
-# The projection's own tiles take little time, so it may waste more than other screens do.
-_WASTE_ALLOWED = 1.35 * cost_model.WASTE_ALLOWED
+# The projection's own tiles take little time, and a query that has had many candidates is mostly
+# near its end. So it may waste more than other screens do.
+_WASTE_ALLOWED = 3 * cost_model.WASTE_ALLOWED
+# Rows that look flat mostly repay the fit many times, so it is counted at this share of its time.
+_RISK_OF_A_FIT = 0.5
 
 
 def _ranks_for(width: int) -> list[int]:
@@ -110,7 +113,8 @@ class Projection(Engine):
             return False
         per_cell = COSTS.fit_basis_cell + rank * COSTS.fit_basis_term
         is_flat = rank > _LEAST_RANK_PER_DIMENSION * survey.probe.dimension
-        return is_flat and survey.can_afford(COSTS.fit_basis + _FITTED_ROWS * width * per_cell)
+        seconds = COSTS.fit_basis + _FITTED_ROWS * width * per_cell
+        return is_flat and survey.can_afford(_RISK_OF_A_FIT * seconds)
 
     def _plan(
         self, problem: Problem, settings: ProjectionSettings, crowding: float, fallback: float

@@ -106,7 +106,9 @@ class FloatScan(Engine):
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
         encoding = encoding_seconds(problem.width)
         setup = cost_model.python_seconds(problem, COSTS.float_scan_setup)
-        operation, crowding = tile_operation(problem.metric.exact), _Crowding(1.02, 1.04)
+        ties = survey.probe.ties_per_neighbor if survey.probe else 1.0
+        operation = tile_operation(problem.metric.exact)
+        crowding = _Crowding(1.02 * ties, 1.04 * ties)
         build_seconds = setup + problem.n_prototypes * encoding
         return _scan_plans(self, problem, operation, crowding, encoding, build_seconds)
 
