@@ -28,9 +28,10 @@ def warm_up() -> None:
     """
     random = np.random.default_rng(0)
     X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
-    # Searches use these two only with several threads, which a container build may not have.
+    # Searches use these only with several threads, which a container build may not have.
     parallel.compile_driver()
     TopK.empty(1, 1, NEAREST).merged(TopK.empty(1, 1, NEAREST))
+    TopK.empty(2**19, 1, NEAREST, workers=2)
     fp.PrototypeIndex(np.zeros((1024, 1024)))  # Threads share so large a copy.
     with tuning.override(shortcut_seconds=0):
         fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.

@@ -20,6 +20,7 @@ from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import RowFilter
 from fastproto._search.searcher import Searcher
+from fastproto._search.survey import Survey
 
 
 class Tally(NamedTuple):
@@ -161,7 +162,10 @@ def test_near_ties_are_not_ties(seed, shape, step, offset, stray, k, types, sear
 @pytest.mark.parametrize("bad", [np.nan, -np.inf, 2e300])
 @pytest.mark.parametrize("side", [0, 1])
 @pytest.mark.parametrize("integers", [False, True])
-def test_unchecked_rows_are_still_refused(rng, small_blocks, way, integers, side, bad):
+def test_unchecked_rows_are_still_refused(
+    rng, monkeypatch, small_blocks, way, integers, side, bad
+):
+    monkeypatch.setattr(Survey, "probe", None)  # Its sample would show the bad value first.
     for row, column in ((0, 0), (77, 4), (199, 6)):
         sides = rng.normal(size=(2, 200, 7))
         sides[side, row, column] = bad
