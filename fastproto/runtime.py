@@ -1,6 +1,7 @@
 """Compiling ahead of time, and describing this installation."""
 
 import importlib.metadata
+import itertools
 import platform
 
 import numba
@@ -36,17 +37,17 @@ def warm_up() -> None:
     with tuning.override(shortcut_seconds=0):
         fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.
     # The stream has ways of its own for few queries and for few prototypes.
-    for engine in (None, "stream"):
-        with fp.use_engine(engine):
-            for n_queries, n_prototypes, k in (1, 2, 2), (1, 300, 3), (300, 9, 1), (300, 300, 3):
-                fp.nearest(X[:n_queries], X[:n_prototypes], k)
+    fp.nearest(X[:1], X[:2], 2)
+    for engine, way in itertools.product((None, "stream"), ("InTiles", "Singly", "Across")):
+        with fp.use_engine(engine), tuning.override(stream_way=way):
+            fp.nearest(X[:50], X)
     with tuning.override(task_seconds=1e-9):
         for engine in fp.ENGINES:
             with fp.use_engine(engine):
                 fp.nearest(X[:50], X, 2)
                 fp.nearest(X[:1] + 0.5, X, 2)
-        for engine in ("direct", "stream"):
-            with fp.use_engine(engine):
+        for engine, way in ("direct", None), ("stream", "InTiles"), ("stream", "Across"):
+            with fp.use_engine(engine), tuning.override(stream_way=way):
                 fp.PrototypeIndex(X, y).nearest(X[:1], per_class=True)
         fp.pairwise_distances(X, metric="cosine")
         for model in (
