@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest test-arm lint bench
+.PHONY: demo test test-targets test-oldest test-sklearn test-arm lint bench
 
 demo: $(VENV)/has-core
 	$(BIN)/python -m fastproto.demo
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# The kernels' tests again: as Haswell code, and with every array access checked.
+test-targets:
+	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 # Pins each `name>=version` in pyproject.toml to that version.
 test-oldest:
@@ -17,12 +21,18 @@ test-oldest:
 		| sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-oldest/pins.txt
 	PIP_CONSTRAINT=.venv-oldest/pins.txt $(MAKE) test VENV=.venv-oldest
 
+# The installed scikit-learn's own neighbours tests, with our classes in place of its own.
+test-sklearn: $(VENV)/has-test
+	PYTHONPATH=tests/neighbors $(BIN)/python -m pytest -q -c /dev/null -p swap_in -p no:cacheprovider \
+		--pyargs $(addprefix sklearn.neighbors.tests.,test_neighbors test_graph test_neighbors_pipeline) \
+		$(ARGS)
+
 # The search tests on an emulated Arm processor. It needs Debian's apt.
 test-arm: .arm-root/packages
 	.arm-root/python -c "from fastproto._jit.target import TARGET; assert TARGET.has_int8_dots"
 	.arm-root/python -m pytest -p no:cacheprovider --hypothesis-profile brief \
 		tests/arm tests/search/test_search.py tests/search/test_bounds.py \
-		tests/search/test_shortcut.py $(ARGS)
+		tests/search/test_shortcut.py tests/search/test_bits.py $(ARGS)
 
 .arm-root/packages: pyproject.toml tests/arm/make-root | $(BIN)/python
 	PYTHON=$(BIN)/python tests/arm/make-root .arm-root

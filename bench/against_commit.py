@@ -108,7 +108,14 @@ def _load_workload(name: str | None) -> bool:
     _current.clear()
     try:
         _current.update({"call": WORKLOADS[name][1]().ours} if name else {})
-    except Unavailable:
+        for call in _current.values():
+            call()  # So that compiling is not counted.
+    except (
+        Unavailable,
+        AttributeError,
+        ValueError,
+    ) as reason:  # A commit may lack a call or metric.
+        print(f"Skipping {name}: {reason}"[:120], file=sys.stderr)
         return False
     return True
 
@@ -162,7 +169,6 @@ def speed(sides: Sides) -> str:
         is_wanted = not _ONLY or any(word in name for word in _ONLY)
         if not (is_wanted and all(sides.each(_load_workload, name))):
             continue
-        sides.each(_time_workload)  # So that compiling is not counted.
         rounds = [sides.each(_time_workload)]
         count = int(_ROUND_BUDGET_SECONDS / sum(rounds[0]))
         rounds += [sides.each(_time_workload) for _ in range(min(max(2, count), _MOST_ROUNDS))]

@@ -89,6 +89,48 @@ def _faiss_cosine(data: Data, k: int) -> Any:
     return 1 - faiss.knn(queries, rows, k, metric=faiss.METRIC_INNER_PRODUCT)[0]
 
 
+def _faiss_within(data: Data, radius: float) -> Any:
+    """Gives the offsets, where the other peers give a list for each query."""
+    _require(len(data.X) * len(data.queries) < 1e10)
+    index = _load("faiss").IndexFlatL2(data.X.shape[1])
+    index.add(data.X)
+    return index.range_search(data.queries, radius**2)[0]
+
+
+def _scipy_within(data: Data, radius: float) -> Any:
+    _require(data.X.shape[1] <= TREE_FEATURES)
+    tree = _load("scipy.spatial").KDTree(data.X, balanced_tree=False, compact_nodes=False)
+    return tree.query_ball_point(data.queries, radius, workers=-1, return_sorted=False)
+
+
+def _sklearn_within(data: Data, radius: float) -> Any:
+    model = _load("sklearn.neighbors").NearestNeighbors(radius=radius, n_jobs=-1)
+    return model.fit(data.X).radius_neighbors(data.queries)[1]
+
+
+def _faiss_products(data: Data, k: int) -> Any:
+    faiss = _load("faiss")
+    return -faiss.knn(data.queries, data.X, k, metric=faiss.METRIC_INNER_PRODUCT)[0]
+
+
+def _faiss_hamming(data: Data, k: int) -> Any:
+    index = _load("faiss").IndexBinaryFlat(n_bits := 8 * data.X.shape[1])
+    index.add(data.X)
+    return index.search(data.queries, k)[0] / n_bits
+
+
+def _faiss_termwise(kind: str, data: Data, k: int) -> Any:
+    faiss = _load("faiss")
+    found = faiss.knn(data.queries, data.X, k, metric=getattr(faiss, f"METRIC_{kind}"))[0]
+    return np.sqrt(found) if kind == "NaNEuclidean" else found
+
+
+def _sklearn_metric(metric: str, algorithm: str, data: Data, k: int) -> Any:
+    options = {"n_neighbors": k, "metric": metric, "algorithm": algorithm, "n_jobs": -1}
+    model = _load("sklearn.neighbors").NearestNeighbors(**options)
+    return model.fit(data.X).kneighbors(data.queries)[0]
+
+
 def _kept_faiss(rows: Any) -> Callable[..., Any]:
     index = _load("faiss").IndexFlatL2(rows.shape[1])
     index.add(rows)
@@ -160,6 +202,21 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
         "intelex": partial(_cosine, partial(_estimator_search, "sklearnex", "brute")),
         "FAISS": _faiss_cosine,
         "scikit-learn": partial(_cosine, partial(_estimator_search, "sklearn", "brute")),
+    },
+    "within": {"FAISS": _faiss_within, "SciPy": _scipy_within, "scikit-learn": _sklearn_within},
+    "inner_product": {"FAISS": _faiss_products},
+    "hamming": {"FAISS": _faiss_hamming},
+    "haversine": {"scikit-learn tree": partial(_sklearn_metric, "haversine", "ball_tree")},
+    **{
+        metric: {
+            "FAISS": partial(_faiss_termwise, kind),
+            "scikit-learn": partial(_sklearn_metric, metric, "brute"),
+        }
+        for metric, kind in (
+            ("nan_euclidean", "NaNEuclidean"),
+            ("canberra", "Canberra"),
+            ("braycurtis", "BrayCurtis"),
+        )
     },
     # These give a function of (queries, k), whose first result is the squared distances.
     "kept search": {

@@ -1,13 +1,15 @@
-"""The table of workloads. Each gives our call, its rivals, and a check on each one's answer."""
+"""The table of workloads."""
 
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import fair  # noqa: F401
 import numpy as np
+from contest import Call, Contest, Workloads, close, exact, mostly_equal, peers
 from datasets import Data, blobs, real, table, uniform
 from peers import PEERS
+from radius_and_metrics import RADIUS_AND_METRICS
 from scipy.spatial.distance import cdist
 from sklearn import neighbors
 from timing import Allowance
@@ -15,44 +17,17 @@ from timing import Allowance
 import fastproto as fp
 from fastproto import reference
 
-Call = Callable[[], Any]
-
-
-class Contest(NamedTuple):
-    ours: Call
-    rivals: dict[str, Call]
-    is_right: Callable[[Any], bool]  # For our answer.
-    agrees: Callable[[Any, Any], bool] | None = None  # For (ours, a rival's), if they should.
-    is_kept: bool = False  # Whether each side is fitted or built once, outside the timing.
-
-
-def _close(ours: Any, theirs: Any) -> bool:
-    """Loose, because most peers round to float32 before they subtract."""
-    return np.allclose(ours, theirs, rtol=1e-3, atol=1e-3 * np.max(ours))
-
-
-def _mostly_equal(ours: Any, theirs: Any) -> bool:
-    return np.mean(np.equal(ours, theirs)) > 0.98
-
-
-def _peers(task: str, *arguments: Any) -> dict[str, Call]:
-    return {name: partial(call, *arguments) for name, call in PEERS[task].items()}
-
 
 def _sample_distances(data: Data, p: float = 2) -> Any:
     return cdist(data.queries[:20], data.X, "minkowski", p=p)
 
 
-def _exact(found: Any, expected: Any) -> bool:
-    return np.allclose(found[: len(expected)], expected, rtol=1e-12, atol=0)
-
-
 def search(data: Data, k: int = 10, p: float = 2) -> Contest:
     return Contest(
         lambda: fp.nearest(data.queries, data.X, k, metric="minkowski", p=p).distances,
-        _peers("search", data, k, p),
-        lambda found: _exact(found, np.sort(_sample_distances(data, p))[:, :k]),
-        _close,
+        peers("search", data, k, p),
+        lambda found: exact(found, np.sort(_sample_distances(data, p))[:, :k]),
+        close,
     )
 
 
@@ -60,9 +35,9 @@ def cosine(data: Data, k: int = 10) -> Contest:
     expected = np.sort(cdist(data.queries[:20], data.X, "cosine"))[:, :k]
     return Contest(
         lambda: fp.nearest(data.queries, data.X, k, metric="cosine").distances,
-        _peers("cosine", data, k),
+        peers("cosine", data, k),
         lambda found: np.allclose(found[:20], expected, rtol=0, atol=1e-13),
-        _close,
+        close,
     )
 
 
@@ -80,8 +55,8 @@ def small_searches(data: Data, k: int = 10) -> Contest:
             for name, call in PEERS["search"].items()
             if name in ("FAISS", "pykdtree", "SciPy")  # The estimators take a millisecond a call.
         },
-        lambda found: _exact(np.vstack(found), np.sort(_sample_distances(data))[:, :k]),
-        _close,
+        lambda found: exact(np.vstack(found), np.sort(_sample_distances(data))[:, :k]),
+        close,
     )
 
 
@@ -96,8 +71,8 @@ def kept_searches(data: Data, batch: int, k: int = 10) -> Contest:
     return Contest(
         in_batches(lambda rows: fp.PrototypeIndex(rows).nearest),
         {name: in_batches(make) for name, make in PEERS["kept search"].items()},
-        lambda found: _exact(np.vstack(found), np.sort(_sample_distances(data))[:, :k]),
-        lambda ours, squares: _close(np.square(ours), squares),
+        lambda found: exact(np.vstack(found), np.sort(_sample_distances(data))[:, :k]),
+        lambda ours, squares: close(np.square(ours), squares),
         is_kept=True,
     )
 
@@ -107,7 +82,7 @@ def curve(data: Data) -> Contest:
     model = fp.KNeighborsClassifier(1)
     return Contest(
         lambda: fp.leave_one_out_curve(model, data.X, data.y),
-        _peers("search", data._replace(X=data.X.astype("f4"), queries=data.X.astype("f4")), 26, 2),
+        peers("search", data._replace(X=data.X.astype("f4"), queries=data.X.astype("f4")), 26, 2),
         lambda found: found.errors[0] == np.mean(model.fit(data.X, data.y).predict(None) != data.y),
     )
 
@@ -116,7 +91,7 @@ def furthest(data: Data) -> Contest:
     return Contest(
         lambda: fp.furthest(data.queries, data.X, 10).distances,
         {"our nearest": search(data).ours},
-        lambda found: _exact(found, np.sort(_sample_distances(data))[:, :-11:-1]),
+        lambda found: exact(found, np.sort(_sample_distances(data))[:, :-11:-1]),
     )
 
 
@@ -124,7 +99,7 @@ def per_class(data: Data) -> Contest:
     return Contest(
         lambda: fp.PrototypeIndex(data.X, data.y).nearest(data.queries, per_class=True).distances,
         {"our nearest": search(data, 1).ours},
-        lambda found: _exact(found[:, 3, 0], _sample_distances(data)[:, data.y == 3].min(axis=1)),
+        lambda found: exact(found[:, 3, 0], _sample_distances(data)[:, data.y == 3].min(axis=1)),
     )
 
 
@@ -145,18 +120,18 @@ def local_means(data: Data, k: int = 5) -> Contest:
 def pairwise(data: Data, metric: str) -> Contest:
     return Contest(
         lambda: fp.pairwise_distances(data.queries, data.X, metric),
-        _peers("pairwise", data, metric),
-        lambda found: _exact(found, cdist(data.queries[:20], data.X, metric)),
-        _close,
+        peers("pairwise", data, metric),
+        lambda found: exact(found, cdist(data.queries[:20], data.X, metric)),
+        close,
     )
 
 
 def fit_predict(model: Any, task: str, data: Data) -> Contest:
     return Contest(
         lambda: model.fit(data.X, data.y).predict(data.X),
-        _peers(task, data),
+        peers(task, data),
         lambda found: np.array_equal(found[:999], model.class_distances(data.X[:999]).argmin(1)),
-        _mostly_equal,
+        mostly_equal,
     )
 
 
@@ -175,7 +150,7 @@ def left_out(model: Any, data: Data) -> Contest:
         lambda: fp.leave_one_out(model, data.X, data.y).predictions,
         {"our fit and predict": lambda: model.fit(data.X, data.y).predict(data.X)},
         lambda found: all(found[row] == refit(row) for row in range(3)),
-        _mostly_equal,
+        mostly_equal,
     )
 
 
@@ -190,7 +165,7 @@ def single_rows(ours: Any, task: str, data: Data) -> Contest:
         one_by_one(lambda: ours),
         {name: one_by_one(make) for name, make in PEERS[task].items()},
         lambda found: np.array_equal(found, ours.predict(data.queries[:1000])),
-        _mostly_equal,
+        mostly_equal,
         is_kept=True,
     )
 
@@ -211,7 +186,7 @@ def cdw_steps(data: Data, steps: int = 20) -> Contest:
 
 def against_oracle(data: Data) -> Contest:
     oracle = {"pure Python": lambda: reference.nearest(data.queries, data.X, 10)[0]}
-    return search(data)._replace(rivals=oracle, agrees=_exact)
+    return search(data)._replace(rivals=oracle, agrees=exact)
 
 
 def _million() -> Data:
@@ -229,8 +204,8 @@ def _mnist_with(n_queries: int) -> Data:
 
 _NEAR_PEER = Allowance("the peer + 5 µs a call", lambda rival: rival + 1000 * 5e-6)
 
-# name: (the target, mostly as a ratio; the contest). Shapes are prototypes x queries x features.
-WORKLOADS: dict[str, tuple[float | Allowance | None, Callable[[], Contest]]] = {
+# Shapes are prototypes x queries x features.
+WORKLOADS: Workloads = {
     "blobs 100,000 x 5,000 x 16": (3, lambda: search(blobs(100_000, 5_000, 16))),
     "blobs 100,000 x 5,000 x 128": (3.5, lambda: search(blobs(100_000, 5_000, 128))),
     "blobs 100,000 x 5,000 x 128, float64": (7, lambda: search(blobs(100_000, 5_000, 128, "f8"))),
@@ -304,4 +279,5 @@ WORKLOADS: dict[str, tuple[float | Allowance | None, Callable[[], Contest]]] = {
         lambda: fit_predict(fp.MEDClassifier(), "mean", _many_classes(0)),
     ),
     "embeddings, cosine": (5, lambda: cosine(real("embeddings").astype("f4"))),
+    **RADIUS_AND_METRICS,
 }

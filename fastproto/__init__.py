@@ -14,6 +14,9 @@ from fastproto.plans import ENGINES as ENGINES
 from fastproto.plans import Plan as Plan
 from fastproto.plans import record_plans as record_plans
 from fastproto.plans import use_engine as use_engine
+from fastproto.radius import Matches as Matches
+from fastproto.radius import count_within as count_within
+from fastproto.radius import within as within
 from fastproto.search import Neighbors as Neighbors
 from fastproto.search import furthest as furthest
 from fastproto.search import nearest as nearest
@@ -34,6 +37,14 @@ if TYPE_CHECKING:
     from fastproto.classifiers.micd import MICDClassifier as MICDClassifier
     from fastproto.evaluation import leave_one_out as leave_one_out
     from fastproto.evaluation import leave_one_out_curve as leave_one_out_curve
+    from fastproto.neighbors import KNeighborsRegressor as KNeighborsRegressor
+    from fastproto.neighbors import KNeighborsTransformer as KNeighborsTransformer
+    from fastproto.neighbors import NearestNeighbors as NearestNeighbors
+    from fastproto.neighbors import RadiusNeighborsClassifier as RadiusNeighborsClassifier
+    from fastproto.neighbors import RadiusNeighborsRegressor as RadiusNeighborsRegressor
+    from fastproto.neighbors import RadiusNeighborsTransformer as RadiusNeighborsTransformer
+    from fastproto.neighbors import kneighbors_graph as kneighbors_graph
+    from fastproto.neighbors import radius_neighbors_graph as radius_neighbors_graph
     from fastproto.runtime import show_config as show_config
     from fastproto.runtime import warm_up as warm_up
     from fastproto.whitener import Whitener as Whitener
@@ -55,10 +66,18 @@ _LAZY = {
     "Whitener": "whitener",
     "leave_one_out": "evaluation",
     "leave_one_out_curve": "evaluation",
+    "KNeighborsRegressor": "neighbors",
+    "KNeighborsTransformer": "neighbors",
+    "NearestNeighbors": "neighbors",
+    "RadiusNeighborsClassifier": "neighbors",
+    "RadiusNeighborsRegressor": "neighbors",
+    "RadiusNeighborsTransformer": "neighbors",
+    "kneighbors_graph": "neighbors",
+    "radius_neighbors_graph": "neighbors",
     "show_config": "runtime",
     "warm_up": "runtime",
 }
-_SUBMODULES = ("distributed", "plot", "reference")
+_SUBMODULES = ("distributed", "neighbors", "plot", "reference")
 
 __all__ = [
     *(

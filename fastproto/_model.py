@@ -42,6 +42,11 @@ class Model(BaseEstimator):
     _saved: dict[str, Any]
     _live: Any
 
+    @property
+    def _allows_nan(self) -> bool:
+        """Whether the fitted model takes rows that have missing values."""
+        return False
+
     def _make_live(self) -> Any:
         """Make `_live` from `_saved` and the fitted attributes."""
         raise NotImplementedError
@@ -75,7 +80,7 @@ class Model(BaseEstimator):
     def _queries(self, X: Any) -> Table:
         """New rows, which must have the features of the fit."""
         self._require_fit()
-        table = as_table(X, "X")
+        table = as_table(X, "X", allows_nan=self._allows_nan)
         names, known = _names(table.columns), getattr(self, "feature_names_in_", None)
         if names is not None and known is not None and not np.array_equal(names, known):
             validate_data(self, X, reset=False, skip_check_array=True)  # It lists the differences.

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 from sklearn.base import clone
+from sklearn.utils import get_tags
 
 from fastproto._data.arrays import as_table
 from fastproto._data.labels import Labels
@@ -117,7 +118,7 @@ def _unfitted_copy(estimator: Any, n_jobs: int | None, progress: bool | None) ->
 
 
 def _fit(model: Any, recipe: Any, X: ArrayLike, y: ArrayLike) -> tuple[Table, Labels]:
-    table = as_table(X, "X")
+    table = as_table(X, "X", allows_nan=get_tags(model).input_tags.allow_nan)
     labels = as_targets(y, len(table))
     check_leave_one_out(recipe, len(table))
     model.fit(table, labels)
@@ -225,6 +226,6 @@ def leave_one_out_curve(
     table, labels = _fit(model, recipe._replace(rule=rule), X, y)
     mistakes = np.zeros(len(ascending), np.int64)
     with model._run() as run:
-        for span, winners in model._predictor().left_out_by(rule, run):
+        for span, winners in model._left_out_by(rule, run):
             mistakes += (winners != labels.class_numbers[span, None]).sum(axis=0)
     return LeaveOneOutCurve(asked, mistakes[places] / len(table), int(ascending[mistakes.argmin()]))

@@ -12,9 +12,10 @@ from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._metrics.catalogue import resolve, restore, save
+from fastproto._metrics.catalogue import MetricName, allows_nan, owned_rows, resolve, restore, save
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
+from fastproto.radius import Matches
 from fastproto.search import Neighbors
 
 __all__ = ["PrototypeIndex"]
@@ -32,7 +33,7 @@ class PrototypeIndex:
         not change.
     labels : array-like of shape (n,), optional
         A class for each prototype, for searches with `per_class=True`.
-    metric : str, default="euclidean"
+    metric : str or function, default="euclidean"
         Any that `fastproto.nearest` takes.
     n_jobs : int, optional
         Threads. None and -1 are all that this process may use, and -2 is all but one.
@@ -65,16 +66,18 @@ class PrototypeIndex:
         prototypes: ArrayLike,
         labels: ArrayLike | None = None,
         *,
-        metric: str = "euclidean",
+        metric: MetricName = "euclidean",
         n_jobs: int | None = None,
         progress: bool | None = None,
         **params: Any,
     ) -> None:
         self.metric, self.n_jobs, self.progress = metric, n_jobs, progress
-        table, run = as_table(prototypes, "prototypes"), Run(n_jobs, progress)
+        table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
+        run = Run(n_jobs, progress)
         checked_labels = None if labels is None else as_labels(labels, len(table), "labels")
         resolved = resolve(metric, params, table, run)
-        self._prototypes = Prototypes(table.owned(run), resolved, checked_labels, keep=True)
+        table = owned_rows(table, resolved, run)
+        self._prototypes = Prototypes(table, resolved, checked_labels, keep=True)
 
     def __len__(self) -> int:
         return len(self._prototypes.table)
@@ -164,6 +167,85 @@ class PrototypeIndex:
         """
         return self._find(queries, k, FURTHEST, per_class, n_jobs, progress)
 
+    @default_float_errors
+    def within(
+        self,
+        queries: ArrayLike | None,
+        radius: ArrayLike,
+        *,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> Matches:
+        """Find every prototype within a radius of each query.
+
+        Parameters
+        ----------
+        queries : array-like of shape (m, d), or None
+            None searches each prototype against the others.
+        radius : float, or array-like of shape (m,)
+        n_jobs, progress : optional
+            By default the index's own.
+
+        Returns
+        -------
+        Matches
+
+        Raises
+        ------
+        ValueError
+            If a query is bad, or the radius is NaN, negative or of the wrong length.
+        MemoryError
+            If the matches would not fit in memory.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.PrototypeIndex([[0], [1], [5]]).within([[2]], 2).indices.tolist()
+        [1, 0]
+        """
+        search = self._prototypes.around(as_queries(queries, self._prototypes.table), radius)
+        with self._run(n_jobs, progress) as run:
+            return Matches(*search.matches(run), len(self))
+
+    @default_float_errors
+    def count_within(
+        self,
+        queries: ArrayLike | None,
+        radius: ArrayLike,
+        *,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> Array:
+        """Count the prototypes within a radius of each query, without listing them.
+
+        Parameters
+        ----------
+        queries, radius, n_jobs, progress
+            As for `within`.
+
+        Returns
+        -------
+        ndarray of int64, of shape (m,)
+
+        Raises
+        ------
+        ValueError
+            As for `within`.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.PrototypeIndex([[0], [1], [5]]).count_within(None, 4).tolist()
+        [1, 2, 1]
+        """
+        search = self._prototypes.around(as_queries(queries, self._prototypes.table), radius)
+        with self._run(n_jobs, progress) as run:
+            return search.counts(run)
+
+    def _run(self, n_jobs: int | None, progress: bool | None) -> Run:
+        n_jobs = self.n_jobs if n_jobs is None else n_jobs
+        return Run(n_jobs, self.progress if progress is None else progress)
+
     def _find(
         self, queries: Any, k: int, sign: float, per_class: bool, n_jobs: Any, progress: Any
     ) -> Neighbors:
@@ -193,7 +275,7 @@ class PrototypeIndex:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         state = _saving.opened(saved)
         rows, columns = np.asarray(state.pop("rows")), state.pop("columns")
-        table = Table(rows, "prototypes", columns, checked=True)
         labels, metric = state.pop("labels"), restore(state.pop("measure"))
+        table = Table(rows, "prototypes", columns, checked=True, allows_nan=metric.allows_nan)
         self._prototypes = Prototypes(table, metric, labels and Labels(*labels), keep=True)
         vars(self).update(state)

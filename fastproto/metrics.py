@@ -1,4 +1,4 @@
-"""The names that `metric` accepts. `fastproto.pairwise_distances` defines each one.
+"""The names that `metric` accepts. `fastproto.nearest` defines each one.
 
 Examples
 --------

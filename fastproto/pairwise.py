@@ -7,12 +7,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.table import Table
-from fastproto._dense.distances import refuse_overflow
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
-from fastproto._metrics.catalogue import resolve
+from fastproto._metrics.catalogue import MetricName, allows_nan, resolve
 
 __all__ = ["pairwise_distances"]
 
@@ -46,7 +45,7 @@ def _result(xs: Table, ys: Table, dtype: DTypeLike | None, out: Array | None) ->
 def pairwise_distances(
     X: ArrayLike,
     Y: ArrayLike | None = None,
-    metric: str = "euclidean",
+    metric: MetricName = "euclidean",
     *,
     dtype: DTypeLike | None = None,
     out: Array | None = None,
@@ -64,7 +63,7 @@ def pairwise_distances(
     X : array-like of shape (m, d)
     Y : array-like of shape (n, d), optional
         By default `X`.
-    metric : str, default="euclidean"
+    metric : str or function, default="euclidean"
         Any that `fastproto.nearest` takes.
     dtype : {float32, float64}, optional
         By default that of `out`, or float32 if both inputs are, or else float64.
@@ -99,8 +98,8 @@ def pairwise_distances(
     array([[0., 5.],
            [5., 0.]])
     """
-    xs = as_table(X, "X", may_be_empty=Y is not None)
-    ys = xs if Y is None else as_table(Y, "Y")
+    xs = as_table(X, "X", may_be_empty=Y is not None, allows_nan=allows_nan(metric))
+    ys = xs if Y is None else as_table(Y, "Y", allows_nan=xs.allows_nan)
     check_same_features(xs, ys.width, ys.columns, "Y")
     result = _result(xs, ys, dtype, out)
     in_place = result.flags.c_contiguous and result.flags.aligned and result.dtype.isnative
@@ -125,5 +124,5 @@ def pairwise_distances(
                     may_overflow = matrix.fill(queries, piece, run.workers)
                     result[rows, columns] = piece
                 if may_overflow:
-                    refuse_overflow(result[rows, columns])
+                    resolved.refuse_overflow(result[rows, columns])
     return result

@@ -1,8 +1,9 @@
 """Compiling ahead of time, and describing this installation."""
 
 import importlib.metadata
-import itertools
 import platform
+from collections.abc import Iterable
+from typing import Any
 
 import numba
 import numpy as np
@@ -14,19 +15,42 @@ from fastproto._search.collectors.top_k import TopK
 
 __all__ = ["show_config", "warm_up"]
 
+_STREAM_WAYS = ("InTiles", "Singly", "Across")
 _PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "scikit-learn")
 
 
-def warm_up() -> None:
+def _warm_searches(metric: Any) -> None:
+    """Each engine, with each collector. These rows suit any metric, and are bits or are not."""
+    rows, labels = np.random.default_rng(0).random((300, 2)), np.arange(300) % 3
+    ways = (("stream", way) for way in _STREAM_WAYS)
+    for engine, way in *((name, None) for name in fp.ENGINES), *ways:
+        for X in (rows, rows.round()) if metric == "hamming" else (rows,):
+            index = fp.PrototypeIndex(X, labels, metric=metric)
+            with fp.use_engine(engine), tuning.override(stream_way=way, task_seconds=1e-9):
+                index.nearest(X[:50], 2)
+                index.nearest(X[:1], per_class=True)
+                index.within(X[:50], 0.1)
+            fp.pairwise_distances(X[:2], metric=metric)
+
+
+def warm_up(metrics: Iterable[Any] = ()) -> None:
     """Compile every kernel now, into the disk cache, so that no later call or process has to.
 
     The cache is for one kind of processor, so run this on the kind that will use it.
+
+    Parameters
+    ----------
+    metrics : iterable of str or function, optional
+        The Minkowski, matrix, cosine and correlation metrics share one set of kernels, which is
+        always compiled. Every other has its own, so list those that you use.
 
     Examples
     --------
     >>> import fastproto as fp
     >>> fp.warm_up()
     """
+    for metric in ("euclidean", *metrics):
+        _warm_searches(metric)
     random = np.random.default_rng(0)
     X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
     # Searches use these only with several threads, which a container build may not have.
@@ -36,20 +60,17 @@ def warm_up() -> None:
     fp.PrototypeIndex(np.zeros((1024, 1024)))  # Threads share so large a copy.
     with tuning.override(shortcut_seconds=0):
         fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.
-    # The stream has ways of its own for few queries and for few prototypes.
+    # The shortcut has a kernel for each of the stream's ways, and one with no screen.
     fp.nearest(X[:1], X[:2], 2)
-    for engine, way in itertools.product((None, "stream"), ("InTiles", "Singly", "Across")):
-        with fp.use_engine(engine), tuning.override(stream_way=way):
+    for way in _STREAM_WAYS:
+        with tuning.override(stream_way=way):
             fp.nearest(X[:50], X)
     with tuning.override(task_seconds=1e-9):
         for engine in fp.ENGINES:
             with fp.use_engine(engine):
                 fp.nearest(X[:50], X, 2)
                 fp.nearest(X[:1] + 0.5, X, 2)
-        for engine, way in ("direct", None), ("stream", "InTiles"), ("stream", "Across"):
-            with fp.use_engine(engine), tuning.override(stream_way=way):
-                fp.PrototypeIndex(X, y).nearest(X[:1], per_class=True)
-        fp.pairwise_distances(X, metric="cosine")
+        fp.pairwise_distances(X, metric="correlation")
         for model in (
             fp.KNeighborsClassifier(),
             fp.MEDClassifier(),

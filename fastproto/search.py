@@ -11,7 +11,7 @@ from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._metrics.catalogue import remembered, resolve
+from fastproto._metrics.catalogue import MetricName, allows_nan, remembered, resolve
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
 from fastproto._search.shortcut import Shortcut
@@ -42,7 +42,13 @@ class Neighbors(NamedTuple):
 
 @default_float_errors
 def _plan_and_search(
-    asked: Table | None, table: Table, k: int, sign: float, metric: str, params: Any, run: Run
+    asked: Table | None,
+    table: Table,
+    k: int,
+    sign: float,
+    metric: MetricName,
+    params: Any,
+    run: Run,
 ) -> tuple[Array, Array]:
     with run:
         if asked is not None and not len(asked):
@@ -56,12 +62,12 @@ def _search_once(
     prototypes: Any,
     k: int,
     sign: float,
-    metric: str,
+    metric: MetricName,
     params: Any,
     n_jobs: int | None,
     progress: bool | None,
 ) -> Neighbors:
-    table = as_table(prototypes, "prototypes")
+    table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
     asked, found = as_queries(queries, table), None
     if asked is not None and (known := remembered(metric, params, table.width)):
         found = Shortcut(table, known, None, None, False).find(asked, k, sign, n_jobs, progress)
@@ -74,7 +80,7 @@ def nearest(
     prototypes: ArrayLike,
     k: int = 1,
     *,
-    metric: str = "euclidean",
+    metric: MetricName = "euclidean",
     n_jobs: int | None = None,
     progress: bool | None = None,
     **params: Any,
@@ -90,7 +96,7 @@ def nearest(
     prototypes : array-like of shape (n, d)
         The rows to search. They may be a memory map that is larger than memory.
     k : int, default=1
-    metric : str, default="euclidean"
+    metric : str or function, default="euclidean"
         One of these, where e is the difference between two rows:
 
         ================================  ===================================================
@@ -98,12 +104,24 @@ def nearest(
         "sqeuclidean"                     e.e
         "manhattan", "cityblock", "l1"    sum abs(e)
         "chebyshev", "infinity"           max abs(e)
-        "minkowski"                       (sum w abs(e)^p)^(1/p); `p` > 0, and `w` optional
+        "minkowski"                       (sum abs(e)^p)^(1/p), for any `p` > 0
+        "cosine"                          1 - cos; a row of zeros is at 1 from every row
+        "correlation"                     The same, for rows less their own means
         "seuclidean"                      sqrt(sum e^2 / V)
         "weighted"                        norm(W e), for a vector or a matrix `W`
-        "mahalanobis"                     sqrt(e' VI e)
-        "cosine"                          1 - cos; a row of zeros is at 1 from every row
+        "mahalanobis"                     sqrt(e' VI e); or pass the covariance as `V`
+        "inner_product"                   -x.z, so the nearest has the greatest product
+        "haversine"                       The angle between (latitude, longitude), in radians
+        "hamming"                         The share of the features that differ
+        "jaccard"                         That share, among features not zero in both rows
+        "nan_euclidean"                   Euclidean over shared features, scaled up to all
+        "canberra"                        sum abs(e) / (abs(x) + abs(z))
+        "braycurtis"                      sum abs(e) / sum abs(x + z)
+        a function f(x, z)                Its result for two float64 rows; Numba compiles it
         ================================  ===================================================
+
+        The first seven take a weight for each feature, as `w`. With `packed=True`, "hamming" and
+        "jaccard" read rows of bytes that `np.packbits` made.
     n_jobs : int, optional
         Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
@@ -129,6 +147,7 @@ def nearest(
 
     See Also
     --------
+    within : For every prototype within a radius.
     PrototypeIndex : For prototypes that are searched more than once.
 
     Examples
@@ -148,7 +167,7 @@ def furthest(
     prototypes: ArrayLike,
     k: int = 1,
     *,
-    metric: str = "euclidean",
+    metric: MetricName = "euclidean",
     n_jobs: int | None = None,
     progress: bool | None = None,
     **params: Any,
@@ -161,7 +180,7 @@ def furthest(
         None searches each prototype against the others.
     prototypes : array-like of shape (n, d)
     k : int, default=1
-    metric : str, default="euclidean"
+    metric : str or function, default="euclidean"
         Any that `nearest` takes.
     n_jobs : int, optional
         Threads. None and -1 are all that this process may use, and -2 is all but one.

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
-from support import only_engine
+from support import NORM_ENGINES, only_engine
 
-import fastproto as fp
 from fastproto._jit import tuning
 
 settings.register_profile(
@@ -24,7 +23,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=fp.ENGINES)
+@pytest.fixture(params=NORM_ENGINES)
 def engine(request):
     """Forces each engine in turn, and fails unless it alone made every search of the test."""
     with only_engine(request.param):

@@ -1,6 +1,6 @@
 """Models fitted to generated data, with their answers.
 
-`python tests/saved.py` writes the fixture for a new format. An existing one must never change.
+`python tests/saved.py` writes the fixtures for a new format. An existing one must never change.
 """
 
 import pickle
@@ -21,6 +21,10 @@ def answers(model, queries):
         return list(model.nearest(queries, 2, per_class=True))
     if isinstance(model, fp.Whitener):
         return [model.transform(queries), model.inverse_transform(queries)]
+    if hasattr(model, "transform"):
+        return [model.transform(queries).toarray()]
+    if not hasattr(model, "classes_"):
+        return [model.predict(queries)] if hasattr(model, "predict") else model.kneighbors(queries)
     scores = getattr(model, "class_distances", None) or model.predict_proba
     return [np.searchsorted(model.classes_, model.predict(queries)), scores(queries)]
 
@@ -49,6 +53,39 @@ def collection():
     return queries, [(model, answers(model, queries)) for model in models]
 
 
+def neighbors_collection():
+    """The estimators of `fastproto.neighbors`, and the metrics that are not norms."""
+    X, y = blobs(np.random.default_rng(0), 30, 2, apart=0.1)
+    X, queries = (
+        np.round(rows / 3, 1) for rows in (X, np.random.default_rng(1).normal(size=(6, 2)))
+    )
+    labels, targets = np.array(["a", "b", "c"])[y], X.sum(axis=1)
+    gapped = np.where(np.arange(60).reshape(30, 2) % 7, X, np.nan)
+    names = [
+        "inner_product",
+        "correlation",
+        "haversine",
+        "hamming",
+        "jaccard",
+        "canberra",
+        "braycurtis",
+    ]
+    models = [
+        *(fp.PrototypeIndex(X, labels, metric=name) for name in names),
+        *(
+            fp.MEDClassifier(kind, metric="nan_euclidean").fit(gapped, labels)
+            for kind in ("mean", "k_nearest")
+        ),
+        fp.NearestNeighbors(metric="russellrao").fit(X),
+        fp.KNeighborsRegressor(weights="distance").fit(X, targets),
+        fp.RadiusNeighborsRegressor(2).fit(X, targets),
+        fp.RadiusNeighborsClassifier(0.1, outlier_label="most_frequent").fit(X, labels),
+        fp.KNeighborsTransformer().fit(X),
+        fp.RadiusNeighborsTransformer(radius=0.55).fit(X),
+    ]
+    return queries, [(model, answers(model, queries)) for model in models]
+
+
 def check(queries, cases):
     for model, expected in cases:
         for found, wanted in zip(answers(model, queries), expected, strict=True):
@@ -57,5 +94,6 @@ def check(queries, cases):
 
 
 if __name__ == "__main__":
-    with (FIXTURES / f"format-{FORMAT}.pickle").open("xb") as file:
-        pickle.dump(collection(), file, protocol=4)
+    for suffix, make in ("", collection), ("-neighbors", neighbors_collection):
+        if not (path := FIXTURES / f"format-{FORMAT}{suffix}.pickle").exists():
+            path.write_bytes(pickle.dumps(make(), protocol=4))

@@ -24,8 +24,9 @@ METRICS = (
 
 
 _EUCLIDEAN = tuple(m for m in METRICS if m[:2] != "p=" and m not in ("manhattan", "chebyshev"))
-# The metrics that each engine must serve.
-SERVED = dict.fromkeys(fp.ENGINES, METRICS) | {
+NORM_ENGINES = tuple(name for name in fp.ENGINES if name != "bits")
+# The metrics that each of those must serve.
+SERVED = dict.fromkeys(NORM_ENGINES, METRICS) | {
     "stream": _EUCLIDEAN,
     "int16": _EUCLIDEAN,
     "int8": _EUCLIDEAN,
@@ -48,7 +49,7 @@ PROCESSORS = {
 
 def engines_with(metrics):
     """Every (engine, metric) among these that must work, to parametrize a test by."""
-    return [(name, metric) for name in fp.ENGINES for metric in metrics if metric in SERVED[name]]
+    return [(name, metric) for name in NORM_ENGINES for metric in metrics if metric in SERVED[name]]
 
 
 @contextlib.contextmanager
@@ -104,6 +105,12 @@ def column(*values):
 def assert_same(first, second):
     for a, b in zip(first, second, strict=True):
         np.testing.assert_array_equal(a, b)
+
+
+def as_lists(found):
+    """A radius search's result, in the oracle's form."""
+    distances, indices, offsets = found
+    return [[each.tolist() for each in np.split(a, offsets[1:-1])] for a in (distances, indices)]
 
 
 def run_python(*arguments, **environment):

@@ -24,7 +24,9 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
-                assert anchor in [h.replace(",", "").replace(" ", "-") for h in headings], anchor
+                assert anchor in [re.sub("[,.`]", "", h).replace(" ", "-") for h in headings], (
+                    anchor
+                )
 
 
 def test_the_demo_scores_every_rule():

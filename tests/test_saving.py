@@ -21,14 +21,21 @@ def test_every_released_format_still_opens(number):
             assert not np.array_equal(model.partial_fit(queries, list("aabbcc")).means_, before)
 
 
-def test_only_public_names_and_arrays_are_saved():
+@pytest.mark.parametrize("number", range(2, _saving.FORMAT + 1))
+def test_every_released_neighbours_estimator_still_opens(number):
+    fixture = saved.FIXTURES / f"format-{number}-neighbors.pickle"
+    assert saved.check(*pickle.loads(fixture.read_bytes())) >= 15
+
+
+@pytest.mark.parametrize("collection", [saved.collection, saved.neighbors_collection])
+def test_only_public_names_and_arrays_are_saved(collection):
     class Watcher(pickle.Unpickler):
         def find_class(self, module, name):
             is_public = module.startswith("fastproto") and "._" not in module
             assert is_public or module.startswith("numpy"), (module, name)
             return super().find_class(module, name)
 
-    assert saved.check(*Watcher(io.BytesIO(pickle.dumps(saved.collection()))).load())
+    assert saved.check(*Watcher(io.BytesIO(pickle.dumps(collection()))).load())
 
 
 def test_into_a_process_for_another_processor(tmp_path):

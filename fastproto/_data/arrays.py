@@ -7,16 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from fastproto._data.missing import describe_place, missing_objects, refuse_marked, refuse_missing
+from fastproto._data.missing import (
+    describe_place,
+    missing_as_nan,
+    missing_objects,
+    refuse_marked,
+    refuse_missing,
+)
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 
 _NUMBER = numbers.Real | Decimal | np.bool_
 
 
-def _from_objects(cells: Array, name: str, columns: Array | None, first_row: int) -> Array:
+def _from_objects(
+    cells: Array, name: str, columns: Array | None, first_row: int, allows_nan: bool
+) -> Array:
+    if allows_nan and cells.dtype == object:
+        cells = np.where(missing_objects(cells), np.nan, cells)
     if all(issubclass(kind, _NUMBER) for kind in set(map(type, cells.flat))):
-        refuse_marked(missing_objects(cells), name, columns, first_row)
+        refuse_marked(None if allows_nan else missing_objects(cells), name, columns, first_row)
         try:
             return cells.astype(np.float64)
         except OverflowError as error:
@@ -36,16 +46,20 @@ def _from_objects(cells: Array, name: str, columns: Array | None, first_row: int
     )
 
 
-def as_real_array(data: Any, name: str, columns: Array | None = None, first_row: int = 0) -> Array:
+def as_real_array(
+    data: Any, name: str, columns: Array | None = None, first_row: int = 0, allows_nan: bool = False
+) -> Array:
     """An array of booleans, integers or floats, sharing the caller's memory where it can.
 
-    It may still hold NaN or infinity. `columns` and `first_row` are for naming a bad cell.
+    It may still hold NaN or infinity. `columns` and `first_row` are for naming a bad cell. With
+    `allows_nan`, every other kind of missing value becomes NaN too.
     """
     if type(data) is np.ndarray and data.dtype.kind in "biuf":
         return data
     sparse, pandas = sys.modules.get("scipy.sparse"), sys.modules.get("pandas")
     if sparse and sparse.issparse(data):
         raise TypeError(f"{name} is sparse, and dense data is required. Use {name}.toarray().")
+    data = missing_as_nan(data) if allows_nan else data
     refuse_missing(data, name, columns, first_row)
     if pandas and isinstance(data, pandas.DataFrame):
         kinds = set(data.dtypes)
@@ -66,11 +80,19 @@ def as_real_array(data: Any, name: str, columns: Array | None = None, first_row:
         raise ValueError(f"Complex data not supported: {name} has type {values.dtype}.")
     # One text cell turns a whole list to text, so look at the cells as they were given.
     cells = np.array(data, dtype=object) if isinstance(data, list | tuple) else values
-    return _from_objects(cells, name, columns, first_row)
+    return _from_objects(cells, name, columns, first_row, allows_nan)
 
 
-def as_table(data: Any, name: str, *, may_be_empty: bool = False, first_row: int = 0) -> Table:
-    if type(data) is np.ndarray and data.ndim == 2 and data.size and data.dtype.kind in "biuf":
+def as_table(
+    data: Any,
+    name: str,
+    *,
+    may_be_empty: bool = False,
+    first_row: int = 0,
+    allows_nan: bool = False,
+) -> Table:
+    is_plain = type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind in "biuf"
+    if is_plain and data.size and not allows_nan:
         return Table(data, name, None, first_row)
     if isinstance(data, Table):
         return data
@@ -78,18 +100,23 @@ def as_table(data: Any, name: str, *, may_be_empty: bool = False, first_row: int
     if hasattr(data, "columns"):
         labels = getattr(data, "column_names", None) if not hasattr(data, "dtypes") else None
         columns = np.fromiter(labels or data.columns, dtype=object)
-    values = as_real_array(data, name, columns, first_row)
+    values = as_real_array(data, name, columns, first_row, allows_nan)
+    # The sentences that start "Found array" are the ones that users of scikit-learn match on.
     if values.ndim != 2:
+        advice = "Reshape your data: reshape(-1, 1) for one feature, reshape(1, -1) for one sample."
+        if values.ndim > 2:
+            advice = f"Found array with dim {values.ndim}: flatten each sample into one row."
         raise ValueError(
             f"{name} must be a 2-D array with a row for each sample, but has shape {values.shape}. "
-            "Reshape your data: reshape(-1, 1) for one feature, reshape(1, -1) for one sample."
+            + advice
         )
     if values.shape[1] == 0 or not (len(values) or may_be_empty):
         what = "sample(s)" if values.shape[1] else "feature(s)"
         raise ValueError(
-            f"{name} has 0 {what} (shape={values.shape}) while a minimum of 1 is required."
+            f"{name} has 0 cells. Found array with 0 {what} (shape={values.shape}) while a minimum "
+            "of 1 is required."
         )
-    return Table(values, name, columns, first_row=first_row)
+    return Table(values, name, columns, first_row, allows_nan=allows_nan)
 
 
 def as_queries(queries: Any, prototypes: Table) -> Table | None:
@@ -98,7 +125,7 @@ def as_queries(queries: Any, prototypes: Table) -> Table | None:
         return None
     if isinstance(queries, (list, tuple)) and not queries:
         queries = np.empty((0, prototypes.width))
-    table = as_table(queries, "queries", may_be_empty=True)
+    table = as_table(queries, "queries", may_be_empty=True, allows_nan=prototypes.allows_nan)
     check_same_features(table, prototypes.width, prototypes.columns, "prototypes")
     return table
 
@@ -153,6 +180,24 @@ def as_weights(data: Any, count: int, *, may_be_zero: bool = False) -> Array | N
     if not (may_be_zero or weights.any()):
         raise ValueError("sample_weight is zero for every row.")
     return weights
+
+
+def as_radii(radius: Any, n_queries: int, *, may_be_negative: bool) -> Array:
+    """A float64 radius for each query, from one number or one for each."""
+    if radius is None or isinstance(radius, bool | str):
+        raise TypeError(f"radius must be a number, or one for each query, not {radius!r}.")
+    radii = np.array(as_real_array(radius, "radius"), np.float64)
+    if radii.shape not in ((), (n_queries,)):
+        raise ValueError(
+            f"radius must be a number, or one for each of the {n_queries} queries, but has shape "
+            f"{radii.shape}."
+        )
+    if (is_bad := np.isnan(radii) | ((radii < 0) & (not may_be_negative))).any():
+        at = int(is_bad.argmax())
+        place = f" for query {at}" if radii.ndim else ""
+        wanted = "a number" if may_be_negative else "a number that is not negative"
+        raise ValueError(f"radius must be {wanted}, but is {radii.flat[at]:g}{place}.")
+    return np.broadcast_to(radii, n_queries)
 
 
 def rows_with_weight(weights: Array | None) -> Array | None:

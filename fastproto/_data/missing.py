@@ -42,6 +42,16 @@ def _missing_mask(data: Any) -> Any:
     return None
 
 
+def missing_as_nan(data: Any) -> Any:
+    """Rows whose missing cells are all NaN, for a metric that allows those."""
+    if isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data)):
+        data = np.ma.array(data)
+    mask = np.ma.getmask(data) if np.ma.isMaskedArray(data) else _missing_mask(data)
+    if mask is not None and np.any(mask := np.asarray(mask, bool)):
+        data = np.where(mask, np.nan, np.asarray(data))
+    return data
+
+
 def describe_place(index: tuple[int, ...], columns: Array | None, first_row: int) -> str:
     if len(index) == 2:
         return describe_cell(first_row + index[0], index[1], columns)

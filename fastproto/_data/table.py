@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import mmap
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -116,7 +116,8 @@ class Table:
     """A 2-D array of real numbers, in whatever type and layout it came.
 
     `name` is the argument that it came in, and `columns` its column labels, both for messages.
-    Until it is `checked`, each block that is taken from it is searched for NaN and infinity.
+    Until it is `checked`, each block that is taken from it is searched for infinity, and for NaN
+    unless it `allows_nan`.
     """
 
     def __init__(
@@ -127,6 +128,7 @@ class Table:
         first_row: int = 0,
         *,
         checked: bool = False,
+        allows_nan: bool = False,
     ) -> None:
         self.values, self.name, self.columns = values, name, columns
         self.width: int = values.shape[1]
@@ -136,6 +138,7 @@ class Table:
         self.is_native: bool = dtype == self.dtype and flags.c_contiguous and flags.aligned
         self.checked = checked or dtype.kind != "f"
         self.first_row = first_row  # Where this table starts in the caller's array.
+        self.allows_nan = allows_nan
 
     def __len__(self) -> int:
         return len(self.values)
@@ -166,8 +169,11 @@ class Table:
 
     def chunk(self, span: slice) -> Table:
         """Some consecutive rows, neither converted nor checked yet."""
-        first_row, rows = self.first_row + (span.start or 0), self.values[span]
-        return Table(rows, self.name, self.columns, checked=self.checked, first_row=first_row)
+        return self._with(self.values[span], self.first_row + (span.start or 0), self.checked)
+
+    def _with(self, values: Array, first_row: int, checked: bool) -> Table:
+        name, columns = self.name, self.columns
+        return Table(values, name, columns, first_row, checked=checked, allows_nan=self.allows_nan)
 
     def native_values(self, rows: slice | Array | None = None, workers: int = 1) -> Array:
         """Rows that kernels can read, not yet checked; a view where possible."""
@@ -183,7 +189,7 @@ class Table:
         """The same, checked."""
         block = self.native_values(rows, run.workers)
         if not (self.checked or in_range(block, run.workers)):
-            self._refuse(block, rows)
+            self._refuse_bad_cell(block, rows)
         return block
 
     def blocks(self, run: Run, most_rows: int | None = None) -> Iterator[tuple[slice, Array]]:
@@ -204,7 +210,7 @@ class Table:
 
         For a caller whose own results show up any bad value, and who then calls `check`.
         """
-        return Table(self.values, self.name, self.columns, checked=True)
+        return self._with(self.values, 0, checked=True)
 
     def owned(self, run: Run) -> Table:
         """A checked table that later edits to the caller's array cannot reach.
@@ -218,10 +224,12 @@ class Table:
             values = _copy(np.asarray(self.values), None, run.workers)
         else:
             values = self.native_values()
-        return Table(values, self.name, self.columns, checked=True)
+        return self._with(values, 0, checked=True)
 
-    def _refuse(self, block: Array, rows: slice | Array) -> NoReturn:
+    def _refuse_bad_cell(self, block: Array, rows: slice | Array) -> None:
         fine = np.abs(block) <= np.float64(LARGEST_VALUE)
+        if self.allows_nan and (fine := fine | np.isnan(block)).all():
+            return
         row, column = divmod(int(np.argmin(fine)), self.width)
         value = float(block[row, column])
         row = range(len(self))[rows][row] if isinstance(rows, slice) else rows[row]

@@ -1,5 +1,6 @@
 """Exact distances under any metric, one pair at a time."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +19,15 @@ def distance(metric: Any, queries: Rows, i: int, prototypes: Rows, j: int) -> fl
 
     `metric` is a metric's `exact` record. Every distance that a search reports comes from here,
     which is why all engines agree bit for bit.
+    """
+    raise NotImplementedError
+
+
+@record_method
+def length_of(metric: Any, query: int, reported: float) -> float:
+    """The length between embedded rows that this distance from the query stands for.
+
+    A metric's record needs this only if the screens serve it.
     """
     raise NotImplementedError
 
@@ -41,9 +51,11 @@ class _PairList(NamedTuple):
 
 @Kernel
 def _measure_pairs(task: int, worker: int, pairs: _PairList, step: int, out: Array) -> None:
+    (i, n_done), j = divmod(task * step, pairs.per_query), task * step % len(pairs.prototypes.raw)
     for pair in task_rows(task, step, len(out)):
-        i, j = pair // pairs.per_query, pair % len(pairs.prototypes.raw)
         out[pair] = distance(pairs.metric, pairs.queries, i, pairs.prototypes, j)
+        i, n_done = (i + 1, 0) if n_done + 1 == pairs.per_query else (i, n_done + 1)
+        j = 0 if j + 1 == len(pairs.prototypes.raw) else j + 1
 
 
 def measure_pairs(
@@ -73,15 +85,24 @@ class DistanceMatrix(Protocol):
 
 
 class LoopedMatrix:
-    """The `DistanceMatrix` of a metric that has no tile of its own."""
+    """The `DistanceMatrix` of a metric that has no tile of its own.
 
-    def __init__(self, metric: Any, prototypes: Array, seconds_per_distance: float) -> None:
-        self._metric, self._prototypes = metric, prototypes
+    `measure(queries, prototypes, per_query, workers)` is its `measure_pairs`.
+    """
+
+    def __init__(
+        self, measure: Callable[..., Array], prototypes: Array, seconds_per_distance: float
+    ) -> None:
+        self._measure, self._prototypes = measure, prototypes
         self.seconds_per_distance = seconds_per_distance
 
     def fill(self, queries: Array, out: Array, workers: int, first_column: int = 0) -> bool:
-        count, seconds = len(self._prototypes), self.seconds_per_distance
-        found = measure_pairs(self._metric, queries, self._prototypes, count, seconds, workers)
-        with np.errstate(over="ignore"):
-            out[:, first_column : first_column + count] = found
-        return True
+        found = self._measure(queries, self._prototypes, len(self._prototypes), workers)
+        return store_columns(found, out, first_column)
+
+
+def store_columns(distances: Array, out: Array, first_column: int) -> bool:
+    """`DistanceMatrix.fill`, for distances that are already worked out."""
+    with np.errstate(over="ignore"):
+        out[:, first_column : first_column + distances.shape[1]] = distances
+    return True

@@ -45,6 +45,12 @@ class Norm(NamedTuple):
                 return total if self.report == SQUARED else math.sqrt(total)
         return norm_distance(self, xs, i, zs, j)
 
+    @inline
+    def length_of(self, query: int, reported: float) -> float:
+        if self.report == PLAIN:
+            return reported
+        return math.sqrt(reported if self.report == SQUARED else 2.0 * reported)
+
 
 def seconds_in_tile(norm: Norm) -> float:
     """The estimated time for one distance of a distance matrix."""
@@ -169,11 +175,3 @@ def norm_distance(norm: Norm, xs: Rows, i: int, zs: Rows, j: int) -> float:
     if not SAFE_LEAST <= total <= SAFE_MOST:
         return _rescaled(norm, xs, i, zs, j)
     return math.sqrt(total) if norm.kind == SQUARES else total ** (1.0 / norm.p)
-
-
-@inline
-def length_of(norm: Norm, reported: float) -> float:
-    """The norm of the difference that a reported distance stands for."""
-    if norm.report == PLAIN:
-        return reported
-    return math.sqrt(reported if norm.report == SQUARED else 2.0 * reported)

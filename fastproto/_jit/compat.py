@@ -11,7 +11,17 @@ from typing import Any
 
 import numba
 from llvmlite.binding import ffi
-from numba.core import cgutils, codegen, compiler, compiler_lock, config, runtime, serialize, types
+from numba.core import (
+    cgutils,
+    codegen,
+    compiler,
+    compiler_lock,
+    config,
+    errors,
+    runtime,
+    serialize,
+    types,
+)
 from numba.misc import appdirs
 from numba.np.ufunc import parallel
 
@@ -28,6 +38,8 @@ unpack_tuple = cgutils.unpack_tuple
 # The type of any named tuple, and that of the `*arguments` which an intrinsic receives.
 RecordType = types.BaseNamedTuple
 star_arguments = types.StarArgTuple.from_types
+
+CompilingError = errors.NumbaError, errors.UnsupportedBytecodeError
 
 JIT_IS_DISABLED = bool(config.DISABLE_JIT)
 CHECKS_BOUNDS = bool(config.BOUNDSCHECK)

@@ -14,7 +14,8 @@ class Costs:
     # Plain loops.
     read_byte: float = 5e-11
     float64_term: float = 3.6e-11  # One feature of one pair, in a float64 tile.
-    unknown_term: float = 1e-9  # The same for a metric that gives no estimate of its own.
+    vector_term: float = 1.5e-10  # The same in a vector loop over one pair,
+    unknown_term: float = 1e-9  # and for a metric that gives no estimate of its own.
 
     # One float64 distance outside a tile: a fixed part, plus a multiple of the tile's time.
     distance: float = 9.3e-9
@@ -60,6 +61,10 @@ class Costs:
     across_query: float = 1e-8  # one query's gate in one run,
     across_pile: float = 8e-9  # and one query's look into a pile.
     stream_ranking: float = 3.3e-9  # For each candidate, and each doubling of k.
+
+    # Bit counts.
+    bit_step: float = 6e-10  # Counting one vector of words for one query.
+    pack_bit: float = 1e-10
 
     # The tree.
     partition_row: float = 4.5e-9  # For each level of the tree.

@@ -198,6 +198,13 @@ def call(name: str, result: Type, *arguments: Value) -> Value:
     return Value(builder, builder.call(function, [argument.raw for argument in arguments]))
 
 
+def call_address(address: Value, result: Type, *arguments: Value | Pointer) -> Value:
+    """Call the C function that is at this address."""
+    builder, raw = address.builder, [argument.raw for argument in arguments]
+    signature = ir.FunctionType(result, [each.type for each in raw])
+    return Value(builder, builder.call(builder.inttoptr(address.raw, signature.as_pointer()), raw))
+
+
 class Pointer:
     """An address in a C-ordered array.
 
@@ -251,6 +258,12 @@ class Pointer:
 
     def store(self, offset: Value | int, value: Value) -> None:
         self.builder.store(value.raw, self._address(offset, value.raw.type), align=1)
+
+    def atomically(self, operation: str, offset: Value, value: Value) -> Value:
+        """Apply LLVM's "add" or "xchg" to a cell that threads share, and give its old value."""
+        address = self._address(offset, self.element)
+        old = self.builder.atomic_rmw(operation, address, value.raw, "monotonic")
+        return Value(self.builder, old)
 
     def prefetch(self) -> None:
         arguments = (self.view(I8).raw, I32(0), I32(3), I32(1))

@@ -47,15 +47,20 @@ def _container_limits(root: Path = Path("/")) -> Iterator[int]:
                     yield int((root / mount / folder / file_name).read_text())
 
 
-def refuse_oversized(shape: tuple[int, ...], cell_bytes: int, advice: str) -> None:
-    """Raise now, rather than let the system end the process when the pages are touched."""
-    size = math.prod(shape) * cell_bytes
-    if size < _ALWAYS_FITS_BYTES:
-        return
+def memory_limit_below(n_bytes: float) -> int | None:
+    """The memory that this process may use, if that is less than so many bytes."""
+    if n_bytes < _ALWAYS_FITS_BYTES:
+        return None
     import psutil  # Slow to import, and small calls do without it.
 
     memory = min([psutil.virtual_memory().total, *_container_limits()])
-    if size > memory:
+    return memory if n_bytes > memory else None
+
+
+def refuse_oversized(shape: tuple[int, ...], cell_bytes: int, advice: str) -> None:
+    """Raise now, rather than let the system end the process when the pages are touched."""
+    size = math.prod(shape) * cell_bytes
+    if (memory := memory_limit_below(size)) is not None:
         raise MemoryError(
             f"A result of shape {shape} needs {size / 1e9:,.1f} GB, and this process may use "
             f"{memory / 1e9:,.1f} GB. {advice}"

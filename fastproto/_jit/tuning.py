@@ -40,7 +40,12 @@ class Tuning:
     # A search of each class takes all the classes of up to so many rows in one pass.
     small_class_rows: int = 4096
 
+    # The places in a radius search's pool of matches, beyond those that it expects to need.
+    least_pool: int = 2**16
+
     # The rest are for tests.
+    # The most places in the pool at the first try.
+    most_pool: int = 2**62
     # Whether a self-search screens each pair once. None leaves that to the planner.
     symmetric: bool | None = None
     # Whether a screen that passes too many rows hands the query over to a plainer engine.

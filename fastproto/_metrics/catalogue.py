@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,19 @@ from fastproto._dense.measuring import measure
 from fastproto._dense.moments import Moments
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._metrics import cosine, mapped, minkowski
+from fastproto._metrics import (
+    bits,
+    cosine,
+    function,
+    haversine,
+    inner_product,
+    mapped,
+    minkowski,
+    termwise,
+)
 from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
+
+MetricName = str | Callable[..., float]  # What `metric=` takes.
 
 BUILT_IN = (
     minkowski.EUCLIDEAN,
@@ -28,6 +39,14 @@ BUILT_IN = (
     minkowski.SEUCLIDEAN,
     mapped.WEIGHTED,
     mapped.MAHALANOBIS,
+    inner_product.INNER_PRODUCT,
+    cosine.CORRELATION,
+    haversine.HAVERSINE,
+    bits.HAMMING,
+    bits.JACCARD,
+    termwise.NAN_EUCLIDEAN,
+    termwise.CANBERRA,
+    termwise.BRAY_CURTIS,
 )
 # By every name that `metric=` accepts. Code outside the package may add to it.
 DEFINITIONS: dict[str, MetricDefinition] = {
@@ -39,7 +58,10 @@ _WIDEST_REMEMBERED = 2**14
 
 def definition_of(name: Any, params: Mapping[str, Any]) -> MetricDefinition:
     """Raises unless the metric exists and takes parameters of these names."""
-    definition = DEFINITIONS[check_choice(name, "metric", DEFINITIONS)]
+    if callable(name):
+        definition = function.definition_for(name)
+    else:
+        definition = DEFINITIONS[check_choice(name, "metric", DEFINITIONS)]
     for key in params:
         if key not in definition.parameters:
             takes = " and ".join(definition.parameters) or "no parameters"
@@ -47,6 +69,11 @@ def definition_of(name: Any, params: Mapping[str, Any]) -> MetricDefinition:
                 f"Unexpected argument {key!r}: metric={definition.name!r} takes {takes}."
             )
     return definition
+
+
+def allows_nan(name: Any) -> bool:
+    """Whether rows may have missing values. A bad name is left for `definition_of` to refuse."""
+    return isinstance(name, str) and name in DEFINITIONS and DEFINITIONS[name].allows_nan
 
 
 def estimator_params(name: Any, p: Any, metric_params: Any) -> dict[str, Any]:
@@ -63,10 +90,8 @@ def estimator_params(name: Any, p: Any, metric_params: Any) -> dict[str, Any]:
 
 def estimated_detail(name: Any, params: Mapping[str, Any]) -> int | None:
     """The detail of the prototypes' moments that this metric is estimated from, if it is."""
-    for key, detail in definition_of(name, params).estimates.items():
-        if params.get(key) is None:
-            return detail
-    return None
+    detail = definition_of(name, params).estimated_detail
+    return detail if all(value is None for value in params.values()) else None
 
 
 def resolve(
@@ -82,7 +107,7 @@ def resolve(
     `overall` stands in for their own moments. A row counts as many times as its entry in `weights`.
     """
     definition, moments = definition_of(name, params), None
-    if definition.estimates and (detail := estimated_detail(name, params)) is not None:
+    if (detail := estimated_detail(name, params)) is not None:
         moments = overall or measure(prototypes, run.without_progress(), detail, weights=weights)
     if definition.reads_prototypes and (members := rows_with_weight(weights)) is not None:
         leading = prototypes.block(members[: mapped.CENTRE_ROWS], run)
@@ -93,7 +118,8 @@ def resolve(
 @functools.lru_cache(64, typed=True)
 def _for_width(name: str, width: int, /, **params: float) -> Metric | None:
     definition = definition_of(name, params)
-    if definition.estimates or definition.reads_prototypes or definition not in BUILT_IN:
+    is_learned = definition.estimated_detail is not None or definition.reads_prototypes
+    if is_learned or definition not in BUILT_IN:
         return None
     outline = Table(np.broadcast_to(np.uint8(0), (1, width)), "prototypes")
     return definition.make(MetricData(outline, Run(1), None), **params)
@@ -106,6 +132,15 @@ def remembered(name: Any, params: Mapping[str, Any], width: int) -> Metric | Non
     if params and not all(type(value) in (int, float) for value in params.values()):
         return None
     return _for_width(name, width, **params)
+
+
+def owned_rows(table: Table, metric: Metric, run: Run) -> Table:
+    """`Table.owned`, for rows that are kept. A value that the metric refuses is refused now."""
+    owned = table.owned(run)
+    if type(metric).check_values is not Metric.check_values:  # Else this pass would find nothing.
+        for _, block in owned.blocks(run.without_progress()):
+            metric.check_values(block)
+    return owned
 
 
 def save(metric: Metric) -> dict[str, Any]:

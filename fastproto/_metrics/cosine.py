@@ -1,4 +1,4 @@
-"""The cosine distance, as half the squared Euclidean distance between unit rows.
+"""The cosine and correlation distances, as half the squared Euclidean distance between unit rows.
 
 A row of zeros has no direction, and is at distance 1 from every row. So prepared rows have two more
 columns: zero prototypes point along the first, and zero queries along the second. Each is then at
@@ -6,6 +6,8 @@ right angles to everything that it can meet.
 """
 
 import dataclasses
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -15,10 +17,10 @@ from fastproto._data.table import Table, split_rows
 from fastproto._dense.norms import COSINE as COSINE_REPORT
 from fastproto._jit.ir import F64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.memory import Array
-from fastproto._jit.parallel import Kernel
+from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import Run
-from fastproto._metrics.metric import MetricDefinition
-from fastproto._metrics.minkowski import NormMetric
+from fastproto._metrics.metric import MetricData, MetricDefinition
+from fastproto._metrics.minkowski import NormMetric, as_feature_weights
 
 _ROWS_AT_ONCE = 4
 
@@ -75,8 +77,13 @@ class Cosine(NormMetric):
     def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
         out = np.empty((len(block), self.prepared_width))
         n_tasks, step = split_rows(block, workers, passes=4)
-        _unit_rows(n_tasks, workers, as_rows(block), step, self.width + queries, out)
+        rows = self._directions(block, out, workers)
+        _unit_rows(n_tasks, workers, rows, step, self.width + queries, out)
         return out
+
+    def _directions(self, block: Array, room: Array, workers: int) -> Rows:
+        """The rows to be made of unit length. They may be put in `room`."""
+        return as_rows(block)
 
     def prepares_both_sides_alike(self, table: Table, run: Run) -> bool:
         return all(block.any(axis=1).all() for _, block in table.blocks(run.without_progress()))
@@ -86,4 +93,65 @@ class Cosine(NormMetric):
         return self.paired(queries, sums.reshape(-1, self.width), workers)
 
 
-COSINE = MetricDefinition("cosine", lambda data: Cosine(data.prototypes.width))
+class _Adjustment(NamedTuple):
+    is_centred: Any
+    first_column: Any  # The first that has any weight.
+    shares: Any  # float64 (width,): each column's share of the weight
+    factors: Any  # float64 (width,): their square roots, scaled
+
+
+@emitted()
+def _adjust(e: Emitter, how: _Adjustment, rows: Rows, index: Value, out: Pointer) -> None:
+    """Measuring from one of its own cells first leaves exact zeros of a constant row."""
+    origin, total = (
+        how.is_centred.choose(read(e, rows, index, how.first_column, 1), 0.0),
+        RowTotal(e),
+    )
+    for at, lanes in e.spans(rows.width, ROW_WIDTHS):
+        out.store(at, cells := read(e, rows, index, at, lanes) - origin)
+        total.add(cells * how.shares.load(at, lanes))
+    mean = how.is_centred.choose(total.result(), 0.0)
+    for at, lanes in e.spans(rows.width, ROW_WIDTHS):
+        out.store(at, (out.load(at, lanes) - mean) * how.factors.load(at, lanes))
+
+
+@Kernel
+def _adjust_rows(
+    task: int, worker: int, how: _Adjustment, rows: Rows, step: int, out: Array
+) -> None:
+    for index in task_rows(task, step, len(out)):
+        _adjust(how, rows, index, out[index])
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class AdjustedCosine(Cosine):
+    """The cosine under a weight for each feature, of rows that may be less their own means."""
+
+    weights: Array  # The greatest is 1.
+    is_centred: bool
+
+    def _directions(self, block: Array, room: Array, workers: int) -> Rows:
+        weights, (n_tasks, step) = self.weights, split_rows(block, workers, passes=3)
+        shares, first_column = weights / weights.sum(), int(np.argmax(weights > 0))
+        how = _Adjustment(self.is_centred, first_column, shares, np.sqrt(weights))
+        _adjust_rows(n_tasks, workers, how, as_rows(block), step, room)
+        return as_rows(room)._replace(width=self.width)
+
+    def prepares_both_sides_alike(self, table: Table, run: Run) -> bool:
+        blocks = (block for _, block in table.blocks(run.without_progress()))
+        prepared = (self.prepare(block, run.workers, queries=False) for block in blocks)
+        return not any(rows[:, self.width].any() for rows in prepared)
+
+
+def _cosine(data: MetricData, w: Any = None, is_centred: bool = False) -> Cosine:
+    width = data.prototypes.width
+    if w is None and not is_centred:
+        return Cosine(width)
+    weights = np.ones(width) if w is None else as_feature_weights(w, width)
+    if not weights.any():
+        raise ValueError("w is zero for every feature.")
+    return AdjustedCosine(width, weights=weights / weights.max(), is_centred=is_centred)
+
+
+COSINE = MetricDefinition("cosine", _cosine, ("w",))
+CORRELATION = MetricDefinition("correlation", functools.partial(_cosine, is_centred=True), ("w",))

@@ -66,7 +66,16 @@ def _weighted(data: MetricData, W: Any = None) -> Minkowski:
     return _mapped_by(weights, data)
 
 
-def _mahalanobis(data: MetricData, VI: Any = None) -> Mapped:
+def _mahalanobis(data: MetricData, VI: Any = None, V: Any = None) -> Mapped:
+    if V is not None:
+        if VI is not None:
+            raise ValueError(
+                "metric='mahalanobis' takes a covariance V or its inverse VI, not both."
+            )
+        _, given = as_semidefinite(V, "V", data.prototypes.width)
+        if given.is_singular:
+            raise ValueError("V is singular, so it has no inverse. Pass a pseudo-inverse as VI.")
+        return _mapped_by(given.inverse_root(), data)
     if data.moments is None:
         _, inverse = as_semidefinite(VI, "VI", data.prototypes.width)
         return _mapped_by(inverse.root(), data)
@@ -81,5 +90,5 @@ def _mahalanobis(data: MetricData, VI: Any = None) -> Mapped:
 
 WEIGHTED = MetricDefinition("weighted", _weighted, ("W",), reads_prototypes=True)
 MAHALANOBIS = MetricDefinition(
-    "mahalanobis", _mahalanobis, ("VI",), estimates={"VI": FULL}, reads_prototypes=True
+    "mahalanobis", _mahalanobis, ("VI", "V"), estimated_detail=FULL, reads_prototypes=True
 )

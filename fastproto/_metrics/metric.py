@@ -7,7 +7,7 @@ prepared rows is, and which screens are valid for it. Only the second has no def
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -21,6 +21,18 @@ from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 
 
+class EmbeddedQueries(NamedTuple):
+    """Queries as the screens see them, beside some embedded prototypes."""
+
+    rows: Array
+    exact: Any  # The metric's record, with a `length_of` that holds for these queries.
+    # The most by which the norm between two embedded rows differs from `length_of` their distance.
+    margin: float = 0.0
+
+
+QueryEmbedder = Callable[[Array, int], EmbeddedQueries]  # From prepared queries, and the workers.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Metric:
     """A metric with its parameters settled, for rows of `width` features.
@@ -31,6 +43,9 @@ class Metric:
     width: int
 
     classes_by_name: ClassVar[dict[str, type[Metric]]] = {}
+    may_be_negative: ClassVar[bool] = False
+    may_be_infinite: ClassVar[bool] = False  # Otherwise an infinite distance has overflowed.
+    allows_nan: ClassVar[bool] = False  # in the rows
 
     def __init_subclass__(cls) -> None:
         Metric.classes_by_name[cls.__name__] = cls
@@ -41,6 +56,9 @@ class Metric:
     def exact(self) -> Any:
         """A record with the compiled method `distance` that `_dense/distances.py` declares."""
         raise NotImplementedError
+
+    def check_record(self, exact: Any) -> None:
+        """Raise if the kernel that has just used this record from `exact` noted a failure in it."""
 
     @property
     def seconds_per_distance(self) -> float:
@@ -58,8 +76,12 @@ class Metric:
         """Whether `prepare` makes a new float64 array."""
         return False
 
+    def check_values(self, block: Array) -> None:
+        """Raise if this metric cannot take some of these values."""
+
     def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
-        """The rows as `exact` and the screens read them."""
+        """The rows as `exact` reads them."""
+        self.check_values(block)
         return block
 
     def prepares_both_sides_alike(self, table: Table, run: Run) -> bool:
@@ -70,8 +92,22 @@ class Metric:
 
     @property
     def norm(self) -> Norm | None:
-        """The weighted p-norm that `exact` is, if it is one. The screens bound only those."""
+        """The weighted p-norm that `exact` is, if it is one."""
         return None
+
+    @property
+    def screened_norm(self) -> Norm | None:
+        """A norm between embedded rows that orders each query's pairs as `exact` does."""
+        return self.norm
+
+    @property
+    def embedded_bytes(self) -> int:
+        """What `embed` allocates for one row."""
+        return 0
+
+    def embed(self, prototypes: Array, workers: int) -> tuple[Array, QueryEmbedder]:
+        """Prepared prototypes as the screens see them, and the way to embed queries for those."""
+        return prototypes, lambda queries, workers: EmbeddedQueries(queries, self.exact)
 
     # What follows from those. A metric overrides these only to be quicker or more accurate.
 
@@ -87,19 +123,28 @@ class Metric:
 
     def matrix_to(self, prepared: Array) -> DistanceMatrix:
         """For the distances from many queries to all of these prototypes."""
-        return LoopedMatrix(self.exact, prepared, self.seconds_per_distance)
+        return LoopedMatrix(self.measure, prepared, self.seconds_per_distance)
+
+    def measure(self, queries: Array, prototypes: Array, per_query: int, workers: int) -> Array:
+        """`measure_pairs`, for prepared rows."""
+        exact, seconds = self.exact, self.seconds_per_distance
+        distances = measure_pairs(exact, queries, prototypes, per_query, seconds, workers)
+        self.check_record(exact)
+        return distances
+
+    def refuse_overflow(self, distances: Array) -> None:
+        if not self.may_be_infinite:
+            refuse_overflow(np.abs(distances) if self.may_be_negative else distances)
 
     def paired(self, queries: Array, prototypes: Array, workers: int) -> Array:
         """(m, j) distances from m queries to their own j prototypes each, neither yet prepared."""
-        distances = measure_pairs(
-            self.exact,
+        distances = self.measure(
             self.prepare(queries, workers, queries=True),
             self.prepare(prototypes, workers, queries=False),
             len(prototypes) // len(queries),
-            self.seconds_per_distance,
             workers,
         )
-        refuse_overflow(distances)
+        self.refuse_overflow(distances)
         return distances
 
     def origins_for_sums(self, queries: Array) -> Array:
@@ -126,7 +171,10 @@ class MetricDefinition(NamedTuple):
     make: Callable[..., Metric]  # Called with a MetricData and the user's parameters, by keyword.
     parameters: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
-    # A parameter that is estimated if it is omitted, and the detail of the moments needed for that.
-    estimates: Mapping[str, int] = {}
+    # If it is given no parameter, it is estimated from moments of this detail.
+    estimated_detail: int | None = None
     # Whether `make` reads the values of the leading prototypes, rather than just their width.
     reads_prototypes: bool = False
+    # The same as the metric's own, for checking arguments before there is one.
+    allows_nan: bool = False
+    may_be_negative: bool = False

@@ -86,13 +86,18 @@ def check_p(p: Any) -> float:
     return float(p)
 
 
+def as_feature_weights(w: Any, width: int) -> Array:
+    weights = as_finite_array(w, "w", (width,))
+    if (weights < 0).any():
+        raise ValueError(f"w is negative at position {np.argmax(weights < 0)}.")
+    return weights
+
+
 def _minkowski(data: MetricData, p: Any = 2.0, w: Any = None, report: int = PLAIN) -> Minkowski:
     p, width = check_p(p), data.prototypes.width
     if w is None:
         return Minkowski(width, p, report)
-    weights = as_finite_array(w, "w", (width,))
-    if (weights < 0).any():
-        raise ValueError(f"w is negative at position {np.argmax(weights < 0)}.")
+    weights = as_feature_weights(w, width)
     with np.errstate(over="ignore"):
         scale = np.where(weights > 0, weights ** (1 / p), 0.0)
     if not np.isfinite(scale).all() or (scale[weights > 0] < 1e-300).any():
@@ -115,13 +120,13 @@ def _seuclidean(data: MetricData, V: Any = None) -> Minkowski:
     return Minkowski(len(variances), scale=1 / np.sqrt(variances))
 
 
-EUCLIDEAN = MetricDefinition("euclidean", _minkowski, aliases=("l2",))
-SQEUCLIDEAN = MetricDefinition("sqeuclidean", functools.partial(_minkowski, report=SQUARED))
+EUCLIDEAN = MetricDefinition("euclidean", _minkowski, ("w",), aliases=("l2",))
+SQEUCLIDEAN = MetricDefinition("sqeuclidean", functools.partial(_minkowski, report=SQUARED), ("w",))
 MANHATTAN = MetricDefinition(
-    "manhattan", functools.partial(_minkowski, p=1.0), aliases=("cityblock", "l1")
+    "manhattan", functools.partial(_minkowski, p=1.0), ("w",), aliases=("cityblock", "l1")
 )
 CHEBYSHEV = MetricDefinition(
-    "chebyshev", functools.partial(_minkowski, p=math.inf), aliases=("infinity",)
+    "chebyshev", functools.partial(_minkowski, p=math.inf), ("w",), aliases=("infinity",)
 )
 MINKOWSKI = MetricDefinition("minkowski", _minkowski, ("p", "w"))
-SEUCLIDEAN = MetricDefinition("seuclidean", _seuclidean, ("V",), estimates={"V": DIAGONAL})
+SEUCLIDEAN = MetricDefinition("seuclidean", _seuclidean, ("V",), estimated_detail=DIAGONAL)

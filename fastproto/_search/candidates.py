@@ -16,8 +16,7 @@ import math
 from typing import Any
 
 from fastproto._data.rows import prefetch
-from fastproto._dense.distances import distance
-from fastproto._dense.norms import SQUARED, length_of
+from fastproto._dense.distances import distance, length_of
 from fastproto._jit.compiling import as_int64, inline, serial
 from fastproto._jit.records import contents_of
 from fastproto._search.codes.bounds import OPEN, SHUT, worst_key, worst_length
@@ -47,7 +46,7 @@ def _follow_cutoff(context: Any, slot: int) -> None:
     query, second = slots.states[slot, QUERY], gating.second
     score = cutoff(job.collector, slots.states[slot, PART], query)
     if score < math.inf:
-        length = length_of(job.metric, abs(score))
+        length = length_of(job.metric, query, job.sign * score)
         scaled = gating.bound.scale * max(0.0, length + job.sign * gating.margins[query])
         gate = worst_key(gating.bound, gating.error_scales[query], job.sign, scaled)
         slots.gates[slot] = min(slots.gates[slot], gate)
@@ -100,7 +99,7 @@ def _verify(context: Any, slot: int, position: int) -> float:
         if (total if job.sign > 0.0 else ~total) > slots.states[slot, SECOND_GATE]:
             return math.nan
         if second.is_exact and second.error_scales[query] == 0.0:
-            return float(total) if job.metric.report == SQUARED else math.sqrt(total)
+            return float(total) if second.is_squared else math.sqrt(total)
     row = as_int64(gating.order[position])
     return distance(job.metric, job.queries, query, job.prototypes, row)
 

@@ -14,9 +14,9 @@ WASTE_ALLOWED = 0.3
 _STEPS_TO_START_A_TILE = 3  # Adding the biases and comparing with the gates.
 
 
-def ranking_changes(n_prototypes: int, k: int) -> float:
-    """How often the best k change, when prototypes come in random order."""
-    return k * (1 + math.log(max(1.0, n_prototypes / k)))
+def ranking_changes(problem: Problem, n_prototypes: int) -> float:
+    """How often the collector keeps a pair, when so many prototypes come in random order."""
+    return problem.k * (1 + problem.is_ranked * math.log(max(1.0, n_prototypes / problem.k)))
 
 
 def verification_seconds(metric: Metric) -> float:
@@ -45,5 +45,5 @@ def tiled_call_seconds(problem: Problem, query_seconds: float) -> float:
 
 def check_budget(problem: Problem, affordable: float, extra_candidates: float) -> float:
     """The checks that a query may take: those that are affordable, or well over those expected."""
-    expected = ranking_changes(problem.n_prototypes, problem.k) + min(extra_candidates, affordable)
+    expected = ranking_changes(problem, problem.n_prototypes) + min(extra_candidates, affordable)
     return max(affordable, 2 * expected + 32)

@@ -19,7 +19,7 @@ _NO_QUERIES = _NO_SECTIONS = np.empty(0, np.int64)
 class KernelJob(NamedTuple):
     """A job as compiled code sees it."""
 
-    metric: Any  # has `distance`
+    metric: Any  # has `distance` and, if a screen serves it, `length_of`
     collector: Any  # has `cutoff`, `keep` and `prefetch_query`
     row_filter: Any  # has `allows`
     queries: Rows
@@ -66,6 +66,7 @@ class Job(NamedTuple):
     ids: Array
     first_row: int = 0  # Where the prototypes start among the searcher's rows.
     check_rows: Callable[[], None] = lambda: None  # Raises if a query or a prototype is bad.
+    exact: Any = None  # The metric's record, if it is not just `metric.exact`.
 
     def run(
         self, search: Callable[[KernelJob], None], parts: int = 1, gave_up: Array | None = None
@@ -80,9 +81,10 @@ class Job(NamedTuple):
         if collector.sections is not None:
             sections = np.clip(collector.sections - self.first_row, 0, len(self.ids))
         record = collector.begin(self.selection, parts, gave_up is not None)
+        exact = self.metric.exact if self.exact is None else self.exact
         search(
             KernelJob(
-                self.metric.exact,
+                exact,
                 record,
                 self.row_filter.record(self.selection),
                 as_rows(self.queries),
@@ -93,6 +95,7 @@ class Job(NamedTuple):
                 sections,
             )
         )
+        self.metric.check_record(exact)
         given_up = _NO_QUERIES if gave_up is None else np.flatnonzero(gave_up)
         collector.commit(self.selection, record, given_up)
         return given_up

@@ -48,7 +48,8 @@ class Planner:
         if not shards.are_kept:
             return self._choose(search, n_prototypes, is_self, run, declined)
         sizes = n_prototypes, search.n_queries.bit_length(), self._calls.bit_length()
-        key = *sizes, collector.k, collector.sign, run.workers, is_self, forced, declined
+        wanted = collector.k, collector.sign, collector.is_ranked
+        key = *sizes, *wanted, run.workers, is_self, forced, declined
         if (plan := self._remembered.get(key)) is None:
             plan = self._choose(search, n_prototypes, is_self, run, declined)
             # A new dictionary, since other threads may be reading the old one.
@@ -97,13 +98,13 @@ class Planner:
             target=TUNING.plan_for,
             is_self=is_self and shards.metric.prepares_both_sides_alike(shards.table, run),
             has_sections=collector.sections is not None,
+            is_ranked=collector.is_ranked,
         )
 
     def _survey(self, problem: Problem, queries: Table, run: Run, is_forced: bool) -> Survey:
         def sample(of_queries: bool, count: int, skip: int) -> Array:
             source = queries if of_queries else self._shards
-            block = source.block(spread_indices(len(source), count, skip), run)
-            return problem.metric.prepare(block, run.workers, queries=of_queries)
+            return source.block(spread_indices(len(source), count, skip), run)
 
         return Survey(problem, sample, is_forced)
 

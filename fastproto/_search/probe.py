@@ -23,13 +23,13 @@ _MOST_TIES = 8.0
 
 def _neighbor_lengths(problem: Problem, queries: Array, rows: Array) -> Array:
     """The norms of the differences between each query and its best few rows."""
-    norm, count = problem.metric.exact, len(rows)
+    norm, count = problem.norm, len(rows)
     lengths = Minkowski(problem.width, norm.p, PLAIN, norm.scale)
     best = TopK.empty(len(queries), min(count, _PROBED_NEIGHBORS + 1), problem.sign)
     job = Job(
         lengths, best, NO_FILTER, slice(None), queries, rows, np.arange(count, dtype=np.int64)
     )
-    plan = DIRECT.plan_for(problem._replace(n_prototypes=count, k=best.k))
+    plan = DIRECT.plan_for(problem._replace(metric=lengths, n_prototypes=count, k=best.k))
     DIRECT.search(job, plan, Run(problem.workers))
     return np.abs(best.scores[:, 1:])  # The first may be the query itself.
 
@@ -53,8 +53,8 @@ class Probe:
 
     def __init__(self, problem: Problem, queries: Array, rows: Array) -> None:
         self.queries, self.rows, self._problem = queries, rows, problem
-        self.extent = Extent.of(problem.metric.exact, rows, 1)
-        reach = Extent.of(problem.metric.exact, queries, 1, self.extent.centre).radius
+        self.extent = Extent.of(problem.norm, rows, 1)
+        reach = Extent.of(problem.norm, queries, 1, self.extent.centre).radius
         ratio = reach / self.extent.radius if self.extent.radius else 1.0
         self.headroom = min(_MOST_HEADROOM, max(1.0, ratio))
 

@@ -1,13 +1,13 @@
-"""Labelled prototypes under a metric: the top-k searches that the index and classifiers make."""
+"""Labelled prototypes under a metric: the searches that the index and classifiers make."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._data.arrays import rows_with_weight
+from fastproto._data.arrays import as_radii, rows_with_weight
 from fastproto._data.labels import Labels, name_classes
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
@@ -20,6 +20,7 @@ from fastproto._search.by_class import ClassSearch
 from fastproto._search.collectors.sorted_lists import VACANT
 from fastproto._search.collectors.top_k import as_distances
 from fastproto._search.filters import NO_FILTER, LeaveOut
+from fastproto._search.radius import RadiusSearch
 from fastproto._search.ranking import Ranker
 
 _ADVICE = "Ask for a smaller k, or search the queries in batches."
@@ -121,7 +122,14 @@ class Prototypes:
         hidden = LeaveOut(self.table.row_indices) if queries is None else NO_FILTER
         queries = self.table if queries is None else queries
         refuse_oversized((len(queries), k), 16, _ADVICE)
-        return self.overall.top_k(queries, k, sign, hidden, run).finish()
+        return self.overall.top_k(queries, k, sign, hidden, run).finish(self.metric)
+
+    def around(self, queries: Table | None, radius: Any) -> RadiusSearch:
+        """For a caller's `radius`. Without queries, each prototype against the others."""
+        hidden = LeaveOut(self.table.row_indices) if queries is None else NO_FILTER
+        queries = self.table if queries is None else queries
+        radii = as_radii(radius, len(queries), may_be_negative=self.metric.may_be_negative)
+        return RadiusSearch(self.overall.searcher, queries, radii, hidden)
 
     def find_per_class(
         self, queries: Table | None, k: int, sign: float, run: Run
@@ -138,7 +146,9 @@ class Prototypes:
 
         def search(chunk: Table) -> tuple[Array, Array]:
             hidden = LeaveOut(chunk.row_indices) if is_self else NO_FILTER
-            return as_distances(*by_class.search_all(chunk, k, sign, hidden, run), sign)
+            return as_distances(
+                *by_class.search_all(chunk, k, sign, hidden, run), sign, self.metric
+            )
 
         step = max(1, 2 * TUNING.chunk_bytes // (16 * k * shape[1]))
         if 0 < len(queries) <= step:

@@ -52,15 +52,25 @@ class Searcher:
         self.shards = Shards(table, metric, members, ids, keep)
         self._planner = Planner(self.shards)
 
-    def search(self, queries: Table, collector: Collector, row_filter: RowFilter, run: Run) -> None:
-        """Give the collector every pair that the filter allows and that it could want."""
+    def search(
+        self,
+        queries: Table,
+        collector: Collector,
+        row_filter: RowFilter,
+        run: Run,
+        only: Array | None = None,
+    ) -> None:
+        """Give the collector every pair that the filter allows and that it could want.
+
+        `only` has the ascending indices of the queries to search for, if not all.
+        """
         if len(queries) and (count := len(self.shards)):
             if count > _PROTOTYPES_THAT_OUTWEIGH_A_CHECK:
                 queries.check(run)  # So that a bad one is reported now, not after an hour's search.
-            search = Search(queries, collector, row_filter)
+            search = Search(queries, collector, row_filter, only)
             self._planner.count_call()
             self._search_rows(search, range(count), self._planner.plan(search, count, run), run)
-            queries.checked = True
+            queries.checked |= only is None
 
     def _search_rows(
         self,

@@ -30,6 +30,7 @@ class SecondScreen(NamedTuple):
     prototypes: Any = np.empty((0, 1, 1), np.int32)  # by position; empty if there is no such screen
     # Whether, for a query with no residual, the sum of squares is the one that float64 would find.
     is_exact: Any = False
+    is_squared: Any = False  # Whether that sum is then the distance, and not its square.
     queries: Any = np.empty((0, 1, 1), np.int32)
     error_scales: Any = np.empty(0)
 

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from fastproto._jit.costs import COSTS
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
+from fastproto._metrics.metric import QueryEmbedder
 from fastproto._search.codes.packing import encoding_seconds
 from fastproto._search.engines.engine import Problem
 from fastproto._search.probe import PROBED_QUERIES, PROBED_ROWS, Probe
 
-# sample(of_queries, count, skip) gives prepared rows, as `spread_indices` picks them.
+# sample(of_queries, count, skip) gives checked rows, as `spread_indices` picks them.
 Sampler = Callable[[bool, int, int], Array]
 
 _MOST_PLANNING_SHARE = 1 / 12  # of the search's own time, for each look at the data
@@ -25,11 +28,20 @@ class Survey:
         self.best_seconds = math.inf  # for all the calls that will share the plan
         self.fallback_seconds = math.inf  # for one query, on the best fallback engine
 
-    def sample_prototypes(self, count: int, skip: int = 0) -> Array:
-        return self._sample(False, count, skip)
+    def _embedded_prototypes(self, count: int, skip: int) -> tuple[Array, QueryEmbedder]:
+        metric, workers = self._problem.metric, self._problem.workers
+        prepared = metric.prepare(self._sample(False, count, skip), workers, queries=False)
+        return metric.embed(prepared, workers)
 
-    def sample_queries(self, count: int, skip: int = 0) -> Array:
-        return self._sample(True, count, skip)
+    def _embedded_queries(self, block: Array, embed: QueryEmbedder) -> Array:
+        metric, workers = self._problem.metric, self._problem.workers
+        return embed(metric.prepare(block, workers, queries=True), workers).rows
+
+    def sample_both(self, n_prototypes: int) -> Array:
+        """So many embedded prototypes, then a third as many queries. Few are the probe's."""
+        rows, embed = self._embedded_prototypes(n_prototypes, PROBED_ROWS)
+        queries = self._sample(True, len(rows) // 3 + 1, PROBED_QUERIES)
+        return np.concatenate([rows, self._embedded_queries(queries, embed)])
 
     def can_afford(self, seconds: float) -> bool:
         """Whether the search is long enough to repay this much serial work on planning it."""
@@ -43,11 +55,12 @@ class Survey:
 
     @cached_property
     def probe(self) -> Probe | None:
-        """For a metric that is a norm. None if the search is too short to repay it."""
+        """For a metric that the screens serve. None if the search is too short to repay it."""
         problem = self._problem
         distances = PROBED_ROWS * PROBED_QUERIES * problem.metric.seconds_per_distance / 2
         if problem.n_prototypes <= 2 or not self.can_afford(COSTS.probe_setup + distances):
             return None
         # With only a few queries, prototypes stand in for them.
         queries = self._sample(problem.n_queries >= PROBED_QUERIES, PROBED_QUERIES, 0)
-        return Probe(problem, queries, self.sample_prototypes(PROBED_ROWS))
+        rows, embed = self._embedded_prototypes(PROBED_ROWS, 0)
+        return Probe(problem, self._embedded_queries(queries, embed), rows)

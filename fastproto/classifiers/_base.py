@@ -1,5 +1,6 @@
 """The bases of the classifiers: all of them, and those that give each class a distance."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ class Classifier(ClassifierMixin, Model):
     def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
         """The winning class numbers for the rows that this model was fitted to."""
         return self._predictor().leave_one_out(table, class_numbers, run)
+
+    def _left_out_by(self, rule: Any, run: Run) -> Iterator[tuple[slice, Array]]:
+        """The same for each chunk of those rows, by its recipe's rule `for_each_k`."""
+        return self._live.left_out_by(rule, run)
 
 
 def require_classifier(estimator: Any, advice: str = "") -> Classifier:

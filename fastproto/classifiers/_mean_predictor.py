@@ -6,7 +6,7 @@ import numpy as np
 
 from fastproto._data.arrays import rows_with_weight
 from fastproto._data.table import Table
-from fastproto._dense.distances import DistanceMatrix, refuse_overflow
+from fastproto._dense.distances import DistanceMatrix
 from fastproto._dense.moments import Moments
 from fastproto._dense.votes import least_column
 from fastproto._jit.lazy import cached_property
@@ -29,8 +29,11 @@ _MEANS_WORTH_A_SEARCH = 40  # With fewer, it is quicker to take every distance.
 class MeanPredictor(Predictor):
     def __init__(self, moments: Moments, metric: Metric) -> None:
         self._moments, self.metric, self.n_classes = moments, metric, len(moments.weights)
-        self._means, self._empty = moments.means, np.flatnonzero(moments.weights == 0)
-        self._matrix = self._matrix_to(self._means)
+        self._means, self._empty = self._means_of(moments), np.flatnonzero(moments.weights == 0)
+        self._matrix, self.allows_nan = self._matrix_to(self._means), metric.allows_nan
+
+    def _means_of(self, moments: Moments) -> Array:
+        return moments.means
 
     def __reduce__(self) -> Any:
         """Packed arrays suit one processor only, so another process makes its own."""
@@ -52,7 +55,7 @@ class MeanPredictor(Predictor):
         out = np.empty((len(chunk), n_means))
         if matrix.fill(queries, out, run.workers):
             chunk.check(run)
-            refuse_overflow(out)
+            self.metric.refuse_overflow(out)
         return out
 
     def distances(self, chunk: Table, run: Run) -> Array:
@@ -67,7 +70,8 @@ class MeanPredictor(Predictor):
         return Ranker(Table(self._means, "X", checked=True), self.metric, present, keep=True)
 
     def _winners_by_search(self, chunk: Table, run: Run) -> Array:
-        distances, indices = self._ranker.top_k(chunk, 2, NEAREST, NO_FILTER, run).finish()
+        best = self._ranker.top_k(chunk, 2, NEAREST, NO_FILTER, run)
+        distances, indices = best.finish(self.metric)
         # A search sums in another order than `distances` does, so that has the say in a near tie.
         winners, second = indices[:, 0].copy(), distances[:, 1]
         near_ties = np.flatnonzero(second - distances[:, 0] <= _NEAR_TIE * second + _TINY_DISTANCE)
@@ -98,7 +102,8 @@ class MeanPredictor(Predictor):
         """For each class, the distance that a few roundings of its mean amount to."""
         varies = self._moments.totals.any(axis=0)  # The mean of a constant feature is exact.
         moved = self._means + 8 * np.spacing(self._means) * varies
-        return self.metric.paired(self._means, moved, 1)[:, 0]
+        apart, same = (self.metric.paired(self._means, each, 1) for each in (moved, self._means))
+        return np.abs(apart - same)[:, 0]  # Not every metric puts a row at 0 from itself.
 
     def _rounding_of(self, distances: Array, class_numbers: Array) -> Array:
         """How far that can move distances to these classes. It matters far from the origin."""
@@ -119,12 +124,14 @@ class MeanPredictor(Predictor):
         rival = distances[every_row, rivals]
 
         # Near a tie, take the distance just as a refit would, so that it rounds the same way.
-        doubt = _NEAR_TIE * np.maximum(own, 1e-6) + self._rounding_of(own, class_numbers)
-        near_ties = np.flatnonzero(np.abs(own - rival) <= doubt)
+        doubt = _NEAR_TIE * np.maximum(np.abs(own), 1e-6) + self._rounding_of(own, class_numbers)
+        with np.errstate(invalid="ignore"):  # Some metrics have infinite distances.
+            near_ties = np.flatnonzero(np.abs(own - rival) <= doubt)
         for start in range(0, len(near_ties), _NEAR_TIES_AT_ONCE):
             rows = near_ties[start : start + _NEAR_TIES_AT_ONCE]
             matrix = self._matrix_to(self._means_without(block[rows], class_numbers[rows]))
-            own[rows] = self._measure(matrix, len(rows), Table(block[rows], "X"), run).diagonal()
+            tied = Table(block[rows], "X", checked=True)
+            own[rows] = self._measure(matrix, len(rows), tied, run).diagonal()
 
         beats_rival = (own < rival) | ((own == rival) & (class_numbers < rivals))
         return np.where((counts > 1)[class_numbers] & beats_rival, class_numbers, rivals)

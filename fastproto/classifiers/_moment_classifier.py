@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
+from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.arrays import as_table
@@ -81,7 +82,7 @@ class MomentClassifier(DistanceClassifier):
         [[1.0], [10.0]]
         """
         if not self.__sklearn_is_fitted__():
-            table = as_table(X, "X")
+            table = as_table(X, "X", allows_nan=get_tags(self).input_tags.allow_nan)
             summary, columns = self._summarize(table, y, sample_weight), table.columns
         elif "moments" in self._saved:
             batch = self._summarize(self._queries(X), y, sample_weight)

@@ -28,21 +28,26 @@ def answer(
     With `leave_out`, the queries are a chunk of the prototypes, and none may find itself.
     """
     hidden: RowFilter = NO_FILTER
+    metric = prototypes.metric
     if request.ties_by_class:
         if leave_out:
             span = slice(queries.first_row, queries.first_row + len(queries))
             hidden = LeaveOut(prototypes.ids_by_class_first(span))
         best = top_k_among(prototypes.ties_by_class, queries, request.k, request.sign, hidden, run)
-        distances, ids = best.finish()
+        distances, ids = best.finish(metric)
         yield Found(distances, prototypes.class_first_ids.indices(ids))
         return
     if leave_out:
         hidden = LeaveOut(queries.row_indices)
     if request.per_class:
         for found in prototypes.by_class.search(queries, request.k, request.sign, hidden, run):
-            yield Found(*as_distances(found.scores, found.ids, request.sign), found.class_numbers)
+            yield Found(
+                *as_distances(found.scores, found.ids, request.sign, metric), found.class_numbers
+            )
         return
-    yield Found(*prototypes.overall.top_k(queries, request.k, request.sign, hidden, run).finish())
+    yield Found(
+        *prototypes.overall.top_k(queries, request.k, request.sign, hidden, run).finish(metric)
+    )
 
 
 def queries_per_chunk(request: Request, prototypes: Prototypes) -> int:
@@ -66,6 +71,7 @@ class NeighborPredictor(Predictor):
     ) -> None:
         self._prototypes, self._training, self.n_classes = prototypes, training, training.n_classes
         self._rule, self._class_rule = rule, class_rule
+        self.allows_nan = prototypes.metric.allows_nan
 
     def chunk_rows(self, table: Table) -> int:
         return queries_per_chunk((self._class_rule or self._rule).request, self._prototypes)

@@ -7,7 +7,7 @@ searches. So the same one serves prediction and leave-one-out here, and searches
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.sorted_lists import VACANT
+from fastproto.classifiers._weighting import Weighting
 
 
 class Request(NamedTuple):
@@ -50,8 +51,9 @@ class Training(NamedTuple):
     class_numbers: Array
     n_classes: int
     weights: Array | None
-    table: Table | None  # Only if the request needs rows.
-    metric: Metric
+    # These two only if the request needs rows.
+    table: Table | None = None
+    metric: Metric | None = None
 
 
 class NeighborRule:
@@ -64,24 +66,6 @@ class NeighborRule:
     def for_each_k(self, ks: Array) -> NeighborRule | None:
         """This rule for several ascending k, from one search. None if it has no k."""
         return None
-
-
-VoteWeighting = Callable[[Array], Array]  # From (m, k) distances to each neighbour's weight.
-
-
-def equal_weights(distances: Array) -> Array:
-    weights = np.empty(distances.shape)
-    weights.fill(1)  # In a third of the time that `np.ones` takes for one query.
-    return weights
-
-
-@default_float_errors
-def inverse_distances(distances: Array) -> Array:
-    """1 / distance, times a power of two that keeps it finite. Exact matches take all the vote."""
-    closest = distances[:, :1]
-    with np.errstate(divide="ignore"):
-        weights = np.ldexp(0.5, np.frexp(closest)[1]) / distances
-    return np.where(closest == 0, distances == 0, weights)
 
 
 @default_float_errors
@@ -98,7 +82,7 @@ def _classes_of(indices: Array, training: Training) -> Array:
 class Vote(NeighborRule):
     """The k nearest rows vote."""
 
-    def __init__(self, ks: Iterable[int], weighting: VoteWeighting, ties_to_nearest: bool) -> None:
+    def __init__(self, ks: Iterable[int], weighting: Weighting, ties_to_nearest: bool) -> None:
         self._ks, self._weighting, self._ties_to_nearest = list(ks), weighting, ties_to_nearest
         self.request = Request(self._ks[-1])
 
@@ -125,11 +109,16 @@ class Vote(NeighborRule):
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
         ((distances, indices, _),) = found
-        winners = np.empty((len(queries), len(self._ks)), np.int64)
+        return self.winners_by_k(distances, indices, training, run.workers)
+
+    def winners_by_k(
+        self, distances: Array, indices: Array, training: Training, workers: int
+    ) -> Array:
+        winners = np.empty((len(indices), len(self._ks)), np.int64)
         voters = _classes_of(indices, training)
         for column, k in enumerate(self._ks):
             ballots = self._ballots(distances[:, :k], indices[:, :k], training, voters)
-            winners[:, column] = vote_winners(ballots, run.workers)
+            winners[:, column] = vote_winners(ballots, workers)
         return winners
 
 
@@ -152,7 +141,7 @@ def _in_blocks(
     """
     for _, indices, numbers in found:
         n_queries, n_classes, k = indices.shape
-        rows_per_list = n_sums + (0 if table.is_native else k)
+        rows_per_list = n_sums + (0 if table.is_native and not table.allows_nan else k)
         n_lists = TUNING.stream_bytes // (8 * rows_per_list * table.width) + 1
         step = max(1, n_lists // n_queries)
         for first, top in itertools.product(
@@ -160,6 +149,16 @@ def _in_blocks(
         ):
             span, classes = slice(top, top + n_lists), slice(first, first + step)
             yield span, numbers[classes], indices[span, classes]
+
+
+def _means_of_present(table: Table, indices: Array, weights: Array, ks: Array, run: Run) -> Array:
+    """(m, c, len(ks), d) means of the first k rows of each list, leaving out missing values."""
+    rows = table.block(np.where(weights > 0, indices, 0).ravel(), run).reshape(*indices.shape, -1)
+    counted = weights[..., None] * ~np.isnan(rows)
+    sums, totals = (
+        each.cumsum(axis=2)[:, :, ks - 1] for each in (np.nan_to_num(rows) * counted, counted)
+    )
+    return sums / np.where(totals > 0, totals, np.nan)
 
 
 class ClassPrototypeRule(NeighborRule):
@@ -185,6 +184,10 @@ class ClassPrototypeRule(NeighborRule):
         for span, numbers, indices in _in_blocks(found, 1, training.table):
             weights = self.member_weights(indices, training)
             all_members = np.array([indices.shape[2]], np.int64)
+            if training.table.allows_nan:
+                means = _means_of_present(training.table, indices, weights, all_members, run)
+                out[span, numbers] = means[:, :, 0]
+                continue
             sums = neighbor_sums(training.table, indices, weights, origins[span], all_members, run)
             totals = weights.sum(axis=2, keepdims=True)
             out[span, numbers] = sums[:, :, 0] / np.where(totals > 0, totals, np.nan)
@@ -239,11 +242,17 @@ class LocalMean(ClassPrototypeRule):
     ) -> Iterator[tuple[slice, Array, Array]]:
         """(queries, class numbers, their (m, c, len(ks)) distances to the means)."""
         table, metric = training.table, training.metric
-        assert table is not None
+        assert table is not None and metric is not None
         queries.check(run)
         for span, numbers, indices in _in_blocks(found, len(self._ks), table):
             block, ks = queries.block(span, run), np.minimum(self._ks, indices.shape[2])
             weights = self.member_weights(indices, training)
+            if metric.allows_nan:
+                means = _means_of_present(table, indices, weights, ks, run)
+                distances = metric.paired(block, means.reshape(-1, table.width), run.workers)
+                has_rows = weights[..., :1] > 0
+                yield span, numbers, np.where(has_rows, distances.reshape(means.shape[:3]), np.inf)
+                continue
             sums = neighbor_sums(table, indices, weights, metric.origins_for_sums(block), ks, run)
             if training.weights is None and indices[..., -1].max() != VACANT:
                 totals = np.broadcast_to(ks.astype(np.float64), sums.shape[:3])

@@ -32,6 +32,7 @@ class Predictor:
     """Classes go by their numbers here."""
 
     n_classes: int
+    allows_nan = False  # in the queries
 
     def chunk_rows(self, table: Table) -> int:
         """By default a chunk is read once, so it should stay in cache."""

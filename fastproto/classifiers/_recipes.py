@@ -7,8 +7,11 @@ a `MomentRecipe`, the classifier also has `__fastproto_fit__(summary, columns)`.
 from typing import Any, NamedTuple
 
 from fastproto._data.arrays import as_weights
+from fastproto._data.labels import Labels
 from fastproto._data.table import Table
 from fastproto._dense.measuring import measure
+from fastproto._dense.moments import Moments
+from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._search.prototypes import check_k
 from fastproto.classifiers._neighbor_rules import NeighborRule
@@ -21,7 +24,7 @@ class NeighborRecipe(NamedTuple):
     """Keep every row, and apply a rule to a search of them."""
 
     rule: NeighborRule
-    metric: str
+    metric: Any
     metric_params: dict[str, Any]
     # The parameter that sets the rule's k, if there must be that many rows.
     k_name: str | None = None
@@ -37,11 +40,13 @@ class MomentRecipe:
     detail: int  # of each class's moments
     overall_detail: int | None = None  # of the moments of all the rows, if it needs those too
 
+    def _measure(self, table: Table, labels: Labels, weights: Array | None, run: Run) -> Moments:
+        return measure(table, run, self.detail, labels.class_numbers, len(labels.classes), weights)
+
     def summarize(self, table: Table, y: Any, sample_weight: Any, run: Run) -> Summary:
         labels = as_batch_targets(y, len(table))
         weights = as_weights(sample_weight, len(table), may_be_zero=True)
-        n_classes, overall = len(labels.classes), None
-        moments = measure(table, run, self.detail, labels.class_numbers, n_classes, weights)
+        moments, overall = self._measure(table, labels, weights, run), None
         if self.overall_detail is not None:
             overall = measure(table, run.without_progress(), self.overall_detail, weights=weights)
         return Summary(labels.classes, moments, overall)

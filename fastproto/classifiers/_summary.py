@@ -46,7 +46,10 @@ class Summary(NamedTuple):
         if other.moments.detail == POOLED and self.moments.detail == FULL:
             # Format 1 kept a scatter for each class, even for a pooled model.
             return self._replace(moments=self.moments.pooled()).merged(other)
-        details = [(s.moments.detail, s.overall and s.overall.detail) for s in (self, other)]
+        details = [
+            (s.moments.detail, s.moments.totals.shape[1], s.overall and s.overall.detail)
+            for s in (self, other)
+        ]
         if details[0] != details[1]:
             raise ValueError("The model's parameters changed since the last batch. Call fit.")
         if self.closed:

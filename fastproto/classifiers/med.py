@@ -4,22 +4,33 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.utils import Tags
 
 from fastproto._data.arrays import as_table, as_weights
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.table import Table
 from fastproto._dense.linear_map import LinearMap
-from fastproto._dense.moments import MEANS
+from fastproto._dense.moments import MEANS, Moments
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
-from fastproto._metrics.catalogue import estimated_detail, estimator_params, resolve, restore, save
+from fastproto._metrics.catalogue import (
+    MetricName,
+    allows_nan,
+    estimated_detail,
+    estimator_params,
+    owned_rows,
+    resolve,
+    restore,
+    save,
+)
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
 from fastproto.boundaries import Hyperplane
+from fastproto.classifiers._gapped_means import GappedMeanPredictor, gapped_means, measure_spread
 from fastproto.classifiers._mean_predictor import MeanPredictor
 from fastproto.classifiers._moment_classifier import MomentClassifier
 from fastproto.classifiers._neighbor_predictor import NeighborPredictor
@@ -43,19 +54,32 @@ PROTOTYPES = ("mean", "nearest", "furthest", "k_nearest")
 _LARGEST_K = 2**62  # Any k from here up means every member, and this one fits int64.
 
 
+def _mean_predictor(moments: Moments, metric: Metric) -> MeanPredictor:
+    return (GappedMeanPredictor if metric.allows_nan else MeanPredictor)(moments, metric)
+
+
 class _MeanRecipe(MomentRecipe):
     detail = MEANS
 
-    def __init__(self, metric: str, metric_params: dict[str, Any]) -> None:
+    def __init__(self, metric: MetricName, metric_params: dict[str, Any]) -> None:
         self._metric, self._metric_params = metric, metric_params
         self.overall_detail = estimated_detail(metric, metric_params)
 
+    def _measure(self, table: Table, labels: Labels, weights: Array | None, run: Run) -> Moments:
+        if allows_nan(self._metric):
+            return measure_spread(table, run, labels.class_numbers, len(labels.classes), weights)
+        return super()._measure(table, labels, weights, run)
+
+    def means(self, summary: Summary) -> Array:
+        """NaN for a class that has no rows."""
+        return gapped_means(summary.moments) if allows_nan(self._metric) else summary.means
+
     def metric_for(self, summary: Summary) -> Metric:
-        means = Table(summary.moments.means[summary.moments.weights > 0], "X")
+        means = Table(self.means(summary)[summary.moments.weights > 0], "X")
         return resolve(self._metric, self._metric_params, means, Run(1), summary.overall)
 
     def predictor(self, summary: Summary) -> MeanPredictor:
-        return MeanPredictor(summary.moments, self.metric_for(summary))
+        return _mean_predictor(summary.moments, self.metric_for(summary))
 
 
 class _NotReady(Predictor):
@@ -90,7 +114,7 @@ class MEDClassifier(MomentClassifier):
         members nearest to the query (all of them, where it has fewer).
     k : int, default=5
         For "k_nearest".
-    metric : str, default="euclidean"
+    metric : str or function, default="euclidean"
         Any that `fastproto.nearest` takes.
     p : float, default=2
         For "minkowski".
@@ -122,7 +146,7 @@ class MEDClassifier(MomentClassifier):
         self,
         prototype: str = "mean",
         k: int = 5,
-        metric: str = "euclidean",
+        metric: MetricName = "euclidean",
         p: float = 2,
         metric_params: dict[str, Any] | None = None,
         *,
@@ -134,7 +158,22 @@ class MEDClassifier(MomentClassifier):
         self.n_jobs, self.progress = n_jobs, progress
 
     def _metric_params(self) -> dict[str, Any]:
-        return estimator_params(self.metric, self.p, self.metric_params)
+        params = estimator_params(self.metric, self.p, self.metric_params)
+        if params.get("packed") and self.prototype in ("mean", "k_nearest"):
+            raise ValueError(
+                f"prototype={self.prototype!r} takes means, which packed bits do not have. Unpack "
+                "the rows, or use prototype='nearest'."
+            )
+        return params
+
+    @property
+    def _allows_nan(self) -> bool:
+        return self._live.allows_nan
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = allows_nan(self.metric)
+        return tags
 
     def _rule_params(self) -> dict[str, Any]:
         prototype = check_choice(self.prototype, "prototype", PROTOTYPES)
@@ -181,7 +220,7 @@ class MEDClassifier(MomentClassifier):
         >>> fp.MEDClassifier().fit([[0], [4], [9]], [0, 0, 1], [1, 3, 1]).means_.tolist()
         [[3.0], [9.0]]
         """
-        table, saved = as_table(X, "X"), self._rule_params()
+        table, saved = as_table(X, "X", allows_nan=allows_nan(self.metric)), self._rule_params()
         labels = as_targets(y, len(table))
         if self.prototype == "mean":
             summary = self._summarize(table, labels, sample_weight)
@@ -189,12 +228,12 @@ class MEDClassifier(MomentClassifier):
         weights = as_weights(sample_weight, len(table))
         with self._run() as run:
             metric = resolve(self.metric, self._metric_params(), table, run, weights=weights)
-            saved |= {"rows": table.owned(run).values, "metric": save(metric)}
+            saved |= {"rows": owned_rows(table, metric, run).values, "metric": save(metric)}
         saved |= {"codes": labels.class_numbers, "weights": weights}
         return self._adopt(self._draft(table.width, table.columns, saved, classes_=labels.classes))
 
     def _draft_from(self, summary: Summary, columns: Array | None, *, final: bool) -> Self:
-        saved, means = self._rule_params() | summary.saved(), summary.means
+        saved, means = self._rule_params() | summary.saved(), self._moment_recipe().means(summary)
         try:
             saved["metric"] = save(self._moment_recipe().metric_for(summary))
         except DegenerateEstimate as error:
@@ -209,9 +248,9 @@ class MEDClassifier(MomentClassifier):
             return _NotReady(saved["unready"])
         metric = restore(saved["metric"])
         if saved["prototype"] == "mean":
-            return MeanPredictor(Summary.from_saved(saved).moments, metric)
-        table, weights = Table(saved["rows"], "X", checked=True), saved["weights"]
-        labels = Labels(self.classes_, saved["codes"])
+            return _mean_predictor(Summary.from_saved(saved).moments, metric)
+        table = Table(saved["rows"], "X", checked=True, allows_nan=metric.allows_nan)
+        labels, weights = Labels(self.classes_, saved["codes"]), saved["weights"]
         prototypes = Prototypes(table, metric, labels, keep=True, weights=weights)
         training = Training(saved["codes"], len(self.classes_), weights, table, metric)
         rules = _rules(saved["prototype"], saved["k"], weights)

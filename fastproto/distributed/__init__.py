@@ -12,6 +12,16 @@ except ImportError as error:
     ) from error
 
 from fastproto.distributed._models import classify, fit, leave_one_out, predict
+from fastproto.distributed._radius import count_within, within
 from fastproto.distributed._search import furthest, nearest
 
-__all__ = ["classify", "fit", "furthest", "leave_one_out", "nearest", "predict"]
+__all__ = [
+    "classify",
+    "count_within",
+    "fit",
+    "furthest",
+    "leave_one_out",
+    "nearest",
+    "predict",
+    "within",
+]

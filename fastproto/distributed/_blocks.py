@@ -80,8 +80,8 @@ def _as_dask(data: Any, name: str) -> Any:
     return data
 
 
-def _table(block: Any, name: str, columns: Array | None, first_row: int) -> Table:
-    table = as_table(block, name, first_row=first_row)
+def _table(block: Any, name: str, columns: Array | None, first_row: int, allows_nan: bool) -> Table:
+    table = as_table(block, name, first_row=first_row, allows_nan=allows_nan)
     table.columns = columns
     return table
 
@@ -124,17 +124,19 @@ class Blocks(NamedTuple):
     outline: Table  # Has the shape and the column names, and zeros for values.
 
     @classmethod
-    def of(cls, data: Any, name: str, *, may_be_empty: bool = False) -> Blocks:
+    def of(
+        cls, data: Any, name: str, *, may_be_empty: bool = False, allows_nan: bool = False
+    ) -> Blocks:
         if dask.is_dask_collection(data):
             columns = np.fromiter(data.columns, object) if hasattr(data, "columns") else None
         else:
-            table = as_table(data, name, may_be_empty=may_be_empty)
+            table = as_table(data, name, may_be_empty=may_be_empty, allows_nan=allows_nan)
             data, columns = table.values, table.columns
         blocks, spans, shape = _cut(data, name)
         outline = as_table(np.broadcast_to(np.uint8(0), shape), name, may_be_empty=may_be_empty)
-        outline.columns = columns
+        outline.columns, outline.allows_nan = columns, allows_nan
         tables = [
-            later(_table, block, name, opaque(columns), span.start)
+            later(_table, block, name, opaque(columns), span.start, allows_nan)
             for block, span in zip(blocks, spans, strict=True)
             if span
         ]
@@ -146,7 +148,8 @@ class Blocks(NamedTuple):
 
     def like(self, data: Any, name: str) -> Blocks:
         """Other rows, which must have the same features."""
-        other, outline = Blocks.of(data, name, may_be_empty=True), self.outline
+        outline = self.outline
+        other = Blocks.of(data, name, may_be_empty=True, allows_nan=outline.allows_nan)
         check_same_features(other.outline, outline.width, outline.columns, outline.name)
         return other
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import dask
 import numpy as np
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.arrays import check_same_features
@@ -30,6 +31,11 @@ def _recipe_of(estimator: Any) -> Recipe:
             f"{type(estimator).__name__} trains on one machine. Fit it there, then use predict."
         )
     return recipe
+
+
+def _blocks_for(estimator: Any, X: Any, *, may_be_empty: bool = False) -> Blocks:
+    allows_nan = get_tags(estimator).input_tags.allow_nan
+    return Blocks.of(X, "X", may_be_empty=may_be_empty, allows_nan=allows_nan)
 
 
 def _summarize(recipe: MomentRecipe, table: Table, y: Any, weights: Any, n_jobs: int) -> Summary:
@@ -87,7 +93,7 @@ def fit(estimator: Any, X: Any, y: Any, sample_weight: Any = None, *, n_jobs: in
     >>> fp.distributed.fit(fp.MEDClassifier(), X, X[:, 0] >= 50).means_.tolist()
     [[24.5], [74.5]]
     """
-    recipe, training = _recipe_of(estimator), Blocks.of(X, "X")
+    recipe, training = _recipe_of(estimator), _blocks_for(estimator, X)
     if not isinstance(recipe, MomentRecipe):
         raise TypeError(f"{estimator!r} keeps every training row. Use classify instead of fit.")
     weights = None if sample_weight is None else training.beside(sample_weight, "sample_weight")[0]
@@ -132,7 +138,7 @@ def predict(estimator: Any, X: Any, *, n_jobs: int = 1) -> Any:
     ['low', 'low', 'high', 'high']
     """
     model = copy.copy(require_classifier(estimator)).set_params(n_jobs=n_jobs, progress=False)
-    queries = Blocks.of(X, "X", may_be_empty=True)
+    queries = _blocks_for(model, X, may_be_empty=True)
     check_is_fitted(model)
     names = getattr(model, "feature_names_in_", None)
     check_same_features(queries.outline, model.n_features_in_, names, type(model).__name__)
@@ -192,7 +198,7 @@ def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -
     >>> lazy.compute().tolist()
     [False, True]
     """
-    recipe, training = _recipe_of(estimator), Blocks.of(X, "X")
+    recipe, training = _recipe_of(estimator), _blocks_for(estimator, X)
     asked, (labels, dtype) = training.like(queries, "queries"), training.beside(y, "y")
     if isinstance(recipe, MomentRecipe):
         summary = _summary(recipe, training, labels, None, n_jobs)
@@ -267,7 +273,7 @@ def leave_one_out(estimator: Any, X: Any, y: Any, *, n_jobs: int = 1) -> LeaveOn
     >>> fp.distributed.leave_one_out(fp.KNeighborsClassifier(1), X, X[:, 0] >= 50).error
     0.01
     """
-    recipe, training = _recipe_of(estimator), Blocks.of(X, "X")
+    recipe, training = _recipe_of(estimator), _blocks_for(estimator, X)
     check_leave_one_out(recipe, len(training.outline))
     labels, _ = training.beside(y, "y")
     classes, lazy_numbers = _numbered(labels, len(training.outline))

@@ -99,8 +99,9 @@ def _gather(table: Table, indices: Array) -> Array:
 def _decide(
     queries: Table, span: slice, results: _Results, setting: _Setting, *rows: Array
 ) -> Array:
-    table = Table(np.concatenate(rows), "X", checked=True) if rows else None
-    n_classes, metric = setting.row_ids.n_classes, setting.metric
+    n_classes, metric, table = setting.row_ids.n_classes, setting.metric, None
+    if rows:
+        table = Table(np.concatenate(rows), "X", checked=True, allows_nan=metric.allows_nan)
     training = Training(results.class_numbers, n_classes, None, table, metric)
     found = Found(results.distances, results.places, np.arange(n_classes))
     if not setting.rule.request.per_class:
@@ -127,7 +128,7 @@ def neighbor_winners(
     lists = all_pairs(_search_block, query_blocks, training_blocks, setting)
 
     def decide(table: Lazy, n_queries: int, best: Lazy) -> Lazy:
-        merged, pieces = later(finished, best), []
+        merged, pieces = later(finished, best, metric), []
         cells_per_query = min(request.k, n_rows) * training.outline.width
         step = max(1, _GATHERED_CELLS // cells_per_query) if request.needs_rows else n_queries
         for start in range(0, n_queries, step):

@@ -12,7 +12,13 @@ from fastproto._dense.moments import Moments
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._metrics.catalogue import definition_of, estimated_detail, resolve
+from fastproto._metrics.catalogue import (
+    MetricName,
+    allows_nan,
+    definition_of,
+    estimated_detail,
+    resolve,
+)
 from fastproto._metrics.mapped import CENTRE_ROWS
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
@@ -28,11 +34,13 @@ def _moments(table: Table, detail: int, n_jobs: int) -> Moments:
     return measure(table, Run(n_jobs), detail)
 
 
-def _resolve(name: str, params: Any, leading: Any, source: str, overall: Moments | None) -> Metric:
+def _resolve(
+    name: MetricName, params: Any, leading: Any, source: str, overall: Moments | None
+) -> Metric:
     return resolve(name, params, as_table(leading, source), Run(1), overall)
 
 
-def lazy_metric(name: str, params: dict[str, Any], prototypes: Blocks, n_jobs: int) -> Lazy:
+def lazy_metric(name: MetricName, params: dict[str, Any], prototypes: Blocks, n_jobs: int) -> Lazy:
     """The metric as it would be resolved locally. Parameters that are given are checked now."""
     overall = None
     if (detail := estimated_detail(name, params)) is not None:
@@ -61,8 +69,8 @@ def all_pairs(
     ]
 
 
-def finished(best: TopK) -> tuple[Array, Array]:
-    return best.copy().finish()  # Dask may hand the same input to a rerun.
+def finished(best: TopK, metric: Metric) -> tuple[Array, Array]:
+    return best.copy().finish(metric)  # Dask may hand the same input to a rerun.
 
 
 class _Settings(NamedTuple):
@@ -79,14 +87,17 @@ def _search_block(queries: Table, prototypes: Table, metric: Metric, settings: _
 
 
 def _search(
-    queries: Any, prototypes: Any, k: int, sign: float, name: str, params: Any, n_jobs: int
+    queries: Any, prototypes: Any, k: int, sign: float, name: MetricName, params: Any, n_jobs: int
 ) -> Neighbors:
-    held, is_self = Blocks.of(prototypes, "prototypes"), queries is None
+    held, is_self = (
+        Blocks.of(prototypes, "prototypes", allows_nan=allows_nan(name)),
+        queries is None,
+    )
     asked = held if is_self else held.like(queries, "queries")
     k = check_k(k, len(held.outline), is_self)
     shared = lazy_metric(name, params, held, n_jobs), opaque(_Settings(k, sign, is_self, n_jobs))
     bests = all_pairs(_search_block, list(zip(asked.tables)), list(zip(held.tables)), *shared)
-    found = [later(finished, best) for best in bests]
+    found = [later(finished, best, shared[0]) for best in bests]
     return Neighbors(
         asked.joined([pair[0] for pair in found], (k,), np.float64),
         asked.joined([pair[1] for pair in found], (k,), np.int64),
@@ -99,7 +110,7 @@ def nearest(
     prototypes: Any,
     k: int = 1,
     *,
-    metric: str = "euclidean",
+    metric: MetricName = "euclidean",
     n_jobs: int = 1,
     **params: Any,
 ) -> Neighbors:
@@ -111,7 +122,7 @@ def nearest(
         None searches each prototype against the others.
     prototypes : Dask array, Dask frame or array-like of shape (n, d)
     k : int, default=1
-    metric : str, default="euclidean"
+    metric : str or function, default="euclidean"
     n_jobs : int, default=1
         The threads in each task.
     **params
@@ -145,7 +156,7 @@ def furthest(
     prototypes: Any,
     k: int = 1,
     *,
-    metric: str = "euclidean",
+    metric: MetricName = "euclidean",
     n_jobs: int = 1,
     **params: Any,
 ) -> Neighbors:

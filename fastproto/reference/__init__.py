@@ -10,8 +10,15 @@ from fastproto.reference.covariance import (
     micd_distances,
     micd_predict,
 )
-from fastproto.reference.distances import distance, furthest, nearest, pairwise_distances
-from fastproto.reference.rules import knn_predict, leave_one_out, med_distances, med_predict
+from fastproto.reference.distances import distance, furthest, nearest, pairwise_distances, within
+from fastproto.reference.rules import (
+    knn_predict,
+    leave_one_out,
+    med_distances,
+    med_predict,
+    radius_predict,
+    regress,
+)
 
 __all__ = [
     "cdw_criterion",
@@ -29,4 +36,7 @@ __all__ = [
     "micd_predict",
     "nearest",
     "pairwise_distances",
+    "radius_predict",
+    "regress",
+    "within",
 ]

@@ -4,11 +4,22 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fastproto.reference.distances import Matrix, Vector, distance, floats, furthest, nearest
+from fastproto.reference.distances import (
+    Matrix,
+    Vector,
+    distance,
+    dot,
+    floats,
+    furthest,
+    nearest,
+    within,
+)
 
 
 def mean(rows: Any) -> Vector:
-    return [math.fsum(column) / len(rows) for column in zip(*floats(rows), strict=True)]
+    """Of each feature's values that are not missing."""
+    columns = ([a for a in column if a == a] for column in zip(*floats(rows), strict=True))
+    return [math.fsum(column) / len(column) if column else math.nan for column in columns]
 
 
 def by_class(X: Any, y: Any) -> dict[Any, Matrix]:
@@ -83,6 +94,13 @@ def med_predict(X: Any, y: Any, x: Any, **options: Any) -> Any:
     return least(med_distances(X, y, x, **options))
 
 
+def weight_of(d: float, distances: Vector, weights: str) -> float:
+    """One neighbour's, among those at these distances."""
+    if weights == "uniform" or min(distances) == math.inf:
+        return 1.0
+    return float(d == 0) if 0 in distances else 1 / d
+
+
 def knn_predict(
     X: Any,
     y: Any,
@@ -117,9 +135,66 @@ def knn_predict(
     (distances,), (indices,) = nearest([x], X, n_neighbors, **params)
     votes: dict[Any, float] = {}  # Classes enter in the order of their nearest members.
     for d, j in zip(distances, indices, strict=True):
-        weight = 1.0 if weights == "uniform" else float(d == 0) if 0 in distances else 1 / d
-        votes[y[j]] = votes.get(y[j], 0.0) + weight
+        votes[y[j]] = votes.get(y[j], 0.0) + weight_of(d, distances, weights)
     return max(sorted(votes) if tie_break == "first" else votes, key=votes.__getitem__)
+
+
+def radius_predict(
+    X: Any, y: Any, x: Any, radius: float = 1.0, weights: str = "uniform", **params: Any
+) -> Any:
+    """The vote of the rows within a radius.
+
+    Parameters
+    ----------
+    X, y : the training rows and their labels
+    x : one query
+    radius : float, default=1.0
+    weights : {"uniform", "distance"}, default="uniform"
+    **params
+        `metric` and its parameters.
+
+    Returns
+    -------
+    label, or None if no row is that near
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.radius_predict([[0], [2], [10], [14]], "aabb", [5], radius=5)
+    'a'
+    """
+    _, (indices,) = within([x], X, radius, **params)
+    return knn_predict(X, y, x, len(indices), weights, **params) if indices else None
+
+
+def regress(
+    X: Any, y: Any, x: Any, n_neighbors: int, weights: str = "uniform", **params: Any
+) -> float:
+    """The weighted mean of the nearest rows' targets.
+
+    Parameters
+    ----------
+    X, y : the training rows and their targets
+    x : one query
+    n_neighbors : int
+    weights : {"uniform", "distance"}, default="uniform"
+    **params
+        `metric` and its parameters.
+
+    Returns
+    -------
+    float
+        NaN with no neighbours.
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.regress([[0], [2], [10]], [1, 2, 9], [3], n_neighbors=2)
+    1.5
+    """
+    (distances,), (indices,) = nearest([x], X, n_neighbors, **params)
+    each = [weight_of(d, distances, weights) for d in distances]
+    return dot(each, (y[j] for j in indices)) / math.fsum(each) if each else math.nan
 
 
 def leave_one_out(predict: Callable[..., Any], X: Any, y: Any, **options: Any) -> list[Any]:

@@ -15,14 +15,29 @@ import fastproto as fp
 every_classifier = pytest.mark.parametrize("model", classifiers(), ids=repr)
 
 
+OTHERS = (
+    fp.Whitener(),
+    fp.NearestNeighbors(),
+    fp.KNeighborsRegressor(),
+    fp.KNeighborsRegressor(metric="precomputed"),
+    fp.RadiusNeighborsClassifier(),
+    fp.RadiusNeighborsRegressor(),
+    fp.KNeighborsTransformer(),
+    fp.RadiusNeighborsTransformer(),
+)
+
+
 def _exceptions(model):
     if isinstance(model, fp.KNeighborsClassifier):
-        return {"check_sample_weight_equivalence_on_dense_data": "a weight scales a vote"}
+        checks = (f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse"))
+        return dict.fromkeys(checks, "a weight scales a vote")
     return {}
 
 
-@pytest.mark.filterwarnings("ignore:.*singular")
-@parametrize_with_checks([*classifiers(), fp.Whitener()], expected_failed_checks=_exceptions)
+@pytest.mark.filterwarnings(
+    "ignore:.*singular", "ignore:One or more samples", "ignore:Precomputed sparse"
+)
+@parametrize_with_checks([*classifiers(), *OTHERS], expected_failed_checks=_exceptions)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

@@ -90,7 +90,7 @@ def test_bad_data_is_named(small_blocks, data, message):
         ({"k": 4}, "k=4"),
         ({"k": 0}, "k must"),
         ({"k": 1.5}, "k must"),
-        ({"metric": "hamming"}, "metric must"),
+        ({"metric": "nearness"}, "metric must"),
         ({"p": 3}, "'p'"),
         ({"metric": "minkowski", "p": 0}, "p must"),
         ({"metric": "minkowski", "p": np.nan}, "p must"),

@@ -46,6 +46,21 @@ def test_search_equals_local(data, direction, metric):
         assert_same(dask.compute(*found), getattr(fp, direction)(local, X, 7, **options))
 
 
+def test_radius_search_equals_local(data):
+    X, _, queries = data
+    lazy_X, _, lazy_queries = sharded(*data)
+    each = np.arange(len(queries)) % 3
+    for lazy, local, radius in (lazy_queries, queries, each), (None, None, 1), (X[:0], X[:0], 1):
+        found, counts = dask.compute(
+            fpd.within(lazy, lazy_X, radius), fpd.count_within(lazy, lazy_X, radius)
+        )
+        assert_same(found, expected := fp.within(local, X, radius))
+        assert found.to_sparse().shape == (len(counts), len(X))
+        assert_same([counts], [np.diff(expected.offsets)])
+    with pytest.raises(ValueError, match="radius"):
+        fpd.within(lazy_queries, lazy_X, -1)
+
+
 @pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis"])
 def test_an_omitted_matrix_comes_from_all_blocks(rng, metric):
     X = rng.normal(size=(60, 3)).cumsum(axis=0)
@@ -117,7 +132,7 @@ def test_errors(data):
     for message, call in {
         "k=61": lambda: fpd.nearest(queries, X, 61),
         "features": lambda: fpd.nearest(queries[:, :2], X),
-        "metric must": lambda: fpd.nearest(queries, X, metric="hamming"),
+        "metric must": lambda: fpd.nearest(queries, X, metric="nearness"),
         "compute_chunk_sizes": lambda: fpd.nearest(queries, X[X[:, 0] > 0]),
         "row 50, column 2": lambda: fpd.nearest(queries, da.from_array(spoilt, UNEVEN))[
             0

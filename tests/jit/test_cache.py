@@ -173,7 +173,7 @@ def test_warm_up_leaves_nothing_to_compile():
         def signatures():
             kernels = (each for each in gc.get_objects() if type(each) is Kernel)
             return {k.name: len(k.launcher.signatures) for k in kernels}
-        fp.warm_up()
+        fp.warm_up(["inner_product", "haversine", "jaccard"])
         before = signatures()
         assert all(before.values()), [name for name in before if not before[name]]
         X, y = np.random.default_rng(0).normal(size=(3000, 5)).astype("f4"), np.arange(3000) % 2
@@ -185,6 +185,8 @@ def test_warm_up_leaves_nothing_to_compile():
                       fp.MICDClassifier("pooled"), fp.CDWClassifier(2, learn_prototypes=True)):
             fp.leave_one_out(model, X, y), model.fit(X, y).class_distances(X)
         fp.KNeighborsClassifier(weights="distance").fit(X, y).predict_proba(X)
+        fp.RadiusNeighborsRegressor(9, metric="correlation").fit(X, y).predict(X[:9])
+        fp.count_within(None, X, 0.3), fp.furthest(X, X, metric="inner_product")
         print([name for name, count in signatures().items() if count != before[name]])
     """
     assert run_code(code, OMP_NUM_THREADS=1).strip() == "[]"

@@ -16,6 +16,7 @@ MODULES = {
     "codegen": "numba.core.codegen",
     "compiler": "numba.core.compiler",
     "compiler_lock": "numba.core.compiler_lock",
+    "errors": "numba.core.errors",
     "runtime": "numba.core.runtime",
     "parallel": "numba.np.ufunc.parallel",
     "config": "numba.core.config",

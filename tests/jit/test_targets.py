@@ -12,6 +12,9 @@ KERNEL_TESTS = (
     *SEARCH_TESTS,
     "search/test_shortcut.py",
     "search/test_repeats.py",
+    "search/test_bits.py",
+    "search/test_radius.py::test_queries_that_find_no_room_are_searched_again[direct-700]",
+    "metrics/test_definitions.py::test_every_distance",
     "dense/test_pairwise.py",
     "classifiers/test_covariance.py",
     "classifiers/test_med.py",
@@ -26,7 +29,10 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target",
+    [name if name == "generic" else pytest.param(name, marks=pytest.mark.slow) for name in TARGETS],
+)
 def test_target(target):
     if target == "haswell" and "avx2" not in FEATURES:
         pytest.skip("this processor cannot run Haswell code")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
-from support import assert_same, blobs, only_engine
+from support import NORM_ENGINES, assert_same, blobs, only_engine
 
 import fastproto as fp
 from fastproto._data.rows import cell
@@ -78,7 +78,7 @@ def test_distances_and_searches(rng, small_blocks):
     assert_same(dask.compute(*fp.distributed.nearest(queries, rows, 3, **options)), found)
 
 
-@pytest.mark.parametrize("name", fp.ENGINES)
+@pytest.mark.parametrize("name", NORM_ENGINES)
 def test_a_norm_of_changed_rows_gets_every_engine(rng, name):
     queries, rows = rng.random((30, 5)), rng.random((400, 5))
     index = pickle.loads(pickle.dumps(fp.PrototypeIndex(rows, metric="root")))

@@ -6,6 +6,7 @@ from hard_data import HARD
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
+    NORM_ENGINES,
     PROCESSORS,
     SERVED,
     STREAM_WAYS,
@@ -21,7 +22,7 @@ from fastproto._search.codes import rough_power
 from fastproto._search.codes.tiles import Tile
 from fastproto._search.engines.projection import engine as projection
 
-SCREENS = [name for name in fp.ENGINES if name != "direct"]
+SCREENS = [name for name in NORM_ENGINES if name != "direct"]
 
 
 def agrees_with_direct(search, *arguments, **options):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from support import assert_same, directly, metric_options, only_engine
+from support import NORM_ENGINES, assert_same, directly, metric_options, only_engine
 
 import fastproto as fp
 from fastproto._data.table import Table
@@ -154,7 +154,7 @@ def search_with(collector, row_filter, queries, rows):
     return collector
 
 
-@pytest.mark.parametrize("name", [*fp.ENGINES, "first column"])
+@pytest.mark.parametrize("name", [*NORM_ENGINES, "first column"])
 @pytest.mark.parametrize("n_queries", [1, 70, 1500])
 def test_an_outside_collector_and_filter_serve_every_engine(rng, outside_engine, name, n_queries):
     rows, mask = rng.integers(0, 7, (1500, 4)).astype(float), rng.random(1500) < 0.3
@@ -170,4 +170,6 @@ def test_priming_does_not_count_hidden_rows(rng):
     with only_engine("float32"):
         found = search_with(TopK.empty(60, 3, NEAREST), Mask(mask), rows[:60], rows)
     expected = fp.nearest(rows[:60], rows[mask], 3)
-    assert_same(found.finish(), (expected.distances, np.flatnonzero(mask)[expected.indices]))
+    assert_same(
+        found.finish(Minkowski(4)), (expected.distances, np.flatnonzero(mask)[expected.indices])
+    )

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     METRICS,
+    NORM_ENGINES,
     SERVED,
     assert_same,
     blobs,
@@ -123,7 +124,7 @@ def test_cancellation(engine, offset, dtype, copies):
         (np.full(40_000, 255, np.uint8), {}, 51_000),
     ],
 )
-@pytest.mark.parametrize("name", fp.ENGINES)
+@pytest.mark.parametrize("name", NORM_ENGINES)
 def test_range_and_wrap_around(name, row, options, expected):
     rows = np.array([np.zeros_like(row), row])
     expected = pytest.approx([0, expected], rel=1e-7, abs=0)

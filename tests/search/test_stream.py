@@ -65,7 +65,7 @@ def verified_per_query(queries, rows, k, ids=None, **tuned):
     with only_engine("stream"), tuning.override(**tuned):
         searcher.search(Table(queries, "queries"), best, counter, Run(1))
     by_id = rows if ids is None else rows[np.argsort(ids)]
-    assert_same(best.finish(), directly(fp.nearest, queries, by_id, k))
+    assert_same(best.finish(Minkowski(queries.shape[1])), directly(fp.nearest, queries, by_id, k))
     return counter.pairs[0] / len(queries)
 
 
@@ -162,9 +162,7 @@ def test_near_ties_are_not_ties(seed, shape, step, offset, stray, k, types, sear
 @pytest.mark.parametrize("bad", [np.nan, -np.inf, 2e300])
 @pytest.mark.parametrize("side", [0, 1])
 @pytest.mark.parametrize("integers", [False, True])
-def test_unchecked_rows_are_still_refused(
-    rng, monkeypatch, small_blocks, way, integers, side, bad
-):
+def test_unchecked_rows_are_still_refused(rng, monkeypatch, small_blocks, way, integers, side, bad):
     monkeypatch.setattr(Survey, "probe", None)  # Its sample would show the bad value first.
     for row, column in ((0, 0), (77, 4), (199, 6)):
         sides = rng.normal(size=(2, 200, 7))

@@ -38,6 +38,10 @@ class Bound(NamedTuple):
     tile_slack: Any = 0.0  # plus tile_growth * the query's error scale ** q
     tile_growth: Any = 0.0
 
+    def widened(self, margin: float) -> "Bound":
+        """The bound where the rows that were encoded may be this much off the true distance."""
+        return self._replace(code_slack=self.code_slack + 2 * self.scale * margin)
+
 
 @inline
 def _raised(base: float, q: float) -> float:

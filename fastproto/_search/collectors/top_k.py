@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.rows import prefetch
-from fastproto._dense.distances import refuse_overflow
 from fastproto._jit.compiling import inline
 from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel
+from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import Batch, Collector, Selection, make_batches
 from fastproto._search.collectors.sorted_lists import VACANT, merge_batch, vacant_lists
 
@@ -51,12 +51,12 @@ def _merge_into(scores: Array, ids: Array, others: SortedLists) -> None:
     _merge_lists(len(scores), 1, scores, ids, others, make_batches(1, scores.shape[1]))
 
 
-def as_distances(scores: Array, ids: Array, sign: float) -> tuple[Array, Array]:
+def as_distances(scores: Array, ids: Array, sign: float, metric: Metric) -> tuple[Array, Array]:
     """(distances, ids), made in place. Raises if a distance has overflowed."""
     if sign < 0:
         np.negative(scores, out=scores)
     if scores.size and scores.max() == np.inf:
-        refuse_overflow(scores[ids != VACANT])
+        metric.refuse_overflow(scores[ids != VACANT])
     return scores, ids
 
 
@@ -117,5 +117,5 @@ class TopK(Collector):
         _merge_into(both.scores, both.ids, SortedLists(other.scores[None], other.ids[None]))
         return both
 
-    def finish(self) -> tuple[Array, Array]:
-        return as_distances(self.scores, self.ids, self.sign)
+    def finish(self, metric: Metric) -> tuple[Array, Array]:
+        return as_distances(self.scores, self.ids, self.sign, metric)

@@ -1,5 +1,6 @@
 """The list of engines."""
 
+from fastproto._search.engines.bits.engine import BITS
 from fastproto._search.engines.direct import DIRECT
 from fastproto._search.engines.engine import Engine
 from fastproto._search.engines.projection.engine import PROJECTION
@@ -11,5 +12,5 @@ from fastproto._search.engines.tree.engine import TREE
 # Code outside the package may add to it.
 ENGINES_BY_NAME: dict[str, Engine] = {
     engine.name: engine
-    for engine in (DIRECT, STREAM, FLOAT32, INT16, INT8, NARROW, PROJECTION, TREE)
+    for engine in (DIRECT, STREAM, FLOAT32, INT16, INT8, NARROW, PROJECTION, TREE, BITS)
 }

@@ -76,9 +76,7 @@ class Direct(Engine, BuiltEngine):
         return True
 
     def plan_for(self, problem: Problem) -> SearchPlan:
-        ranking = (
-            _BATCHED_RANKING * COSTS.ranking * ranking_changes(problem.n_prototypes, problem.k)
-        )
+        ranking = _BATCHED_RANKING * COSTS.ranking * ranking_changes(problem, problem.n_prototypes)
         return SearchPlan(
             self, problem.n_prototypes * problem.metric.seconds_per_distance + ranking
         )

@@ -11,6 +11,7 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fastproto._dense.norms import Norm
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.target import Target
@@ -33,10 +34,19 @@ class Problem(NamedTuple):
     target: Target
     is_self: bool = False  # Whether the prepared prototypes can serve as the queries.
     has_sections: bool = False  # Whether the collector has.
+    is_ranked: bool = True  # Whether it is. If not, k is the number of pairs expected.
 
     @property
     def width(self) -> int:
-        return self.metric.prepared_width
+        """Of the rows that a screen would see."""
+        norm = self.metric.screened_norm
+        return self.metric.prepared_width if norm is None else len(norm.scale)
+
+    @property
+    def norm(self) -> Norm:
+        """For a metric that the screens serve."""
+        assert self.metric.screened_norm is not None
+        return self.metric.screened_norm
 
 
 class SearchPlan(NamedTuple):

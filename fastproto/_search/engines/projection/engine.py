@@ -10,16 +10,16 @@ from fastproto._jit.blas import one_blas_thread
 from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
 from fastproto._jit.target import Target
-from fastproto._metrics.metric import Metric
 from fastproto._search import cost_model
 from fastproto._search.codes import integer_screens
 from fastproto._search.codes.integer_screens import IntegerFormat
 from fastproto._search.codes.operations import FLOAT_PRODUCTS
 from fastproto._search.codes.packing import encoding_seconds
-from fastproto._search.engines.engine import Engine, Problem, SearchPlan
+from fastproto._search.engines.engine import Problem, SearchPlan
 from fastproto._search.engines.projection.basis import Basis
 from fastproto._search.engines.projection.packed import ProjectedShard, ProjectionSettings
-from fastproto._search.probe import PROBED_QUERIES, PROBED_ROWS, Probe
+from fastproto._search.engines.screening import ScreeningEngine
+from fastproto._search.probe import Probe
 from fastproto._search.survey import Survey
 
 _RANKS = (31, 63, 95, 127)  # With the tail, each fills whole panels and words.
@@ -47,15 +47,6 @@ def _quickest_format(target: Target) -> IntegerFormat | None:
     return integer_screens.INT16 if target.has_int16_dots else None
 
 
-def _fitting_sample(survey: Survey) -> Array:
-    """Mostly prototypes, but queries too, whose own directions the bound must also see.
-
-    It passes over the probe's rows, since those will judge the fit.
-    """
-    rows = survey.sample_prototypes(_FITTED_ROWS * 3 // 4, skip=PROBED_ROWS)
-    return np.concatenate([rows, survey.sample_queries(len(rows) // 3 + 1, skip=PROBED_QUERIES)])
-
-
 def _judge(
     basis: Basis, ranks: list[int], norm: Norm, sign: float, probe: Probe
 ) -> list[tuple[float, float]]:
@@ -79,21 +70,23 @@ def _judge(
     return verdicts
 
 
-class Projection(Engine):
+class Projection(ScreeningEngine):
     name = "projection"
     prefers_large_shards = True
     takes_own_steps = True
 
-    def applies(self, metric: Metric) -> bool:
-        return metric.norm is not None and metric.norm.kind == SQUARES
+    def bounds(self, norm: Norm) -> bool:
+        return norm.kind == SQUARES
 
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
         if not (survey.is_forced or self._is_promising(problem, survey)):
             return
-        norm, ranks, furthest = problem.metric.exact, _ranks_for(problem.width), problem.sign < 0
+        norm, ranks, furthest = problem.norm, _ranks_for(problem.width), problem.sign < 0
         probe = survey.probe  # A forced search has none if the rows are too few to learn from.
+        # The bound must see the queries' own directions too. The probe's rows will judge the fit.
+        sample = survey.sample_both(_FITTED_ROWS * 3 // 4)
         with one_blas_thread():
-            if (basis := Basis.fit(norm, _fitting_sample(survey), ranks[-1])) is None:
+            if (basis := Basis.fit(norm, sample, ranks[-1])) is None:
                 return
             unknown = [(float(problem.n_prototypes), 1.0)] * len(ranks)
             verdicts = _judge(basis, ranks, norm, problem.sign, probe) if probe else unknown
@@ -146,13 +139,13 @@ class Projection(Engine):
             variant=(settings.serves_furthest, projected_width),
         )
 
-    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
-        return metric.prepared_width + 8 * len(plan.settings.basis.directions) + 160
+    def code_bytes(self, plan: SearchPlan, width: int) -> int:
+        return width + 8 * len(plan.settings.basis.directions) + 160
 
-    def build(
-        self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
+    def build_on(
+        self, plan: SearchPlan, norm: Norm, rows: Array, workers: int
     ) -> ProjectedShard | None:
-        return ProjectedShard.of(metric.exact, rows, plan.settings, workers)
+        return ProjectedShard.of(norm, rows, plan.settings, workers)
 
 
 PROJECTION = Projection()

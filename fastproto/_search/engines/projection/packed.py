@@ -12,6 +12,7 @@ from fastproto._data.rows import as_rows
 from fastproto._data.sampling import spread_sample
 from fastproto._dense.norms import PLAIN, SQUARED, Norm
 from fastproto._jit.memory import Array
+from fastproto._metrics.metric import EmbeddedQueries
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.codes import integer_screens
 from fastproto._search.codes.float_screens import float_screen
@@ -83,7 +84,8 @@ def _second_screen(
         codes, residuals = pack_bytes(screen, as_rows(rows), workers, order)
         if not residuals.any():
             is_exact = norm.report in (PLAIN, SQUARED)
-            return screen, SecondScreen(screen.bound_for(residuals), codes, is_exact)
+            bound = screen.bound_for(residuals)
+            return screen, SecondScreen(bound, codes, is_exact, norm.report == SQUARED)
     if screen := integer_screens.byte_screen(norm, Extent.of(norm, rows, workers)):
         codes, residuals = pack_bytes(screen, as_rows(rows), workers, order)
         return screen, SecondScreen(screen.bound_for(residuals), codes)
@@ -117,17 +119,25 @@ class ProjectedShard(PackedShard):
     def _priming(self, job: Job) -> tuple[int, int]:
         return 0, 1  # A projection's key bounds the distance on one side only.
 
-    def _pack_queries(self, job: Job, plan: SearchPlan, workers: int) -> PackedQueries:
+    def _pack_queries(
+        self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, workers: int
+    ) -> PackedQueries:
         sign = job.collector.sign
-        vectors, errors = self._projector(job.queries, workers, tail_sign=sign)
+        vectors, errors = self._projector(embedded.rows, workers, tail_sign=sign)
         if errors.max() == np.inf:  # As it is for a query with a bad value.
             job.check_rows()
         leading = self._projector.leading(vectors, workers)
         order, likely_neighbors = self._partition.order_queries(leading, sign < 0, workers)
-        queries = self._encode(vectors, order, plan, workers)
+        queries = self._encode(embedded._replace(rows=vectors), order, plan, workers)
         gating = queries.gating._replace(margins=errors + self._margin, is_one_sided=True)
         if self._byte_codes is not None:
             screen, second = self._byte_codes
-            codes, residuals = pack_bytes(screen, as_rows(job.queries), workers)
-            gating = gating._replace(second=second._replace(queries=codes, error_scales=residuals))
+            codes, residuals = pack_bytes(screen, as_rows(embedded.rows), workers)
+            second = second._replace(
+                bound=second.bound.widened(embedded.margin),
+                is_exact=second.is_exact and job.metric.norm is not None,
+                queries=codes,
+                error_scales=residuals,
+            )
+            gating = gating._replace(second=second)
         return queries._replace(gating=gating, likely_neighbors=likely_neighbors)

@@ -9,7 +9,6 @@ from fastproto._dense.norms import ABSOLUTE, LARGEST, SQUARES, Norm
 from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
 from fastproto._jit.tuning import TUNING
-from fastproto._metrics.metric import Metric
 from fastproto._search import cost_model
 from fastproto._search.codes import integer_screens
 from fastproto._search.codes.float_screens import float_screen, tile_operation
@@ -19,6 +18,7 @@ from fastproto._search.codes.packing import encoding_seconds
 from fastproto._search.codes.screens import Screen
 from fastproto._search.engines.engine import Engine, Problem, SearchPlan
 from fastproto._search.engines.scan.packed import PackedShard
+from fastproto._search.engines.screening import ScreeningEngine
 from fastproto._search.probe import Probe
 from fastproto._search.survey import Survey
 
@@ -55,7 +55,9 @@ def _scan_plans(
     count, k = problem.n_prototypes, problem.k
     tiles = cost_model.tile_seconds(operation, problem.width, count, problem.target)
     verification = cost_model.verification_seconds(problem.metric)
-    changes = cost_model.ranking_changes(count, k)
+    changes = cost_model.ranking_changes(problem, count)
+    if not problem.is_ranked:  # Its gates never follow keys.
+        crowding = crowding._replace(by_keys=crowding.by_distances)
     fixed = COSTS.query + encoding + changes * COSTS.ranking
     check, extra_candidates = COSTS.candidate + verification, 2 * k * (crowding.by_distances - 1)
     # The more that keys let through, the more often a slot fills and has its best verified.
@@ -82,7 +84,7 @@ def _scan_plans(
     if problem.is_self:
         # Each pair of blocks opens its queries' slots again, and verifies its own survivors.
         blocks = max(8 * problem.workers, count / TUNING.symmetric_block_rows)
-        verified += k * crowding.by_distances * math.log(blocks)
+        verified += problem.is_ranked * k * crowding.by_distances * math.log(blocks)
         seconds = fixed + COSTS.symmetric_tile_ratio * tiles + min(count, verified) * verification
         seconds += min(count, changes * crowding.by_distances) * COSTS.candidate
         seconds += blocks * (COSTS.reopen_query + k * COSTS.reopen_neighbor)
@@ -95,34 +97,31 @@ def _packed_from_sample(screen: Screen | None, rows: Array, workers: int) -> Pac
     return shard if shard and shard.covers_all_rows else None
 
 
-class FloatScan(Engine):
+class FloatScan(ScreeningEngine):
     name = "float32"
     is_fallback = True
     takes_own_steps = True
-
-    def applies(self, metric: Metric) -> bool:
-        return metric.norm is not None
 
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
         encoding = encoding_seconds(problem.width)
         setup = cost_model.python_seconds(problem, COSTS.float_scan_setup)
         ties = survey.probe.ties_per_neighbor if survey.probe else 1.0
-        operation = tile_operation(problem.metric.exact)
+        operation = tile_operation(problem.norm)
         crowding = _Crowding(1.02 * ties, 1.04 * ties)
         build_seconds = setup + problem.n_prototypes * encoding
         return _scan_plans(self, problem, operation, crowding, encoding, build_seconds)
 
-    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
-        return 4 * metric.prepared_width * (1 + plan.symmetric) + 40
+    def code_bytes(self, plan: SearchPlan, width: int) -> int:
+        return 4 * width * (1 + plan.symmetric) + 40
 
-    def build(
-        self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
+    def build_on(
+        self, plan: SearchPlan, norm: Norm, rows: Array, workers: int
     ) -> PackedShard | None:
         if len(rows) > 4 * _SAMPLED_ROWS:
-            guess = float_screen(metric.exact, spread_sample(rows, _SAMPLED_ROWS), 1)
+            guess = float_screen(norm, spread_sample(rows, _SAMPLED_ROWS), 1)
             if shard := _packed_from_sample(guess, rows, workers):
                 return shard
-        screen = float_screen(metric.exact, rows, workers)
+        screen = float_screen(norm, rows, workers)
         return screen and PackedShard(screen, rows, workers)
 
 
@@ -142,18 +141,18 @@ def _least_scale(norm: Norm, screen: Screen, probe: Probe, expected: _Crowding) 
     return min(least_scale, 1.0 if probe.extent.is_whole else math.inf, screen.bound.scale / 2)
 
 
-class IntegerScan(Engine):
+class IntegerScan(ScreeningEngine):
     takes_own_steps = True
 
     def __init__(self, name: str, formats: Mapping[int, IntegerFormat]) -> None:
         """`formats` has one for each kind of norm that the engine serves."""
         self.name, self._formats = name, formats
 
-    def applies(self, metric: Metric) -> bool:
-        return metric.norm is not None and metric.norm.kind in self._formats
+    def bounds(self, norm: Norm) -> bool:
+        return norm.kind in self._formats
 
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
-        norm, probe = problem.metric.exact, survey.probe
+        norm, probe = problem.norm, survey.probe
         form = self._formats[norm.kind]
         # With no look at the data, only 16-bit codes can be trusted to be fine enough.
         crowding, code_range = _Crowding(1.1, 1.2), _CodeRange(_FINE_HEADROOM)
@@ -177,13 +176,13 @@ class IntegerScan(Engine):
         ):
             yield plan._replace(settings=code_range, variant=code_range.least_scale > 0)
 
-    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
-        return 2 * metric.prepared_width * (1 + plan.symmetric) + 24
+    def code_bytes(self, plan: SearchPlan, width: int) -> int:
+        return 2 * width * (1 + plan.symmetric) + 24
 
-    def build(
-        self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
+    def build_on(
+        self, plan: SearchPlan, norm: Norm, rows: Array, workers: int
     ) -> PackedShard | None:
-        norm, (headroom, least_scale) = metric.exact, plan.settings
+        headroom, least_scale = plan.settings
         form = self._formats[norm.kind]
         if not form.is_coarse and len(rows) > 4 * _SAMPLED_ROWS:
             sampled = Extent.of(norm, spread_sample(rows, _SAMPLED_ROWS), 1)

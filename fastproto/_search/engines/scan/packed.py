@@ -11,10 +11,11 @@ from fastproto._jit.memory import Array, scratch
 from fastproto._jit.run import Run, ceil_div, round_up
 from fastproto._jit.target import TILE_ROWS
 from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import EmbeddedQueries
 from fastproto._search.codes.packing import pack
 from fastproto._search.codes.screens import Screen
 from fastproto._search.codes.tiles import Tile
-from fastproto._search.engines.engine import BuiltEngine, SearchPlan
+from fastproto._search.engines.engine import SearchPlan
 from fastproto._search.engines.scan.kernel import (
     MOST_PRIMING_RANK,
     SCRATCH_SIZE,
@@ -22,6 +23,7 @@ from fastproto._search.engines.scan.kernel import (
     ScanWork,
     scan,
 )
+from fastproto._search.engines.screening import ScreenedShard
 from fastproto._search.job import Job, KernelJob
 from fastproto._search.slots import Gating, Slots, SlotShape, launch_until_done
 
@@ -54,9 +56,7 @@ def scattered_order(count: int, lanes: int) -> Array:
     return order
 
 
-class PackedShard(BuiltEngine):
-    order: Array
-
+class PackedShard(ScreenedShard):
     def __init__(
         self, screen: Screen, rows: Array, workers: int, order: Array | None = None
     ) -> None:
@@ -66,10 +66,13 @@ class PackedShard(BuiltEngine):
         self._bound = screen.bound_for(error_scales)
         self.covers_all_rows = screen.covers(error_scales)
 
-    def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
+    def search(self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run) -> Array:
         if plan.symmetric:
-            return self._search_symmetrically(job, plan, run)
-        queries, shape = self._pack_queries(job, plan, run.workers), SlotShape.of(job, plan)
+            return self._search_symmetrically(job, embedded, plan, run)
+        queries, shape = (
+            self._pack_queries(job, embedded, plan, run.workers),
+            SlotShape.of(job, plan),
+        )
         most_slots = max(TILE_ROWS, TUNING.slot_bytes // shape.n_bytes)
         blocks, parts = job.share_out(
             plan.query_seconds * max(1, TILE_ROWS / len(job.queries)),
@@ -90,14 +93,16 @@ class PackedShard(BuiltEngine):
 
         return job.run(search, parts, queries.gating.flags_if_budgeted())
 
-    def _search_symmetrically(self, job: Job, plan: SearchPlan, run: Run) -> Array:
+    def _search_symmetrically(
+        self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run
+    ) -> Array:
         """Screen each pair of a self-search once, for the gates of both its rows.
 
         The rows are cut into blocks. Round r pairs the blocks i and j for which i + j = r, modulo
         their number, so no two tasks of a round share a query.
         """
         count, shape, workers = len(self.order), SlotShape.of(job, plan), run.workers
-        queries = self._encode(job.queries, self.order, plan, workers)
+        queries = self._encode(embedded, self.order, plan, workers)
         by_memory = TUNING.slot_bytes // shape.n_bytes // (2 * workers)
         block_rows = max(1, min(TUNING.symmetric_block_rows, by_memory, count // (8 * workers)))
         block_rows = round_up(block_rows, math.lcm(TILE_ROWS, self._lanes))
@@ -121,13 +126,19 @@ class PackedShard(BuiltEngine):
 
         return job.run(search, 1, queries.gating.flags_if_budgeted())
 
-    def _encode(self, rows: Array, order: Array, plan: SearchPlan, workers: int) -> PackedQueries:
-        packed = pack(self._screen, as_rows(rows), TILE_ROWS, workers, order, queries=True)
-        gating = Gating.of(plan, self._bound, packed.error_scales, self.order)
+    def _encode(
+        self, queries: EmbeddedQueries, order: Array, plan: SearchPlan, workers: int
+    ) -> PackedQueries:
+        packed = pack(self._screen, as_rows(queries.rows), TILE_ROWS, workers, order, queries=True)
+        gating = Gating.of(
+            plan, self._bound.widened(queries.margin), packed.error_scales, self.order
+        )
         return PackedQueries(packed.panels, order, gating)
 
-    def _pack_queries(self, job: Job, plan: SearchPlan, workers: int) -> PackedQueries:
-        return self._encode(job.queries, np.arange(len(job.queries), dtype=np.int32), plan, workers)
+    def _pack_queries(
+        self, job: Job, queries: EmbeddedQueries, plan: SearchPlan, workers: int
+    ) -> PackedQueries:
+        return self._encode(queries, np.arange(len(queries.rows), dtype=np.int32), plan, workers)
 
     def _tasks(self, queries: PackedQueries, groups_per_task: int, parts: int) -> list[ScanTask]:
         n_groups, n_panels, tasks = len(queries.groups), len(self._panels), []

@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from fastproto._data.rows import DOUBLES
-from fastproto._dense.norms import length_of
+from fastproto._dense.distances import length_of
 from fastproto._jit.compiling import as_int64, inline
 from fastproto._jit.target import PANEL, TILE_ROWS
 from fastproto._search.codes.bounds import OPEN, Bound, worst_key
@@ -60,7 +60,7 @@ def _gate_panel(job: KernelJob, space: Space, sheet: Sheet, bound: Bound, piece:
             sheet.gates[lane] = OPEN
         elif worst < math.inf:
             error_scale = code_length(as_int64(space.panels[lane]), bound.integer)
-            length = bound.scale * length_of(job.metric, abs(worst))
+            length = bound.scale * length_of(job.metric, piece.first_query + lane, abs(worst))
             gate = worst_key(bound, error_scale, job.sign, length)
             sheet.gates[lane] = min(as_int64(sheet.gates[lane]), gate)
     fill_masks(sheet, piece.first, piece.stop)

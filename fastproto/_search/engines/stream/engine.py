@@ -77,7 +77,7 @@ class Stream(Engine, BuiltEngine):
         return metric.norm is not None and metric.norm.kind == SQUARES and can_encode(metric.norm)
 
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
-        expected = _estimate(_by_cost(problem), problem.k)
+        expected = _estimate(_by_cost(problem), problem.k if problem.is_ranked else math.inf)
         yield SearchPlan(
             self,
             expected.query_seconds,
@@ -94,8 +94,8 @@ class Stream(Engine, BuiltEngine):
     def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
         collector, n_rows, n_queries = job.collector, len(job.ids), len(job.queries)
         sizes = n_rows, n_queries, min(collector.k, n_rows), collector.sign, run.workers
-        has_sections = collector.sections is not None
-        problem = Problem(job.metric, *sizes, TUNING.plan_for, has_sections=has_sections)
+        traits = {"has_sections": collector.sections is not None, "is_ranked": collector.is_ranked}
+        problem = Problem(job.metric, *sizes, TUNING.plan_for, **traits)
         rank = collector.k + job.row_filter.most_hidden if collector.is_ranked else math.inf
         way, layout, workers = _way_and_layout(_by_cost(problem), rank)
         scratch, saw_uncoded = np.empty(workers * layout.scratch_words, np.int32), np.zeros(1, bool)

@@ -52,7 +52,8 @@ def _verifying_seconds(problem: Problem, n_runs: float, is_integer: bool) -> flo
     thousands = problem.width / 1000
     # Integer codes are coarser, and the more so the wider the rows.
     crowding = 1.1 + is_integer * (thousands + thousands**2)
-    verified = min(problem.n_prototypes, problem.k * crowding * (1 + math.log(n_runs)))
+    rounds = 1 + problem.is_ranked * math.log(n_runs)
+    verified = min(problem.n_prototypes, problem.k * crowding * rounds)
     return verified * (problem.metric.seconds_per_distance + _ranking_seconds(problem))
 
 
@@ -109,5 +110,5 @@ def screened(problem: Problem, rank: float) -> Estimate:
 
 def unscreened(problem: Problem) -> Estimate:
     count = problem.n_prototypes
-    ranking = min(count, cost_model.ranking_changes(count, problem.k)) * _ranking_seconds(problem)
+    ranking = min(count, cost_model.ranking_changes(problem, count)) * _ranking_seconds(problem)
     return Estimate(Unscreened(), count * problem.metric.seconds_per_distance + ranking)

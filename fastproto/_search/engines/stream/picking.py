@@ -3,8 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from fastproto._dense.distances import distance
-from fastproto._dense.norms import length_of
+from fastproto._dense.distances import distance, length_of
 from fastproto._jit.compiling import inline
 from fastproto._search.codes.bounds import OPEN, Bound, worst_key, worst_length
 from fastproto._search.codes.tiles import lowest_bit
@@ -42,7 +41,8 @@ def _screen(job: KernelJob, rank: int, space: Space, bound: Bound, strip: Strip)
     worst = cutoff(job.collector, strip.part, strip.query)
     can_rank, gate = 0 < rank < keys.size and error_scale < math.inf, OPEN
     if worst < math.inf or not can_rank:
-        gate = worst_key(bound, error_scale, sign, bound.scale * length_of(job.metric, abs(worst)))
+        length = bound.scale * length_of(job.metric, strip.query, abs(worst))
+        gate = worst_key(bound, error_scale, sign, length)
         n_marks, n_passed = _mark(keys, gate, space.marks)
         if not can_rank or n_passed <= 2 * rank:
             return n_marks, n_passed

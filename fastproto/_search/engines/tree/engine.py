@@ -7,17 +7,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastproto._data.rows import as_rows
-from fastproto._dense.norms import POWER
+from fastproto._dense.norms import POWER, Norm
 from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array, scratch
 from fastproto._jit.run import Run, ceil_div
 from fastproto._jit.tuning import TUNING, rows_per_task
-from fastproto._metrics.metric import Metric
+from fastproto._metrics.metric import EmbeddedQueries
 from fastproto._search import cost_model
 from fastproto._search.codes.float_screens import difference_screen, screened_kind
 from fastproto._search.codes.packing import encoding_seconds, pack
 from fastproto._search.codes.screens import Screen
-from fastproto._search.engines.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engines.engine import Problem, SearchPlan
+from fastproto._search.engines.screening import ScreenedShard, ScreeningEngine
 from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm
 from fastproto._search.engines.tree.kernel import TreeWork, descend
 from fastproto._search.engines.tree.partition import Partition
@@ -30,20 +31,18 @@ _MOST_QUERIES_PER_TASK = 1024
 _SLOTS_PER_WORKER = 16  # A worker uses one. The rest keep two workers' gates off one cache line.
 
 
-class BuiltTree(BuiltEngine):
-    order: Array
-
-    def __init__(self, screen: Screen, rows: Array, workers: int) -> None:
-        self._screen = screen
+class BuiltTree(ScreenedShard):
+    def __init__(self, screen: Screen, kind: int, rows: Array, workers: int) -> None:
+        self._screen, self._kind = screen, kind
         self._partition = Partition(
             pack(screen, as_rows(rows), 1, workers).panels[:, :, 0], workers
         )
         self.order = self._partition.order
         self._leaves = pack(screen, as_rows(rows), LEAF, workers, self.order).panels
 
-    def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
+    def search(self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run) -> Array:
         count, furthest = len(job.queries), job.collector.sign < 0
-        packed = pack(self._screen, as_rows(job.queries), 1, run.workers)
+        packed = pack(self._screen, as_rows(embedded.rows), 1, run.workers)
         codes, order = packed.panels[:, :, 0], np.arange(count, dtype=np.int32)
         if count > LEAF and self._leaves.nbytes > 4 * TUNING.panel_bytes:  # Else all is in cache.
             order, _ = self._partition.order_queries(codes, furthest, run.workers)
@@ -51,12 +50,13 @@ class BuiltTree(BuiltEngine):
         most_slots = max(1, TUNING.slot_bytes // shape.n_bytes)
         workers = min(run.workers, most_slots)
         slots = shape.allocate(workers, min(_SLOTS_PER_WORKER, most_slots // workers))
-        gating = Gating.of(plan, self._screen.bound, packed.error_scales, self.order)
+        bound = self._screen.bound.widened(embedded.margin)
+        gating = Gating.of(plan, bound, packed.error_scales, self.order)
         step = min(_MOST_QUERIES_PER_TASK, rows_per_task(count, plan.query_seconds, workers))
 
         def launch(kernel_job: KernelJob, tasks: Array, is_done: Array) -> None:
             work = TreeWork(
-                norm=BoxNorm(screened_kind(job.metric.exact), self._screen.p, furthest),
+                norm=BoxNorm(self._kind, self._screen.p, furthest),
                 boxes=boxes,
                 leaves=self._leaves,
                 codes=codes,
@@ -93,12 +93,9 @@ def _leaves_met(dimension: float, n_prototypes: int, k: int) -> float:
     return min(n_prototypes / LEAF + 1, k / LEAF + touched)
 
 
-class Tree(Engine):
+class Tree(ScreeningEngine):
     name = "tree"
     prefers_large_shards = True
-
-    def applies(self, metric: Metric) -> bool:
-        return metric.norm is not None
 
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
         count, k, width = problem.n_prototypes, problem.k, problem.width
@@ -109,9 +106,9 @@ class Tree(Engine):
             # This line was fitted to the leaves that queries met, on rows of 5 to 60 features.
             dimension, ties = min(width, 1.6 + 0.72 * probe.dimension), probe.ties_per_neighbor
         leaves, encoding = _leaves_met(dimension, count, k), encoding_seconds(width)
-        is_power = screened_kind(problem.metric.exact) == POWER
+        is_power = screened_kind(problem.norm) == POWER
         leaf = COSTS.leaf + width * COSTS.leaf_feature * (COSTS.leaf_power_ratio if is_power else 1)
-        changes = 1.1 * cost_model.ranking_changes(min(count, int(leaves * LEAF)), k)
+        changes = 1.1 * cost_model.ranking_changes(problem, min(count, int(leaves * LEAF)))
         verification = cost_model.verification_seconds(problem.metric)
         seconds = COSTS.query + encoding + leaves * leaf
         seconds += ties * (changes * COSTS.ranking + k * verification)
@@ -128,14 +125,12 @@ class Tree(Engine):
             check_budget=cost_model.check_budget(problem, allowance / leaf, 0.0),
         )
 
-    def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
-        return 4 * metric.prepared_width + 40
+    def code_bytes(self, plan: SearchPlan, width: int) -> int:
+        return 4 * width + 40
 
-    def build(
-        self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
-    ) -> BuiltTree | None:
-        screen = difference_screen(metric.exact, rows, workers)
-        return screen and BuiltTree(screen, rows, workers)
+    def build_on(self, plan: SearchPlan, norm: Norm, rows: Array, workers: int) -> BuiltTree | None:
+        screen = difference_screen(norm, rows, workers)
+        return screen and BuiltTree(screen, screened_kind(norm), rows, workers)
 
 
 TREE = Tree()

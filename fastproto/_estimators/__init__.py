@@ -1,0 +1,1 @@
+"""What the estimators that go by neighbours share: their metrics, their searches and their base."""

@@ -1,0 +1,89 @@
+"""The contract for a finder, which gives an estimator its neighbours, and the usual one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fastproto._data.table import Table
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.within import MatchLists
+from fastproto._search.filters import NO_FILTER, LeaveOut
+from fastproto._search.prototypes import Prototypes, check_k
+
+Nearest = tuple[Array, Array]  # (m, k) distances and indices
+# A table, a sparse array if the finder takes those, or None for each training row without itself.
+Queries = Any
+
+
+class Finder:
+    metric: Metric | None = None  # If it is one of ours.
+    allows_nan = False
+    takes_sparse = False
+
+    def by_shortcut(self, queries: Queries, k: Any, n_jobs: Any, progress: Any) -> Nearest | None:
+        """`nearest`, if the search is too short to plan and nothing is amiss."""
+        return None
+
+    def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
+        raise NotImplementedError
+
+    def nearest_in_chunks(
+        self, queries: Queries, k: Any, run: Run
+    ) -> Iterator[tuple[slice, Nearest]]:
+        """For a caller who need not hold them all at once."""
+        raise NotImplementedError
+
+    def within(self, queries: Queries, radius: Any, run: Run, *, by_index: bool) -> MatchLists:
+        raise NotImplementedError
+
+    def within_in_chunks(
+        self, queries: Queries, radius: Any, most_queries: int, run: Run
+    ) -> Iterator[tuple[slice, MatchLists]]:
+        """The same, by index."""
+        raise NotImplementedError
+
+
+class SearchFinder(Finder):
+    """Searches with our own engines. Rows that have no weight are never found."""
+
+    def __init__(self, rows: Array, metric: Metric, weights: Array | None) -> None:
+        self.metric, self.allows_nan = metric, metric.allows_nan
+        table = Table(rows, "X", checked=True, allows_nan=metric.allows_nan)
+        self._prototypes = Prototypes(table, metric, None, keep=True, weights=weights)
+        self._shortcut = self._prototypes.overall.shortcut
+
+    def by_shortcut(self, queries: Queries, k: Any, n_jobs: Any, progress: Any) -> Nearest | None:
+        return (
+            None if queries is None else self._shortcut.find(queries, k, NEAREST, n_jobs, progress)
+        )
+
+    def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
+        return self._prototypes.find(queries, k, NEAREST, run, "n_neighbors")
+
+    def nearest_in_chunks(
+        self, queries: Queries, k: Any, run: Run
+    ) -> Iterator[tuple[slice, Nearest]]:
+        prototypes, is_self = self._prototypes, queries is None
+        k = check_k(k, len(prototypes), is_self, "n_neighbors")
+        table, step = (
+            prototypes.table if is_self else queries,
+            max(1, TUNING.chunk_bytes // (8 * k)),
+        )
+        if step < len(table):
+            table.check(run)  # So that a bad row in the last chunk is reported now.
+        for span in run.spans(len(table), step):
+            chunk = table if step >= len(table) else table.chunk(span)
+            hidden = LeaveOut(chunk.row_indices) if is_self else NO_FILTER
+            best = prototypes.overall.top_k(chunk, k, NEAREST, hidden, run)
+            yield span, best.finish(prototypes.metric)
+
+    def within(self, queries: Queries, radius: Any, run: Run, *, by_index: bool) -> MatchLists:
+        return self._prototypes.around(queries, radius).matches(run, by_id=by_index)
+
+    def within_in_chunks(
+        self, queries: Queries, radius: Any, most_queries: int, run: Run
+    ) -> Iterator[tuple[slice, MatchLists]]:
+        return self._prototypes.around(queries, radius).in_chunks(most_queries, run)

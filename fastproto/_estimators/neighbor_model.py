@@ -1,0 +1,210 @@
+"""The base of the estimators that keep their training rows, and take scikit-learn's arguments."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy.sparse import csr_array, csr_matrix, issparse
+from sklearn import get_config
+from sklearn.base import BaseEstimator
+from sklearn.neighbors import BallTree, KDTree
+from sklearn.utils import Tags, check_array
+
+from fastproto._data.arrays import as_radii, as_table, as_weights, check_same_features
+from fastproto._data.parameters import check_choice, check_count
+from fastproto._data.table import Table
+from fastproto._estimators.finder import Finder, Queries, SearchFinder
+from fastproto._estimators.listed import PRECOMPUTED, ListingFinder, as_graph
+from fastproto._estimators.options import (
+    ALGORITHMS,
+    TREES,
+    MetricChoice,
+    as_listed,
+    check_tree_serves,
+    choose_metric,
+    warn_of_p,
+)
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._metrics.catalogue import (
+    allows_nan,
+    definition_of,
+    owned_rows,
+    resolve,
+    restore,
+    save,
+)
+from fastproto._model import Model
+
+_MOST_DENSIFIED_CELLS = 2**26
+GRAPH_MODES = ("connectivity", "distance")
+
+
+class Targets(NamedTuple):
+    """What a fit keeps of its `y`."""
+
+    saved: dict[str, Any] = {}
+    fitted: dict[str, Any] = {}  # Public attributes.
+
+
+class Live(NamedTuple):
+    finder: Finder
+    targets: Any  # Whatever the estimator makes of them.
+
+
+def _densified(X: Any) -> Array:
+    if X.ndim == 2 and X.shape[0] * X.shape[1] > _MOST_DENSIFIED_CELLS:
+        raise TypeError(
+            f"X is sparse, and its shape {X.shape} is too large to be made dense unasked. Use "
+            "X.toarray() if that fits in memory."
+        )
+    return X.toarray()
+
+
+def _outline(graph: Any) -> Table:
+    """Has a sparse array's shape, and zeros for values."""
+    return as_table(np.broadcast_to(np.uint8(0), graph.shape), "X")
+
+
+def _sparse_rows(X: Any, metric: Any) -> Any:
+    return as_graph(X) if metric == PRECOMPUTED else check_array(X, accept_sparse="csr")
+
+
+def _training_rows(X: Any, choice: MetricChoice) -> tuple[Table, Any]:
+    """(the rows, None), or if they stay sparse (their outline, a copy).
+
+    `X` may also be a fitted neighbours estimator, or one of scikit-learn's trees.
+    """
+    if isinstance(X, KDTree | BallTree):
+        X = np.asarray(X.data)
+    elif isinstance(X, BaseEstimator):
+        X = getattr(X, "_fit_X", X)
+    if issparse(X) and choice.takes_sparse:
+        table, copy = _outline(X), _sparse_rows(X, choice.metric).copy()
+    elif issparse(X) and choice.metric == "haversine":
+        raise ValueError("Metric 'haversine' not valid for sparse input. Use X.toarray().")
+    else:
+        X = _densified(X) if issparse(X) else X
+        table, copy = as_table(X, "X", allows_nan=allows_nan(choice.metric)), None
+    if choice.metric == PRECOMPUTED and len(table) != table.width:
+        table.check(Run())  # Scikit-learn reports a bad value first.
+        raise ValueError(f"Precomputed distances must be square, not {table.values.shape}.")
+    return table, copy
+
+
+def check_mode(mode: Any) -> str:
+    if not (isinstance(mode, str) and mode in GRAPH_MODES):
+        raise ValueError(
+            'Unsupported mode, must be one of "connectivity", or "distance" but got '
+            f'"{mode}" instead.'
+        )
+    return mode
+
+
+def as_sparse_graph(values: Array, indices: Array, offsets: Array, n_columns: int) -> Any:
+    """In the class that scikit-learn is set to return."""
+    kind = csr_array if get_config().get("sparse_interface") == "sparray" else csr_matrix
+    return kind((values, indices, offsets), shape=(len(offsets) - 1, n_columns))
+
+
+class NeighborModel(Model):
+    algorithm: str
+    leaf_size: int
+    metric: Any
+    p: float | None
+    metric_params: dict[str, Any] | None
+
+    n_samples_fit_: int
+    effective_metric_: Any
+    effective_metric_params_: dict[str, Any]
+    _live: Live
+    _fit_method = (
+        "brute"  # Code that was written for scikit-learn's classes reads this and `_fit_X`.
+    )
+
+    @property
+    def _fit_X(self) -> Any:
+        return self._saved["rows"]
+
+    @property
+    def _allows_nan(self) -> bool:
+        return self._live.finder.allows_nan
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.input_tags.allow_nan = True, allows_nan(self.metric)
+        tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == PRECOMPUTED
+        return tags
+
+    def _metric_choice(self) -> MetricChoice:
+        return choose_metric(self.metric, self.p, self.metric_params)
+
+    def _check_options(self, choice: MetricChoice) -> None:
+        check_tree_serves(self.algorithm, choice)
+        if (n_neighbors := getattr(self, "n_neighbors", None)) is not None:
+            check_count(n_neighbors, "n_neighbors")
+        if (radius := getattr(self, "radius", None)) is not None:
+            is_signed = choice.is_ours and definition_of(choice.metric, {}).may_be_negative
+            as_radii(radius, 1, may_be_negative=is_signed)
+
+    def _fit(
+        self,
+        X: Any,
+        read_targets: Callable[[int], Targets] = lambda n_rows: Targets(),
+        sample_weight: Any = None,
+    ) -> Self:
+        check_choice(self.algorithm, "algorithm", ALGORITHMS)
+        check_count(self.leaf_size, "leaf_size")
+        self._check_options(choice := self._metric_choice())
+        warn_of_p(choice, self.p, self.metric_params)
+        table, rows = _training_rows(X, choice)
+        targets, weights = read_targets(len(table)), as_weights(sample_weight, len(table))
+        # Scikit-learn's brute force accepts such rows, and refuses them only at a search.
+        is_deferred = (choice.metric, self.algorithm) == ("haversine", "brute") and table.width != 2
+        metric = None
+        with self._run() as run:
+            if choice.is_ours and not is_deferred:
+                # A weight scales a vote, so to the metric it says only whether the row counts.
+                counts = None if weights is None else np.sign(weights)
+                metric = resolve(choice.metric, choice.params, table, run, weights=counts)
+                rows = owned_rows(table, metric, run).values
+            elif rows is None:
+                rows = table.owned(run).values
+        name, params = choice.effective
+        saved = {"rows": rows, "weights": weights, "metric": metric and save(metric)}
+        fitted = {"effective_metric_": name, "effective_metric_params_": params, **targets.fitted}
+        draft = self._draft(
+            table.width, table.columns, saved | targets.saved, n_samples_fit_=len(table), **fitted
+        )
+        if isinstance(finder := draft._live.finder, ListingFinder) and not is_deferred:
+            finder.distances(rows if name == PRECOMPUTED else rows[:1])  # To refuse a bad one now.
+        return self._adopt(draft)
+
+    def _live_targets(self) -> Any:
+        """What predictions need of `y`, from `_saved` and the fitted attributes."""
+
+    def _make_live(self) -> Live:
+        rows, metric, weights = (self._saved[key] for key in ("rows", "metric", "weights"))
+        if metric is not None:
+            return Live(SearchFinder(rows, restore(metric), weights), self._live_targets())
+        listed = as_listed(self.effective_metric_, self.effective_metric_params_)
+        return Live(ListingFinder(rows, *listed, weights), self._live_targets())
+
+    def _queries_or_self(self, X: Any) -> Queries:
+        if type(X) is np.ndarray:
+            return self._queries(X)
+        self._require_fit()
+        if not issparse(X):
+            return None if X is None else self._queries(X)
+        if self.algorithm in TREES:  # As in scikit-learn.
+            raise ValueError(f"algorithm={self.algorithm!r} takes no sparse queries. Use 'auto'.")
+        if not self._live.finder.takes_sparse:
+            return self._queries(_densified(X))
+        rows = _sparse_rows(X, self.effective_metric_)
+        check_same_features(_outline(rows), self.n_features_in_, None, type(self).__name__)
+        return rows
+
+    def _count(self, queries: Queries) -> int:
+        if queries is None:
+            return self.n_samples_fit_
+        return len(queries) if isinstance(queries, Table) else queries.shape[0]

@@ -1,0 +1,122 @@
+"""A distance that is the user's own Numba function of two float64 rows.
+
+Kernels call it by address, so they are compiled once for all such functions, and stay cached.
+"""
+
+import dataclasses
+import functools
+import inspect
+import math
+import time
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import is_jitted
+
+from fastproto._data.rows import Rows
+from fastproto._data.sampling import spread_indices
+from fastproto._dense.distances import measure_pairs
+from fastproto._jit import compat
+from fastproto._jit.compiling import inline
+from fastproto._jit.costs import COSTS
+from fastproto._jit.ir import F64, Emitter, Value, call_address, emitted
+from fastproto._jit.memory import Array
+from fastproto._jit.shield import shielded
+from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
+
+_ROW = types.CPointer(types.float64)
+_TIMED_ROWS = 8
+
+
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+@functools.cache  # The machine code lasts only as long as this object does.
+def _callback(function: Any) -> Any:
+    def distance(x: Any, z: Any, width: int) -> float:
+        try:
+            return function(numba.carray(x, width), numba.carray(z, width))
+        except Exception:  # It could not pass through the kernel.
+            return math.nan
+
+    try:
+        return shielded(numba.cfunc(types.float64(_ROW, _ROW, types.int64)), distance)
+    except compat.CompilingError as error:
+        raise TypeError(
+            f"Numba cannot compile the metric {_name_of(function)} as a function from two float64 "
+            "rows to a number. The estimators in fastproto.neighbors take any Python function."
+        ) from error
+
+
+@emitted(types.float64)
+def _call(e: Emitter, address: Value, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
+    return call_address(address, F64, xs.raw.row(i), zs.raw.row(j), xs.width)
+
+
+class CalledFunction(NamedTuple):
+    address: Any
+    failed: Any  # bool (1,)
+
+    @inline
+    def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
+        found = _call(self.address, xs, i, zs, j)
+        if math.isnan(found):
+            self.failed[0] = True
+        return found
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class UsersFunction(Metric):
+    function: Any  # A Numba dispatcher, which pickles.
+    seconds: float = COSTS.distance
+
+    may_be_negative = may_be_infinite = True
+    copies_rows = True
+
+    @property
+    def exact(self) -> CalledFunction:
+        return CalledFunction(_callback(self.function).address, np.zeros(1, bool))
+
+    def check_record(self, exact: CalledFunction) -> None:
+        if exact.failed[0]:
+            raise ValueError(
+                f"The metric {_name_of(self.function)} returned NaN, or raised an exception, for "
+                "some pair of rows."
+            )
+
+    @property
+    def seconds_per_distance(self) -> float:
+        return self.seconds
+
+    def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
+        return np.array(
+            block, np.float64
+        )  # A copy, which keeps the caller's rows out of its reach.
+
+
+def _timed(function: Any, data: MetricData) -> UsersFunction:
+    """It may take any time at all, and the steps between which Ctrl-C gets through go by that."""
+    metric, table = UsersFunction(data.prototypes.width, function=function), data.prototypes
+    sample = table.block(spread_indices(len(table), _TIMED_ROWS), data.run)
+    rows = metric.prepare(sample, 1, queries=False)
+    measure_pairs(metric.exact, rows[:1], rows, 1, metric.seconds, 1)  # This one compiles.
+    start = time.perf_counter()
+    measure_pairs(metric.exact, rows, rows, len(rows), metric.seconds, 1)
+    seconds = (time.perf_counter() - start) / len(rows) ** 2
+    return dataclasses.replace(metric, seconds=max(seconds, metric.seconds))
+
+
+def definition_for(function: Any) -> MetricDefinition:
+    if not (is_jitted(function) or inspect.isfunction(function)):
+        raise TypeError(
+            f"Numba cannot compile the metric {_name_of(function)}, which is not a Python "
+            "function. The estimators in fastproto.neighbors take any callable."
+        )
+
+    def make(data: MetricData) -> UsersFunction:
+        return _timed(function if is_jitted(function) else numba.njit(function), data)
+
+    return MetricDefinition(_name_of(function), make, reads_prototypes=True, may_be_negative=True)

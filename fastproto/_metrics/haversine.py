@@ -1,0 +1,98 @@
+"""The angle between two places on a sphere, from their (latitude, longitude) in radians.
+
+The screens see the chord between the places, which grows with the angle. The angle itself comes
+from the differences of the coordinates, so it stays accurate for places that are close together.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastproto._data.rows import Rows, as_rows, cell
+from fastproto._data.table import split_rows
+from fastproto._jit.compiling import inline
+from fastproto._jit.memory import Array
+from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._metrics.metric import (
+    EmbeddedQueries,
+    Metric,
+    MetricData,
+    MetricDefinition,
+    QueryEmbedder,
+)
+from fastproto._metrics.minkowski import Minkowski
+
+# Longitudes may run from -180 or from 0 degrees.
+_LIMITS = ("latitude", "π/2", math.pi / 2), ("longitude", "2π", 2 * math.pi)
+_FLOAT32_ROUNDING = 1e-6  # A pole in float32 is a little beyond the pole.
+_MARGIN = 2.0**-44
+_CHORDS = Minkowski(3).norm
+
+
+class Arcs(NamedTuple):
+    unused: int = 0
+
+    @inline
+    def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
+        first, second = cell(xs, i, 0), cell(zs, j, 0)
+        north = math.sin(0.5 * (first - second))
+        east = math.sin(0.5 * (cell(xs, i, 1) - cell(zs, j, 1)))
+        haversine = north * north + math.cos(first) * math.cos(second) * east * east
+        return 2.0 * math.asin(math.sqrt(min(max(haversine, 0.0), 1.0)))
+
+    @inline
+    def length_of(self, query: int, reported: float) -> float:
+        return 2.0 * math.sin(0.5 * min(reported, math.pi))
+
+
+@Kernel
+def _place_on_sphere(task: int, worker: int, rows: Rows, step: int, out: Array) -> None:
+    for index in task_rows(task, step, len(out)):
+        latitude, longitude = cell(rows, index, 0), cell(rows, index, 1)
+        out[index, 0] = math.cos(latitude) * math.cos(longitude)
+        out[index, 1] = math.cos(latitude) * math.sin(longitude)
+        out[index, 2] = math.sin(latitude)
+
+
+def _unit_vectors(places: Array, workers: int) -> Array:
+    out, (n_tasks, step) = np.empty((len(places), 3)), split_rows(places, workers, passes=40)
+    _place_on_sphere(n_tasks, workers, as_rows(places), step, out)
+    return out
+
+
+def _embed_queries(queries: Array, workers: int) -> EmbeddedQueries:
+    return EmbeddedQueries(_unit_vectors(queries, workers), Arcs(), _MARGIN)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Haversine(Metric):
+    exact = Arcs()
+    seconds_per_distance = 5e-8
+    screened_norm = _CHORDS
+    embedded_bytes = 24
+
+    def check_values(self, block: Array) -> None:
+        for column, (name, limit_in_words, limit) in zip(block.T, _LIMITS, strict=True):
+            extreme = max(float(column.max()), float(column.min()), key=abs)
+            if abs(extreme) > limit + _FLOAT32_ROUNDING:
+                raise ValueError(
+                    f"metric='haversine' takes (latitude, longitude) in radians, and a {name} of "
+                    f"{extreme:g} is beyond ±{limit_in_words}. Convert degrees with np.radians."
+                )
+
+    def embed(self, prototypes: Array, workers: int) -> tuple[Array, QueryEmbedder]:
+        return _unit_vectors(prototypes, workers), _embed_queries
+
+
+def _haversine(data: MetricData) -> Haversine:
+    if (width := data.prototypes.width) != 2:
+        raise ValueError(
+            f"metric='haversine' needs 2 columns, (latitude, longitude), but "
+            f"{data.prototypes.name} has {width}."
+        )
+    return Haversine(width)
+
+
+HAVERSINE = MetricDefinition("haversine", _haversine)

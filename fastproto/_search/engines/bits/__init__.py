@@ -1,0 +1,1 @@
+"""The engine that counts bits, for the Hamming and Jaccard distances."""

@@ -1,0 +1,122 @@
+"""Every prototype within a radius of each query, or their number."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fastproto._data.sampling import spread_indices
+from fastproto._data.table import Table
+from fastproto._jit.memory import Array, memory_limit_below
+from fastproto._jit.run import Run, even_step
+from fastproto._jit.tuning import TUNING
+from fastproto._search.collectors.within import (
+    BYTES_PER_MATCH,
+    MatchLists,
+    Within,
+    refuse_matches,
+)
+from fastproto._search.filters import LeaveOut, RowFilter
+from fastproto._search.searcher import Searcher
+
+_SAMPLED_QUERIES, _MOST_SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS = 32, 2048, 64
+_PAIRS_PER_SAMPLED_PAIR = 500
+_SAMPLED_CELLS = 2**18
+_UNSAMPLED_MATCHES = 8
+# Half the sampled queries having so many matches shows that over an eighth of all the queries do.
+# The chance of being wrong is below one in a million.
+_TELLING_MATCHES, _SURE_SHARE = 16, 1 / 8
+
+
+class _Forecast(NamedTuple):
+    per_query: float  # the matches
+    sure_total: float = 0.0  # There are hardly fewer than this in all.
+
+    @property
+    def k(self) -> int:
+        """A power of two, so that a kept index has few plans to make."""
+        return 1 << round(math.log2(max(1.0, self.per_query)))
+
+
+class RadiusSearch(NamedTuple):
+    searcher: Searcher
+    queries: Table
+    radii: Array
+    hidden: RowFilter
+
+    def _forecast(self, run: Run) -> _Forecast:
+        """From every distance between a few queries and a sample of the prototypes."""
+        shards, n_queries = self.searcher.shards, len(self.queries)
+        metric, chosen = shards.metric, spread_indices(n_queries, _SAMPLED_QUERIES)
+        affordable = n_queries * len(shards) // (_PAIRS_PER_SAMPLED_PAIR * max(4, len(chosen)))
+        count = min(affordable, _MOST_SAMPLED_ROWS)
+        if count < _FEWEST_SAMPLED_ROWS:
+            return _Forecast(min(len(shards), _UNSAMPLED_MATCHES))
+        count = min(count, _FEWEST_SAMPLED_ROWS + _SAMPLED_CELLS // metric.width)
+        # The rows come later in the sequence, so that in a self-search they are not the queries.
+        rows = shards.block(spread_indices(len(shards), count, skip=_SAMPLED_QUERIES), run)
+        queries = metric.prepare(self.queries.block(chosen, run), 1, queries=True)
+        distances = np.empty((len(chosen), len(rows)))
+        matrix = metric.matrix_to(metric.prepare(rows, run.workers, queries=False))
+        matrix.fill(queries, distances, run.workers)
+        matches, growth = (
+            (distances <= self.radii[chosen, None]).sum(axis=1),
+            len(shards) / len(rows),
+        )
+        typical = float(np.median(matches))
+        is_telling = typical >= _TELLING_MATCHES and n_queries > _SAMPLED_QUERIES
+        return _Forecast(
+            per_query=min(len(shards), (int(matches.sum()) + 0.5) / len(chosen) * growth),
+            sure_total=is_telling * _SURE_SHARE * typical * growth * n_queries,
+        )
+
+    def counts(self, run: Run) -> Array:
+        if not len(self.queries):
+            self.searcher.shards.table.check(run)
+        counter = Within(self.radii, self._forecast(run).k, 0, is_limited=False)
+        self.searcher.search(self.queries, counter, self.hidden, run)
+        return counter.chains.counts
+
+    def matches(self, run: Run, *, by_id: bool = False) -> MatchLists:
+        """Each query's, by distance and then id, or else by id."""
+        if not len(self.queries):
+            self.searcher.shards.table.check(run)
+        return self._matches(self._forecast(run), by_id, run)
+
+    def _matches(self, forecast: _Forecast, by_id: bool, run: Run) -> MatchLists:
+        refuse_matches(forecast.sure_total, "by a sample, over")
+        n_queries, expected = len(self.queries), forecast.per_query * len(self.queries)
+        capacity = int(3 * expected) + 4 * n_queries + TUNING.least_pool
+        if memory := memory_limit_below(capacity * BYTES_PER_MATCH):
+            # If they look too many, count them first, which takes no memory.
+            capacity = memory // BYTES_PER_MATCH * (expected * BYTES_PER_MATCH < memory)
+        found = Within(self.radii, forecast.k, min(capacity, TUNING.most_pool), is_limited=True)
+        self.searcher.search(self.queries, found, self.hidden, run)
+
+        counts, offsets = found.chains.counts, np.zeros(n_queries + 1, np.int64)
+        np.cumsum(counts, out=offsets[1:])
+        out = MatchLists(np.empty(offsets[-1]), np.empty(offsets[-1], np.int64), offsets)
+        while len(out.ids):
+            found.sort_into(out, by_id, run)
+            if not len(lost := np.flatnonzero(found.chains.is_lost).astype(np.int64)):
+                self.searcher.shards.metric.refuse_overflow(out.distances)
+                break
+            # At worst each match is a batch. Those of a query that is given up take room twice.
+            needed = int(counts[lost].sum())
+            capacity = max(2 * needed + 1, 2 * len(found.chains.pool.ids))
+            found = Within(self.radii, _Forecast(needed / len(lost)).k, capacity, is_limited=False)
+            self.searcher.search(self.queries, found, self.hidden, run.without_progress(), lost)
+        return out
+
+    def in_chunks(self, most_queries: int, run: Run) -> Iterator[tuple[slice, MatchLists]]:
+        """`matches` by id, for a few queries at a time, where not all need be held at once."""
+        forecast = _Forecast(self._forecast(run).per_query)
+        step = min(most_queries, int(TUNING.chunk_bytes / (8 * forecast.per_query)))
+        if step < len(self.queries):
+            self.queries.check(run)  # So that a bad row in the last chunk is reported now.
+        for span in run.spans(len(self.queries), even_step(len(self.queries), step)):
+            chunk, is_self = self.queries.chunk(span), isinstance(self.hidden, LeaveOut)
+            hidden = LeaveOut(chunk.row_indices) if is_self else self.hidden
+            search = RadiusSearch(self.searcher, chunk, self.radii[span], hidden)
+            yield span, search._matches(forecast, True, run)

@@ -1,0 +1,215 @@
+"""The mean of the neighbours' targets."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
+
+from fastproto._data.arrays import as_finite_array
+from fastproto._estimators.finder import Queries
+from fastproto._estimators.neighbor_model import NeighborModel, Targets
+from fastproto._estimators.searches import NearestSearches, RadiusSearches
+from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto._model import warn_caller
+from fastproto.classifiers._weighting import as_weighting, weigh_matches
+
+__all__ = ["KNeighborsRegressor", "RadiusNeighborsRegressor"]
+
+_Weighed = tuple[Array, Array, Array]  # Neighbours' weights and indices, and each query's offset.
+
+
+def _read_targets(y: Any, count: int) -> Targets:
+    if y is None:
+        raise ValueError("This regressor requires y to be passed, but the target y is None.")
+    return Targets({"targets": as_finite_array(y, "y", (count,), (count, None))})
+
+
+class _Regressor(RegressorMixin, NeighborModel):
+    weights: Any
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
+        raise NotImplementedError
+
+    @default_float_errors
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Keep the training rows and their targets.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d), or (n, n) if the metric is "precomputed"
+        y : array-like of shape (n,) or (n, outputs)
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If an argument or a parameter is bad. The model is then as it was.
+
+        Examples
+        --------
+        >>> from fastproto.neighbors import KNeighborsRegressor
+        >>> KNeighborsRegressor(2).fit([[0], [1], [5]], [[0, 1], [2, 3], [9, 9]]).predict([[0]])
+        array([[1., 2.]])
+        """
+        as_weighting(self.weights)
+        return self._fit(X, functools.partial(_read_targets, y))
+
+    @default_float_errors
+    def predict(self, X: ArrayLike | None) -> Array:
+        """The weighted mean of each row's neighbours' targets.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d), or None
+            None predicts each training row from the others.
+
+        Returns
+        -------
+        ndarray of shape (m,) or (m, outputs)
+            NaN, with a warning, for a row that has no neighbour within the radius.
+
+        Raises
+        ------
+        ValueError
+            If `X` is bad, or there are fewer training rows than `n_neighbors`.
+
+        Examples
+        --------
+        >>> from fastproto.neighbors import KNeighborsRegressor
+        >>> KNeighborsRegressor(1).fit([[0], [1], [5]], [10, 20, 30]).predict(None)
+        array([20., 10., 20.])
+        """
+        queries, targets = self._queries_or_self(X), self._saved["targets"]
+        shape = (self._count(queries), *targets.shape[1:])
+        refuse_oversized(shape, 8, "Pass the rows in batches.")
+        means, has_gaps = np.empty(shape), False
+        with self._run() as run:
+            for span, weighed in self._weighed(queries, run):
+                graph = csr_array(weighed, shape=(span.stop - span.start, len(targets)))
+                totals = graph.sum(axis=1)
+                means[span] = ((graph @ targets).T / np.where(totals, totals, np.nan)).T
+                has_gaps |= not totals.all()
+        if has_gaps:  # In scikit-learn's words, which programs filter warnings by.
+            message = (
+                "One or more samples have no neighbors within specified radius; predicting NaN."
+            )
+            warn_caller(message, UserWarning)
+        return means
+
+
+class KNeighborsRegressor(_Regressor, NearestSearches):
+    """Predicts the mean target of the `n_neighbors` nearest training rows.
+
+    It stands in for scikit-learn's class of the same name.
+
+    Parameters
+    ----------
+    n_neighbors : int, default=5
+    weights : {"uniform", "distance"}, callable or None, default="uniform"
+        How much each neighbour counts: equally, by 1 / distance, or by a function from distances to
+        weights. It gets an array of shape (rows, n_neighbors).
+    algorithm, leaf_size, p, metric, metric_params, n_jobs, progress
+        As for `NearestNeighbors`.
+
+    Attributes
+    ----------
+    n_samples_fit_, effective_metric_, effective_metric_params_
+        As for `NearestNeighbors`.
+
+    Examples
+    --------
+    >>> from fastproto.neighbors import KNeighborsRegressor
+    >>> KNeighborsRegressor(2).fit([[0], [1], [5]], [10, 20, 90]).predict([[2]])
+    array([15.])
+    """
+
+    def __init__(
+        self,
+        n_neighbors: int = 5,
+        *,
+        weights: str | Callable[[Array], Array] | None = "uniform",
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        p: float | None = 2,
+        metric: Any = "minkowski",
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.n_neighbors, self.weights = n_neighbors, weights
+        self.algorithm, self.leaf_size = algorithm, leaf_size
+        self.metric, self.p, self.metric_params = metric, p, metric_params
+        self.n_jobs, self.progress = n_jobs, progress
+
+    def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
+        weighting = as_weighting(self.weights, may_be_negative=True)
+        chunks = self._live.finder.nearest_in_chunks(queries, self.n_neighbors, run)
+        for span, (distances, indices) in chunks:
+            offsets = np.arange(0, indices.size + 1, indices.shape[1])
+            yield span, (weighting(distances).ravel(), indices.ravel(), offsets)
+
+
+class RadiusNeighborsRegressor(_Regressor, RadiusSearches):
+    """Predicts the mean target of the training rows within a radius.
+
+    It stands in for scikit-learn's class of the same name.
+
+    Parameters
+    ----------
+    radius : float, default=1.0
+    weights : {"uniform", "distance"}, callable or None, default="uniform"
+        How much each neighbour counts: equally, by 1 / distance, or by a function from distances to
+        weights. It gets an array that holds an array for each row.
+    algorithm, leaf_size, p, metric, metric_params, n_jobs, progress
+        As for `NearestNeighbors`.
+
+    Attributes
+    ----------
+    n_samples_fit_, effective_metric_, effective_metric_params_
+        As for `NearestNeighbors`.
+
+    Examples
+    --------
+    >>> from fastproto.neighbors import RadiusNeighborsRegressor
+    >>> RadiusNeighborsRegressor(2).fit([[0], [1], [5]], [10, 20, 90]).predict([[2]])
+    array([15.])
+    """
+
+    def __init__(
+        self,
+        radius: float = 1.0,
+        *,
+        weights: str | Callable[[Array], Array] | None = "uniform",
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        p: float | None = 2,
+        metric: Any = "minkowski",
+        metric_params: dict[str, Any] | None = None,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.radius, self.weights = radius, weights
+        self.algorithm, self.leaf_size = algorithm, leaf_size
+        self.metric, self.p, self.metric_params = metric, p, metric_params
+        self.n_jobs, self.progress = n_jobs, progress
+
+    def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
+        chunks = self._live.finder.within_in_chunks(queries, self.radius, self._count(queries), run)
+        for span, found in chunks:
+            weights = weigh_matches(self.weights, found, may_be_negative=True)
+            yield span, (weights, found.ids, found.offsets)
