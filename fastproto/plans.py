@@ -21,7 +21,8 @@ class Plan(NamedTuple):
     engine : str
         The engine that ran: one of `ENGINES`.
     prototypes, queries, features, k : int
-        The size of the pass. A large search makes a pass for each shard of its prototypes.
+        The size of the pass. A large search makes a pass for each shard of its prototypes. In a
+        radius search, `k` is about how many matches it expected for a query.
     symmetric : bool
         Whether it was a self-search that screened each pair once.
     given_up : int

@@ -34,7 +34,7 @@ def _warm_searches(metric: Any) -> None:
 
 
 def warm_up(metrics: Iterable[Any] = ()) -> None:
-    """Compile every kernel now, into the disk cache, so that no later call or process has to.
+    """Compile the kernels now, into the disk cache, so that no later call or process has to.
 
     The cache is for one kind of processor, so run this on the kind that will use it.
 

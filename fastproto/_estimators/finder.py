@@ -19,9 +19,14 @@ Queries = Any
 
 
 class Finder:
-    metric: Metric | None = None  # If it is one of ours.
+    n_rows: int
     allows_nan = False
     takes_sparse = False
+
+    def count(self, queries: Queries) -> int:
+        if queries is None:
+            return self.n_rows
+        return len(queries) if isinstance(queries, Table) else queries.shape[0]
 
     def by_shortcut(self, queries: Queries, k: Any, n_jobs: Any, progress: Any) -> Nearest | None:
         """`nearest`, if the search is too short to plan and nothing is amiss."""
@@ -50,15 +55,15 @@ class SearchFinder(Finder):
     """Searches with our own engines. Rows that have no weight are never found."""
 
     def __init__(self, rows: Array, metric: Metric, weights: Array | None) -> None:
-        self.metric, self.allows_nan = metric, metric.allows_nan
+        self.n_rows, self.allows_nan = len(rows), metric.allows_nan
         table = Table(rows, "X", checked=True, allows_nan=metric.allows_nan)
         self._prototypes = Prototypes(table, metric, None, keep=True, weights=weights)
         self._shortcut = self._prototypes.overall.shortcut
 
     def by_shortcut(self, queries: Queries, k: Any, n_jobs: Any, progress: Any) -> Nearest | None:
-        return (
-            None if queries is None else self._shortcut.find(queries, k, NEAREST, n_jobs, progress)
-        )
+        if queries is None:
+            return None
+        return self._shortcut.find(queries, k, NEAREST, n_jobs, progress)
 
     def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
         return self._prototypes.find(queries, k, NEAREST, run, "n_neighbors")
@@ -68,10 +73,8 @@ class SearchFinder(Finder):
     ) -> Iterator[tuple[slice, Nearest]]:
         prototypes, is_self = self._prototypes, queries is None
         k = check_k(k, len(prototypes), is_self, "n_neighbors")
-        table, step = (
-            prototypes.table if is_self else queries,
-            max(1, TUNING.chunk_bytes // (8 * k)),
-        )
+        table = prototypes.table if is_self else queries
+        step = max(1, TUNING.chunk_bytes // (8 * k))
         if step < len(table):
             table.check(run)  # So that a bad row in the last chunk is reported now.
         for span in run.spans(len(table), step):

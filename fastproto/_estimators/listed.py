@@ -61,8 +61,8 @@ class ListingFinder(Finder):
         self, rows: Any, metric: Any, params: Mapping[str, Any], weights: Array | None
     ) -> None:
         self._rows, self._metric, self._params = rows, metric, params
-        self._n_rows, self._members = rows.shape[0], rows_with_weight(weights)
-        self._is_absent = np.zeros(self._n_rows, bool) if weights is None else weights == 0
+        self.n_rows, self._members = rows.shape[0], rows_with_weight(weights)
+        self._is_absent = np.zeros(self.n_rows, bool) if weights is None else weights == 0
         self.allows_nan = metric == "nan_euclidean"
         self.takes_sparse = metric == PRECOMPUTED or callable(metric)
 
@@ -77,7 +77,7 @@ class ListingFinder(Finder):
             return metric.pairwise(*sides)
         if metric in PAIRWISE_BOOLEAN_FUNCTIONS:
             sides = (queries != 0, self._rows != 0)
-        megabytes = 8 * queries.shape[0] * self._n_rows / MB + 1
+        megabytes = 8 * queries.shape[0] * self.n_rows / MB + 1
         options = {"metric": metric, "n_jobs": n_jobs, "working_memory": megabytes, **self._params}
         return next(pairwise_distances_chunked(*sides, **options))
 
@@ -87,7 +87,7 @@ class ListingFinder(Finder):
             source.check(run)
             source = source.values
         is_graph = self._metric == PRECOMPUTED and issparse(source)
-        listed = source.nnz // source.shape[0] + 1 if is_graph else self._n_rows
+        listed = source.nnz // source.shape[0] + 1 if is_graph else self.n_rows
         # A Python function holds the interpreter's lock, so more threads would only slow it.
         n_jobs = 1 if callable(self._metric) else run.workers
         for span in run.spans(source.shape[0], min(most, TUNING.chunk_bytes // (8 * listed))):
@@ -103,23 +103,16 @@ class ListingFinder(Finder):
             queries, indices = np.nonzero(distances <= limits[:, None])
             pairs = _Pairs(queries, indices, distances[queries, indices])
         is_hidden = self._is_absent[pairs.indices]
-        return pairs.where(
-            ~(is_hidden if own is None else is_hidden | (pairs.indices == own[pairs.queries]))
-        )
-
-    def _n_queries(self, queries: Queries) -> int:
-        return (
-            len(queries)
-            if isinstance(queries, Table)
-            else (self._rows if queries is None else queries).shape[0]
-        )
+        if own is not None:
+            is_hidden |= pairs.indices == own[pairs.queries]
+        return pairs.where(~is_hidden)
 
     def nearest_in_chunks(
         self, queries: Queries, k: Any, run: Run
     ) -> Iterator[tuple[slice, Nearest]]:
-        is_self, n_present = queries is None, self._n_rows - int(self._is_absent.sum())
+        is_self, n_present = queries is None, self.n_rows - int(self._is_absent.sum())
         k = check_k(k, n_present, is_self, "n_neighbors")
-        for span, distances in self._chunks(queries, self._n_queries(queries), run):
+        for span, distances in self._chunks(queries, self.count(queries), run):
             count, own = span.stop - span.start, np.arange(span.start, span.stop)
             if issparse(distances):
                 limits = np.full(count, np.inf)
@@ -136,7 +129,7 @@ class ListingFinder(Finder):
             yield span, (found.distances[places], found.ids[places])
 
     def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
-        shape = (self._n_queries(queries), check_k(k, self._n_rows, queries is None, "n_neighbors"))
+        shape = (self.count(queries), check_k(k, self.n_rows, queries is None, "n_neighbors"))
         refuse_oversized(shape, 16, "Ask for fewer neighbours, or pass the rows in batches.")
         distances, indices = np.empty(shape), np.empty(shape, np.int64)
         for span, found in self.nearest_in_chunks(queries, k, run):
@@ -146,17 +139,16 @@ class ListingFinder(Finder):
     def within_in_chunks(
         self, queries: Queries, radius: Any, most_queries: int, run: Run, by_index: bool = True
     ) -> Iterator[tuple[slice, MatchLists]]:
-        radii = as_radii(radius, self._n_queries(queries), may_be_negative=False)
+        radii = as_radii(radius, self.count(queries), may_be_negative=False)
         for span, distances in self._chunks(queries, most_queries, run):
             own = np.arange(span.start, span.stop) if queries is None else None
             pairs = self._pairs(distances, radii[span], own)
             yield span, pairs.in_lists(span.stop - span.start, by_index=by_index)
 
     def within(self, queries: Queries, radius: Any, run: Run, *, by_index: bool) -> MatchLists:
+        chunks = self.within_in_chunks(queries, radius, self.count(queries), run, by_index)
         pieces, total = [], 0
-        for _, found in self.within_in_chunks(
-            queries, radius, self._n_queries(queries), run, by_index
-        ):
+        for _, found in chunks:
             pieces.append((found.distances, found.ids, total + found.offsets[1:]))
             refuse_matches(total := total + len(found.ids))
         distances, indices, ends = map(np.concatenate, zip(*pieces, strict=True))

@@ -37,7 +37,7 @@ from fastproto._metrics.catalogue import (
 from fastproto._model import Model
 
 _MOST_DENSIFIED_CELLS = 2**26
-GRAPH_MODES = ("connectivity", "distance")
+_GRAPH_MODES = ("connectivity", "distance")
 
 
 class Targets(NamedTuple):
@@ -93,7 +93,7 @@ def _training_rows(X: Any, choice: MetricChoice) -> tuple[Table, Any]:
 
 
 def check_mode(mode: Any) -> str:
-    if not (isinstance(mode, str) and mode in GRAPH_MODES):
+    if not (isinstance(mode, str) and mode in _GRAPH_MODES):
         raise ValueError(
             'Unsupported mode, must be one of "connectivity", or "distance" but got '
             f'"{mode}" instead.'
@@ -118,9 +118,8 @@ class NeighborModel(Model):
     effective_metric_: Any
     effective_metric_params_: dict[str, Any]
     _live: Live
-    _fit_method = (
-        "brute"  # Code that was written for scikit-learn's classes reads this and `_fit_X`.
-    )
+    # Code that was written for scikit-learn's classes reads this and `_fit_X`.
+    _fit_method = "brute"
 
     @property
     def _fit_X(self) -> Any:
@@ -173,9 +172,8 @@ class NeighborModel(Model):
         name, params = choice.effective
         saved = {"rows": rows, "weights": weights, "metric": metric and save(metric)}
         fitted = {"effective_metric_": name, "effective_metric_params_": params, **targets.fitted}
-        draft = self._draft(
-            table.width, table.columns, saved | targets.saved, n_samples_fit_=len(table), **fitted
-        )
+        fitted["n_samples_fit_"] = len(table)
+        draft = self._draft(table.width, table.columns, saved | targets.saved, **fitted)
         if isinstance(finder := draft._live.finder, ListingFinder) and not is_deferred:
             finder.distances(rows if name == PRECOMPUTED else rows[:1])  # To refuse a bad one now.
         return self._adopt(draft)
@@ -203,8 +201,3 @@ class NeighborModel(Model):
         rows = _sparse_rows(X, self.effective_metric_)
         check_same_features(_outline(rows), self.n_features_in_, None, type(self).__name__)
         return rows
-
-    def _count(self, queries: Queries) -> int:
-        if queries is None:
-            return self.n_samples_fit_
-        return len(queries) if isinstance(queries, Table) else queries.shape[0]

@@ -39,11 +39,9 @@ class MetricChoice(NamedTuple):
         if self.metric != "minkowski":
             return self.metric, self.params
         p, w = self.params["p"], self.params.get("w")
-        return (
-            (_NAMES_BY_P[p], {})
-            if w is None and p in _NAMES_BY_P
-            else ("minkowski", {"p": p, "w": w})
-        )
+        if w is None and p in _NAMES_BY_P:
+            return _NAMES_BY_P[p], {}
+        return "minkowski", {"p": p, "w": w}
 
 
 def choose_metric(metric: Any, p: Any, metric_params: Any) -> MetricChoice:

@@ -103,10 +103,8 @@ class _Adjustment(NamedTuple):
 @emitted()
 def _adjust(e: Emitter, how: _Adjustment, rows: Rows, index: Value, out: Pointer) -> None:
     """Measuring from one of its own cells first leaves exact zeros of a constant row."""
-    origin, total = (
-        how.is_centred.choose(read(e, rows, index, how.first_column, 1), 0.0),
-        RowTotal(e),
-    )
+    origin = how.is_centred.choose(read(e, rows, index, how.first_column, 1), 0.0)
+    total = RowTotal(e)
     for at, lanes in e.spans(rows.width, ROW_WIDTHS):
         out.store(at, cells := read(e, rows, index, at, lanes) - origin)
         total.add(cells * how.shares.load(at, lanes))

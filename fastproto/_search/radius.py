@@ -23,9 +23,9 @@ from fastproto._search.searcher import Searcher
 _SAMPLED_QUERIES, _MOST_SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS = 32, 2048, 64
 _PAIRS_PER_SAMPLED_PAIR = 500
 _SAMPLED_CELLS = 2**18
-_UNSAMPLED_MATCHES = 8
+_UNSAMPLED_MATCHES = 8  # The guess where there is no sample, or it has no match.
 # Half the sampled queries having so many matches shows that over an eighth of all the queries do.
-# The chance of being wrong is below one in a million.
+# A random sample would mislead in under one case in a million.
 _TELLING_MATCHES, _SURE_SHARE = 16, 1 / 8
 
 
@@ -60,16 +60,11 @@ class RadiusSearch(NamedTuple):
         distances = np.empty((len(chosen), len(rows)))
         matrix = metric.matrix_to(metric.prepare(rows, run.workers, queries=False))
         matrix.fill(queries, distances, run.workers)
-        matches, growth = (
-            (distances <= self.radii[chosen, None]).sum(axis=1),
-            len(shards) / len(rows),
-        )
-        typical = float(np.median(matches))
+        matches = (distances <= self.radii[chosen, None]).sum(axis=1)
+        typical, growth = float(np.median(matches)), len(shards) / len(rows)
         is_telling = typical >= _TELLING_MATCHES and n_queries > _SAMPLED_QUERIES
-        return _Forecast(
-            per_query=min(len(shards), (int(matches.sum()) + 0.5) / len(chosen) * growth),
-            sure_total=is_telling * _SURE_SHARE * typical * growth * n_queries,
-        )
+        per_query = float(matches.mean()) * growth or min(growth / len(chosen), _UNSAMPLED_MATCHES)
+        return _Forecast(per_query, is_telling * _SURE_SHARE * typical * growth * n_queries)
 
     def counts(self, run: Run) -> Array:
         if not len(self.queries):

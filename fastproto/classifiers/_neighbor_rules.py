@@ -155,9 +155,8 @@ def _means_of_present(table: Table, indices: Array, weights: Array, ks: Array, r
     """(m, c, len(ks), d) means of the first k rows of each list, leaving out missing values."""
     rows = table.block(np.where(weights > 0, indices, 0).ravel(), run).reshape(*indices.shape, -1)
     counted = weights[..., None] * ~np.isnan(rows)
-    sums, totals = (
-        each.cumsum(axis=2)[:, :, ks - 1] for each in (np.nan_to_num(rows) * counted, counted)
-    )
+    sums = (np.nan_to_num(rows) * counted).cumsum(axis=2)[:, :, ks - 1]
+    totals = counted.cumsum(axis=2)[:, :, ks - 1]
     return sums / np.where(totals > 0, totals, np.nan)
 
 

@@ -165,7 +165,7 @@ class KNeighborsClassifier(NearestSearches, Voter):
     @default_float_errors
     def _predict_in_chunks(self, queries: Queries, vote: Vote) -> Array:
         (finder, outputs), classes = self._live, self._classes_by_output()
-        results = [np.empty(self._count(queries), names.dtype) for names in classes]
+        results = [np.empty(finder.count(queries), names.dtype) for names in classes]
         with self._run() as run:
             for span, found in finder.nearest_in_chunks(queries, vote.request.k, run):
                 for result, names, training in zip(results, classes, outputs, strict=True):
@@ -205,7 +205,7 @@ class KNeighborsClassifier(NearestSearches, Voter):
         ):
             refuse_oversized((len(quick[1]), outputs[0].n_classes), 8, ADVICE)
             return vote.shares(*quick, outputs[0], workers=1)
-        results = self._empty_shares(self._count(queries))
+        results = self._empty_shares(finder.count(queries))
         with self._run() as run:
             for span, found in finder.nearest_in_chunks(queries, vote.request.k, run):
                 for result, training in zip(results, outputs, strict=True):

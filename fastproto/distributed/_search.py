@@ -89,10 +89,8 @@ def _search_block(queries: Table, prototypes: Table, metric: Metric, settings: _
 def _search(
     queries: Any, prototypes: Any, k: int, sign: float, name: MetricName, params: Any, n_jobs: int
 ) -> Neighbors:
-    held, is_self = (
-        Blocks.of(prototypes, "prototypes", allows_nan=allows_nan(name)),
-        queries is None,
-    )
+    held = Blocks.of(prototypes, "prototypes", allows_nan=allows_nan(name))
+    is_self = queries is None
     asked = held if is_self else held.like(queries, "queries")
     k = check_k(k, len(held.outline), is_self)
     shared = lazy_metric(name, params, held, n_jobs), opaque(_Settings(k, sign, is_self, n_jobs))

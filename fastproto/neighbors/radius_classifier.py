@@ -179,7 +179,7 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
 
     def _winners(self, queries: Queries, run: Run) -> Array:
         """(outputs, m) class numbers."""
-        winners = np.empty((len(self._live.targets), self._count(queries)), np.int64)
+        winners = np.empty((len(self._live.targets), self._live.finder.count(queries)), np.int64)
         with_outliers = set()
         for span, output, tally in self._tallies(queries, run):
             winners[output, span] = tally.argmax(axis=1)
@@ -257,7 +257,7 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         array([[0.5, 0.5]])
         """
         queries = self._queries_or_self(X)
-        results, with_outliers = self._empty_shares(self._count(queries)), set()
+        results, with_outliers = self._empty_shares(self._live.finder.count(queries)), set()
         with self._run() as run:
             for span, output, tally in self._tallies(queries, run):
                 totals, shares = tally.sum(axis=1, keepdims=True), results[output][span]

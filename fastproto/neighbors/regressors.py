@@ -95,7 +95,7 @@ class _Regressor(RegressorMixin, NeighborModel):
         array([20., 10., 20.])
         """
         queries, targets = self._queries_or_self(X), self._saved["targets"]
-        shape = (self._count(queries), *targets.shape[1:])
+        shape = (self._live.finder.count(queries), *targets.shape[1:])
         refuse_oversized(shape, 8, "Pass the rows in batches.")
         means, has_gaps = np.empty(shape), False
         with self._run() as run:
@@ -209,7 +209,9 @@ class RadiusNeighborsRegressor(_Regressor, RadiusSearches):
         self.n_jobs, self.progress = n_jobs, progress
 
     def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
-        chunks = self._live.finder.within_in_chunks(queries, self.radius, self._count(queries), run)
-        for span, found in chunks:
+        finder = self._live.finder
+        for span, found in finder.within_in_chunks(
+            queries, self.radius, finder.count(queries), run
+        ):
             weights = weigh_matches(self.weights, found, may_be_negative=True)
             yield span, (weights, found.ids, found.offsets)

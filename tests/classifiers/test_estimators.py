@@ -31,6 +31,10 @@ def _exceptions(model):
     if isinstance(model, fp.KNeighborsClassifier):
         checks = (f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse"))
         return dict.fromkeys(checks, "a weight scales a vote")
+    if getattr(model, "metric", None) == "precomputed":
+        return {
+            "check_estimators_nan_inf": "its rows have the wrong width, which is reported first"
+        }
     return {}
 
 

@@ -70,8 +70,12 @@ def test_numba_still_has_each_setting_in_the_cache_key():
 
 
 def test_the_list_of_modules_is_complete():
-    imports = re.findall(r"^ *from (numba\.\S+) import (.*)", COMPAT.read_text(), re.MULTILINE)
-    imported = {f"{package}.{name}" for package, names in imports for name in names.split(", ")}
+    imported = {
+        f"{node.module}.{alias.name}"
+        for node in ast.walk(ast.parse(COMPAT.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("numba.")
+        for alias in node.names
+    }
     assert imported == set(MODULES.values())
 
 

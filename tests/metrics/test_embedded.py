@@ -49,8 +49,10 @@ def test_inner_products(name, kind, seed, width, k, scales, tuned):
 @every_screen
 def test_products_that_differ_by_less_than_float32_can_show(rng, name):
     """All the embedded rows are nearly one point, so the codes magnify their rounding."""
-    rows = rng.normal(size=6) + 1e-7 * rng.normal(size=(400, 6))
-    attack(name, rows[:20], rows, 3, "inner_product", {"gives_up": False})
+    rows = np.arange(1, 7) + 1e-6 * rng.normal(size=(400, 6))
+    queries = rows[:20] + 1e-4 * rng.normal(size=(20, 6))
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    attack(name, queries, rows, 3, "inner_product", {"gives_up": False})
 
 
 def test_embedded_rows_that_look_like_bytes_are_still_verified():

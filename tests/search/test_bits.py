@@ -37,6 +37,16 @@ def test_against_the_oracle(metric, seed, shape, k, density, packed, direction):
 
 
 @every_metric
+def test_every_fraction_reaches_a_radius_that_equals_it(metric):
+    rows = np.tri(97, dtype=bool)
+    distances = fp.pairwise_distances(rows, metric=metric)
+    with only_engine("bits"):
+        counts = fp.count_within(rows.repeat(97, axis=0), rows, distances.ravel(), metric=metric)
+    expected = (distances[:, None] <= distances[:, :, None]).sum(axis=2)
+    np.testing.assert_array_equal(counts, expected.ravel())
+
+
+@every_metric
 @pytest.mark.parametrize("width", [31 * 32, 31 * 32 + 1, 4099])
 @pytest.mark.parametrize("search", [fp.nearest, fp.furthest])
 def test_wide_rows_overflow_no_byte(rng, metric, width, search):

@@ -77,12 +77,13 @@ class Bits(Engine):
         tiles = round_up(count, BIT_PANEL) / problem.target.lanes * steps * COSTS.bit_step
         packing = COSTS.encode_row + n_bits * COSTS.pack_bit
         ranking = cost_model.ranking_changes(problem, count) * (COSTS.ranking + COSTS.query)
+        python = cost_model.python_seconds(problem, COSTS.call)
+        padding = round_up(problem.n_queries, GROUP) - problem.n_queries
         yield SearchPlan(
             self,
             tiles + packing + ranking,
-            build_seconds=cost_model.python_seconds(problem, COSTS.call) + count * packing,
-            call_seconds=cost_model.python_seconds(problem, COSTS.call)
-            + -problem.n_queries % GROUP * tiles,
+            build_seconds=python + count * packing,
+            call_seconds=python + padding * tiles,
             check_seconds=math.inf,  # It gives up only on queries that are not bits, and for good.
         )
 

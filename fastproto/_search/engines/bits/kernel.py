@@ -153,11 +153,8 @@ def _keep_passing(
 
 @Kernel
 def count_bits(task: int, worker: int, job: KernelJob, work: BitWork) -> None:
-    (block, part), n_panels, state = (
-        divmod(task, work.parts),
-        len(work.panels),
-        work.scratch[worker],
-    )
+    (block, part), n_panels = divmod(task, work.parts), len(work.panels)
+    state = work.scratch[worker]
     stop_panel, n_queries = n_panels * (part + 1) // work.parts, len(job.queries.raw)
     for first in range(n_panels * part // work.parts, stop_panel, work.cached_panels):
         stop = min(first + work.cached_panels, stop_panel)

@@ -69,10 +69,8 @@ class PackedShard(ScreenedShard):
     def search(self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run) -> Array:
         if plan.symmetric:
             return self._search_symmetrically(job, embedded, plan, run)
-        queries, shape = (
-            self._pack_queries(job, embedded, plan, run.workers),
-            SlotShape.of(job, plan),
-        )
+        queries = self._pack_queries(job, embedded, plan, run.workers)
+        shape = SlotShape.of(job, plan)
         most_slots = max(TILE_ROWS, TUNING.slot_bytes // shape.n_bytes)
         blocks, parts = job.share_out(
             plan.query_seconds * max(1, TILE_ROWS / len(job.queries)),
