@@ -170,7 +170,7 @@ def check() -> None:
             planned = _seconds_with(None, case)
         (n, d), m, forced = case.data.X.shape, len(case.data.queries), {}
         hopeless = {"direct": n * m * d > 3e7, "int8": _is_emulated("int8"), "tree": d > 64}
-        hopeless["bits"] = True  # It serves none of these metrics.
+        hopeless |= {"bits": True, "terms": True}  # They serve none of these metrics.
         for engine in fp.ENGINES:
             if not hopeless.get(engine) and plans[0].prototypes > n / 2:  # Or it has the repeats.
                 forced[engine] = _seconds_with(engine, case, planned)

@@ -24,7 +24,7 @@ METRICS = (
 
 
 _EUCLIDEAN = tuple(m for m in METRICS if m[:2] != "p=" and m not in ("manhattan", "chebyshev"))
-NORM_ENGINES = tuple(name for name in fp.ENGINES if name != "bits")
+NORM_ENGINES = tuple(name for name in fp.ENGINES if name not in ("bits", "terms"))
 # The metrics that each of those must serve.
 SERVED = dict.fromkeys(NORM_ENGINES, METRICS) | {
     "stream": _EUCLIDEAN,

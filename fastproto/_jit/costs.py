@@ -62,8 +62,8 @@ class Costs:
     across_pile: float = 8e-9  # and one query's look into a pile.
     stream_ranking: float = 3.3e-9  # For each candidate, and each doubling of k.
 
-    # Bit counts.
-    bit_step: float = 6e-10  # Counting one vector of words for one query.
+    # Tiles of two sums.
+    two_sum_step: float = 6e-10  # One vector of words or cells, for one query.
     pack_bit: float = 1e-10
 
     # The tree.

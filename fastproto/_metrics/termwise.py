@@ -1,25 +1,50 @@
-"""The metrics that add up a term for each feature, and that no screen bounds."""
+"""The metrics that follow from one or two sums of a term for each feature.
+
+Each one's record has `terms`, for both the exact distance and a float32 screen, and `float32_gate`.
+docs/architecture.md proves the gates.
+"""
 
 import dataclasses
 import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numba import types
 
 from fastproto._data.rows import Rows, cell
+from fastproto._data.sampling import spread_sample
 from fastproto._dense.norms import SAFE_LEAST, SAFE_MOST
 from fastproto._dense.pair_sums import PADDED_LANES, sums_over_padded_rows
 from fastproto._jit.compiling import inline, serial
 from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import Emitter, Value, emitted
 from fastproto._jit.memory import Array, aligned_zeros
+from fastproto._jit.records import record_method
 from fastproto._jit.run import round_up
 from fastproto._metrics.metric import Metric, MetricDefinition
 
+_LARGEST_SCREENED, _LEAST_SCREENED = 1e15, 1e-30
+_UNDERFLOW = 2.0**-60  # Its square is more than any one term loses to underflow.
+_ORIGIN_SAMPLE = 64
+
+
+@record_method
+def float32_gate(record: Any, largest: float, sign: float, worst: float) -> tuple[float, float]:
+    """(slope, intercept) such that sign * A <= slope * B + intercept, if a score is within `worst`.
+
+    A and B are the float32 sums of the terms, and `largest` is the query's largest absolute cell.
+    """
+    raise NotImplementedError
+
+
+@inline
+def _rounding(width: float) -> float:
+    """Twice the relative error of a float32 sum of so many terms."""
+    return (width + 8) * 2.0**-23
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Termwise(Metric):
+class Termwise(Metric):
     """Prepares rows as `sums_over_padded_rows` wants them."""
 
     padding: ClassVar[float] = 0.0  # Two such cells add nothing to any sum.
@@ -38,64 +63,91 @@ class _Termwise(Metric):
         out[:, : self.width], out[:, self.width :] = block, self.padding
         return out
 
+    def origin_for(self, prepared: Array) -> Array:
+        """What the screen takes from each row first. It must leave every distance as it is."""
+        return np.zeros(self.width)
+
+    def can_screen(self, prepared: Array, largest: float) -> bool:
+        """Whether the gate holds for these rows, whose largest cell the screen sees as that."""
+        return largest <= _LARGEST_SCREENED
+
 
 @emitted(types.float64)
 def _canberra(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
-    def terms(x: Value, z: Value) -> list[Value]:
-        size = abs(x) + abs(z)
-        return [abs(x - z) / (size > 0.0).choose(size, 1.0)]
-
-    return sums_over_padded_rows(e, xs, i, zs, j, 1, terms)[0]
+    return sums_over_padded_rows(e, xs, i, zs, j, 1, RelativeGaps.terms)[0]
 
 
 class RelativeGaps(NamedTuple):
-    unused: int = 0
+    width: float
+
+    @staticmethod
+    def terms(x: Value, z: Value) -> list[Value]:
+        size = abs(x) + abs(z)
+        return [abs(x - z) / (size > 0.0).choose(size, 1.0)]
 
     @inline
     def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
         return _canberra(xs, i, zs, j)
 
+    @inline
+    def float32_gate(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
+        return 0.0, worst + _rounding(self.width) * (3 + abs(worst))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Canberra(_Termwise):
-    exact = RelativeGaps()
+class Canberra(Termwise):
+    @property
+    def exact(self) -> RelativeGaps:
+        return RelativeGaps(float(self.width))
+
+    def can_screen(self, prepared: Array, largest: float) -> bool:
+        """However small a cell is, its term may be 1. So none may underflow."""
+        is_tiny = (prepared < _LEAST_SCREENED) & (prepared > -_LEAST_SCREENED)
+        return super().can_screen(prepared, largest) and not prepared[is_tiny].any()
 
 
 @emitted(types.float64)
 def _bray_curtis(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
-    gaps, sizes = sums_over_padded_rows(e, xs, i, zs, j, 2, lambda x, z: [abs(x - z), abs(x + z)])
+    gaps, sizes = sums_over_padded_rows(e, xs, i, zs, j, 2, GapsOverSizes.terms)
     return (gaps > 0.0).choose(gaps / sizes, 0.0)
 
 
 class GapsOverSizes(NamedTuple):
-    unused: int = 0
+    width: float
+
+    @staticmethod
+    def terms(x: Value, z: Value) -> list[Value]:
+        return [abs(x - z), abs(x + z)]
 
     @inline
     def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
         return _bray_curtis(xs, i, zs, j)
 
+    @inline
+    def float32_gate(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
+        error = _rounding(self.width) * (1 + abs(worst))
+        if error > 0.5:
+            return 0.0, math.inf
+        return (worst + error) / (1 - sign * error), self.width * _UNDERFLOW**2 * (1 + abs(worst))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class BrayCurtis(_Termwise):
-    exact = GapsOverSizes()
+class BrayCurtis(Termwise):
     may_be_infinite = True  # A row is infinitely far from its negative.
+
+    @property
+    def exact(self) -> GapsOverSizes:
+        return GapsOverSizes(float(self.width))
 
 
 @emitted(types.UniTuple(types.float64, 2))
 def _shared_squares(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
-    """The sum of squared differences over the features that both rows have, and their number."""
-
-    def terms(x: Value, z: Value) -> list[Value]:
-        square = (x - z) * (x - z)
-        is_shared = square >= 0.0  # False for NaN.
-        return [is_shared.choose(square, 0.0), is_shared.choose(square.like(1.0), 0.0)]
-
-    return e.pair(*sums_over_padded_rows(e, xs, i, zs, j, 2, terms))
+    return e.pair(*sums_over_padded_rows(e, xs, i, zs, j, 2, SharedFeatures.terms))
 
 
 @serial
 def _shared_length(xs: Rows, i: int, zs: Rows, j: int) -> float:
-    """The root of that sum, where squares would leave float64's range."""
+    """The root of the sum of squares, where squares would leave float64's range."""
     length = 0.0
     for column in range(xs.width):
         gap = abs(cell(xs, i, column) - cell(zs, j, column))
@@ -107,6 +159,13 @@ def _shared_length(xs: Rows, i: int, zs: Rows, j: int) -> float:
 class SharedFeatures(NamedTuple):
     width: float
 
+    @staticmethod
+    def terms(x: Value, z: Value) -> list[Value]:
+        """The squared difference in a feature that both rows have, and 1 to count it."""
+        square = (x - z) * (x - z)
+        is_shared = square >= 0.0  # False for NaN.
+        return [is_shared.choose(square, 0.0), is_shared.choose(square.like(1.0), 0.0)]
+
     @inline
     def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
         total, count = _shared_squares(xs, i, zs, j)
@@ -114,15 +173,30 @@ class SharedFeatures(NamedTuple):
             return math.sqrt(total * (self.width / count))
         return _shared_length(xs, i, zs, j) * math.sqrt(self.width / count) if count else math.inf
 
+    @inline
+    def float32_gate(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
+        if not abs(worst) < _LARGEST_SCREENED:
+            return 0.0, math.inf
+        gap = abs(worst) / math.sqrt(self.width) * (1 + sign * _rounding(self.width))
+        gap = max(0.0, gap + sign * (2.0**-22 * largest + 2 * _UNDERFLOW))
+        # Rows that share no feature have sums of zero, and the intercept shuts them out.
+        return sign * gap * gap, -(_UNDERFLOW**2) / 8 if sign > 0 else 0.0
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class NanEuclidean(_Termwise):
+class NanEuclidean(Termwise):
     padding = math.nan
     may_be_infinite = allows_nan = True
 
     @property
     def exact(self) -> SharedFeatures:
         return SharedFeatures(float(self.width))
+
+    def origin_for(self, prepared: Array) -> Array:
+        """A median, so that neither an offset nor an outlier takes up float32's digits."""
+        sample = np.sort(spread_sample(prepared, _ORIGIN_SAMPLE)[:, : self.width], axis=0)
+        middles = np.count_nonzero(sample == sample, axis=0) // 2  # NaN sorts last.
+        return np.nan_to_num(sample[middles, np.arange(self.width)])
 
 
 CANBERRA = MetricDefinition("canberra", lambda data: Canberra(data.prototypes.width))

@@ -13,6 +13,7 @@ KERNEL_TESTS = (
     "search/test_shortcut.py",
     "search/test_repeats.py",
     "search/test_bits.py",
+    "search/test_terms.py::test_each_tile_against_the_oracle",
     "search/test_radius.py::test_queries_that_find_no_room_are_searched_again[direct-700]",
     "metrics/test_definitions.py::test_every_distance",
     "dense/test_pairwise.py",

@@ -1,16 +1,17 @@
 """The list of engines."""
 
-from fastproto._search.engines.bits.engine import BITS
 from fastproto._search.engines.direct import DIRECT
 from fastproto._search.engines.engine import Engine
 from fastproto._search.engines.projection.engine import PROJECTION
 from fastproto._search.engines.scan.engines import FLOAT32, INT8, INT16, NARROW
 from fastproto._search.engines.stream.engine import STREAM
 from fastproto._search.engines.tree.engine import TREE
+from fastproto._search.engines.two_sums.bits import BITS
+from fastproto._search.engines.two_sums.terms import TERMS
 
 # The planner asks them in this order, so those whose estimates need no look at the data come first.
 # Code outside the package may add to it.
 ENGINES_BY_NAME: dict[str, Engine] = {
     engine.name: engine
-    for engine in (DIRECT, STREAM, FLOAT32, INT16, INT8, NARROW, PROJECTION, TREE, BITS)
+    for engine in (DIRECT, STREAM, FLOAT32, INT16, INT8, NARROW, PROJECTION, TREE, BITS, TERMS)
 }

@@ -1,1 +1,0 @@
-"""The engine that counts bits, for the Hamming and Jaccard distances."""
