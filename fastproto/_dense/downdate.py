@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._data.rows import Rows, as_rows, centre_row
+from fastproto._data.rows import ROW_WIDTHS, Rows, as_rows, centre_row
 from fastproto._data.table import split_rows
+from fastproto._jit.ir import F64, I64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.memory import Array, scratch
 from fastproto._jit.parallel import Kernel, task_rows
 
@@ -100,46 +101,61 @@ class DiagonalModels(NamedTuple):
     is_used: Any
 
 
-_FEATURES_BETWEEN_CHECKS = 4  # So many variances cannot take a product out of float64's range.
+_EXPONENT_SHIFT, _EXPONENT_BIAS = 52, 1023
+_MANTISSA, _BITS_OF_ONE = (1 << _EXPONENT_SHIFT) - 1, _EXPONENT_BIAS << _EXPONENT_SHIFT
+
+
+@emitted()
+def _score_classes(
+    e: Emitter,
+    cells: Pointer,
+    models: DiagonalModels,
+    row: Value,
+    with_determinant: Value,
+    scores: Pointer,
+) -> None:
+    """As if no class were the row's own. Classes go across the vector lanes.
+
+    A determinant is kept as a mantissa and a sum of exponents, so that it stays in range and takes
+    only one logarithm.
+    """
+    for first, lanes in e.spans(scores.shape[0], ROW_WIDTHS):
+        form, mantissa = (Variable(e.constant(start, F64, lanes)) for start in (0.0, 1.0))
+        exponent = Variable(e.constant(0, I64, lanes))
+        for column in e.loop(0, cells.shape[0]):
+            with e.when(models.is_used.row(row).load(column) > 0):
+                variance = models.variances.row(column).load(first, lanes)
+                variance = variance + models.ridges.row(row).load(column)
+                gap = models.means.row(column).load(first, lanes) - cells.load(column)
+                gap = gap * models.inverse_units.load(column)
+                form.value = form.value + gap * gap / variance
+                bits = (mantissa.value * variance).view(I64)
+                exponent.value = exponent.value + ((bits >> _EXPONENT_SHIFT) - _EXPONENT_BIAS)
+                mantissa.value = (bits & _MANTISSA | _BITS_OF_ONE).view(F64)
+        with e.when(with_determinant):
+            logarithm = mantissa.value.overloaded("llvm.log") + exponent.value.to(F64) * math.log(2)
+            form.value = form.value + logarithm
+        scores.store(first, form.value)
 
 
 @Kernel
 def _score_refits(
-    row: int, worker: int, rows: Array, models: DiagonalModels, spare: Array, out: Array
+    row: int, worker: int, rows: Array, models: DiagonalModels, with_determinant: bool, out: Array
 ) -> None:
-    """`out` gets the forms, and then the log-determinants. Classes go across the vector lanes."""
-    forms, logarithms, products = out[0, row], out[1, row], spare[worker]
-    own, n_classes = models.own_classes[row], len(forms)
-    for number in range(n_classes):
-        forms[number], logarithms[number], products[number] = 0.0, 0.0, 1.0
-    own_form = own_logarithm = 0.0
+    _score_classes(rows[row], models, row, with_determinant, out[row])
+    own = 0.0
     for column in range(rows.shape[1]):
         if models.is_used[row, column]:
-            cell, ridge = rows[row, column], models.ridges[row, column]
-            means, variances = models.means[column], models.variances[column]
-            inverse_unit = models.inverse_units[column]
-            for number in range(n_classes):
-                variance = variances[number] + ridge
-                forms[number] += ((cell - means[number]) * inverse_unit) ** 2 / variance
-                products[number] *= variance
-            variance = models.own_variances[row, column] + ridge
-            own_form += ((cell - models.own_means[row, column]) * inverse_unit) ** 2 / variance
-            own_logarithm += math.log(variance)
-        if column % _FEATURES_BETWEEN_CHECKS == 0:
-            for number in range(n_classes):
-                if not 1e-100 < products[number] < 1e100:
-                    logarithms[number] += math.log(products[number])
-                    products[number] = 1.0
-    for number in range(n_classes):
-        logarithms[number] += math.log(products[number])
-    forms[own], logarithms[own] = own_form, own_logarithm
+            variance = models.own_variances[row, column] + models.ridges[row, column]
+            gap = (rows[row, column] - models.own_means[row, column]) * models.inverse_units[column]
+            own += gap * gap / variance + (math.log(variance) if with_determinant else 0.0)
+    out[row, models.own_classes[row]] = own
 
 
 def refitted_scores(
     rows: Array, models: DiagonalModels, with_determinant: bool, workers: int
 ) -> Array:
     """(rows, C): each row's quadratic forms under its own model, plus log-determinants if asked."""
-    n_classes = models.means.shape[1]
-    out = np.empty((2, len(rows), n_classes))
-    _score_refits(len(rows), workers, rows, models, scratch(workers, n_classes), out)
-    return np.add(out[0], out[1], out=out[0]) if with_determinant else out[0]
+    out = np.empty((len(rows), models.means.shape[1]))
+    _score_refits(len(rows), workers, rows, models, bool(with_determinant), out)
+    return out

@@ -29,6 +29,21 @@ _SHARE_OF_POOLED, _SHARE_OF_SQUARED_RANGE = 1 / 5, 1 / 100
 _FLOOR_WITHIN, _FLOOR_OVERALL = 1e-6, 1e-9
 
 
+def _all_but_each(rows: Array, merge: np.ufunc, nothing: float) -> Array:
+    """For each row, all the others merged: its partner, and all the other pairs."""
+    others = np.full(rows.shape, nothing)
+    if len(rows) > 1:
+        half = len(rows) // 2
+        firsts, seconds = rows[:half], rows[half : 2 * half]
+        outside = _all_but_each(
+            np.vstack([merge(firsts, seconds), rows[2 * half :]]), merge, nothing
+        )
+        merge(outside[:half], seconds, out=others[:half])
+        merge(outside[:half], firsts, out=others[half : 2 * half])
+        others[2 * half :] = outside[half:]
+    return others
+
+
 class Spread(NamedTuple):
     """What the ridge depends on, for some classes together. The last axis is the features'."""
 
@@ -67,12 +82,8 @@ class Spread(NamedTuple):
 
     def of_all_but_each(self) -> Spread:
         """For each class, the other classes together. Nothing is subtracted, so zeros are exact."""
-        fields = []
-        for field, (merge, nothing) in zip(self, _MERGES, strict=True):
-            padded = np.pad(field, [(1, 1), (0, 0)], constant_values=nothing)
-            before, after = merge.accumulate(padded[:-2]), merge.accumulate(padded[:1:-1])[::-1]
-            fields.append(merge(before, after))
-        return Spread(*fields)
+        fields = zip(self, _MERGES, strict=True)
+        return Spread(*(_all_but_each(field, *how) for field, how in fields))
 
     def merged(self, other: Spread) -> Spread:
         fields = zip(self, other, _MERGES, strict=True)
