@@ -154,7 +154,7 @@ def maps() -> Rows:
 
 
 def _wait_after_ctrl_c(call: Callable[[], Any]) -> float:
-    delays = [0.0]
+    delays = []
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for wait in (0.1, 0.7, 1.3, 2.1):
         timer = threading.Timer(wait, os.kill, (os.getpid(), signal.SIGINT))
@@ -165,18 +165,19 @@ def _wait_after_ctrl_c(call: Callable[[], Any]) -> float:
             timer.cancel()
         except KeyboardInterrupt:
             delays.append(time.perf_counter() - start - wait)
+    assert delays, "The call ended before any signal came."
     return max(delays)
 
 
 def interrupts() -> Rows:
     data, random = blobs(500_000, 200_000, 128), np.random.default_rng(0)
-    flags, wide = random.integers(0, 2, (1_000_000, 3)) * 1.0, data.X[np.arange(200_000) % 4]
-    fp.warm_up()
+    corners, centres = random.choice([-1.0, 1.0], (200_000, 30)), np.zeros((50_000, 30))
+    fp.warm_up(["jaccard"])
     cases = {
         "blobs": partial(fp.nearest, data.queries, data.X, 10),
-        "40,000 rows of 3 flags": partial(fp.nearest, None, flags[:40_000], 5),
-        "1,000,000 rows of 3 flags": partial(fp.nearest, None, flags, 5),
-        "four distinct rows of 128 features": partial(fp.nearest, None, wide, 5),
+        "masses of ties": partial(fp.nearest, centres, corners, 5, metric="manhattan"),
+        "masses of tied bits": partial(fp.nearest, centres, corners > 0, 5, metric="jaccard"),
+        "a radius that holds every row": partial(fp.count_within, data.queries, data.X, 99),
         "distances between identical rows": partial(fp.pairwise_distances, np.ones((20_000, 8))),
     }
     for name, call in cases.items():

@@ -32,12 +32,14 @@ def length_of(metric: Any, query: int, reported: float) -> float:
     raise NotImplementedError
 
 
+def _too_large(dtype: Any) -> ValueError:
+    advice = "Rescale the data, or change the metric or its parameters."
+    return ValueError(f"A distance is too large for {dtype}. {advice}")
+
+
 def refuse_overflow(distances: Array) -> None:
     if distances.size and distances.max() == np.inf:
-        raise ValueError(
-            f"A distance is too large for {distances.dtype}. Rescale the data, or change the "
-            "metric or its parameters."
-        )
+        raise _too_large(distances.dtype)
 
 
 class _PairList(NamedTuple):
@@ -103,6 +105,9 @@ class LoopedMatrix:
 
 def store_columns(distances: Array, out: Array, first_column: int) -> bool:
     """`DistanceMatrix.fill`, for distances that are already worked out."""
-    with np.errstate(over="ignore"):
-        out[:, first_column : first_column + distances.shape[1]] = distances
+    try:
+        with np.errstate(over="raise"):
+            out[:, first_column : first_column + distances.shape[1]] = distances
+    except FloatingPointError:
+        raise _too_large(out.dtype) from None
     return True

@@ -134,7 +134,7 @@ class Metric:
 
     def refuse_overflow(self, distances: Array) -> None:
         if not self.may_be_infinite:
-            refuse_overflow(np.abs(distances) if self.may_be_negative else distances)
+            refuse_overflow(distances)
 
     def paired(self, queries: Array, prototypes: Array, workers: int) -> Array:
         """(m, j) distances from m queries to their own j prototypes each, neither yet prepared."""

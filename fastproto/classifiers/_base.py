@@ -125,7 +125,10 @@ class DistanceClassifier(Classifier):
         array([-3.,  5.])
         """
         distances = self.class_distances(X)
-        return distances[:, 0] - distances[:, 1] if len(self.classes_) == 2 else -distances
+        if len(self.classes_) != 2:
+            return -distances
+        first, second = distances.T  # Under some metrics both may be infinite.
+        return np.subtract(first, second, out=np.zeros(len(first)), where=first != second)
 
     def _two_class_numbers(self, a: Any, b: Any, present: Array) -> tuple[int, int]:
         """The numbers of two different classes, both of which must be among those `present`."""

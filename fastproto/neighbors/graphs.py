@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.parameters import check_count
 from fastproto._estimators.neighbor_model import NeighborModel, check_mode
@@ -33,7 +34,7 @@ def _model_and_queries(
         raise ValueError(f"include_self must be True, False or 'auto', not {include_self!r}.")
     has_ones = check_mode(mode) == "connectivity"
     if hasattr(X, "kneighbors_graph") or hasattr(X, "radius_neighbors_graph"):
-        model = X
+        check_is_fitted(model := X)
         for name, given in options.items():
             if not _is_same(given, own := getattr(model, name)):
                 raise ValueError(f"{name} is {given!r}, but the estimator has {own!r}.")

@@ -49,7 +49,9 @@ def _outlier_labels(given: Any, by_output: list[Array], numbers: list[Array]) ->
 
 
 def _with_label(classes: Array, label: Any) -> Array:
-    """The classes and then the label, in the classes' own type if that holds it."""
+    """The classes, and then the label if it is not among them."""
+    if (classes == label).any():
+        return classes
     names = np.empty(len(classes) + 1, np.result_type(classes, np.min_scalar_type(label)))
     names[:-1], names[-1] = classes, label
     return names

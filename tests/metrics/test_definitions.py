@@ -215,6 +215,17 @@ def test_neighbours_that_are_all_infinitely_far_vote_equally():
     assert model.fit([[1], [2], [3]], [0, 1, 1]).predict_proba([[np.nan]]).tolist() == [[0.5, 0.5]]
 
 
+def test_classes_that_are_both_infinitely_far_tie():
+    model = fp.MEDClassifier(metric="nan_euclidean").fit([[np.nan], [1]], [0, 1])
+    assert model.decision_function([[1], [np.nan]]).tolist() == [np.inf, 0]
+
+
+@pytest.mark.parametrize("metric", ["inner_product", "nan_euclidean"])
+def test_a_distance_beyond_a_float32_result_is_refused(metric):
+    with pytest.raises(ValueError, match="too large for float32"):
+        fp.pairwise_distances(np.float32([[3e38]]), np.float32([[-3e38]]), metric)
+
+
 def test_a_plain_function_is_compiled_and_cannot_change_the_rows():
     def meddling(x, z):
         found = np.sum(np.abs(x - z))

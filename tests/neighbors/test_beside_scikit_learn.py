@@ -185,6 +185,11 @@ def test_rows_with_no_neighbour():
         )
 
 
+def test_an_outlier_label_widens_the_labels_only_if_it_must():
+    model = ours.RadiusNeighborsClassifier(outlier_label=1).fit(column(0, 5), np.int8([0, 1]))
+    assert model.predict([[9]]).dtype == np.int8
+
+
 def test_leave_one_out_by_radius(rng):
     (X, y), model = blobs(rng), ours.RadiusNeighborsClassifier(outlier_label=0)
     assert_alike(fp.leave_one_out(model, X, y).predictions, model.fit(X, y).predict(None))
