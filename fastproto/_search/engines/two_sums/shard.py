@@ -25,7 +25,7 @@ _STEPS_TO_END_A_TILE = 5
 
 
 class TwoSumEngine(Engine):
-    step_share = 0.25  # Masses of ties all pass their gates.
+    step_share = 0.125  # Masses of ties all pass their gates.
 
     def plan_for(self, problem: Problem, steps: int, packing: float, check: float) -> SearchPlan:
         """From a tile's steps, and the seconds to pack one row and to take up one pair."""
