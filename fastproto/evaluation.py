@@ -226,6 +226,6 @@ def leave_one_out_curve(
     table, labels = _fit(model, recipe._replace(rule=rule), X, y)
     mistakes = np.zeros(len(ascending), np.int64)
     with model._run() as run:
-        for span, winners in model._left_out_by(rule, run):
+        for span, winners in model._left_out_by(rule, table, run):
             mistakes += (winners != labels.class_numbers[span, None]).sum(axis=0)
     return LeaveOneOutCurve(asked, mistakes[places] / len(table), int(ascending[mistakes.argmin()]))

@@ -11,6 +11,7 @@ import numpy as np
 import fastproto as fp
 from fastproto._jit import cache, parallel, target, threads, tuning
 from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST
 from fastproto._search.collectors.top_k import TopK
 
 __all__ = ["show_config", "warm_up"]
@@ -60,11 +61,13 @@ def warm_up(metrics: Iterable[Any] = ()) -> None:
     fp.PrototypeIndex(np.zeros((1024, 1024)))  # Threads share so large a copy.
     with tuning.override(shortcut_seconds=0):
         fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.
-    # The shortcut has a kernel for each of the stream's ways, and one with no screen.
-    fp.nearest(X[:1], X[:2], 2)
-    for way in _STREAM_WAYS:
-        with tuning.override(stream_way=way):
-            fp.nearest(X[:50], X)
+    # The shortcut has kernels for each of the stream's ways, and with no screen.
+    for way, metric in (None, "manhattan"), *((way, "euclidean") for way in _STREAM_WAYS):
+        with tuning.override(stream_way=way, kept_shortcut_seconds=1):
+            model = fp.KNeighborsClassifier(1, metric=metric).fit(X, y)
+            model.predict(X[:50])
+            for k in (1, LONGEST_SHORT_LIST + 1):
+                model.kneighbors(X[:50], k)
     with tuning.override(task_seconds=1e-9):
         for engine in fp.ENGINES:
             with fp.use_engine(engine):

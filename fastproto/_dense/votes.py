@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.table import split_rows
+from fastproto._jit.compiling import inline
 from fastproto._jit.memory import Array, scratch
 from fastproto._jit.parallel import Kernel, task_rows
 
@@ -78,6 +79,51 @@ class Ballots(NamedTuple):
     ties_to_nearest: Any  # Otherwise a tied vote goes to the earlier class.
 
 
+@inline
+def _count_ballot(voters: Array, weights: Array, ties_to_nearest: bool, tally: Array) -> int:
+    """One query's winner. Each of its voters' classes is left with its votes in `tally`."""
+    for at in range(len(weights)):
+        tally[voters[at]] = 0.0
+    for at in range(len(weights)):
+        tally[voters[at]] += weights[at]
+    winner = voters[0]
+    for at in range(1, len(weights)):
+        candidate = voters[at]
+        if tally[candidate] > tally[winner]:
+            winner = candidate
+        elif tally[candidate] == tally[winner] and not ties_to_nearest:
+            winner = min(winner, candidate)
+    return winner
+
+
+class EqualVote(NamedTuple):
+    """A vote in which each neighbour counts once, for a kernel to take after its search."""
+
+    class_numbers: Any  # int64, by prototype
+    ties_to_nearest: Any
+    tallies: Any  # scratch (workers, classes)
+
+
+@inline
+def take_vote(vote: EqualVote, worker: int, distances: Array, ids: Array) -> None:
+    """Overwrites one query's list, and leaves the winning class number as its first id."""
+    for at in range(len(ids)):
+        distances[at], ids[at] = 1.0, vote.class_numbers[ids[at]]
+    ids[0] = _count_ballot(ids, distances, vote.ties_to_nearest, vote.tallies[worker])
+
+
+class Electorate(NamedTuple):
+    """What an `EqualVote` is made from."""
+
+    class_numbers: Array  # int64, by prototype
+    n_classes: int
+    ties_to_nearest: bool
+
+    def vote_for(self, workers: int) -> EqualVote:
+        tallies = np.empty((workers, self.n_classes))
+        return EqualVote(self.class_numbers, self.ties_to_nearest, tallies)
+
+
 @Kernel
 def _count_votes(
     task: int,
@@ -88,23 +134,15 @@ def _count_votes(
     winners: Array,
     shares: Array,
 ) -> None:
-    tally, k = tallies[worker], ballots.weights.shape[1]
+    tally = tallies[worker]
     for row in task_rows(task, step, len(winners)):
-        voters, weights, total, winner = ballots.class_numbers[row], ballots.weights[row], 0.0, -1
-        for at in range(k):
-            tally[voters[at]] += weights[at]
-            total += weights[at]
-        for at in range(k):
-            candidate = voters[at]
-            if winner < 0 or tally[candidate] > tally[winner]:
-                winner = candidate
-            elif tally[candidate] == tally[winner] and not ballots.ties_to_nearest:
-                winner = min(winner, candidate)
-            if len(shares):
-                shares[row, candidate] = tally[candidate] / total
-        winners[row] = winner
-        for at in range(k):
-            tally[voters[at]] = 0.0
+        voters, weights, total = ballots.class_numbers[row], ballots.weights[row], 0.0
+        winners[row] = _count_ballot(voters, weights, ballots.ties_to_nearest, tally)
+        if len(shares):
+            for at in range(len(weights)):
+                total += weights[at]
+            for at in range(len(weights)):
+                shares[row, voters[at]] = tally[voters[at]] / total
 
 
 def _count(ballots: Ballots, shares: Array, workers: int) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastproto._data.table import Table
+from fastproto._dense.votes import Electorate
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
@@ -30,6 +31,12 @@ class Finder:
 
     def by_shortcut(self, queries: Queries, k: Any, n_jobs: Any, progress: Any) -> Nearest | None:
         """`nearest`, if the search is too short to plan and nothing is amiss."""
+        return None
+
+    def vote_by_shortcut(
+        self, queries: Queries, k: int, electorate: Electorate, n_jobs: Any, progress: Any
+    ) -> Array | None:
+        """Likewise, the (m,) class numbers that win the neighbours' vote."""
         return None
 
     def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
@@ -64,6 +71,12 @@ class SearchFinder(Finder):
         if queries is None:
             return None
         return self._shortcut.find(queries, k, NEAREST, n_jobs, progress)
+
+    def vote_by_shortcut(
+        self, queries: Queries, k: int, electorate: Electorate, n_jobs: Any, progress: Any
+    ) -> Array | None:
+        found = self._shortcut.find(queries, k, NEAREST, n_jobs, progress, electorate=electorate)
+        return found and found[1][:, 0]
 
     def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
         return self._prototypes.find(queries, k, NEAREST, run, "n_neighbors")

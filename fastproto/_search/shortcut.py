@@ -1,4 +1,4 @@
-"""Searches that are too short to be worth planning: one compiled call checks the rows and searches.
+"""Searches that are too short to be worth planning: one compiled call checks, searches and votes.
 
 The call runs the stream engine's task, with the usual metric, collector and filter. It makes the
 job's record itself, since that takes microseconds in Python.
@@ -6,6 +6,7 @@ job's record itself, since that takes microseconds in Python.
 It words no error. If anything is amiss it returns None, and the caller takes the general path.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from fastproto._data.rows import Rows, raw_bytes
 from fastproto._data.table import Table, in_range
+from fastproto._dense.votes import Electorate, EqualVote, take_vote
 from fastproto._jit import tuning
 from fastproto._jit.costs import COSTS
 from fastproto._jit.float_errors import default_float_errors
@@ -23,15 +25,15 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.collectors.collector import NEAREST
-from fastproto._search.collectors.sorted_lists import VACANT
-from fastproto._search.collectors.top_k import SortedLists, merged_parts
+from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST, VACANT
+from fastproto._search.collectors.top_k import ShortLists, SortedLists, merged_parts
 from fastproto._search.engines.direct import DIRECT
 from fastproto._search.engines.engine import Problem
 from fastproto._search.engines.stream import estimates
 from fastproto._search.engines.stream.coding import WIDEST_ROWS
 from fastproto._search.engines.stream.engine import STREAM, can_encode
 from fastproto._search.engines.stream.layout import Layout
-from fastproto._search.engines.stream.ways import Across, InTiles, Singly, Unscreened, stream
+from fastproto._search.engines.stream.ways import Unscreened, stream
 from fastproto._search.filters import HiddenIds
 from fastproto._search.job import KernelJob
 from fastproto._search.overrides import FORCED_ENGINE, RECORDERS
@@ -53,16 +55,16 @@ def _check_and_search(
     layout: Layout,
     way: Any,
     scratch: Array,
-    scores: Array,
-    found: Array,
+    lists: SortedLists | ShortLists,
     failed: Array,
+    vote: EqualVote | None,
 ) -> None:
-    (prototypes, ids), k = rows, scores.shape[2]
-    width, (lot, part) = len(metric.scale), divmod(task, layout.shares)
+    (prototypes, ids), (scores, found) = rows, lists
+    k, width, (lot, part) = scores.shape[2], len(metric.scale), divmod(task, layout.shares)
     no_sections = ids[:0]
     job = KernelJob(
         metric,
-        SortedLists(scores, found),
+        lists,
         HiddenIds(hidden),
         Rows(queries, queries.shape[1] // width, width),
         Rows(prototypes, prototypes.shape[1] // width, width),
@@ -79,15 +81,21 @@ def _check_and_search(
         is_sound &= -math.inf < scores[part, query, 0] and scores[part, query, k - 1] < math.inf
     if not is_sound:
         failed[0] = True
+    elif vote is not None:
+        for query in task_rows(lot, layout.task_queries, len(queries)):
+            take_vote(vote, worker, scores[0, query], found[0, query])
 
 
-_KERNELS = {way: PinnedKernel(_check_and_search) for way in (InTiles, Singly, Across, Unscreened)}
+@functools.cache
+def _kernel_for(way: type, lists: type, votes: bool) -> Kernel:
+    return PinnedKernel(_check_and_search)
 
 
 class _Launch(NamedTuple):
     engine: str  # The one that the way taken is most like.
     wants_threads: bool
     kernel: Kernel
+    lists: Any  # the collector's class
     n_tasks: int
     workers: int
     scratch_words: int
@@ -102,6 +110,7 @@ def _launch_for(
     k: int,
     n_hidden: int,
     is_in_place: bool,
+    votes: bool,
     workers: int,
     shape: tuple[int, int, float, bool, bool],
 ) -> _Launch | None:
@@ -128,10 +137,15 @@ def _launch_for(
     if is_large or seconds + copied_cells * COSTS.encode_cell > limit:
         return None
     layout, workers = expected.layout(problem, k + n_hidden)
+    lists = ShortLists if k <= LONGEST_SHORT_LIST else SortedLists
+    # Threads that share the prototypes cannot vote, and a long list's vote is worth its own call.
+    if votes and (layout.shares > 1 or lists is SortedLists):
+        return None
     return _Launch(
         engine=(DIRECT if isinstance(way, Unscreened) else STREAM).name,
         wants_threads=seconds >= 2 * TUNING.task_seconds,
-        kernel=_KERNELS[type(way)],
+        kernel=_kernel_for(type(way), lists, votes),
+        lists=lists,
         n_tasks=layout.n_tasks(n_queries),
         workers=workers,
         scratch_words=workers * layout.scratch_words,
@@ -181,11 +195,19 @@ class Shortcut:
         return self._rows
 
     def find(
-        self, queries: Table, k: Any, sign: float, n_jobs: Any, progress: Any, hidden: Array = _NONE
+        self,
+        queries: Table,
+        k: Any,
+        sign: float,
+        n_jobs: Any,
+        progress: Any,
+        hidden: Array = _NONE,
+        electorate: Electorate | None = None,
     ) -> tuple[Array, Array] | None:
         """(m, k) distances and ids, from a public call's own arguments.
 
-        `hidden` is as `HiddenIds` has it, and in C order.
+        `hidden` is as `HiddenIds` has it, and in C order. With an `electorate`, only each query's
+        first id is of use: it is the class number that won the vote.
         """
         norm, n_queries, n_hidden = self._norm, len(queries.values), 1 if len(hidden) else 0
         if type(k) is not int and isinstance(k, np.integer):
@@ -194,20 +216,22 @@ class Shortcut:
         if norm is None or type(k) is not int or not wants_no_bar or FORCED_ENGINE.get():
             return None
         shape, is_in_place = self._shape, self._is_plain and queries.is_native
-        launch = _launch_for(n_queries, k, n_hidden, is_in_place, 1, shape)
+        votes = electorate is not None
+        launch = _launch_for(n_queries, k, n_hidden, is_in_place, votes, 1, shape)
         if launch and (launch.wants_threads or n_jobs is not None):
-            launch = _launch_for(n_queries, k, n_hidden, is_in_place, count_workers(n_jobs), shape)
+            workers = count_workers(n_jobs)
+            launch = _launch_for(n_queries, k, n_hidden, is_in_place, votes, workers, shape)
         if launch is None or (rows := self._rows or self._prototypes()) is None:
             return None
         raw = raw_bytes(queries.values) if is_in_place else self._prepared(queries, None, True)
         if raw is None:
             return None
 
-        engine, _, kernel, n_tasks, workers, scratch_words, size, layout, way = launch
+        engine, _, kernel, lists, n_tasks, workers, scratch_words, size, layout, way = launch
         scores, ids, failed = np.empty(size), np.empty(size, _INT64), np.zeros(1, _BOOL)
-        scratch = np.empty(scratch_words, _INT32)
-        given = raw, rows, hidden, norm, sign
-        kernel(n_tasks, workers, *given, layout, way, scratch, scores, ids, failed)
+        scratch, vote = np.empty(scratch_words, _INT32), electorate and electorate.vote_for(workers)
+        given, record = (raw, rows, hidden, norm, sign), tuple.__new__(lists, (scores, ids))
+        kernel(n_tasks, workers, *given, layout, way, scratch, record, failed, vote)
         if failed[0]:
             return None
         for record in RECORDERS.get():

@@ -30,7 +30,7 @@ class Classifier(ClassifierMixin, Model):
         """The winning class numbers for the rows that this model was fitted to."""
         return self._predictor().leave_one_out(table, class_numbers, run)
 
-    def _left_out_by(self, rule: Any, run: Run) -> Iterator[tuple[slice, Array]]:
+    def _left_out_by(self, rule: Any, table: Table, run: Run) -> Iterator[tuple[slice, Array]]:
         """The same for each chunk of those rows, by its recipe's rule `for_each_k`."""
         return self._live.left_out_by(rule, run)
 

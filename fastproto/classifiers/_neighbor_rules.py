@@ -14,7 +14,7 @@ import numpy as np
 
 from fastproto._data.table import Table
 from fastproto._dense.neighbor_sums import neighbor_sums
-from fastproto._dense.votes import Ballots, least_column, vote_shares, vote_winners
+from fastproto._dense.votes import Ballots, Electorate, least_column, vote_shares, vote_winners
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
@@ -22,7 +22,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.sorted_lists import VACANT
-from fastproto.classifiers._weighting import Weighting
+from fastproto.classifiers._weighting import Weighting, equal_weights
 
 
 class Request(NamedTuple):
@@ -76,7 +76,7 @@ def _scaled_votes(votes: Array, sample_weights: Array) -> Array:
 
 
 def _classes_of(indices: Array, training: Training) -> Array:
-    return training.class_numbers.take(indices).astype(np.int64)
+    return training.class_numbers.take(indices).astype(np.int64, copy=False)
 
 
 class Vote(NeighborRule):
@@ -85,6 +85,12 @@ class Vote(NeighborRule):
     def __init__(self, ks: Iterable[int], weighting: Weighting, ties_to_nearest: bool) -> None:
         self._ks, self._weighting, self._ties_to_nearest = list(ks), weighting, ties_to_nearest
         self.request = Request(self._ks[-1])
+
+    def electorate(self, training: Training) -> Electorate | None:
+        """For a search to take this vote by itself. None unless each neighbour counts once."""
+        if self._weighting is not equal_weights or training.weights is not None:
+            return None
+        return Electorate(training.class_numbers, training.n_classes, self._ties_to_nearest)
 
     def for_each_k(self, ks: Array) -> Vote:
         return Vote(ks.tolist(), self._weighting, self._ties_to_nearest)
@@ -109,16 +115,11 @@ class Vote(NeighborRule):
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
         ((distances, indices, _),) = found
-        return self.winners_by_k(distances, indices, training, run.workers)
-
-    def winners_by_k(
-        self, distances: Array, indices: Array, training: Training, workers: int
-    ) -> Array:
         winners = np.empty((len(indices), len(self._ks)), np.int64)
         voters = _classes_of(indices, training)
         for column, k in enumerate(self._ks):
             ballots = self._ballots(distances[:, :k], indices[:, :k], training, voters)
-            winners[:, column] = vote_winners(ballots, workers)
+            winners[:, column] = vote_winners(ballots, run.workers)
         return winners
 
 

@@ -42,7 +42,10 @@ class Voter(Classifier, NeighborModel):
 
     def _live_targets(self) -> list[Training]:
         outputs = zip(self._saved["codes"], self._classes_by_output(), strict=True)
-        return [Training(numbers, len(names), self._saved["weights"]) for numbers, names in outputs]
+        return [
+            Training(numbers.astype(np.int64), len(names), self._saved["weights"])
+            for numbers, names in outputs
+        ]
 
     def _empty_shares(self, n_queries: int) -> list[Array]:
         widths = [training.n_classes for training in self._live.targets]

@@ -15,7 +15,7 @@ from fastproto._estimators.searches import NearestSearches
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
-from fastproto.classifiers._neighbor_rules import Vote
+from fastproto.classifiers._neighbor_rules import Found, Vote
 from fastproto.classifiers._recipes import NeighborRecipe
 from fastproto.classifiers._voter import ADVICE, Voter, read_labels
 from fastproto.classifiers._weighting import as_weighting
@@ -123,13 +123,14 @@ class KNeighborsClassifier(NearestSearches, Voter):
         """
         return self._fit(X, functools.partial(read_labels, y), sample_weight)
 
-    def _left_out_by(self, rule: Any, run: Run) -> Iterator[tuple[slice, Array]]:
+    def _left_out_by(self, rule: Any, table: Table, run: Run) -> Iterator[tuple[slice, Array]]:
         finder, (training,) = self._live
         for span, found in finder.nearest_in_chunks(None, rule.request.k, run):
-            yield span, rule.winners_by_k(*found, training, run.workers)
+            yield span, rule.decide([Found(*found)], table.chunk(span), training, run)
 
     def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
-        return np.concatenate([each[:, 0] for _, each in self._left_out_by(self._vote(), run)])
+        chunks = self._left_out_by(self._vote(), table, run)
+        return np.concatenate([winners[:, 0] for _, winners in chunks])
 
     def predict(self, X: ArrayLike | None) -> Array:
         """The class with the most votes for each row.
@@ -155,12 +156,18 @@ class KNeighborsClassifier(NearestSearches, Voter):
         >>> model.predict(None).tolist()
         ['a', 'b', 'a']
         """
-        queries, vote, (finder, outputs) = self._queries_or_self(X), self._vote(), self._live
-        if not self.outputs_2d_ and (
-            found := finder.by_shortcut(queries, vote.request.k, self.n_jobs, self.progress)
-        ):
-            return self.classes_[vote.winners(*found, outputs[0], workers=1)]
-        return self._predict_in_chunks(queries, vote)
+        queries, vote = self._queries_or_self(X), self._vote()
+        winners = None if queries is None or self.outputs_2d_ else self._by_shortcut(queries, vote)
+        return self._predict_in_chunks(queries, vote) if winners is None else self.classes_[winners]
+
+    def _by_shortcut(self, queries: Queries, vote: Vote) -> Array | None:
+        """The winning class numbers, if the search is too short to plan."""
+        (finder, (training,)), k, winners = self._live, vote.request.k, None
+        if electorate := vote.electorate(training):
+            winners = finder.vote_by_shortcut(queries, k, electorate, self.n_jobs, self.progress)
+        if winners is None and (found := finder.by_shortcut(queries, k, self.n_jobs, self.progress)):
+            winners = vote.winners(*found, training, workers=1)
+        return winners
 
     @default_float_errors
     def _predict_in_chunks(self, queries: Queries, vote: Vote) -> Array:

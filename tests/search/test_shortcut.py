@@ -1,5 +1,7 @@
 """Searches that are too short to plan give the same answers, and the same errors."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hard_data import HARD
@@ -194,3 +196,24 @@ def test_a_search_that_is_long_or_asks_for_a_bar_is_planned(rng, unplanned):
     for arguments, progress in ((rows, rows), None), ((rows[:1], rows[:9]), True):
         with pytest.raises(AssertionError):
             fp.nearest(*arguments, progress=progress)
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    n_queries=st.sampled_from([1, 9, 150]),
+    k=st.integers(1, 12),
+    n_classes=st.sampled_from([2, 5, 60]),
+    tie_break=st.sampled_from(["first", "nearest"]),
+)
+def test_an_equal_vote_is_taken_by_the_call_that_searches(seed, n_queries, k, n_classes, tie_break):
+    random = np.random.default_rng(seed)
+    X, queries = random.integers(0, 4, (120, 3)), random.integers(0, 4, (n_queries, 3))
+    model = fp.KNeighborsClassifier(k, tie_break=tie_break, n_jobs=1)
+    model.fit(X, random.integers(0, n_classes, 120))
+    with (
+        tuning.override(kept_shortcut_seconds=1),
+        mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch,
+    ):
+        predicted = model.predict(queries)
+    assert launch.call_count == 1
+    np.testing.assert_array_equal(predicted, directly(model.predict, queries))

@@ -16,6 +16,7 @@ VACANT = np.iinfo(np.int64).max  # The id in an unfilled place of a list, which 
 
 # Inserting pairs one by one beats sorting them, while it moves no more entries than this.
 _MOST_MOVES = 1000
+LONGEST_SHORT_LIST = 16  # The shortcut only ever inserts into a list of up to this length.
 _LONGEST_INSERTION_SORT = 10
 _RANKED_AT_ONCE, _MOST_RANKED = 4, 40
 _MOST_SHARING_A_BUCKET = 12  # for the average entry
@@ -163,19 +164,28 @@ def _order_roughly(e: Emitter, batch: Batch, count: Value) -> Value:
 
 
 @inline
-def merge_batch(scores: Array, ids: Array, batch: Batch, count: int) -> None:
-    """Keep the best of a sorted list and a batch's first `count` entries, whose ids must differ."""
-    k, is_ordered = len(scores), False
-    if _RANKED_AT_ONCE <= count <= _MOST_RANKED and k > 2 and ids[0] == VACANT:
+def merge_without_sorting(scores: Array, ids: Array, batch: Batch, count: int) -> None:
+    """`merge_batch`, for a short list or a small batch."""
+    last = len(scores) - 1
+    if _RANKED_AT_ONCE <= count <= _MOST_RANKED and last > 1 and ids[0] == VACANT:
         _fill_by_rank(scores, ids, batch, count)
         return
-    if count * k > _MOST_MOVES and count > 3:
-        is_ordered = ids[0] == VACANT and _order_roughly(batch, count)
-        if not is_ordered:
-            _sort_and_merge(scores, ids, batch, count)
-            return
-    order = words_as(batch.ids, count, 2 * count, np.int32)
-    for step in range(count):
-        at, last = (as_int64(order[step]), min(step, k - 1)) if is_ordered else (step, k - 1)
+    for at in range(count):
         if _beats(batch.scores[at], batch.ids[at], scores[last], ids[last]):
             _insert(scores, ids, last, batch.scores[at], batch.ids[at])
+
+
+@inline
+def merge_batch(scores: Array, ids: Array, batch: Batch, count: int) -> None:
+    """Keep the best of a sorted list and a batch's first `count` entries, whose ids must differ."""
+    k, is_empty = len(scores), ids[0] == VACANT
+    if count * k <= _MOST_MOVES or count <= 3 or (is_empty and count <= _MOST_RANKED):
+        merge_without_sorting(scores, ids, batch, count)
+    elif is_empty and _order_roughly(batch, count):
+        order = words_as(batch.ids, count, 2 * count, np.int32)
+        for step in range(count):
+            at, last = as_int64(order[step]), min(step, k - 1)
+            if _beats(batch.scores[at], batch.ids[at], scores[last], ids[last]):
+                _insert(scores, ids, last, batch.scores[at], batch.ids[at])
+    else:
+        _sort_and_merge(scores, ids, batch, count)

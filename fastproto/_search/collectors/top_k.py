@@ -12,7 +12,12 @@ from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import Batch, Collector, Selection, make_batches
-from fastproto._search.collectors.sorted_lists import VACANT, merge_batch, vacant_lists
+from fastproto._search.collectors.sorted_lists import (
+    VACANT,
+    merge_batch,
+    merge_without_sorting,
+    vacant_lists,
+)
 
 
 class SortedLists(NamedTuple):
@@ -31,6 +36,19 @@ class SortedLists(NamedTuple):
     def prefetch_query(self, query: int) -> None:
         prefetch(self.scores[0], query)
         prefetch(self.ids[0], query)
+
+
+class ShortLists(NamedTuple):
+    """The same with no code for sorting, which is a quarter of what a first search compiles."""
+
+    scores: Any
+    ids: Any
+
+    cutoff = SortedLists.cutoff
+
+    @inline
+    def keep(self, part: int, query: int, batch: Batch, count: int) -> None:
+        merge_without_sorting(self.scores[part, query], self.ids[part, query], batch, count)
 
 
 @Kernel
