@@ -110,11 +110,8 @@ def _load_workload(name: str | None) -> bool:
         _current.update({"call": WORKLOADS[name][1]().ours} if name else {})
         for call in _current.values():
             call()  # So that compiling is not counted.
-    except (
-        Unavailable,
-        AttributeError,
-        ValueError,
-    ) as reason:  # A commit may lack a call or metric.
+    except (Unavailable, AttributeError, TypeError, ValueError) as reason:
+        # An earlier commit may lack the call, the metric or the kind of input.
         print(f"Skipping {name}: {reason}"[:120], file=sys.stderr)
         return False
     return True

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 from sklearn.datasets import fetch_openml
+from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.preprocessing import normalize
 
 
 class Data(NamedTuple):
@@ -72,16 +75,43 @@ def uniform(n: int, m: int, d: int) -> Data:
     return Data(random.random((n, d)), None, random.random((m, d)))
 
 
+def scattered(n: int, m: int, d: int, entries: int, *, like_text: bool = False) -> Data:
+    """Sparse unit rows. Every column is as rare as the next or, `like_text`, goes by Zipf's law."""
+    random, count = np.random.default_rng(0), (n + m) * entries
+    columns = d ** random.random(count) - 1 if like_text else random.integers(0, d, count)
+    places = np.arange(count, dtype="i4") // entries, columns.astype("i4")
+    rows = csr_array((random.random(count, "f4"), places), (n + m, d))
+    rows = TfidfTransformer().fit_transform(rows) if like_text else normalize(rows)
+    return Data(rows[:n], None, rows[n:])
+
+
+def _open(name: str) -> Any:
+    folder = os.environ.get("FASTPROTO_DATA")
+    if not (folder and (path := Path(folder, f"{name}.npz")).exists()):
+        raise Unavailable(f"no {name}.npz in the folder named by FASTPROTO_DATA")
+    return np.load(path)
+
+
+@functools.cache
+def words() -> Data:
+    """Word counts as float32 TF-IDF. A random eighth of the rows are the queries."""
+    with _open("words") as file:
+        parts, y = (file["data"].astype("f4"), file["indices"], file["indptr"]), file["y"]
+        rows = TfidfTransformer().fit_transform(csr_array(parts, tuple(file["shape"])))
+    asked, kept = np.split(np.random.default_rng(0).permutation(len(y)), [len(y) // 8])
+    return Data(rows[kept], y[kept], rows[asked], y[asked])
+
+
 @functools.cache
 def real(name: str) -> Data:
     """`queries` and `answers` are the test set, or None where there is no standard split."""
-    folder = os.environ.get("FASTPROTO_DATA")
-    if folder and (path := Path(folder, f"{name}.npz")).exists():
-        with np.load(path) as file:
+    try:
+        with _open(name) as file:
             keys = ("X", "y") if "X" in file else ("X_train", "y_train", "X_test", "y_test")
             return Data(*(np.ascontiguousarray(file[key]) for key in keys))
-    if name != "mnist":
-        raise Unavailable(f"no {name}.npz in the folder named by FASTPROTO_DATA")
+    except Unavailable:
+        if name != "mnist":
+            raise
     try:
         X, y = fetch_openml("mnist_784", version=1, return_X_y=True, as_frame=False)
     except OSError as error:

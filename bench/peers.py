@@ -1,6 +1,7 @@
 """The table of peers: for each task, how each library does it from raw arrays."""
 
 import importlib
+import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -131,6 +132,20 @@ def _sklearn_metric(metric: str, algorithm: str, data: Data, k: int) -> Any:
     return model.fit(data.X).kneighbors(data.queries)[0]
 
 
+def _sparse_dot_topn(data: Data, k: int) -> Any:
+    """It lists only rows that share a column with the query. The others are at distance 1."""
+    top_products = _load("sparse_dot_topn").sp_matmul_topn
+    found = top_products(data.queries, data.X.T.tocsr(), k, sort=True, n_threads=os.cpu_count())
+    distances = np.ones((found.shape[0], k), found.dtype)
+    distances[np.arange(k) < np.diff(found.indptr)[:, None]] -= found.data
+    return distances
+
+
+def _sklearn_sparse_cosine(data: Data, k: int) -> Any:
+    _require(data.X.shape[0] * data.queries.shape[0] < 1e9)
+    return _sklearn_metric("cosine", "brute", data, k)
+
+
 def _kept_faiss(rows: Any) -> Callable[..., Any]:
     index = _load("faiss").IndexFlatL2(rows.shape[1])
     index.add(rows)
@@ -203,6 +218,7 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
         "FAISS": _faiss_cosine,
         "scikit-learn": partial(_cosine, partial(_estimator_search, "sklearn", "brute")),
     },
+    "sparse cosine": {"sparse_dot_topn": _sparse_dot_topn, "scikit-learn": _sklearn_sparse_cosine},
     "within": {"FAISS": _faiss_within, "SciPy": _scipy_within, "scikit-learn": _sklearn_within},
     "inner_product": {"FAISS": _faiss_products},
     "hamming": {"FAISS": _faiss_hamming},

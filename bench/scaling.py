@@ -21,7 +21,7 @@ from unittest import mock
 
 import fair  # noqa: F401
 import numpy as np
-from datasets import Data, available, blobs, uniform
+from datasets import Data, available, blobs, scattered, uniform
 from timing import best_seconds, markdown
 
 import fastproto as fp
@@ -112,6 +112,22 @@ def memory() -> Rows:
         yield f"peak memory beyond inputs and result, {name}", f"{peak:.0f} MB"
 
 
+def sparse_growth() -> Rows:
+    for name, like_text in ("like text", True), ("with no common columns", False):
+        times, peaks = [], []
+        for count in (100_000, 1_000_000):
+            data = scattered(count, 5_000, 100_000, 40, like_text=like_text)
+            times.append(seconds(data, metric="cosine"))
+            tracemalloc.start()
+            fp.nearest(data.queries, data.X, 10, metric="cosine")
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+        yield (
+            f"ten times the sparse rows, {name}",
+            f"{times[1] / times[0]:.1f} times the time, {peaks[1] / peaks[0]:.1f} times the memory",
+        )
+
+
 def hardware() -> Rows:
     square = np.ones((4000, 4000), np.float32)
     limit = 4000**3 / best_seconds(lambda: square @ square, rounds=6)
@@ -172,11 +188,13 @@ def _wait_after_ctrl_c(call: Callable[[], Any]) -> float:
 def interrupts() -> Rows:
     data, random = blobs(500_000, 200_000, 128), np.random.default_rng(0)
     corners, centres = random.choice([-1.0, 1.0], (200_000, 30)), np.zeros((50_000, 30))
-    fp.warm_up(["jaccard"])
+    fp.warm_up(["jaccard"], sparse=True)
+    text = scattered(200_000, 200_000, 100_000, 40, like_text=True)
     cases = {
         "blobs": partial(fp.nearest, data.queries, data.X, 10),
         "masses of ties": partial(fp.nearest, centres, corners, 5, metric="manhattan"),
         "masses of tied bits": partial(fp.nearest, centres, corners > 0, 5, metric="jaccard"),
+        "sparse rows": partial(fp.nearest, text.queries, text.X, 10),
         "a radius that holds every row": partial(fp.count_within, data.queries, data.X, 99),
         "distances between identical rows": partial(fp.pairwise_distances, np.ones((20_000, 8))),
     }
@@ -282,6 +300,7 @@ SECTIONS: list[Callable[[], Rows]] = [
     serial_share,
     growth,
     memory,
+    sparse_growth,
     hardware,
     hard_data,
     maps,

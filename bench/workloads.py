@@ -12,6 +12,7 @@ from peers import PEERS
 from radius_and_metrics import RADIUS_AND_METRICS
 from scipy.spatial.distance import cdist
 from sklearn import neighbors
+from sparse_rows import SPARSE_ROWS
 from timing import Allowance
 
 import fastproto as fp
@@ -280,4 +281,5 @@ WORKLOADS: Workloads = {
     ),
     "embeddings, cosine": (5, lambda: cosine(real("embeddings").astype("f4"))),
     **RADIUS_AND_METRICS,
+    **SPARSE_ROWS,
 }

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastproto import _saving
@@ -46,6 +47,11 @@ class Model(BaseEstimator):
     def _allows_nan(self) -> bool:
         """Whether the fitted model takes rows that have missing values."""
         return False
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def _make_live(self) -> Any:
         """Make `_live` from `_saved` and the fitted attributes."""

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fastproto import _saving
 from fastproto._data.arrays import as_queries, as_table
 from fastproto._data.labels import Labels, as_labels
+from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
@@ -48,7 +48,7 @@ class PrototypeIndex:
     ValueError
         If a value or a label is missing, or a parameter is bad.
     TypeError
-        If the prototypes are not a dense array of numbers, or the metric has no such parameter.
+        If the prototypes are not an array of numbers, or the metric has no such parameter.
 
     Examples
     --------
@@ -274,8 +274,8 @@ class PrototypeIndex:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         state = _saving.opened(saved)
-        rows, columns = np.asarray(state.pop("rows")), state.pop("columns")
+        rows, columns = state.pop("rows"), state.pop("columns")
         labels, metric = state.pop("labels"), restore(state.pop("measure"))
-        table = Table(rows, "prototypes", columns, checked=True, allows_nan=metric.allows_nan)
+        table = checked_table(rows, "prototypes", columns, allows_nan=metric.allows_nan)
         self._prototypes = Prototypes(table, metric, labels and Labels(*labels), keep=True)
         vars(self).update(state)

@@ -12,6 +12,7 @@ from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.catalogue import MetricName, allows_nan, resolve
+from fastproto._metrics.on_entries import OnEntries, suited
 
 __all__ = ["pairwise_distances"]
 
@@ -36,7 +37,7 @@ def _result(xs: Table, ys: Table, dtype: DTypeLike | None, out: Array | None) ->
         return np.empty(shape, dtype)
     if out.shape != shape or out.dtype != dtype or not out.flags.writeable:
         raise ValueError(f"out must be a writable {dtype} array of shape {shape}.")
-    if np.may_share_memory(out, xs.values) or np.may_share_memory(out, ys.values):
+    if xs.shares_memory(out) or ys.shares_memory(out):
         raise ValueError("out must not share memory with X or Y.")
     return out
 
@@ -87,7 +88,7 @@ def pairwise_distances(
         If a value is missing or infinite, the features differ, `out` does not suit, or a distance
         overflows.
     TypeError
-        If an input is not a dense array of numbers, or the metric has no such parameter.
+        If an input is not an array of numbers, or the metric has no such parameter.
     MemoryError
         If the result would not fit in memory.
 
@@ -106,15 +107,17 @@ def pairwise_distances(
     with Run(n_jobs, progress) as run:
         xs.check(run)
         ys.check(run)
-        resolved = resolve(metric, params, ys, run)
-        most_rows = max(1, TUNING.chunk_bytes // (8 * max(xs.width, resolved.prepared_width)))
+        resolved, xs, ys = suited(resolve(metric, params, ys, run), xs, ys)
+        reads_entries = isinstance(resolved, OnEntries)
+        cells = max(xs.entries_per_row if reads_entries else xs.width, resolved.prepared_width)
+        most_rows = max(1, int(TUNING.chunk_bytes / (8 * max(1, cells))))
         for columns in run.spans(len(ys), min(most_rows, _MOST_COLUMNS)):
             block = resolved.prepare(ys.block(columns, run), run.workers, queries=False)
             matrix = resolved.matrix_to(block)
             pairs = (
                 _SHARE_OF_A_STEP * TUNING.step_seconds * run.workers / matrix.seconds_per_distance
             )
-            pairs = pairs if in_place else min(pairs, TUNING.chunk_bytes / 8)
+            pairs = pairs if in_place and not reads_entries else min(pairs, TUNING.chunk_bytes / 8)
             for rows in run.spans(len(xs), min(most_rows, int(pairs / len(block)))):
                 queries = resolved.prepare(xs.block(rows, run), run.workers, queries=True)
                 if in_place:

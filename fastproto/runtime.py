@@ -20,6 +20,23 @@ _STREAM_WAYS = ("InTiles", "Singly", "Across")
 _PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "scikit-learn")
 
 
+def _warm_sparse() -> None:
+    import scipy.sparse
+
+    random = np.random.default_rng(0)
+    X = scipy.sparse.csr_array(random.random((600, 20)) * (random.random((600, 20)) < 0.1))
+    y = np.arange(600) % 3
+    index = fp.PrototypeIndex(X, y)
+    for engine in (None, "direct", "inverted"):
+        with fp.use_engine(engine):
+            index.nearest(X[:50], 2)
+            index.nearest(X[:1], per_class=True)
+            index.within(X[:50], 0.1)
+    fp.pairwise_distances(X[:2], metric="cosine")
+    for prototype in ("mean", "k_nearest"):
+        fp.leave_one_out(fp.MEDClassifier(prototype), X, y)
+
+
 def _warm_searches(metric: Any) -> None:
     """Each engine, with each collector. These rows suit any metric, and are bits or are not."""
     rows, labels = np.random.default_rng(0).random((300, 2)), np.arange(300) % 3
@@ -34,7 +51,7 @@ def _warm_searches(metric: Any) -> None:
             fp.pairwise_distances(X[:2], metric=metric)
 
 
-def warm_up(metrics: Iterable[Any] = ()) -> None:
+def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False) -> None:
     """Compile the kernels now, into the disk cache, so that no later call or process has to.
 
     The cache is for one kind of processor, so run this on the kind that will use it.
@@ -44,6 +61,8 @@ def warm_up(metrics: Iterable[Any] = ()) -> None:
     metrics : iterable of str or function, optional
         The Minkowski, matrix, cosine and correlation metrics share one set of kernels, which is
         always compiled. Every other has its own, so list those that you use.
+    sparse : bool, default=False
+        Whether to compile the kernels for sparse rows too.
 
     Examples
     --------
@@ -52,6 +71,8 @@ def warm_up(metrics: Iterable[Any] = ()) -> None:
     """
     for metric in ("euclidean", *metrics):
         _warm_searches(metric)
+    if sparse:  # All the metrics that read stored entries share these.
+        _warm_sparse()
     random = np.random.default_rng(0)
     X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
     # Searches use these only with several threads, which a container build may not have.

@@ -141,7 +141,7 @@ def nearest(
         If a value is missing or infinite, the features differ, there are fewer than `k` prototypes,
         or a distance overflows.
     TypeError
-        If an input is not a dense array of numbers, or the metric has no such parameter.
+        If an input is not an array of numbers, or the metric has no such parameter.
     MemoryError
         If the result would not fit in memory.
 

@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import scipy.sparse
 from support import blobs, classifiers, estimator_options
 
 import fastproto as fp
@@ -86,6 +87,22 @@ def neighbors_collection():
     return queries, [(model, answers(model, queries)) for model in models]
 
 
+def sparse_collection():
+    random = np.random.default_rng(0)
+    rows = scipy.sparse.csr_array(random.random((36, 12)) * (random.random((36, 12)) < 0.25))
+    X, queries, labels = rows[6:], rows[:6].toarray(), np.array(list("abc" * 10))
+    models = [
+        fp.PrototypeIndex(X, labels, metric="cosine"),
+        *(fp.MEDClassifier(kind).fit(X, labels) for kind in ("mean", "k_nearest")),
+        fp.MEDClassifier(metric="chebyshev").partial_fit(X, labels),
+        fp.KNeighborsClassifier(metric="manhattan").fit(X, labels),
+    ]
+    return queries, [(model, answers(model, queries)) for model in models]
+
+
+COLLECTIONS = {"": collection, "-neighbors": neighbors_collection, "-sparse": sparse_collection}
+
+
 def check(queries, cases):
     for model, expected in cases:
         for found, wanted in zip(answers(model, queries), expected, strict=True):
@@ -94,6 +111,6 @@ def check(queries, cases):
 
 
 if __name__ == "__main__":
-    for suffix, make in ("", collection), ("-neighbors", neighbors_collection):
+    for suffix, make in COLLECTIONS.items():
         if not (path := FIXTURES / f"format-{FORMAT}{suffix}.pickle").exists():
             path.write_bytes(pickle.dumps(make(), protocol=4))

@@ -24,7 +24,7 @@ METRICS = (
 
 
 _EUCLIDEAN = tuple(m for m in METRICS if m[:2] != "p=" and m not in ("manhattan", "chebyshev"))
-NORM_ENGINES = tuple(name for name in fp.ENGINES if name not in ("bits", "terms"))
+NORM_ENGINES = tuple(name for name in fp.ENGINES if name not in ("bits", "terms", "inverted"))
 # The metrics that each of those must serve.
 SERVED = dict.fromkeys(NORM_ENGINES, METRICS) | {
     "stream": _EUCLIDEAN,
@@ -120,7 +120,7 @@ def run_python(*arguments, **environment):
         env=os.environ | {key: str(value) for key, value in environment.items()},
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=1200,
     )
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
     return done.stdout

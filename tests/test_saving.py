@@ -27,7 +27,13 @@ def test_every_released_neighbours_estimator_still_opens(number):
     assert saved.check(*pickle.loads(fixture.read_bytes())) >= 15
 
 
-@pytest.mark.parametrize("collection", [saved.collection, saved.neighbors_collection])
+@pytest.mark.parametrize("number", range(3, _saving.FORMAT + 1))
+def test_every_released_sparse_model_still_opens(number):
+    fixture = saved.FIXTURES / f"format-{number}-sparse.pickle"
+    assert saved.check(*pickle.loads(fixture.read_bytes())) >= 5
+
+
+@pytest.mark.parametrize("collection", saved.COLLECTIONS.values())
 def test_only_public_names_and_arrays_are_saved(collection):
     class Watcher(pickle.Unpickler):
         def find_class(self, module, name):

@@ -14,6 +14,8 @@ from fastproto._data.missing import (
     refuse_marked,
     refuse_missing,
 )
+from fastproto._data.sparse_formats import as_canonical, as_scipy, is_sparse
+from fastproto._data.sparse_table import SparseTable
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 
@@ -56,8 +58,8 @@ def as_real_array(
     """
     if type(data) is np.ndarray and data.dtype.kind in "biuf":
         return data
-    sparse, pandas = sys.modules.get("scipy.sparse"), sys.modules.get("pandas")
-    if sparse and sparse.issparse(data):
+    pandas = sys.modules.get("pandas")
+    if is_sparse(data):
         raise TypeError(f"{name} is sparse, and dense data is required. Use {name}.toarray().")
     data = missing_as_nan(data) if allows_nan else data
     refuse_missing(data, name, columns, first_row)
@@ -100,7 +102,8 @@ def as_table(
     if hasattr(data, "columns"):
         labels = getattr(data, "column_names", None) if not hasattr(data, "dtypes") else None
         columns = np.fromiter(labels or data.columns, dtype=object)
-    values = as_real_array(data, name, columns, first_row, allows_nan)
+    matrix = as_scipy(data)
+    values = as_real_array(data, name, columns, first_row, allows_nan) if matrix is None else matrix
     # The sentences that start "Found array" are the ones that users of scikit-learn match on.
     if values.ndim != 2:
         advice = "Reshape your data: reshape(-1, 1) for one feature, reshape(1, -1) for one sample."
@@ -110,13 +113,19 @@ def as_table(
             f"{name} must be a 2-D array with a row for each sample, but has shape {values.shape}. "
             + advice
         )
-    if values.shape[1] == 0 or not (len(values) or may_be_empty):
+    if values.shape[1] == 0 or not (values.shape[0] or may_be_empty):
         what = "sample(s)" if values.shape[1] else "feature(s)"
         raise ValueError(
             f"{name} has 0 cells. Found array with 0 {what} (shape={values.shape}) while a minimum "
             "of 1 is required."
         )
-    return Table(values, name, columns, first_row, allows_nan=allows_nan)
+    if matrix is None:
+        return Table(values, name, columns, first_row, allows_nan=allows_nan)
+    if matrix.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} has type {matrix.dtype}.")
+    if matrix.dtype.kind not in "biuf":
+        raise TypeError(f"{name} has type {matrix.dtype}. Convert it to plain numbers.")
+    return SparseTable(as_canonical(matrix, name), name, columns, first_row, allows_nan=allows_nan)
 
 
 def as_queries(queries: Any, prototypes: Table) -> Table | None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from fastproto._data.entries import Entries
 from fastproto._data.rows import (
     DOUBLES,
     NATIVE_TYPES,
@@ -120,6 +121,9 @@ class Table:
     unless it `allows_nan`.
     """
 
+    is_sparse = False
+    is_mostly_zeros = False  # Whether it is so sparse that searches should read only its entries.
+
     def __init__(
         self,
         values: Array,
@@ -158,6 +162,22 @@ class Table:
         return max(1, TUNING.stream_bytes // self.row_bytes)
 
     @property
+    def entries_per_row(self) -> float:
+        return self.width
+
+    @property
+    def is_too_large_to_copy(self) -> bool:
+        """Whether no dense copy of it may be kept."""
+        return is_large_file(self.values)
+
+    def can_spare(self, n_rows: int) -> bool:
+        """Whether a sample of so many rows is of a bounded size, or no larger than the table."""
+        return not self.is_sparse or n_rows * self.row_bytes <= TUNING.shard_bytes
+
+    def require_dense_rows(self) -> None:
+        """Raise if it is sparse, and too wide to be read as dense blocks."""
+
+    @property
     def row_indices(self) -> Array:
         """Each row's index in the caller's array."""
         return np.arange(self.first_row, self.first_row + len(self), dtype=np.int64)
@@ -166,6 +186,9 @@ class Table:
         """Whether both view the same cells."""
         mine, theirs = self.values, other.values
         return mine.shape == theirs.shape and mine.__array_interface__ == theirs.__array_interface__
+
+    def shares_memory(self, array: Array) -> bool:
+        return np.may_share_memory(array, self.values)
 
     def chunk(self, span: slice) -> Table:
         """Some consecutive rows, neither converted nor checked yet."""
@@ -191,6 +214,10 @@ class Table:
         if not (self.checked or in_range(block, run.workers)):
             self._refuse_bad_cell(block, rows)
         return block
+
+    def entries(self, rows: slice | Array, run: Run) -> Entries:
+        """The cells of that block that are not zero."""
+        return Entries.of_dense(self.block(rows, run))
 
     def blocks(self, run: Run, most_rows: int | None = None) -> Iterator[tuple[slice, Array]]:
         """Every row, as (span, block)."""
@@ -233,7 +260,10 @@ class Table:
         row, column = divmod(int(np.argmin(fine)), self.width)
         value = float(block[row, column])
         row = range(len(self))[rows][row] if isinstance(rows, slice) else rows[row]
-        place = describe_cell(self.first_row + int(row), column, self.columns)
+        self._refuse_value(value, int(row), column)
+
+    def _refuse_value(self, value: float, row: int, column: int) -> None:
+        place = describe_cell(self.first_row + row, column, self.columns)
         if np.isfinite(value):
             raise ValueError(
                 f"{self.name} has {value:g} at {place}; the limit is ±{LARGEST_VALUE:g}."

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fastproto._data.rows import Rows, as_rows
+from fastproto._data.rows import Rows
 from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.records import record_method
@@ -61,17 +61,17 @@ def _measure_pairs(task: int, worker: int, pairs: _PairList, step: int, out: Arr
 
 
 def measure_pairs(
-    metric: Any, queries: Array, prototypes: Array, per_query: int, seconds: float, workers: int
+    metric: Any, queries: Rows, prototypes: Rows, per_query: int, seconds: float, workers: int
 ) -> Array:
     """(queries, per_query) distances, each query taking the next prototypes in turn.
 
     The prototypes start again when they run out. `seconds` is the time for one distance.
     """
-    out = np.empty(len(queries) * per_query)
+    out = np.empty(len(queries.raw) * per_query)
     step = rows_per_task(len(out), seconds, workers)
-    pairs = _PairList(metric, as_rows(queries), as_rows(prototypes), per_query)
+    pairs = _PairList(metric, queries, prototypes, per_query)
     _measure_pairs(ceil_div(len(out), step), workers, pairs, step, out)
-    return out.reshape(len(queries), per_query)
+    return out.reshape(len(queries.raw), per_query)
 
 
 class DistanceMatrix(Protocol):

@@ -27,6 +27,7 @@ from fastproto._jit.tuning import TUNING
 _GRAM_DEPTH = 64  # Rows that stay in cache while every tile of the scatter takes them.
 _PREFETCH_AHEAD = 6
 _CELLS_WORTH_THREADS = 2**15
+_WIDEST_SPARSE_COVARIANCE = 2**14
 
 
 class _Segments(NamedTuple):
@@ -165,6 +166,13 @@ def measure(
 ) -> Moments:
     """The moments of each class or, without `class_numbers`, of all the rows as one class."""
     width, is_square = table.width, detail in (FULL, POOLED)
+    table.require_dense_rows()
+    if is_square and table.is_sparse and width > _WIDEST_SPARSE_COVARIANCE:
+        raise ValueError(
+            f"{table.name} is sparse with {width:,} columns, but their covariance is dense, and is "
+            f'taken for up to {_WIDEST_SPARSE_COVARIANCE:,}. Use covariance="diagonal", '
+            "MEDClassifier or kNN, or reduce the columns first, as with TruncatedSVD."
+        )
     padded = round_up(width, math.lcm(TILE_ROWS, DOUBLE_PANEL)) if is_square else width
     scatter_rows = padded if is_square else int(detail == DIAGONAL)
     shape = (1 if detail == POOLED else n_classes, scatter_rows, padded)
@@ -173,7 +181,8 @@ def measure(
     lows = np.full((n_classes, 0 if detail == MEANS else width), np.inf)
     scatter = aligned_zeros(shape, np.float64)
     moments = Moments(np.zeros(n_classes), anchors, totals, scatter, lows, -lows, detail == POOLED)
-    block_rows = min(len(table), max(_GRAM_DEPTH, TUNING.stream_bytes // (8 * padded)))
+    least_rows = _GRAM_DEPTH if table.can_spare(2 * _GRAM_DEPTH) else 1
+    block_rows = min(len(table), max(least_rows, TUNING.stream_bytes // (8 * padded)))
     centred_rows = 1 if detail == MEANS else block_rows + min(block_rows, n_classes)
     centred = aligned_zeros((centred_rows, padded), np.float64)
     work = _MomentWork(moments, detail, scratch(run.workers, width), centred)

@@ -35,6 +35,10 @@ class Moments(NamedTuple):
         return DIAGONAL if self.scatter.size else MEANS
 
     @property
+    def width(self) -> int:
+        return self.totals.shape[1]
+
+    @property
     def sums(self) -> Array:
         return self.anchors * self.weights[:, None] + self.totals
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
 from fastproto._dense.votes import Electorate
 from fastproto._jit.memory import Array
@@ -61,9 +62,9 @@ class Finder:
 class SearchFinder(Finder):
     """Searches with our own engines. Rows that have no weight are never found."""
 
-    def __init__(self, rows: Array, metric: Metric, weights: Array | None) -> None:
-        self.n_rows, self.allows_nan = len(rows), metric.allows_nan
-        table = Table(rows, "X", checked=True, allows_nan=metric.allows_nan)
+    def __init__(self, rows: Any, metric: Metric, weights: Array | None) -> None:
+        self.n_rows, self.allows_nan = rows.shape[0], metric.allows_nan
+        table = checked_table(rows, "X", allows_nan=metric.allows_nan)
         self._prototypes = Prototypes(table, metric, None, keep=True, weights=weights)
         self._shortcut = self._prototypes.overall.shortcut
 

@@ -37,6 +37,16 @@ def as_graph(graph: Any) -> Any:
     return sort_graph_by_row_values(graph, copy=True)  # It warns, as users of these classes expect.
 
 
+def dense_rows(table: Table, metric: Any) -> Array:
+    """For one of scikit-learn's metrics, which take no sparse rows."""
+    if not table.is_sparse:
+        return table.values
+    refuse_oversized(
+        table.values.shape, 16, f"metric={metric!r} needs dense rows. Use one of ours."
+    )
+    return table.native_values()
+
+
 class _Pairs(NamedTuple):
     """Some pairs for a chunk of queries, which are numbered from 0."""
 
@@ -85,7 +95,7 @@ class ListingFinder(Finder):
         source = self._rows if queries is None else queries
         if isinstance(source, Table):
             source.check(run)
-            source = source.values
+            source = dense_rows(source, self._metric)
         is_graph = self._metric == PRECOMPUTED and issparse(source)
         listed = source.nnz // source.shape[0] + 1 if is_graph else self.n_rows
         # A Python function holds the interpreter's lock, so more threads would only slow it.

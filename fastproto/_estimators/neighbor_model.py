@@ -12,9 +12,10 @@ from sklearn.utils import Tags, check_array
 
 from fastproto._data.arrays import as_radii, as_table, as_weights, check_same_features
 from fastproto._data.parameters import check_choice, check_count
+from fastproto._data.sparse_formats import checked
 from fastproto._data.table import Table
 from fastproto._estimators.finder import Finder, Queries, SearchFinder
-from fastproto._estimators.listed import PRECOMPUTED, ListingFinder, as_graph
+from fastproto._estimators.listed import PRECOMPUTED, ListingFinder, as_graph, dense_rows
 from fastproto._estimators.options import (
     ALGORITHMS,
     TREES,
@@ -34,9 +35,8 @@ from fastproto._metrics.catalogue import (
     restore,
     save,
 )
-from fastproto._model import Model
+from fastproto._model import Model, warn_caller
 
-_MOST_DENSIFIED_CELLS = 2**26
 _GRAPH_MODES = ("connectivity", "distance")
 
 
@@ -52,26 +52,18 @@ class Live(NamedTuple):
     targets: Any  # Whatever the estimator makes of them.
 
 
-def _densified(X: Any) -> Array:
-    if X.ndim == 2 and X.shape[0] * X.shape[1] > _MOST_DENSIFIED_CELLS:
-        raise TypeError(
-            f"X is sparse, and its shape {X.shape} is too large to be made dense unasked. Use "
-            "X.toarray() if that fits in memory."
-        )
-    return X.toarray()
-
-
 def _outline(graph: Any) -> Table:
     """Has a sparse array's shape, and zeros for values."""
     return as_table(np.broadcast_to(np.uint8(0), graph.shape), "X")
 
 
 def _sparse_rows(X: Any, metric: Any) -> Any:
+    checked(X, "X")
     return as_graph(X) if metric == PRECOMPUTED else check_array(X, accept_sparse="csr")
 
 
 def _training_rows(X: Any, choice: MetricChoice) -> tuple[Table, Any]:
-    """(the rows, None), or if they stay sparse (their outline, a copy).
+    """(the rows, None), or if a listing finder takes them sparse (their outline, a copy).
 
     `X` may also be a fitted neighbours estimator, or one of scikit-learn's trees.
     """
@@ -84,7 +76,6 @@ def _training_rows(X: Any, choice: MetricChoice) -> tuple[Table, Any]:
     elif issparse(X) and choice.metric == "haversine":
         raise ValueError("Metric 'haversine' not valid for sparse input. Use X.toarray().")
     else:
-        X = _densified(X) if issparse(X) else X
         table, copy = as_table(X, "X", allows_nan=allows_nan(choice.metric)), None
     if choice.metric == PRECOMPUTED and len(table) != table.width:
         table.check(Run())  # Scikit-learn reports a bad value first.
@@ -131,7 +122,7 @@ class NeighborModel(Model):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse, tags.input_tags.allow_nan = True, allows_nan(self.metric)
+        tags.input_tags.allow_nan = allows_nan(self.metric)
         tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == PRECOMPUTED
         return tags
 
@@ -157,6 +148,8 @@ class NeighborModel(Model):
         self._check_options(choice := self._metric_choice())
         warn_of_p(choice, self.p, self.metric_params)
         table, rows = _training_rows(X, choice)
+        if issparse(X) and self.algorithm in TREES:
+            warn_caller("cannot use tree with sparse input: using brute force", UserWarning)
         targets, weights = read_targets(len(table)), as_weights(sample_weight, len(table))
         # Scikit-learn's brute force accepts such rows, and refuses them only at a search.
         is_deferred = (choice.metric, self.algorithm) == ("haversine", "brute") and table.width != 2
@@ -168,7 +161,7 @@ class NeighborModel(Model):
                 metric = resolve(choice.metric, choice.params, table, run, weights=counts)
                 rows = owned_rows(table, metric, run).values
             elif rows is None:
-                rows = table.owned(run).values
+                rows = dense_rows(table.owned(run), choice.metric)
         name, params = choice.effective
         saved = {"rows": rows, "weights": weights, "metric": metric and save(metric)}
         fitted = {"effective_metric_": name, "effective_metric_params_": params, **targets.fitted}
@@ -194,10 +187,10 @@ class NeighborModel(Model):
         self._require_fit()
         if not issparse(X):
             return None if X is None else self._queries(X)
-        if self.algorithm in TREES:  # As in scikit-learn.
+        if self.algorithm in TREES and not issparse(self._fit_X):  # As in scikit-learn.
             raise ValueError(f"algorithm={self.algorithm!r} takes no sparse queries. Use 'auto'.")
         if not self._live.finder.takes_sparse:
-            return self._queries(_densified(X))
+            return self._queries(X)
         rows = _sparse_rows(X, self.effective_metric_)
         check_same_features(_outline(rows), self.n_features_in_, None, type(self).__name__)
         return rows

@@ -66,6 +66,15 @@ class Costs:
     two_sum_step: float = 6e-10  # One vector of words or cells, for one query.
     pack_bit: float = 1e-10
 
+    # Sparse rows.
+    merged_entry: float = 1.6e-9  # One entry of either row, in an exact distance.
+    inverted_setup: float = 4e-4
+    inverted_entry: float = 1e-8  # Putting an entry in its list.
+    found_list: float = 1e-8
+    posting: float = 1.2e-9  # Adding one entry of a list to a sum.
+    summed_posting: float = 5e-9  # The same, with its share of an exact distance.
+    swept_vector: float = 4e-10  # One vector of a common column.
+
     # The tree.
     partition_row: float = 4.5e-9  # For each level of the tree.
     locate_query: float = 1e-7

@@ -292,6 +292,7 @@ class Emitter:
 
     def __init__(self, builder: Any) -> None:
         self.builder = builder
+        self._loop_ends: list[Any] = []
 
     def constant(self, number: float, element: Type = I64, lanes: int = 1) -> Value:
         return Value(self.builder, element(number)).splat(lanes)
@@ -334,9 +335,15 @@ class Emitter:
         self.builder.position_at_end(head)
         self.builder.cbranch(condition().raw, body, end)
         self.builder.position_at_end(body)
+        self._loop_ends.append(end)
         yield
+        self._loop_ends.pop()
         self.builder.branch(head).set_metadata("llvm.loop", self._keep_loop_as_written())
         self.builder.position_at_end(end)
+
+    def leave_loop(self) -> None:
+        """Like `break`. It must be the last thing in a `when`."""
+        self.builder.branch(self._loop_ends[-1])
 
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """Like `range`."""

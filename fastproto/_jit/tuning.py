@@ -40,6 +40,17 @@ class Tuning:
     # A search of each class takes all the classes of up to so many rows in one pass.
     small_class_rows: int = 4096
 
+    # A column is common if this share of the sparse prototypes have it. So many get a dense tile.
+    common_share: float = 1 / 12
+    most_common_columns: int = 256
+    # The share of the rows' size that the columns in the tile's head may hold.
+    head_share: float = 1 / 8
+    # The tile's codes for the prototypes that a task's queries all meet before they move on.
+    swept_run_bytes: int = MB
+    # A query is summed if its postings are no more than this share of the prototypes, plus so many.
+    most_summed_share: float = 1 / 6
+    always_summed: int = 512
+
     # The places in a radius search's pool of matches, beyond those that it expects to need.
     least_pool: int = 2**16
 

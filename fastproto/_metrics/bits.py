@@ -19,6 +19,7 @@ from fastproto._jit.ir import F64, I8, I32, I64, Emitter, Value, Variable, emitt
 from fastproto._jit.memory import Array
 from fastproto._jit.run import ceil_div
 from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
+from fastproto._sparse import overlap
 
 
 @emitted(types.UniTuple(types.int64, 2))
@@ -90,6 +91,10 @@ class OnBits(BitMetric):
     @property
     def counts(self) -> BitCounts:
         return BitCounts(self.width * (8 if self.is_packed else 1), self.is_jaccard)
+
+    @property
+    def entry_kind(self) -> int | None:
+        return overlap.JACCARD if self.is_jaccard and not self.is_packed else None
 
     @property
     def exact(self) -> BitCounts:

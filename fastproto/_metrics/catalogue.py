@@ -26,6 +26,7 @@ from fastproto._metrics import (
     termwise,
 )
 from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
+from fastproto._metrics.on_entries import suited
 
 MetricName = str | Callable[..., float]  # What `metric=` takes.
 
@@ -112,7 +113,10 @@ def resolve(
     if definition.reads_prototypes and (members := rows_with_weight(weights)) is not None:
         leading = prototypes.block(members[: mapped.CENTRE_ROWS], run)
         prototypes = Table(leading, prototypes.name, prototypes.columns, checked=True)
-    return definition.make(MetricData(prototypes, run, moments), **params)
+    metric = definition.make(MetricData(prototypes, run, moments), **params)
+    if metric.entry_kind is None:
+        prototypes.require_dense_rows()
+    return metric
 
 
 @functools.lru_cache(64, typed=True)
@@ -138,7 +142,8 @@ def owned_rows(table: Table, metric: Metric, run: Run) -> Table:
     """`Table.owned`, for rows that are kept. A value that the metric refuses is refused now."""
     owned = table.owned(run)
     if type(metric).check_values is not Metric.check_values:  # Else this pass would find nothing.
-        for _, block in owned.blocks(run.without_progress()):
+        metric, _, rows = suited(metric, owned, owned)
+        for _, block in rows.blocks(run.without_progress()):
             metric.check_values(block)
     return owned
 

@@ -21,6 +21,7 @@ from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import Run
 from fastproto._metrics.metric import MetricData, MetricDefinition
 from fastproto._metrics.minkowski import NormMetric, as_feature_weights
+from fastproto._sparse import overlap
 
 _ROWS_AT_ONCE = 4
 
@@ -65,6 +66,10 @@ def _unit_rows(task: int, worker: int, rows: Rows, step: int, zero_column: int, 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cosine(NormMetric):
     report: int = COSINE_REPORT
+
+    @property
+    def entry_kind(self) -> int | None:
+        return overlap.COSINE
 
     @property
     def prepared_width(self) -> int:
@@ -128,6 +133,10 @@ class AdjustedCosine(Cosine):
     weights: Array  # The greatest is 1.
     is_centred: bool
 
+    @property
+    def entry_kind(self) -> None:
+        return None
+
     def _directions(self, block: Array, room: Array, workers: int) -> Rows:
         weights, (n_tasks, step) = self.weights, split_rows(block, workers, passes=3)
         shares, first_column = weights / weights.sum(), int(np.argmax(weights > 0))
@@ -145,6 +154,7 @@ def _cosine(data: MetricData, w: Any = None, is_centred: bool = False) -> Cosine
     width = data.prototypes.width
     if w is None and not is_centred:
         return Cosine(width)
+    data.prototypes.require_dense_rows()
     weights = np.ones(width) if w is None else as_feature_weights(w, width)
     if not weights.any():
         raise ValueError("w is zero for every feature.")

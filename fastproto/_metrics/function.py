@@ -15,7 +15,7 @@ import numpy as np
 from numba import types
 from numba.extending import is_jitted
 
-from fastproto._data.rows import Rows
+from fastproto._data.rows import Rows, as_rows
 from fastproto._data.sampling import spread_indices
 from fastproto._dense.distances import measure_pairs
 from fastproto._jit import compat
@@ -92,20 +92,19 @@ class UsersFunction(Metric):
         return self.seconds
 
     def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
-        return np.array(
-            block, np.float64
-        )  # A copy, which keeps the caller's rows out of its reach.
+        """A copy, which keeps the caller's rows out of the function's reach."""
+        return np.array(block, np.float64)
 
 
 def _timed(function: Any, data: MetricData) -> UsersFunction:
     """It may take any time at all, and the steps between which Ctrl-C gets through go by that."""
     metric, table = UsersFunction(data.prototypes.width, function=function), data.prototypes
     sample = table.block(spread_indices(len(table), _TIMED_ROWS), data.run)
-    rows = metric.prepare(sample, 1, queries=False)
-    measure_pairs(metric.exact, rows[:1], rows, 1, metric.seconds, 1)  # This one compiles.
+    rows = as_rows(metric.prepare(sample, 1, queries=False))
+    measure_pairs(metric.exact, rows, rows, 1, metric.seconds, 1)  # This one compiles.
     start = time.perf_counter()
-    measure_pairs(metric.exact, rows, rows, len(rows), metric.seconds, 1)
-    seconds = (time.perf_counter() - start) / len(rows) ** 2
+    measure_pairs(metric.exact, rows, rows, len(sample), metric.seconds, 1)
+    seconds = (time.perf_counter() - start) / len(sample) ** 2
     return dataclasses.replace(metric, seconds=max(seconds, metric.seconds))
 
 

@@ -27,6 +27,7 @@ from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import Run
 from fastproto._metrics.metric import EmbeddedQueries, Metric, MetricDefinition, QueryEmbedder
 from fastproto._metrics.minkowski import Minkowski
+from fastproto._sparse import overlap
 
 _LARGEST_VALUE = 1e150  # No sum of products of such values overflows.
 _LEAST_SCREENED_LENGTH = 1e-140  # The products of shorter rows may lose digits to underflow.
@@ -106,6 +107,10 @@ class InnerProduct(Metric):
     @property
     def exact(self) -> Products:
         return Products(np.empty(0))
+
+    @property
+    def entry_kind(self) -> int:
+        return overlap.INNER_PRODUCT
 
     @cached_property
     def seconds_per_distance(self) -> float:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from fastproto._data.rows import as_rows
 from fastproto._data.table import Table
 from fastproto._dense.distances import DistanceMatrix, LoopedMatrix, measure_pairs, refuse_overflow
 from fastproto._dense.moments import Moments
@@ -79,10 +80,14 @@ class Metric:
     def check_values(self, block: Array) -> None:
         """Raise if this metric cannot take some of these values."""
 
-    def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
+    def prepare(self, block: Any, workers: int, *, queries: bool) -> Array:
         """The rows as `exact` reads them."""
         self.check_values(block)
         return block
+
+    def kernel_rows(self, prepared: Array) -> Any:
+        """The record in which `exact` gets prepared rows."""
+        return as_rows(prepared)
 
     def prepares_both_sides_alike(self, table: Table, run: Run) -> bool:
         """Whether these rows, prepared as prototypes, can serve as the queries too."""
@@ -99,6 +104,11 @@ class Metric:
     def screened_norm(self) -> Norm | None:
         """A norm between embedded rows that orders each query's pairs as `exact` does."""
         return self.norm
+
+    @property
+    def entry_kind(self) -> int | None:
+        """Which distance of `_sparse/overlap.py` it is. Without one, sparse rows are made dense."""
+        return None
 
     @property
     def embedded_bytes(self) -> int:
@@ -128,7 +138,8 @@ class Metric:
     def measure(self, queries: Array, prototypes: Array, per_query: int, workers: int) -> Array:
         """`measure_pairs`, for prepared rows."""
         exact, seconds = self.exact, self.seconds_per_distance
-        distances = measure_pairs(exact, queries, prototypes, per_query, seconds, workers)
+        sides = self.kernel_rows(queries), self.kernel_rows(prototypes)
+        distances = measure_pairs(exact, *sides, per_query, seconds, workers)
         self.check_record(exact)
         return distances
 
@@ -136,7 +147,7 @@ class Metric:
         if not self.may_be_infinite:
             refuse_overflow(distances)
 
-    def paired(self, queries: Array, prototypes: Array, workers: int) -> Array:
+    def paired(self, queries: Any, prototypes: Any, workers: int) -> Array:
         """(m, j) distances from m queries to their own j prototypes each, neither yet prepared."""
         distances = self.measure(
             self.prepare(queries, workers, queries=True),

@@ -25,7 +25,14 @@ from fastproto._jit.costs import COSTS
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
+from fastproto._sparse import overlap
 from fastproto.exceptions import DegenerateEstimate
+
+_ENTRY_KINDS = {
+    (2.0, PLAIN): overlap.EUCLIDEAN,
+    (2.0, SQUARED): overlap.SQEUCLIDEAN,
+    (1.0, PLAIN): overlap.MANHATTAN,
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,7 +69,14 @@ class Minkowski(NormMetric):
 
     @property
     def is_euclidean(self) -> bool:
-        return self.p == 2 and not self.copies_rows and not self.norm.weighted
+        return (
+            self.p == 2 and not self.copies_rows and (self.scale is None or not self.norm.weighted)
+        )
+
+    @property
+    def entry_kind(self) -> int | None:
+        is_plain = self.scale is None and not self.copies_rows
+        return _ENTRY_KINDS.get((self.p, self.report)) if is_plain else None
 
     @property
     def degree(self) -> int:

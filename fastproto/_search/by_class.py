@@ -11,6 +11,7 @@ from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
+from fastproto._metrics.on_entries import suited
 from fastproto._search.collectors.each_class import TopKOfEachClass
 from fastproto._search.collectors.sorted_lists import vacant_lists
 from fastproto._search.engines.stream.engine import STREAM
@@ -71,12 +72,12 @@ class ClassSearch:
         """The most classes in any one of `search`'s results."""
         return max(1, len(self._small))
 
-    def _shares_a_pass(self, n_queries: int) -> bool:
-        forced, metric = FORCED_ENGINE.get(), self._metrics[0]
+    def _shares_a_pass(self, queries: Table) -> bool:
+        forced, (metric, *_) = FORCED_ENGINE.get(), suited(self._metrics[0], queries, self._table)
         if not len(self._small) or (forced is not None and not forced.serves_sections):
             return False
         # With no screen for a shared pass, it pays only while each class is too small for a plan.
-        pairs = n_queries * self._sections[-1] / len(self._small)
+        pairs = len(queries) * self._sections[-1] / len(self._small)
         is_short = pairs * metric.seconds_per_distance < TUNING.shortcut_seconds
         return is_short or STREAM.applies(metric)
 
@@ -84,7 +85,7 @@ class ClassSearch:
         self, queries: Table, k: int, sign: float, hidden: RowFilter, run: Run
     ) -> Iterator[ClassResults]:
         """Results that cover every class between them. None is longer than its largest class."""
-        together = self._small if self._shares_a_pass(len(queries)) else self._small[:0]
+        together = self._small if self._shares_a_pass(queries) else self._small[:0]
         singles = np.setdiff1d(np.arange(len(self.sizes)), together, assume_unique=True).tolist()
         for step in run.steps(len(singles) + bool(len(together))):
             if step < len(singles):

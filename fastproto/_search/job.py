@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._data.rows import Rows, as_rows
+from fastproto._data.rows import Rows
 from fastproto._jit.compiling import inline
 from fastproto._jit.memory import Array
 from fastproto._jit.tuning import TUNING
@@ -22,7 +22,7 @@ class KernelJob(NamedTuple):
     metric: Any  # has `distance` and, if a screen serves it, `length_of`
     collector: Any  # has `cutoff`, `keep` and `prefetch_query`
     row_filter: Any  # has `allows`
-    queries: Rows
+    queries: Rows  # or what else the metric reads, whose `raw` has a row for each too
     prototypes: Rows
     ids: Any  # int64 (n,): the id of the prototype at each of the engine's positions
     sign: Any
@@ -87,8 +87,8 @@ class Job(NamedTuple):
                 exact,
                 record,
                 self.row_filter.record(self.selection),
-                as_rows(self.queries),
-                as_rows(self.prototypes),
+                self.metric.kernel_rows(self.queries),
+                self.metric.kernel_rows(self.prototypes),
                 self.ids,
                 collector.sign,
                 collector.k if collector.is_ranked else 0,

@@ -12,6 +12,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._search.engines.catalogue import ENGINES_BY_NAME
 from fastproto._search.engines.engine import Engine, Problem, SearchPlan
 from fastproto._search.overrides import FORCED_ENGINE
+from fastproto._search.probe import PROBED_ROWS
 from fastproto._search.request import Search
 from fastproto._search.shards import Shards
 from fastproto._search.survey import Survey
@@ -106,7 +107,7 @@ class Planner:
             source = queries if of_queries else self._shards
             return source.block(spread_indices(len(source), count, skip), run)
 
-        return Survey(problem, sample, is_forced)
+        return Survey(problem, sample, is_forced, self._shards.table.can_spare(PROBED_ROWS))
 
     def _choose(
         self,

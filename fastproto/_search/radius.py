@@ -47,16 +47,17 @@ class RadiusSearch(NamedTuple):
 
     def _forecast(self, run: Run) -> _Forecast:
         """From every distance between a few queries and a sample of the prototypes."""
-        shards, n_queries = self.searcher.shards, len(self.queries)
+        searcher, table = self.searcher.suited_to(self.queries)
+        shards, n_queries = searcher.shards, len(table)
         metric, chosen = shards.metric, spread_indices(n_queries, _SAMPLED_QUERIES)
         affordable = n_queries * len(shards) // (_PAIRS_PER_SAMPLED_PAIR * max(4, len(chosen)))
         count = min(affordable, _MOST_SAMPLED_ROWS)
-        if count < _FEWEST_SAMPLED_ROWS:
+        if count < _FEWEST_SAMPLED_ROWS or not shards.table.can_spare(4 * _FEWEST_SAMPLED_ROWS):
             return _Forecast(min(len(shards), _UNSAMPLED_MATCHES))
-        count = min(count, _FEWEST_SAMPLED_ROWS + _SAMPLED_CELLS // metric.width)
+        count = min(count, _FEWEST_SAMPLED_ROWS + _SAMPLED_CELLS // (metric.prepared_width or 1))
         # The rows come later in the sequence, so that in a self-search they are not the queries.
         rows = shards.block(spread_indices(len(shards), count, skip=_SAMPLED_QUERIES), run)
-        queries = metric.prepare(self.queries.block(chosen, run), 1, queries=True)
+        queries = metric.prepare(table.block(chosen, run), 1, queries=True)
         distances = np.empty((len(chosen), len(rows)))
         matrix = metric.matrix_to(metric.prepare(rows, run.workers, queries=False))
         matrix.fill(queries, distances, run.workers)

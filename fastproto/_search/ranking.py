@@ -34,7 +34,7 @@ class Ranker:
     ) -> None:
         self.searcher, self._ids = Searcher(table, metric, members, ids=ids, keep=keep), ids
         self.shortcut = Shortcut(table, metric, members, ids, self.searcher.shards.are_kept)
-        self._by_copies: dict[int, Searcher] = {}
+        self._by_copies: dict[tuple[Searcher, int], Searcher] = {}
 
     def __len__(self) -> int:
         return len(self.searcher.shards)
@@ -50,23 +50,24 @@ class Ranker:
 
     def improve(self, best: TopK, queries: Table, hidden: RowFilter, run: Run) -> None:
         """Take these prototypes into lists that hold others."""
-        searcher = self._without_repeats(best.k + hidden.most_hidden, len(queries), run)
+        searcher = self._without_repeats(best.k + hidden.most_hidden, queries, run)
         searcher.search(queries, best, hidden, run)
 
-    def _without_repeats(self, copies: float, n_queries: int, run: Run) -> Searcher:
+    def _without_repeats(self, copies: float, queries: Table, run: Run) -> Searcher:
         """A searcher that may lack a row's later copies, but has at least so many."""
-        searcher, shards = self.searcher, self.searcher.shards
+        searcher, _ = self.searcher.suited_to(queries)
+        shards, n_queries = searcher.shards, len(queries)
         if FORCED_ENGINE.get() or not repeats.are_worth_a_look(shards, copies, n_queries):
             return searcher
         # A kept ranker rounds up, so that many different k share a few searchers.
         copies = 1 << int(copies - 1).bit_length() if shards.are_kept else int(copies)
-        if copies not in self._by_copies:
+        if (key := (searcher, copies)) not in self._by_copies:
             rows = repeats.needed_rows(shards, copies, n_queries, run.without_progress())
             if rows is not None:
                 table, metric, keep = shards.table, shards.metric, shards.are_kept
                 searcher = Searcher(table, metric, rows, ids=self._ids, keep=keep)
-            self._by_copies.setdefault(copies, searcher)
-        return self._by_copies[copies]
+            self._by_copies.setdefault(key, searcher)
+        return self._by_copies[key]
 
 
 def top_k_among(

@@ -9,13 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
+from fastproto._data.entries import Entries
 from fastproto._data.rows import raw_bytes
 from fastproto._data.sampling import spread_indices
-from fastproto._data.table import split_rows
+from fastproto._jit.compiling import as_int64, inline
+from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import I32, I64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._jit.run import Run
+from fastproto._jit.records import record_method
+from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.tuning import rows_per_task
 from fastproto._search.shards import Shards
 
 _SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS, _SAMPLED_BYTES = 2048, 256, 2**18
@@ -61,14 +65,67 @@ def _are_same(e: Emitter, raw: Pointer, first: Value, second: Value) -> Value:
     return same.value
 
 
+@record_method
+def hash_of(contents: Any, row: int) -> int:
+    """Never negative."""
+    raise NotImplementedError
+
+
+@record_method
+def are_copies(contents: Any, first: int, second: int) -> bool:
+    raise NotImplementedError
+
+
+class _DenseContents(NamedTuple):
+    raw: Any
+
+    @inline
+    def hash_of(self, row: int) -> int:
+        return _hash_row(self.raw, row)
+
+    @inline
+    def are_copies(self, first: int, second: int) -> bool:
+        return _are_same(self.raw, first, second)
+
+
+class _SparseContents(NamedTuple):
+    starts: Any
+    columns: Any
+    value_bits: Any  # int64
+
+    @inline
+    def hash_of(self, row: int) -> int:
+        total = 0
+        for at in range(self.starts[row], self.starts[row + 1]):
+            mixed = (self.value_bits[at] >> 32 ^ self.value_bits[at]) * _MULTIPLIER
+            mixed = (mixed >> 32 ^ mixed ^ self.columns[at]) * _MULTIPLIER
+            total += mixed >> 32 ^ mixed
+        return total * _MULTIPLIER >> 1 & 2**63 - 1
+
+    @inline
+    def are_copies(self, first: int, second: int) -> bool:
+        start, stop, other = self.starts[first], self.starts[first + 1], self.starts[second]
+        are_same = stop - start == self.starts[second + 1] - other
+        for at in range((stop - start) * are_same):
+            are_same &= self.columns[start + at] == self.columns[other + at]
+            are_same &= self.value_bits[start + at] == self.value_bits[other + at]
+        return are_same
+
+
+def _contents(block: Array | Entries) -> _DenseContents | _SparseContents:
+    if isinstance(block, Entries):
+        return _SparseContents(block.starts, block.columns, block.values.view(np.int64))
+    return _DenseContents(raw_bytes(block))
+
+
 @Kernel
-def _hash_rows(task: int, worker: int, raw: Array, step: int, hashes: Array) -> None:
+def _hash_rows(task: int, worker: int, contents: Any, step: int, hashes: Array) -> None:
     for row in task_rows(task, step, len(hashes)):
-        hashes[row] = _hash_row(raw, row)
+        hashes[row] = hash_of(contents, row)
 
 
 class _Counting(NamedTuple):
-    raw: Any
+    contents: Any
     hashes: Any
     order: Any  # the rows, by ascending id
     # int32 (tasks, slots, 2). A slot has one more than a row's index, and its copies so far.
@@ -88,8 +145,8 @@ def _count_copies(task: int, worker: int, work: _Counting) -> None:
             slot = (hashes[row] >> 20) + attempt & last_slot
             if table[slot, 0] == 0:
                 table[slot, 0] = row + 1
-            first = np.int64(table[slot, 0] - 1)
-            if hashes[first] == hashes[row] and _are_same(work.raw, first, row):
+            first = as_int64(table[slot, 0] - 1)
+            if hashes[first] == hashes[row] and are_copies(work.contents, first, row):
                 work.copy_numbers[row] = table[slot, 1]
                 table[slot, 1] += 1
                 break
@@ -97,8 +154,8 @@ def _count_copies(task: int, worker: int, work: _Counting) -> None:
 
 def _hashes_of(block: Array, workers: int) -> Array:
     hashes = np.empty(len(block), np.int64)
-    n_tasks, step = split_rows(block, workers, passes=4)
-    _hash_rows(n_tasks, workers, raw_bytes(block), step, hashes)
+    step = rows_per_task(len(block), 4 * COSTS.read_byte * block.nbytes / len(block), workers)
+    _hash_rows(ceil_div(len(block), step), workers, _contents(block), step, hashes)
     return hashes
 
 
@@ -126,7 +183,7 @@ def _first_copies(shards: Shards, copies: int, run: Run) -> Array:
         n_slots = 1 << (2 * len(block) // run.workers).bit_length()
         tables = np.zeros((run.workers, n_slots, 2), np.int32)
         copy_numbers = np.zeros(len(block), np.int32)
-        work = _Counting(raw_bytes(block), hashes, order.astype(np.int64), tables, copy_numbers)
+        work = _Counting(_contents(block), hashes, order.astype(np.int64), tables, copy_numbers)
         _count_copies(run.workers, run.workers, work)
         kept.append(indices[copy_numbers < copies])
     return np.concatenate(kept)
@@ -134,6 +191,7 @@ def _first_copies(shards: Shards, copies: int, run: Run) -> Array:
 
 def are_worth_a_look(shards: Shards, copies: float, n_queries: int) -> bool:
     has_enough_rows = len(shards) >= max(2 * _FEWEST_SAMPLED_ROWS, 4 * copies)
+    has_enough_rows &= shards.table.can_spare(_FEWEST_SAMPLED_ROWS)
     return has_enough_rows and (shards.are_kept or n_queries >= _FEWEST_QUERIES)
 
 

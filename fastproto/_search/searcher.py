@@ -6,11 +6,14 @@ import math
 
 import numpy as np
 
+from fastproto._data.sparse_table import StoredEntries
 from fastproto._data.table import Table
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run, even_step
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
+from fastproto._metrics.on_entries import on_entries, reads_entries
 from fastproto._search.collectors.collector import Collector
 from fastproto._search.engines.engine import Engine, SearchPlan
 from fastproto._search.filters import RowFilter
@@ -51,6 +54,21 @@ class Searcher:
     ) -> None:
         self.shards = Shards(table, metric, members, ids, keep)
         self._planner = Planner(self.shards)
+        self._arguments = table, metric, members, ids, keep
+
+    @cached_property
+    def _on_entries(self) -> Searcher:
+        table, metric, members, ids, keep = self._arguments
+        entries = StoredEntries(table)
+        return Searcher(entries, on_entries(metric, table), members, ids=ids, keep=keep)
+
+    def suited_to(self, queries: Table) -> tuple[Searcher, Table]:
+        """This searcher and these queries or, for sparse rows, the same read as stored entries."""
+        table, metric = self.shards.table, self.shards.metric
+        if not reads_entries(metric, queries, table):
+            return self, queries
+        searcher = self if isinstance(table, StoredEntries) else self._on_entries
+        return searcher, StoredEntries.of(queries)
 
     def search(
         self,
@@ -67,9 +85,10 @@ class Searcher:
         if len(queries) and (count := len(self.shards)):
             if count > _PROTOTYPES_THAT_OUTWEIGH_A_CHECK:
                 queries.check(run)  # So that a bad one is reported now, not after an hour's search.
-            search = Search(queries, collector, row_filter, only)
-            self._planner.count_call()
-            self._search_rows(search, range(count), self._planner.plan(search, count, run), run)
+            searcher, suited = self.suited_to(queries)
+            search, planner = Search(suited, collector, row_filter, only), searcher._planner
+            planner.count_call()
+            searcher._search_rows(search, range(count), planner.plan(search, count, run), run)
             queries.checked |= only is None
 
     def _search_rows(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._data.table import Table, is_large_file
+from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run, even_step
 from fastproto._jit.tuning import TUNING
@@ -31,14 +31,14 @@ class Shards:
     """A table's rows, or those of them in `members`.
 
     A row's id is its entry in `ids`, or else its index in the table. With `keep`, built shards stay
-    for the next call, unless they come from a large memory map.
+    for the next call, unless the table is too large to copy.
     """
 
     def __init__(
         self, table: Table, metric: Metric, members: Array | None, ids: Array | None, keep: bool
     ) -> None:
         self.table, self.metric, self._members, self._ids = table, metric, members, ids
-        self.are_kept = keep and not is_large_file(table.values)
+        self.are_kept = keep and not table.is_too_large_to_copy
         # None records that the engine declined the rows.
         self._kept: dict[tuple[Engine, Hashable, range], Shard | None] = {}
         self._built: set[tuple[Engine, Hashable]] = set()

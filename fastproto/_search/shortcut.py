@@ -24,6 +24,7 @@ from fastproto._jit.threads import count_workers
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.minkowski import Minkowski
+from fastproto._metrics.on_entries import reads_entries
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST, VACANT
 from fastproto._search.collectors.top_k import ShortLists, SortedLists, merged_parts
@@ -55,7 +56,7 @@ def _check_and_search(
     layout: Layout,
     way: Any,
     scratch: Array,
-    lists: SortedLists | ShortLists,
+    lists: Any,
     failed: Array,
     vote: EqualVote | None,
 ) -> None:
@@ -87,7 +88,8 @@ def _check_and_search(
 
 
 @functools.cache
-def _kernel_for(way: type, lists: type, votes: bool) -> Kernel:
+def _kernel_for(way: str, lists: str, votes: bool) -> Kernel:
+    """One for each set of argument types."""
     return PinnedKernel(_check_and_search)
 
 
@@ -116,7 +118,7 @@ def _launch_for(
 ) -> _Launch | None:
     """None if the search is long enough to plan, or cannot be made."""
     n_rows, width, p, is_kept, copies_rows = shape
-    if not (n_queries and 0 < k <= n_rows - n_hidden and width <= WIDEST_ROWS):
+    if not (n_queries and 0 < k <= n_rows - n_hidden):
         return None
     metric = Minkowski(width, p)
     problem = Problem(metric, n_rows, n_queries, k, NEAREST, workers, TUNING.plan_for)
@@ -144,7 +146,7 @@ def _launch_for(
     return _Launch(
         engine=(DIRECT if isinstance(way, Unscreened) else STREAM).name,
         wants_threads=seconds >= 2 * TUNING.task_seconds,
-        kernel=_kernel_for(type(way), lists, votes),
+        kernel=_kernel_for(type(way).__name__, lists.__name__, votes),
         lists=lists,
         n_tasks=layout.n_tasks(n_queries),
         workers=workers,
@@ -165,17 +167,20 @@ class Shortcut:
     ) -> None:
         self._table, self._metric, self._members, self._ids = table, metric, members, ids
         self._rows: tuple[Array, Array] | None = None
-        self._norm = norm = metric.norm
+        is_too_wide = table.width > WIDEST_ROWS  # Even its norm would be large.
+        self._norm = norm = None if is_too_wide or table.is_mostly_zeros else metric.norm
         if norm is not None:
             # Whether the kernel can be left to find any bad value, in the rows as they are.
             self._is_plain = is_plain = not (norm.weighted or metric.copies_rows)
             copies_rows = not (keep or (is_plain and table.is_native and members is None))
-            n_rows = len(table.values if members is None else members)
+            n_rows = table.values.shape[0] if members is None else len(members)
             self._shape = n_rows, len(norm.scale), norm.p, keep, copies_rows
 
     @default_float_errors
     def _prepared(self, table: Table, rows: Array | None, queries: bool) -> Array | None:
         """The prepared rows' bytes. None if a value is bad, since preparing might hide that."""
+        if queries and reads_entries(self._metric, table, self._table):
+            return None
         values = table.native_values(rows)
         if not (self._is_plain or table.checked or in_range(values, 1)):
             return None
@@ -209,7 +214,7 @@ class Shortcut:
         `hidden` is as `HiddenIds` has it, and in C order. With an `electorate`, only each query's
         first id is of use: it is the class number that won the vote.
         """
-        norm, n_queries, n_hidden = self._norm, len(queries.values), 1 if len(hidden) else 0
+        norm, n_queries, n_hidden = self._norm, queries.values.shape[0], 1 if len(hidden) else 0
         if type(k) is not int and isinstance(k, np.integer):
             k = int(k)
         wants_no_bar = progress is None or progress is False

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,8 @@ _MOST_PLANNING_SHARE = 1 / 12  # of the search's own time, for each look at the 
 
 
 class Survey:
-    def __init__(self, problem: Problem, sample: Sampler, is_forced: bool) -> None:
-        self._problem, self._sample = problem, sample
+    def __init__(self, problem: Problem, sample: Sampler, is_forced: bool, may_probe: bool) -> None:
+        self._problem, self._sample, self._may_probe = problem, sample, may_probe
         # Whether the caller has chosen the engine, which should then offer a plan if it can.
         self.is_forced = is_forced
         # The planner keeps these two up to date with the plans so far.
@@ -43,15 +44,18 @@ class Survey:
         queries = self._sample(True, len(rows) // 3 + 1, PROBED_QUERIES)
         return np.concatenate([rows, self._embedded_queries(queries, embed)])
 
+    def unprepared_samples(self, n_queries: int, n_prototypes: int) -> tuple[Any, Any]:
+        """Blocks of so many queries and prototypes. In a self-search, few rows are in both."""
+        return self._sample(True, n_queries, n_prototypes), self._sample(False, n_prototypes, 0)
+
     def can_afford(self, seconds: float) -> bool:
         """Whether the search is long enough to repay this much serial work on planning it."""
         problem = self._problem
         is_small_share = seconds * problem.workers < _MOST_PLANNING_SHARE * self.best_seconds
         # Any engine that looks at the data goes on to encode every prototype.
         can_win = problem.n_prototypes * encoding_seconds(problem.width) < 0.7 * self.best_seconds
-        return self.is_forced or (
-            is_small_share and can_win and problem.n_prototypes >= PROBED_ROWS
-        )
+        has_rows = self._may_probe and problem.n_prototypes >= PROBED_ROWS
+        return self.is_forced or (is_small_share and can_win and has_rows)
 
     @cached_property
     def probe(self) -> Probe | None:

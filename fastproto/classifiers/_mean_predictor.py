@@ -7,6 +7,7 @@ import numpy as np
 from fastproto._data.arrays import rows_with_weight
 from fastproto._data.table import Table
 from fastproto._dense.distances import DistanceMatrix
+from fastproto._dense.linear_map import LinearMap
 from fastproto._dense.moments import Moments
 from fastproto._dense.votes import least_column
 from fastproto._jit.lazy import cached_property
@@ -86,10 +87,24 @@ class MeanPredictor(Predictor):
             return super().predict(table, run)
         return in_chunks(table, TUNING.chunk_bytes // 32, self._winners_by_search, run)
 
+    def dense_means(self, class_numbers: Array | slice) -> Array:
+        """A copy of these classes' means."""
+        return self._means[class_numbers].copy()
+
+    @property
+    def has_rows(self) -> Array:
+        return self._moments.weights > 0
+
+    def discriminants(self, chunk: Table, run: Run) -> Array:
+        """-z.x + z.z / 2 for each mean z."""
+        products = LinearMap(-self._means, np.zeros(chunk.width))
+        offsets = np.where(self.has_rows, (self._means**2).sum(axis=1) / 2, np.inf)
+        return products(chunk.block(slice(None), run), run.workers) + offsets
+
     def prototypes(self, chunk: Table, run: Run) -> Array:
         """(rows, classes, d): what each class offers."""
         chunk.check(run)
-        means = self._means.copy()
+        means = self.dense_means(slice(None))
         means[self._empty] = np.nan
         return np.tile(means, (len(chunk), 1, 1))
 
@@ -110,12 +125,24 @@ class MeanPredictor(Predictor):
         rounding = self._mean_rounding[class_numbers]
         return rounding + 2 * np.sqrt(rounding * distances) if self.metric.degree == 2 else rounding
 
+    def _to_means_of_others(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
+        """Each row's distance to the mean of the rest of its class. NaN leaves it to a refit."""
+        block = chunk.block(slice(None), run)
+        return self.metric.paired(block, self._means_without(block, class_numbers), run.workers)[
+            :, 0
+        ]
+
+    def _as_refit(self, chunk: Table, rows: Array, class_numbers: Array, run: Run) -> Array:
+        """The same for a few rows of these classes, rounded as a refit would round it."""
+        block = chunk.block(rows, run)
+        matrix = self._matrix_to(self._means_without(block, class_numbers))
+        return self._measure(matrix, len(rows), Table(block, "X", checked=True), run).diagonal()
+
     def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
-        distances, block = self.distances(chunk, run), chunk.block(slice(None), run)
+        distances = self.distances(chunk, run)
         every_row, counts = np.arange(len(chunk)), self._moments.weights
         if self.metric.degree is None:
-            means = self._means_without(block, class_numbers)
-            own = self.metric.paired(block, means, run.workers)[:, 0]
+            own = self._to_means_of_others(chunk, class_numbers, run)
         else:  # The mean moves straight away from the row that leaves it.
             growth = (counts / np.maximum(counts - 1, 1)) ** self.metric.degree
             own = distances[every_row, class_numbers] * growth[class_numbers]
@@ -126,12 +153,10 @@ class MeanPredictor(Predictor):
         # Near a tie, take the distance just as a refit would, so that it rounds the same way.
         doubt = _NEAR_TIE * np.maximum(np.abs(own), 1e-6) + self._rounding_of(own, class_numbers)
         with np.errstate(invalid="ignore"):  # Some metrics have infinite distances.
-            near_ties = np.flatnonzero(np.abs(own - rival) <= doubt)
+            near_ties = np.flatnonzero((np.abs(own - rival) <= doubt) | np.isnan(own))
         for start in range(0, len(near_ties), _NEAR_TIES_AT_ONCE):
             rows = near_ties[start : start + _NEAR_TIES_AT_ONCE]
-            matrix = self._matrix_to(self._means_without(block[rows], class_numbers[rows]))
-            tied = Table(block[rows], "X", checked=True)
-            own[rows] = self._measure(matrix, len(rows), tied, run).diagonal()
+            own[rows] = self._as_refit(chunk, rows, class_numbers[rows], run)
 
         beats_rival = (own < rival) | ((own == rival) & (class_numbers < rivals))
         return np.where((counts > 1)[class_numbers] & beats_rival, class_numbers, rivals)

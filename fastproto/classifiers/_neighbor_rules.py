@@ -6,22 +6,20 @@ searches. So the same one serves prediction and leave-one-out here, and searches
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto._data.table import Table
-from fastproto._dense.neighbor_sums import neighbor_sums
 from fastproto._dense.votes import Ballots, Electorate, least_column, vote_shares, vote_winners
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.sorted_lists import VACANT
+from fastproto.classifiers._local_means import LocalMeans, Members, local_means
 from fastproto.classifiers._weighting import Weighting, equal_weights
 
 
@@ -54,6 +52,10 @@ class Training(NamedTuple):
     # These two only if the request needs rows.
     table: Table | None = None
     metric: Metric | None = None
+
+    def local_means(self) -> LocalMeans:
+        assert self.table is not None and self.metric is not None
+        return local_means(self.table, self.metric)
 
 
 class NeighborRule:
@@ -133,34 +135,6 @@ class NearestRow(NeighborRule):
         return _classes_of(indices, training)
 
 
-def _in_blocks(
-    found: Iterable[Found], n_sums: int, table: Table
-) -> Iterator[tuple[slice, Array, Array]]:
-    """(queries, class numbers, indices), in blocks whose sums of rows stay in cache.
-
-    A block has as many queries as it can, and so few classes, whose rows then stay in cache too.
-    """
-    for _, indices, numbers in found:
-        n_queries, n_classes, k = indices.shape
-        rows_per_list = n_sums + (0 if table.is_native and not table.allows_nan else k)
-        n_lists = TUNING.stream_bytes // (8 * rows_per_list * table.width) + 1
-        step = max(1, n_lists // n_queries)
-        for first, top in itertools.product(
-            range(0, n_classes, step), range(0, n_queries, n_lists)
-        ):
-            span, classes = slice(top, top + n_lists), slice(first, first + step)
-            yield span, numbers[classes], indices[span, classes]
-
-
-def _means_of_present(table: Table, indices: Array, weights: Array, ks: Array, run: Run) -> Array:
-    """(m, c, len(ks), d) means of the first k rows of each list, leaving out missing values."""
-    rows = table.block(np.where(weights > 0, indices, 0).ravel(), run).reshape(*indices.shape, -1)
-    counted = weights[..., None] * ~np.isnan(rows)
-    sums = (np.nan_to_num(rows) * counted).cumsum(axis=2)[:, :, ks - 1]
-    totals = counted.cumsum(axis=2)[:, :, ks - 1]
-    return sums / np.where(totals > 0, totals, np.nan)
-
-
 class ClassPrototypeRule(NeighborRule):
     """Each class offers a prototype made from its best few members, and the closest one wins."""
 
@@ -174,23 +148,32 @@ class ClassPrototypeRule(NeighborRule):
         """How much each of a class's members counts towards the prototype."""
         return (indices != VACANT).astype(np.float64)
 
+    def _members_by_block(
+        self, found: Iterable[Found], ks: Array, training: Training, means: LocalMeans
+    ) -> Iterator[tuple[slice, Array, Members, Array]]:
+        """(queries, class numbers, their members, and whether each mean has any)."""
+        for _, all_indices, numbers in found:
+            for span, classes in means.blocks(all_indices.shape, len(ks)):
+                indices = all_indices[span, classes]
+                weights, lengths = (
+                    self.member_weights(indices, training),
+                    ks.clip(1, indices.shape[2]),
+                )
+                if training.weights is None and indices[..., -1].max() != VACANT:
+                    totals = np.broadcast_to(lengths.astype(float), (*indices.shape[:2], len(ks)))
+                else:
+                    totals = weights.cumsum(axis=2)[..., lengths - 1]
+                members = Members(indices, weights, lengths, np.where(totals, totals, 1))
+                yield span, numbers[classes], members, totals > 0
+
     def prototypes(
         self, found: Iterable[Found], queries: Table, training: Training, run: Run
     ) -> Array:
         """(m, C, d); NaN for a class that has no rows."""
-        assert training.table is not None
+        means, ks = training.local_means(), np.array([self.request.k], np.int64)
         out = np.empty((len(queries), training.n_classes, queries.width))
-        origins = np.zeros((len(queries), queries.width), np.uint8)
-        for span, numbers, indices in _in_blocks(found, 1, training.table):
-            weights = self.member_weights(indices, training)
-            all_members = np.array([indices.shape[2]], np.int64)
-            if training.table.allows_nan:
-                means = _means_of_present(training.table, indices, weights, all_members, run)
-                out[span, numbers] = means[:, :, 0]
-                continue
-            sums = neighbor_sums(training.table, indices, weights, origins[span], all_members, run)
-            totals = weights.sum(axis=2, keepdims=True)
-            out[span, numbers] = sums[:, :, 0] / np.where(totals > 0, totals, np.nan)
+        for span, numbers, members, has_rows in self._members_by_block(found, ks, training, means):
+            out[span, numbers] = np.where(has_rows, means.means(members, run)[:, :, 0], np.nan)
         return out
 
 
@@ -241,27 +224,13 @@ class LocalMean(ClassPrototypeRule):
         self, found: Iterable[Found], queries: Table, training: Training, run: Run
     ) -> Iterator[tuple[slice, Array, Array]]:
         """(queries, class numbers, their (m, c, len(ks)) distances to the means)."""
-        table, metric = training.table, training.metric
-        assert table is not None and metric is not None
         queries.check(run)
-        for span, numbers, indices in _in_blocks(found, len(self._ks), table):
-            block, ks = queries.block(span, run), np.minimum(self._ks, indices.shape[2])
-            weights = self.member_weights(indices, training)
-            if metric.allows_nan:
-                means = _means_of_present(table, indices, weights, ks, run)
-                distances = metric.paired(block, means.reshape(-1, table.width), run.workers)
-                has_rows = weights[..., :1] > 0
-                yield span, numbers, np.where(has_rows, distances.reshape(means.shape[:3]), np.inf)
-                continue
-            sums = neighbor_sums(table, indices, weights, metric.origins_for_sums(block), ks, run)
-            if training.weights is None and indices[..., -1].max() != VACANT:
-                totals = np.broadcast_to(ks.astype(np.float64), sums.shape[:3])
-            else:
-                totals = weights.cumsum(axis=2)[..., ks - 1]
-            counts = np.where(totals, totals, 1).reshape(len(block), -1)
-            sums = sums.reshape(*counts.shape, table.width)
-            distances = metric.to_means(block, sums, counts, run.workers).reshape(totals.shape)
-            yield span, numbers, np.where(totals > 0, distances, np.inf)
+        means = training.local_means()
+        for span, numbers, members, has_rows in self._members_by_block(
+            found, self._ks, training, means
+        ):
+            distances = means.distances(queries, span, members, run).reshape(has_rows.shape)
+            yield span, numbers, np.where(has_rows, distances, np.inf)
 
     def class_distances(
         self, found: Iterable[Found], queries: Table, training: Training, run: Run

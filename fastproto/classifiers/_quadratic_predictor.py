@@ -257,7 +257,7 @@ class QuadraticPredictor(Predictor):
     ) -> tuple[Moments, Array]:
         """The moments of the rows that `left_out` decided, and the other rows themselves."""
         undecided = winners == UNDECIDED
-        rows = np.array(table.values[undecided], np.float64)
+        rows = np.array(table.native_values(np.flatnonzero(undecided)), np.float64)
         return self._moments_of(table, class_numbers, ~undecided, run), rows
 
     def refit_undecided(

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto._data.labels import as_labels, label_array, name_classes, union_of_classes
+from fastproto._data.sparse_formats import is_sparse
 from fastproto._dense.moments import FULL, POOLED, Moments
 from fastproto._jit.memory import Array
+from fastproto._sparse.sums import SparseMoments
+
+_MOST_DENSIFIED_CELLS = 2**24
 
 
 class Summary(NamedTuple):
     """All that a classifier which learns from moments keeps of its training rows."""
 
     classes: Array
-    moments: Moments
+    moments: Any  # `Moments` or `SparseMoments`
     overall: Moments | None = None  # Of all classes together, for a metric to be estimated from.
     closed: bool = False  # Whether the caller has listed every class.
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Summary:
         overall = saved["overall"] and Moments(*saved["overall"])
-        return cls(saved["classes"], Moments(*saved["moments"]), overall, saved["closed"])
+        kind = SparseMoments if is_sparse(saved["moments"][1]) else Moments
+        return cls(saved["classes"], kind(*saved["moments"]), overall, saved["closed"])
 
     def saved(self) -> dict[str, Any]:
         """As plain tuples, so that a pickle names none of our private classes."""
@@ -30,11 +36,16 @@ class Summary(NamedTuple):
         return self._asdict() | {"moments": tuple(self.moments), "overall": overall}
 
     @property
-    def means(self) -> Array:
-        """NaN for a class that has no rows."""
-        return np.where(self.moments.weights[:, None] > 0, self.moments.means, np.nan)
+    def means(self) -> Any:
+        """NaN for a class that has no rows. Sparse means stay sparse if they are many."""
+        means = self.moments.means
+        if is_sparse(means):
+            if math.prod(means.shape) > _MOST_DENSIFIED_CELLS:
+                return means
+            means = means.toarray()
+        return np.where(self.moments.weights[:, None] > 0, means, np.nan)
 
-    def _moments_among(self, classes: Array) -> Moments:
+    def _moments_among(self, classes: Array) -> Any:
         return self.moments.placed(np.searchsorted(classes, self.classes), len(classes))
 
     def _require_within(self, classes: Array) -> None:
@@ -47,7 +58,7 @@ class Summary(NamedTuple):
             # Format 1 kept a scatter for each class, even for a pooled model.
             return self._replace(moments=self.moments.pooled()).merged(other)
         details = [
-            (s.moments.detail, s.moments.totals.shape[1], s.overall and s.overall.detail)
+            (s.moments.detail, s.moments.width, s.overall and s.overall.detail)
             for s in (self, other)
         ]
         if details[0] != details[1]:
@@ -56,8 +67,12 @@ class Summary(NamedTuple):
             other._require_within(self.classes)
         classes = union_of_classes(self.classes, other.classes)
         overall = self.overall and other.overall and self.overall.merged(other.overall)
-        moments = self._moments_among(classes).merged(other._moments_among(classes))
-        return Summary(classes, moments, overall, self.closed)
+        mine, theirs = self._moments_among(classes), other._moments_among(classes)
+        if type(mine) is not type(theirs):  # A dense batch has shown that the width is bearable.
+            mine, theirs = (
+                m.dense() if isinstance(m, SparseMoments) else m for m in (mine, theirs)
+            )
+        return Summary(classes, mine.merged(theirs), overall, self.closed)
 
     def with_listed(self, classes: Any) -> Summary:
         """With the classes that the caller lists, some of which may still be empty."""

@@ -15,7 +15,7 @@ from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, Moments
 from fastproto._dense.ranges import column_ranges
 from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
+from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._search.collectors.collector import NEAREST
 from fastproto.boundaries import Quadric
@@ -226,6 +226,9 @@ class CDWClassifier(DistanceClassifier):
             raise ValueError("CDW needs at least two classes, but y has only one class.")
         with self._run() as run:
             quiet = run.without_progress()
+            if table.is_sparse:
+                advice = "CDW trains on dense rows. Use kNN or MEDClassifier, or fewer columns."
+                refuse_oversized(table.values.shape, 2 * table.dtype.itemsize, advice)
             moments = measure(table, quiet, DIAGONAL, class_numbers, len(classes))
             rows = (table.owned(run) if kind == "all" else table).block(slice(None), run)
             deviations, ranges = _feature_scales(rows, moments, run.workers)

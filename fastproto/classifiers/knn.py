@@ -165,7 +165,9 @@ class KNeighborsClassifier(NearestSearches, Voter):
         (finder, (training,)), k, winners = self._live, vote.request.k, None
         if electorate := vote.electorate(training):
             winners = finder.vote_by_shortcut(queries, k, electorate, self.n_jobs, self.progress)
-        if winners is None and (found := finder.by_shortcut(queries, k, self.n_jobs, self.progress)):
+        if winners is None and (
+            found := finder.by_shortcut(queries, k, self.n_jobs, self.progress)
+        ):
             winners = vote.winners(*found, training, workers=1)
         return winners
 

@@ -9,8 +9,8 @@ from sklearn.utils import Tags
 from fastproto._data.arrays import as_table, as_weights
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_choice, check_count
+from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
-from fastproto._dense.linear_map import LinearMap
 from fastproto._dense.moments import MEANS, Moments
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
@@ -29,6 +29,7 @@ from fastproto._metrics.catalogue import (
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
+from fastproto._sparse.sums import SparseMoments, sum_classes
 from fastproto.boundaries import Hyperplane
 from fastproto.classifiers._gapped_means import GappedMeanPredictor, gapped_means, measure_spread
 from fastproto.classifiers._mean_predictor import MeanPredictor
@@ -44,6 +45,7 @@ from fastproto.classifiers._neighbor_rules import (
 )
 from fastproto.classifiers._predictor import Predictor, in_chunks
 from fastproto.classifiers._recipes import MomentRecipe, NeighborRecipe, Recipe
+from fastproto.classifiers._sparse_means import SparseMeanPredictor
 from fastproto.classifiers._summary import Summary
 from fastproto.classifiers._targets import as_targets
 from fastproto.exceptions import DegenerateEstimate
@@ -54,7 +56,11 @@ PROTOTYPES = ("mean", "nearest", "furthest", "k_nearest")
 _LARGEST_K = 2**62  # Any k from here up means every member, and this one fits int64.
 
 
-def _mean_predictor(moments: Moments, metric: Metric) -> MeanPredictor:
+def _mean_predictor(moments: Moments | SparseMoments, metric: Metric) -> MeanPredictor:
+    if isinstance(moments, SparseMoments):
+        if metric.entry_kind is not None:
+            return SparseMeanPredictor(moments, metric)
+        moments = moments.dense()
     return (GappedMeanPredictor if metric.allows_nan else MeanPredictor)(moments, metric)
 
 
@@ -65,17 +71,20 @@ class _MeanRecipe(MomentRecipe):
         self._metric, self._metric_params = metric, metric_params
         self.overall_detail = estimated_detail(metric, metric_params)
 
-    def _measure(self, table: Table, labels: Labels, weights: Array | None, run: Run) -> Moments:
+    def _measure(self, table: Table, labels: Labels, weights: Array | None, run: Run) -> Any:
+        classes = labels.class_numbers, len(labels.classes)
         if allows_nan(self._metric):
-            return measure_spread(table, run, labels.class_numbers, len(labels.classes), weights)
+            return measure_spread(table, run, *classes, weights)
+        if table.is_mostly_zeros:
+            return sum_classes(table, run, *classes, weights)
         return super()._measure(table, labels, weights, run)
 
-    def means(self, summary: Summary) -> Array:
-        """NaN for a class that has no rows."""
+    def means(self, summary: Summary) -> Any:
+        """As `Summary.means`."""
         return gapped_means(summary.moments) if allows_nan(self._metric) else summary.means
 
     def metric_for(self, summary: Summary) -> Metric:
-        means = Table(self.means(summary)[summary.moments.weights > 0], "X")
+        means = checked_table(self.means(summary)[np.flatnonzero(summary.moments.weights)], "X")
         return resolve(self._metric, self._metric_params, means, Run(1), summary.overall)
 
     def predictor(self, summary: Summary) -> MeanPredictor:
@@ -130,7 +139,7 @@ class MEDClassifier(MomentClassifier):
     ----------
     classes_ : ndarray of shape (C,)
     means_ : ndarray of shape (C, d)
-        Only with `prototype="mean"`.
+        Only with `prototype="mean"`. From sparse rows, means of over 2^24 cells are a CSR array.
 
     Examples
     --------
@@ -249,7 +258,7 @@ class MEDClassifier(MomentClassifier):
         metric = restore(saved["metric"])
         if saved["prototype"] == "mean":
             return _mean_predictor(Summary.from_saved(saved).moments, metric)
-        table = Table(saved["rows"], "X", checked=True, allows_nan=metric.allows_nan)
+        table = checked_table(saved["rows"], "X", allows_nan=metric.allows_nan)
         labels, weights = Labels(self.classes_, saved["codes"]), saved["weights"]
         prototypes = Prototypes(table, metric, labels, keep=True, weights=weights)
         training = Training(saved["codes"], len(self.classes_), weights, table, metric)
@@ -290,11 +299,11 @@ class MEDClassifier(MomentClassifier):
         with self._run() as run:
             return in_chunks(table, rows, self._live.prototypes, run)
 
-    def _euclidean_means(self, method: str) -> Array:
+    def _euclidean_means(self, method: str) -> MeanPredictor:
         self._require_fit()
         if not (isinstance(self._live, MeanPredictor) and self._live.metric.is_euclidean):
             raise ValueError(f"{method} needs prototype='mean' and the Euclidean metric.")
-        return self.means_
+        return self._live
 
     @default_float_errors
     def discriminants(self, X: ArrayLike) -> Array:
@@ -320,15 +329,8 @@ class MEDClassifier(MomentClassifier):
         [[0.0, 4.0]]
         """
         table, means = self._queries(X), self._euclidean_means("discriminants")
-        is_empty, means = np.isnan(means[:, 0]), np.nan_to_num(means)
-        products = LinearMap(-means, np.zeros(table.width))
-        offsets = np.where(is_empty, np.inf, (means**2).sum(axis=1) / 2)
-
-        def compute(chunk: Table, run: Run) -> Array:
-            return products(chunk.block(slice(None), run), run.workers) + offsets
-
         with self._run() as run:
-            return in_chunks(table, self._live.chunk_rows(table), compute, run)
+            return in_chunks(table, means.chunk_rows(table), means.discriminants, run)
 
     @default_float_errors
     def decision_boundary(self, a: Any, b: Any) -> Hyperplane:
@@ -357,5 +359,5 @@ class MEDClassifier(MomentClassifier):
         ([6.0, 8.0], -50.0)
         """
         means = self._euclidean_means("decision_boundary")
-        first, second = self._two_class_numbers(a, b, ~np.isnan(means[:, 0]))
-        return Hyperplane.between(means[first], means[second], self._saved["columns"])
+        first, second = means.dense_means(np.array(self._two_class_numbers(a, b, means.has_rows)))
+        return Hyperplane.between(first, second, self._saved["columns"])

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 import dask
 import dask.array as da
 import numpy as np
+from dask.array.utils import meta_from_array
 from dask.sizeof import sizeof
+from scipy.sparse import csr_array
 
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.labels import label_array
+from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table, is_large_file
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
@@ -26,6 +29,7 @@ from fastproto.classifiers._predictor import Predictor
 
 Lazy = Any  # A dask.delayed value.
 _MERGED_AT_ONCE = 8
+_ENTRIES_PER_BLOCK = 2**23
 
 
 @sizeof.register((Table, TopK, Metric, Model, Predictor))
@@ -82,7 +86,8 @@ def _as_dask(data: Any, name: str) -> Any:
 
 def _table(block: Any, name: str, columns: Array | None, first_row: int, allows_nan: bool) -> Table:
     table = as_table(block, name, first_row=first_row, allows_nan=allows_nan)
-    table.columns = columns
+    # Every block must be searched in the same way, or equal rows might not tie.
+    table.columns, table.is_mostly_zeros = columns, table.is_sparse
     return table
 
 
@@ -102,6 +107,10 @@ def _cut(data: Any, name: str) -> tuple[list[Lazy], list[range], tuple[int, ...]
         rows = data if is_large_file(data) else data.copy()
         spans = _spans(da.core.normalize_chunks(("auto", -1), rows.shape, dtype=rows.dtype)[0])
         return [opaque(rows[span.start : span.stop]) for span in spans], spans, rows.shape
+    if is_sparse(data):
+        step = max(1, _ENTRIES_PER_BLOCK * data.shape[0] // max(1, data.nnz))
+        spans = _spans(da.core.normalize_chunks(step, data.shape[:1])[0])
+        return [opaque(data[span.start : span.stop].copy()) for span in spans], spans, data.shape
     if hasattr(data, "columns"):  # A frame stays one, so that pandas can say what is missing in it.
         spans = _partition_spans(data)
         return data.to_delayed(), spans, (spans[-1].stop, len(data.columns))
@@ -133,7 +142,12 @@ class Blocks(NamedTuple):
             table = as_table(data, name, may_be_empty=may_be_empty, allows_nan=allows_nan)
             data, columns = table.values, table.columns
         blocks, spans, shape = _cut(data, name)
-        outline = as_table(np.broadcast_to(np.uint8(0), shape), name, may_be_empty=may_be_empty)
+        meta = meta_from_array(data) if isinstance(data, da.Array) else data
+        has_sparse_blocks = len(shape) == 2 and (
+            is_sparse(meta) or hasattr(meta, "to_scipy_sparse")
+        )
+        zeros = csr_array(shape) if has_sparse_blocks else np.broadcast_to(np.uint8(0), shape)
+        outline = as_table(zeros, name, may_be_empty=may_be_empty)
         outline.columns, outline.allows_nan = columns, allows_nan
         tables = [
             later(_table, block, name, opaque(columns), span.start, allows_nan)

@@ -5,10 +5,12 @@ number as well as its index, so labels travel with the lists. The rule's own `de
 a small training set of just the rows that were found.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array, issparse, vstack
 
+from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
@@ -25,6 +27,7 @@ from fastproto.distributed._blocks import Blocks, Lazy, later, opaque
 from fastproto.distributed._search import all_pairs, finished, lazy_metric
 
 _GATHERED_CELLS = 2**22  # The neighbours' cells that one task is sent, for each class.
+_SPARSE_ROW_CELLS = 512  # A guess, since no block has been read when the tasks are made.
 
 
 class _Setting(NamedTuple):
@@ -88,20 +91,23 @@ def _results(
     return _Results(distances, places, indices, class_numbers)
 
 
-def _gather(table: Table, indices: Array) -> Array:
+def _gather(table: Table, indices: Array) -> Any:
     """Those of the ascending training rows that this block holds."""
     first, stop = np.searchsorted(indices, [table.first_row, table.first_row + len(table)])
+    if table.is_sparse:
+        return table.values[indices[first:stop] - table.first_row]
     if first == stop:
         return np.empty((0, table.width), table.dtype)
     return table.block(indices[first:stop] - table.first_row, Run(1))
 
 
-def _decide(
-    queries: Table, span: slice, results: _Results, setting: _Setting, *rows: Array
-) -> Array:
+def _decide(queries: Table, span: slice, results: _Results, setting: _Setting, *rows: Any) -> Array:
     n_classes, metric, table = setting.row_ids.n_classes, setting.metric, None
     if rows:
-        table = Table(np.concatenate(rows), "X", checked=True, allows_nan=metric.allows_nan)
+        is_sparse = any(map(issparse, rows))
+        joined = csr_array(vstack([*map(csr_array, rows)])) if is_sparse else np.concatenate(rows)
+        table = checked_table(joined, "X", allows_nan=metric.allows_nan)
+        table.is_mostly_zeros = is_sparse
     training = Training(results.class_numbers, n_classes, None, table, metric)
     found = Found(results.distances, results.places, np.arange(n_classes))
     if not setting.rule.request.per_class:
@@ -129,7 +135,11 @@ def neighbor_winners(
 
     def decide(table: Lazy, n_queries: int, best: Lazy) -> Lazy:
         merged, pieces = later(finished, best, metric), []
-        cells_per_query = min(request.k, n_rows) * training.outline.width
+        outline = training.outline
+        cells_per_row = (
+            min(outline.width, _SPARSE_ROW_CELLS) if outline.is_sparse else outline.width
+        )
+        cells_per_query = min(request.k, n_rows) * cells_per_row
         step = max(1, _GATHERED_CELLS // cells_per_query) if request.needs_rows else n_queries
         for start in range(0, n_queries, step):
             span = opaque(slice(start, start + step))

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
 from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits
 from support import assert_same, blobs, column
@@ -65,7 +64,6 @@ def _with(cell, dtype=object):
         (pd.DataFrame(_with(np.nan, "f8")).astype("Int64"), "missing.*row 17, column 2"),
         (np.ma.masked_equal(_with(9, "f8"), 9), "masked.*row 17, column 2"),
         (CLEAN.astype(complex), "Complex"),
-        (scipy.sparse.csr_array(CLEAN), "sparse"),
         (CLEAN[0], "2-D"),
         (CLEAN[:, :3], "features"),
         ([[1, 2, 3, 4], [1]], "rectangular"),

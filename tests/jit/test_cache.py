@@ -168,12 +168,12 @@ def test_no_writable_folder(installed):
 
 def test_warm_up_leaves_nothing_to_compile():
     code = """
-        import gc, numpy as np, fastproto as fp
+        import gc, numpy as np, scipy.sparse, fastproto as fp
         from fastproto._jit.parallel import Kernel
         def signatures():
             kernels = (each for each in gc.get_objects() if type(each) is Kernel)
             return {k.name: len(k.launcher.signatures) for k in kernels}
-        fp.warm_up(["inner_product", "haversine", "jaccard"])
+        fp.warm_up(["inner_product", "haversine", "jaccard"], sparse=True)
         before = signatures()
         assert all(before.values()), [name for name in before if not before[name]]
         X, y = np.random.default_rng(0).normal(size=(3000, 5)).astype("f4"), np.arange(3000) % 2
@@ -187,6 +187,8 @@ def test_warm_up_leaves_nothing_to_compile():
         fp.KNeighborsClassifier(weights="distance").fit(X, y).predict_proba(X)
         fp.RadiusNeighborsRegressor(9, metric="correlation").fit(X, y).predict(X[:9])
         fp.count_within(None, X, 0.3), fp.furthest(X, X, metric="inner_product")
+        text = scipy.sparse.csr_array(X * (X > 1.5))
+        fp.MEDClassifier(metric="manhattan").fit(text, y).predict(text), fp.furthest(text, text)
         print([name for name, count in signatures().items() if count != before[name]])
     """
     assert run_code(code, OMP_NUM_THREADS=1).strip() == "[]"

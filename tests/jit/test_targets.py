@@ -17,6 +17,7 @@ KERNEL_TESTS = (
     "search/test_radius.py::test_queries_that_find_no_room_are_searched_again[direct-700]",
     "metrics/test_definitions.py::test_every_distance",
     "dense/test_pairwise.py",
+    "sparse/test_sparse_search.py",
     "classifiers/test_covariance.py",
     "classifiers/test_med.py",
 )
@@ -30,10 +31,8 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize(
-    "target",
-    [name if name == "generic" else pytest.param(name, marks=pytest.mark.slow) for name in TARGETS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
 def test_target(target):
     if target == "haswell" and "avx2" not in FEATURES:
         pytest.skip("this processor cannot run Haswell code")

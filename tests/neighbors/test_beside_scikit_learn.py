@@ -227,12 +227,10 @@ def test_transformers(rng, name, mode):
     assert len({tuple(model.get_feature_names_out()) for model in models}) == 1
 
 
-def test_a_small_sparse_array_is_its_dense_copy(rng):
+def test_a_sparse_array_is_its_dense_copy(rng):
     X = scipy.sparse.random_array((30, 9), density=0.4, random_state=rng)
     expected = ours.NearestNeighbors().fit(X.toarray()).kneighbors(X.toarray())
     assert_alike(ours.NearestNeighbors().fit(X).kneighbors(X.tocsc()), expected)
-    with pytest.raises(TypeError, match="sparse.*too large"):
-        ours.NearestNeighbors().fit(scipy.sparse.csr_array((10**5, 10**5)))
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ class ShortLists(NamedTuple):
     scores: Any
     ids: Any
 
-    cutoff = SortedLists.cutoff
+    @inline
+    def cutoff(self, part: int, query: int) -> float:
+        return self.scores[part, query, self.scores.shape[2] - 1]
 
     @inline
     def keep(self, part: int, query: int, batch: Batch, count: int) -> None:

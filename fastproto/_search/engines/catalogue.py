@@ -2,6 +2,7 @@
 
 from fastproto._search.engines.direct import DIRECT
 from fastproto._search.engines.engine import Engine
+from fastproto._search.engines.inverted.engine import INVERTED
 from fastproto._search.engines.projection.engine import PROJECTION
 from fastproto._search.engines.scan.engines import FLOAT32, INT8, INT16, NARROW
 from fastproto._search.engines.stream.engine import STREAM
@@ -13,5 +14,17 @@ from fastproto._search.engines.two_sums.terms import TERMS
 # Code outside the package may add to it.
 ENGINES_BY_NAME: dict[str, Engine] = {
     engine.name: engine
-    for engine in (DIRECT, STREAM, FLOAT32, INT16, INT8, NARROW, PROJECTION, TREE, BITS, TERMS)
+    for engine in (
+        DIRECT,
+        STREAM,
+        FLOAT32,
+        INT16,
+        INT8,
+        NARROW,
+        PROJECTION,
+        TREE,
+        BITS,
+        TERMS,
+        INVERTED,
+    )
 }

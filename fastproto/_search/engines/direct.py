@@ -9,9 +9,11 @@ import numpy as np
 
 from fastproto._data.rows import Rows, as_rows, copy_row
 from fastproto._dense.distances import distance
+from fastproto._jit.compiling import inline
 from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.records import record_method
 from fastproto._jit.run import Run, ceil_div
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
@@ -29,14 +31,44 @@ _SMALLEST_BATCH = 32
 _BATCHED_RANKING = 0.4  # Ranking a batch at a time costs this share of ranking each change alone.
 
 
+@record_method
+def fetch_query(staging: Any, queries: Any, query: int, worker: int) -> tuple[Any, int]:
+    """Rows in which the query is quick to read again and again, and its index there."""
+    raise NotImplementedError
+
+
+class _AsFloat64(NamedTuple):
+    copies: Any  # scratch: each worker's current query
+    rows: Rows  # the same memory
+
+    @inline
+    def fetch_query(self, queries: Rows, query: int, worker: int) -> tuple[Rows, int]:
+        copy_row(queries, query, self.copies[worker * _ROWS_BETWEEN_WORKERS])
+        return self.rows, worker * _ROWS_BETWEEN_WORKERS
+
+
+class _InPlace(NamedTuple):
+    unused: int = 0
+
+    @inline
+    def fetch_query(self, queries: Any, query: int, worker: int) -> tuple[Any, int]:
+        return queries, query
+
+
+def _staging_for(queries: Any, workers: int) -> _AsFloat64 | _InPlace:
+    if not isinstance(queries, np.ndarray):
+        return _InPlace()
+    copies = np.empty((workers * _ROWS_BETWEEN_WORKERS, queries.shape[1]))
+    return _AsFloat64(copies, as_rows(copies))
+
+
 class _DirectWork(NamedTuple):
     step: Any  # the queries in a task
     parts: Any
     cached_rows: Any  # the prototypes that all of a task's queries meet before it moves on
     batch_size: Any
     batches: Batch
-    copies: Any  # scratch: each worker's current query, as float64
-    copied_rows: Rows  # the same memory
+    staging: Any
 
 
 @Kernel
@@ -44,18 +76,17 @@ def _search_directly(task: int, worker: int, job: KernelJob, work: _DirectWork) 
     block, share = divmod(task, work.parts)
     first, stop_row, part = share_of_rows(job, share, work.parts)
     batch = Batch(work.batches.scores[worker], work.batches.ids[worker])
-    copy = worker * _ROWS_BETWEEN_WORKERS
     while first < stop_row:
         while part_stop(job, part) <= first:
             part += 1
         stop = min(first + work.cached_rows, stop_row, part_stop(job, part))
         for query in task_rows(block, work.step, len(job.queries.raw)):
-            copy_row(job.queries, query, work.copies[copy])
+            staged, copy = fetch_query(work.staging, job.queries, query, worker)
             for start in range(first, stop, work.batch_size):
                 size = min(work.batch_size, stop - start)
                 # Two loops, so that no branch has to wait for a distance.
                 for at in range(size):
-                    found = distance(job.metric, work.copied_rows, copy, job.prototypes, start + at)
+                    found = distance(job.metric, staged, copy, job.prototypes, start + at)
                     batch.scores[at] = job.sign * found
                 count, worst = 0, cutoff(job.collector, part, query)
                 for at in range(size):
@@ -92,17 +123,16 @@ class Direct(Engine, BuiltEngine):
 
     def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
         blocks, parts = job.share_out(plan.query_seconds, run.workers, least_queries=4)
-        workers, k, (n_queries, width) = blocks * parts, job.collector.k, job.queries.shape
+        workers, k, n_queries = blocks * parts, job.collector.k, len(job.queries)
         batch_size = max(_SMALLEST_BATCH, 2 * k)
-        copies = np.empty((workers * _ROWS_BETWEEN_WORKERS, width))
+        row_bytes = job.prototypes.nbytes // len(job.prototypes)
         work = _DirectWork(
             step=ceil_div(n_queries, blocks),
             parts=parts,
-            cached_rows=max(4 * k, 2 * TUNING.panel_bytes // (width * job.prototypes.itemsize)),
+            cached_rows=max(4 * k, 2 * TUNING.panel_bytes // row_bytes),
             batch_size=batch_size,
             batches=make_batches(workers, batch_size),
-            copies=copies,
-            copied_rows=as_rows(copies),
+            staging=_staging_for(job.queries, workers),
         )
         return job.run(
             lambda kernel_job: _search_directly(workers, workers, kernel_job, work), parts

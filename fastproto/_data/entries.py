@@ -1,0 +1,69 @@
+"""A block of sparse rows as its stored entries, in Python and as kernels see it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._jit.memory import Array
+
+
+class EntryRows(NamedTuple):
+    """What `Rows` is to dense rows. Each row's columns ascend."""
+
+    raw: Any  # int64 (rows, 2): where each row's entries start and stop
+    columns: Any
+    values: Any  # float64
+    sizes: Any  # float64 (rows,), as the metric defines them
+
+
+def read_only(array: Array, dtype: Any) -> Array:
+    """Numba would compile again for each of writable, read-only, strided and unaligned arrays."""
+    view = np.require(array, dtype, ["C", "A", "E"]).view()
+    view.setflags(write=False)
+    return view
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entries:
+    starts: Array  # int64 (rows + 1,), from 0
+    columns: Array  # int32, or int64 where the width needs it
+    values: Array
+    width: int
+    sizes: Array | None = None  # A metric adds these when it prepares the rows.
+
+    @classmethod
+    def of(cls, rows: Any, span: slice = slice(None)) -> Entries:
+        """Some consecutive rows of a canonical CSR array."""
+        first, stop, _ = span.indices(rows.shape[0])
+        starts, width = rows.indptr[first : stop + 1].astype(np.int64), rows.shape[1]
+        held, index_type = slice(starts[0], starts[-1]), np.int32 if width < 2**31 else np.int64
+        columns = read_only(rows.indices[held], index_type)
+        return cls(starts - starts[0], columns, read_only(rows.data[held], np.float64), width)
+
+    @classmethod
+    def of_dense(cls, block: Array) -> Entries:
+        import scipy.sparse
+
+        return cls.of(scipy.sparse.csr_array(block))
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.starts.nbytes + self.columns.nbytes + self.values.nbytes
+
+    @property
+    def record(self) -> EntryRows:
+        spans = np.column_stack([self.starts[:-1], self.starts[1:]])
+        sizes = np.empty(0) if self.sizes is None else self.sizes
+        return EntryRows(spans, self.columns, self.values, sizes)
+
+    def to_scipy(self) -> Any:
+        import scipy.sparse
+
+        shape = len(self), self.width
+        return scipy.sparse.csr_array((self.values, self.columns, self.starts), shape)

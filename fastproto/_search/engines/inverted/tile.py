@@ -1,0 +1,230 @@
+"""The commonest columns as float32 strips, and the tile that adds them to a query's sums.
+
+A *strip* is some consecutive prototypes, whose sums fit in registers. A query reads only those of a
+strip's columns that it has itself. The commonest of them, the *head*, often weigh so little
+that their length alone shows that no row of the strip can pass, and then they are not read.
+"""
+
+import functools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from fastproto._data.entries import Entries
+from fastproto._jit.compiling import inline
+from fastproto._jit.ir import F32, F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import CACHE_LINE, Array, aligned_zeros
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.run import ceil_div
+from fastproto._jit.target import LANES
+from fastproto._jit.tuning import TUNING
+from fastproto._search.engines.inverted.work import GREATEST_SIZE, LEAST_SIZE, Common, Terms, Work
+from fastproto._sparse.lists import Lists, posted_value
+from fastproto._sparse.overlap import INNER_PRODUCT, MANHATTAN
+
+VECTORS = 4  # Their sums, and the bits that show which are touched, take half of 16 registers.
+STRIP = VECTORS * LANES
+# No code is nearer zero, so that an entry always shows and no product underflows.
+LEAST_CODE = 2.0**-60
+_SAMPLED_STRIPS = 32
+_LISTS_AHEAD, _PREFETCHED_WORDS = 2, 64
+
+
+class Span(NamedTuple):
+    start: Any
+    stop: Any
+
+
+@inline
+def length_for(kind: int, size: float) -> float:
+    """A number that no value of a row of this size exceeds."""
+    return size if kind in (MANHATTAN, INNER_PRODUCT) else math.sqrt(size)
+
+
+@inline
+def code_for(scaled: float) -> float:
+    return math.copysign(min(max(abs(scaled), LEAST_CODE), 1.0), scaled)
+
+
+@Kernel
+def _fill_column(at: int, worker: int, kind: int, lists: Lists, common: Common) -> None:
+    slot, factor = common.slots[at], 1 / length_for(kind, common.greatest_size)
+    column = np.uint64(common.places[at])
+    for posting in range(lists.starts[slot], lists.starts[slot + 1]):
+        strip, lane = divmod(np.uint64(lists.postings[posting, 0]), np.uint64(STRIP))
+        common.strips[strip, column, lane] = code_for(
+            posted_value(lists.postings, posting) * factor
+        )
+
+
+def _with_head(kind: int, common: Common, sizes: Array) -> Common:
+    """The head is as many of the commonest columns as hold only a small share of the rows' size."""
+    strips, scaled = common.strips, sizes / common.greatest_size
+    signs = np.sign(strips) if kind == MANHATTAN else strips
+    total = np.square(scaled).sum() if kind == INNER_PRODUCT else scaled.sum()
+    step = len(strips) // _SAMPLED_STRIPS + 1
+    held = step * np.einsum("scr,scr->c", strips[::step], signs[::step]).cumsum()
+    count = int(np.searchsorted(held, TUNING.head_share * total))
+    squares = np.einsum("scr,scr->sr", strips[:, :count], signs[:, :count])
+    common.head_lengths[:] = np.sqrt(squares).ravel()
+    return common._replace(n_in_head=count)
+
+
+def common_columns(kind: int, rows: Entries, lists: Lists, workers: int) -> Common:
+    """It has no strips if the rows' sizes are out of range."""
+    assert rows.sizes is not None
+    greatest, lengths = float(rows.sizes.max()), np.diff(lists.starts)
+    is_in_range = LEAST_SIZE <= greatest <= GREATEST_SIZE
+    least = max(2, math.ceil(len(rows) * TUNING.common_share)) if is_in_range else len(rows) + 1
+    slots = np.flatnonzero(lengths >= least).astype(np.int64)
+    slots = slots[np.argsort(-lengths[slots], kind="stable")[: TUNING.most_common_columns]]
+    places, n_strips = np.argsort(slots).astype(np.int64), ceil_div(len(rows), STRIP) * is_in_range
+    common = Common(
+        slots=slots[places],
+        places=places,
+        n_in_head=0,
+        least_length=least,
+        strips=aligned_zeros((n_strips, len(slots), STRIP), np.float32),
+        biases=aligned_zeros((n_strips * STRIP,), np.float32),
+        head_lengths=aligned_zeros((n_strips * STRIP,), np.float32),
+        greatest_size=greatest if is_in_range else 0.0,
+    )
+    if not is_in_range:
+        return common
+    common.biases[: len(rows)] = np.maximum(rows.sizes / greatest, LEAST_CODE)
+    _fill_column(len(slots), workers, kind, lists, common)
+    return _with_head(kind, common, rows.sizes)
+
+
+class Sweep(NamedTuple):
+    """One query's way through a run. A pair passes if slope * bias - sign * sum <= intercept."""
+
+    is_manhattan: Any
+    first_term: Any
+    stop_term: Any  # of the common columns that are not in the head
+    first_in_head: Any
+    stop_in_head: Any
+    head_length: Any  # of the query's codes, rounded well up
+    first_strip: Any  # of the run
+    sign: Any
+    slope: Any
+    intercept: Any
+
+
+def _is_before(at: Variable, stop: Value) -> Value:
+    return at.value < stop
+
+
+def _term(is_manhattan: bool, x: Value, z: Value) -> Value:
+    if not is_manhattan:
+        return z * x
+    return (z * (x > 0.0).choose(x.like(1.0), -1.0)).min(abs(x)).max(0.0)
+
+
+@emitted(inline=False)
+def add_lists(
+    e: Emitter,
+    work: Work,
+    scratch: Any,
+    is_manhattan: Value,
+    entries: Span,
+    rows: Span,
+    factor: Value,
+) -> None:
+    """Add to the sums of a run of rows their postings in the lists of these entries.
+
+    Each sum gets its lowest bit set, so that one which cancels still shows that its row is touched.
+    """
+    terms, postings = work.terms, work.lists.postings
+    sums = scratch.run_sums + rows.start * -1
+    for manhattan in e.cases(is_manhattan, (False, True)):
+        for entry in e.loop(entries.start, entries.stop):
+            at, stop = Variable(terms.next.load(entry)), terms.stops.load(entry)
+            x = terms.values.load(entry) * (1.0 if manhattan else factor)
+            ahead = terms.next.load((entry + _LISTS_AHEAD).min(entries.stop - 1))
+            for offset in range(0, _PREFETCHED_WORDS, CACHE_LINE // 4):
+                (postings + (ahead * 3 + offset)).prefetch()
+            with e.repeat(functools.partial(_is_before, at, stop)):
+                posting = postings + at.value * 3
+                (posting + _PREFETCHED_WORDS).prefetch()
+                row = posting.load().to(I64)
+                with e.when(row >= rows.stop, likely=False):
+                    e.leave_loop()
+                added = _term(manhattan, x, (posting + 1).view(F64).load())
+                if (
+                    manhattan
+                ):  # Many terms are 0, and a sum of that one bit would be slow to add to.
+                    added = (added * factor).max(LEAST_CODE)
+                # As vectors, so that the bit is set without a move to an integer register.
+                total = (sums.load(row) + added.to(F32)).splat(4)
+                sums.store(row, (total.view(I32) | 1).view(F32).pick([0]))
+                at.value = at.value + 1
+            terms.next.store(entry, at.value)
+
+
+class _StripSums:
+    """A strip's sums in registers, and which of its rows have been touched."""
+
+    def __init__(self, e: Emitter, sums: Pointer) -> None:
+        self._e, self._offsets = e, range(0, STRIP, LANES)
+        self.totals = [Variable(sums.load(at, LANES)) for at in self._offsets]
+        self.touches = [Variable(total.value.view(I32)) for total in self.totals]
+        sums.store(0, e.constant(0.0, F32, STRIP))
+
+    def add(
+        self, is_manhattan: bool, terms: Terms, first: Value, stop: Value, strip: Pointer
+    ) -> None:
+        for entry in self._e.loop(first, stop):
+            column, code = strip + terms.offsets.load(entry), terms.codes.load(entry)
+            for at, total, touch in zip(self._offsets, self.totals, self.touches, strict=True):
+                codes, so_far = column.load(at, LANES), total.value
+                total.value = (
+                    so_far + _term(True, code, codes)
+                    if is_manhattan
+                    else so_far.plus_product(codes, code)
+                )
+                touch.value = touch.value | codes.view(I32)
+
+    def keys(self, sweep: Sweep, biases: Pointer) -> list[Value]:
+        slope, minus_sign = sweep.slope.to(F32), (sweep.sign * -1.0).to(F32)
+        return [
+            (biases.load(at, LANES) * slope).plus_product(total.value, minus_sign)
+            for at, total in zip(self._offsets, self.totals, strict=True)
+        ]
+
+
+@emitted(types.int64, inline=False)
+def sweep_strips(
+    e: Emitter, sweep: Sweep, work: Work, scratch: Any, first: Value, stop: Value
+) -> Value:
+    """Finish and clear the sums of these strips, until one has a pair that passes.
+
+    Returns that strip, whose sums and masks it stores, or `stop` if there is none.
+    """
+    common, intercept = work.common, sweep.intercept.to(F32)
+    minus_length = (sweep.head_length * -1.0).to(F32)
+    for is_manhattan in e.cases(sweep.is_manhattan, (False, True)):
+        for strip in e.loop(first, stop):
+            in_run, codes = (strip - sweep.first_strip) * STRIP, common.strips.row(strip)
+            biases, lengths = common.biases + strip * STRIP, common.head_lengths + strip * STRIP
+            sums = _StripSums(e, scratch.run_sums + in_run)
+            sums.add(is_manhattan, work.terms, sweep.first_term, sweep.stop_term, codes)
+            best_keys = (
+                key.plus_product(lengths.load(vector * LANES, LANES), minus_length)
+                for vector, key in enumerate(sums.keys(sweep, biases))
+            )
+            with e.when((functools.reduce(Value.min, best_keys) <= intercept).any()):
+                sums.add(is_manhattan, work.terms, sweep.first_in_head, sweep.stop_in_head, codes)
+                masks = [
+                    (key <= intercept) & ~touch.value.equals(0)
+                    for key, touch in zip(sums.keys(sweep, biases), sums.touches, strict=True)
+                ]
+                with e.when(functools.reduce(operator.or_, masks).any(), likely=False):
+                    for vector, (mask, total) in enumerate(zip(masks, sums.totals, strict=True)):
+                        scratch.passed_lanes.store(vector, mask.bitmask())
+                        scratch.passed_sums.store(vector * LANES, total.value)
+                    e.return_early(strip)
+    return stop

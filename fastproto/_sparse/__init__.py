@@ -1,0 +1,1 @@
+"""Float64 arithmetic on the stored entries of sparse rows."""
