@@ -9,6 +9,7 @@ from typing import Any
 import fair  # noqa: F401
 import numpy as np
 from datasets import Data, Unavailable
+from scipy.sparse import csr_matrix
 
 TREE_FEATURES = 12  # Past this, every k-d tree loses to its own library's scan.
 
@@ -135,7 +136,8 @@ def _sklearn_metric(metric: str, algorithm: str, data: Data, k: int) -> Any:
 def _sparse_dot_topn(data: Data, k: int) -> Any:
     """It lists only rows that share a column with the query. The others are at distance 1."""
     top_products = _load("sparse_dot_topn").sp_matmul_topn
-    found = top_products(data.queries, data.X.T.tocsr(), k, sort=True, n_threads=os.cpu_count())
+    queries, lists = csr_matrix(data.queries), csr_matrix(data.X.T)
+    found = top_products(queries, lists, k, sort=True, n_threads=os.cpu_count())
     distances = np.ones((found.shape[0], k), found.dtype)
     distances[np.arange(k) < np.diff(found.indptr)[:, None]] -= found.data
     return distances

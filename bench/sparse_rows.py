@@ -1,10 +1,8 @@
 """The workloads for sparse rows."""
 
-from typing import Any
-
 import fair  # noqa: F401
 import numpy as np
-from contest import Contest, Workloads, close, mostly_equal, peers
+from contest import Contest, Workloads, close, peers
 from datasets import Data, scattered, words
 from sklearn.metrics.pairwise import cosine_distances
 
@@ -24,13 +22,6 @@ def cosine(data: Data, k: int = 10) -> Contest:
     )
 
 
-def nearest_mean(data: Data) -> Contest:
-    def ours() -> Any:
-        return fp.MEDClassifier().fit(data.X, data.y).predict(data.X)
-
-    return Contest(ours, peers("mean", data), lambda y: np.mean(y == data.y) > 0.5, mostly_equal)
-
-
 SPARSE_ROWS: Workloads = {
     "words as TF-IDF, 35,000 x 5,000, cosine": (5, lambda: cosine(words())),
     "sparse, 100,000 x 100,000, 20 of 1,000,000 columns": (
@@ -41,5 +32,4 @@ SPARSE_ROWS: Workloads = {
         1,
         lambda: cosine(scattered(35_000, 5_000, 40_000, 40)),
     ),
-    "mean MED, fit and predict, words": (None, lambda: nearest_mean(words())),
 }

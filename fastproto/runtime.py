@@ -34,7 +34,7 @@ def _warm_sparse() -> None:
             index.within(X[:50], 0.1)
     fp.pairwise_distances(X[:2], metric="cosine")
     for prototype in ("mean", "k_nearest"):
-        fp.leave_one_out(fp.MEDClassifier(prototype), X, y)
+        fp.leave_one_out(fp.MEDClassifier(prototype, metric="cosine"), X, y)
 
 
 def _warm_searches(metric: Any) -> None:
