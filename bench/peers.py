@@ -148,10 +148,20 @@ def _sklearn_sparse_cosine(data: Data, k: int) -> Any:
     return _sklearn_metric("cosine", "brute", data, k)
 
 
-def _kept_faiss(rows: Any) -> Callable[..., Any]:
+def faiss_flat(rows: Any) -> Any:
     index = _load("faiss").IndexFlatL2(rows.shape[1])
     index.add(rows)
-    return index.search
+    return index
+
+
+def faiss_masked_search(index: Any, queries: Any, k: int, bitmap: Any) -> Any:
+    faiss = _load("faiss")
+    selector = faiss.IDSelectorBitmap(bitmap)
+    return np.sqrt(index.search(queries, k, params=faiss.SearchParameters(sel=selector))[0])
+
+
+def _kept_faiss(rows: Any) -> Callable[..., Any]:
+    return faiss_flat(rows).search
 
 
 def _kept_panorama(rows: Any) -> Callable[..., Any]:

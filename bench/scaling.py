@@ -22,6 +22,8 @@ from unittest import mock
 import fair  # noqa: F401
 import numpy as np
 from datasets import Data, available, blobs, scattered, uniform
+from live_index import kept_rows
+from numba.core import event
 from timing import best_seconds, markdown
 
 import fastproto as fp
@@ -238,6 +240,50 @@ def fresh_index() -> Rows:
     yield "16 threads on a fresh 200,000 x 64 index", f"{peak:.0f} MB at the peak, p99 {p99:.2f} s"
 
 
+def prepared_index() -> Rows:
+    from fastproto._search.shards import Shards  # An earlier commit may not have it.
+
+    def timed_query(row: Any) -> float:
+        return best_seconds(partial(index.nearest, row[None], 10), rounds=1)
+
+    data = kept_rows()
+    index = fp.PrototypeIndex(data.X).prepare(10)
+    for n_threads in (1, 16):
+        with (
+            event.install_recorder("numba:compiler_lock") as compiling,
+            mock.patch.object(Shards, "_build", autospec=True, side_effect=Shards._build) as build,
+            ThreadPoolExecutor(n_threads) as pool,
+        ):
+            times = 1000 * np.array(list(pool.map(timed_query, data.queries)))
+        median, p99 = np.percentile(times, (50, 99))
+        yield (
+            f"prepared 200,000 x 384 index, 2,000 single queries from {n_threads} thread(s)",
+            f"median {median:.1f} ms, p99 {p99:.1f} ms; "
+            f"{len(compiling.buffer)} compiled, {build.call_count} built",
+        )
+
+
+def long_run() -> Rows:
+    """Each round adds 100 rows, removes the oldest 100, and searches for one."""
+    data, peaks, slowest = blobs(100_000, 0, 128), [0, 0, 0, 0, 0], 0.0
+    tracemalloc.start()
+    index = fp.PrototypeIndex(data.X).prepare(10)
+    for first in range(0, 5 * len(data.X), 100):
+        start = time.perf_counter()
+        index.add(rows := data.X[first % len(data.X) :][:100])
+        index.remove(np.arange(first, first + 100))
+        slowest = max(slowest, time.perf_counter() - start)
+        index.nearest(rows[:1], 10)
+        turn = first // len(data.X)
+        peaks[turn] = max(peaks[turn], tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    yield (
+        "a 100,000 x 128 index whose rows are all replaced five times",
+        f"at most {', '.join(f'{peak / 1e6:.0f}' for peak in peaks)} MB in each; "
+        f"the slowest change {slowest:.2f} s",
+    )
+
+
 def start_up_seconds(tree: Path) -> dict[str, float]:
     """The time for a new process that imports the package from this folder."""
     programs = {
@@ -307,6 +353,8 @@ SECTIONS: list[Callable[[], Rows]] = [
     interrupts,
     many_classes,
     fresh_index,
+    prepared_index,
+    long_run,
     start_up,
     dask,
 ]

@@ -8,6 +8,7 @@ import fair  # noqa: F401
 import numpy as np
 from contest import Call, Contest, Workloads, close, exact, mostly_equal, peers
 from datasets import Data, blobs, real, table, uniform
+from live_index import LIVE_INDEX
 from peers import PEERS
 from radius_and_metrics import RADIUS_AND_METRICS
 from scipy.spatial.distance import cdist
@@ -282,4 +283,5 @@ WORKLOADS: Workloads = {
     "embeddings, cosine": (5, lambda: cosine(real("embeddings").astype("f4"))),
     **RADIUS_AND_METRICS,
     **SPARSE_ROWS,
+    **LIVE_INDEX,
 }

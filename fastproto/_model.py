@@ -11,10 +11,14 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastproto import _saving
 from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
+from fastproto._search.preparing import rehearse
+
+CHANGED_PARAMETERS = "The model's parameters changed since the last batch. Call fit."
 
 
 def warn_caller(message: str, category: type[Warning]) -> None:
@@ -92,6 +96,49 @@ class Model(BaseEstimator):
             validate_data(self, X, reset=False, skip_check_array=True)  # It lists the differences.
         check_same_features(table, self.n_features_in_, self._saved["columns"], type(self).__name__)
         return table
+
+    def _example_rows(self) -> Any:
+        """Rows that are like the queries to come, or None if there is nothing to prepare."""
+        return self._saved["rows"]
+
+    def _rehearse(self, rows: Any) -> None:
+        """Make each call that `prepare` stands for."""
+        for name in ("predict", "predict_proba", "class_distances", "transform"):
+            if hasattr(self, name):
+                getattr(self, name)(rows)
+
+    @default_float_errors
+    def prepare(self, batch_size: int = 1) -> Self:
+        """Compile and build now what predictions need, so that none of them has to.
+
+        It lasts until the next `fit` or `partial_fit`, and is not saved.
+
+        Parameters
+        ----------
+        batch_size : int, default=1
+            The most rows in one call.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If the model cannot predict, as when it is not fitted.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.MEDClassifier().fit([[0], [2], [10]], ["a", "a", "b"]).prepare()
+        >>> model.predict([[4]]).tolist()
+        ['a']
+        """
+        self._require_fit()
+        batch_size = check_count(batch_size, "batch_size")
+        if (rows := self._example_rows()) is not None:
+            rehearse(self._rehearse, rows, batch_size, Run(self.n_jobs))
+        return self
 
     def __copy__(self) -> Self:
         """Shares `_live`, which a later fit replaces and never changes."""

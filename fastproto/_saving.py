@@ -7,8 +7,9 @@ from fastproto._data.sparse_formats import is_sparse
 
 # Format 2 added each class's lows and highs to its moments, and keeps one scatter for a pooled
 # model. `Moments` reads both formats, so a state from format 1 needs no change.
-# Format 3 added sparse rows and sums. They are saved as plain arrays, under this key.
-FORMAT = 3
+# Format 3 added sparse rows and sums. They are saved as plain arrays, under the key `_CSR`.
+# Format 4 saves an index as segments. `_index/saving.py` reads the earlier form too.
+FORMAT = 4
 _CSR = "CSR data, indices, indptr and shape"
 
 

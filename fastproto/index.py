@@ -1,20 +1,30 @@
-"""Prototypes that are prepared once, and searched often."""
+"""Prototypes that are prepared once, searched often, and changed as they are served."""
 
-from typing import Any
+import contextlib
+import os
+import threading
+from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastproto import _saving
-from fastproto._data.arrays import as_queries, as_table
-from fastproto._data.labels import Labels, as_labels
-from fastproto._data.sparse_table import checked_table
+from fastproto._data.arrays import as_queries, as_table, check_same_features
+from fastproto._data.joining import stored_like
+from fastproto._data.labels import as_labels
+from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
+from fastproto._index.arguments import as_choice, as_labels_for
+from fastproto._index.preparing import Demand, prepare_all, prepare_new_segments
+from fastproto._index.saving import popped_snapshot, saved_snapshot
+from fastproto._index.searches import IndexSearch
+from fastproto._index.snapshot import Snapshot
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._metrics.catalogue import MetricName, allows_nan, owned_rows, resolve, restore, save
+from fastproto._metrics.catalogue import MetricName, allows_nan, check_values, owned_rows, resolve
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
-from fastproto._search.prototypes import Prototypes
+from fastproto._search.overrides import Building, building
 from fastproto.radius import Matches
 from fastproto.search import Neighbors
 
@@ -24,7 +34,10 @@ __all__ = ["PrototypeIndex"]
 class PrototypeIndex:
     """An index for exact search, which keeps what it builds from one call to the next.
 
-    It can be pickled, and several threads may search it at once.
+    Rows can be added and removed. An index, once given out, always names the same row.
+
+    It can be pickled, and several threads may search and change it at once. A search sees it as it
+    was before a change or after it.
 
     Parameters
     ----------
@@ -32,7 +45,7 @@ class PrototypeIndex:
         They are copied, unless they are a `np.memmap` of more than 2^24 cells. That file must then
         not change.
     labels : array-like of shape (n,), optional
-        A class for each prototype, for searches with `per_class=True`.
+        A class for each prototype, for `per_class`, `same_label` and `other_label`.
     metric : str or function, default="euclidean"
         Any that `fastproto.nearest` takes.
     n_jobs : int, optional
@@ -41,7 +54,8 @@ class PrototypeIndex:
         Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
         notebook.
     **params
-        The metric's parameters. An omitted `V` or `VI` is estimated from the prototypes.
+        The metric's parameters. An omitted `V` or `VI` is estimated from these prototypes, and
+        keeps that value when rows are added or removed.
 
     Raises
     ------
@@ -60,6 +74,9 @@ class PrototypeIndex:
     (4, ['a', 'b'])
     """
 
+    _snapshot: Snapshot
+    _demands: tuple[Demand, ...]  # The searches that it has been prepared for.
+
     @default_float_errors
     def __init__(
         self,
@@ -76,21 +93,136 @@ class PrototypeIndex:
         run = Run(n_jobs, progress)
         checked_labels = None if labels is None else as_labels(labels, len(table), "labels")
         resolved = resolve(metric, params, table, run)
-        table = owned_rows(table, resolved, run)
-        self._prototypes = Prototypes(table, resolved, checked_labels, keep=True)
+        self._start(Snapshot.of(owned_rows(table, resolved, run), checked_labels, resolved))
 
     def __len__(self) -> int:
-        return len(self._prototypes.table)
+        return self._snapshot.n_rows
 
     def __repr__(self) -> str:
-        width = self._prototypes.table.width
+        width = self._snapshot.schema.outline.width
         return f"<PrototypeIndex of {len(self)} x {width}, metric={self.metric!r}>"
 
     @property
     def classes(self) -> Array | None:
-        """The sorted labels, which is the order of a per-class result's second axis."""
-        labels = self._prototypes.labels
-        return None if labels is None else labels.classes.copy()
+        """The live rows' sorted labels, which is the order of a per-class result's second axis."""
+        snapshot = self._snapshot
+        return None if snapshot.schema.a_class is None else snapshot.classes.copy()
+
+    @property
+    def indices(self) -> Array:
+        """The live rows' indices, ascending. With `queries=None`, results are in this order."""
+        return self._snapshot.indices()
+
+    @default_float_errors
+    def add(self, rows: ArrayLike, labels: ArrayLike | None = None) -> Array:
+        """Add rows. Averaged over many calls, the time follows their number, not the index's size.
+
+        Parameters
+        ----------
+        rows : array-like of shape (n, d)
+            They are copied.
+        labels : array-like of shape (n,), optional
+            Required if the index has labels, and refused if it has none. They may be new classes.
+
+        Returns
+        -------
+        ndarray of int64, of shape (n,)
+            Their indices, which follow the last that was given out.
+
+        Raises
+        ------
+        ValueError, TypeError
+            If a row or a label is bad. The index is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> index = fp.PrototypeIndex([[0], [1]])
+        >>> index.add([[5], [9]]).tolist()
+        [2, 3]
+        >>> index.nearest([[6]]).indices.tolist()
+        [[2]]
+        """
+        schema, run = self._snapshot.schema, self._run()
+        outline = schema.outline
+        table = as_table(rows, "rows", may_be_empty=True, allows_nan=outline.allows_nan)
+        check_same_features(table, outline.width, outline.columns, "the index")
+        if labels is None and schema.a_class is not None:
+            raise ValueError("This index has labels, so add needs one for each row.")
+        checked = None if labels is None else as_labels_for(schema, labels, len(table), "labels")
+        if not len(table):
+            return np.empty(0, np.int64)
+        values = stored_like(table.copied(run).values, outline.values)
+        check_values(outline.holding(values), schema.metric, run)
+        with self._writing():
+            snapshot = self._snapshot.adding(values, checked)
+            indices = np.arange(self._snapshot.n_given, snapshot.n_given, dtype=np.int64)
+            self._publish(snapshot, run)
+            return indices
+
+    @default_float_errors
+    def remove(self, indices: ArrayLike) -> None:
+        """Remove rows. The others keep their indices, and these are never given out again.
+
+        Parameters
+        ----------
+        indices : int, or array-like of ints or bools
+            As `where` of `nearest`. An index that is listed twice is removed once.
+
+        Raises
+        ------
+        ValueError
+            If an index is unknown, or has already been removed. The index is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> index = fp.PrototypeIndex([[0], [1], [5]])
+        >>> index.remove([1])
+        >>> index.indices.tolist(), index.nearest([[2]], k=2).indices.tolist()
+        ([0, 2], [[0, 2]])
+        """
+        run = self._run()
+        with self._writing():
+            chosen = as_choice(indices, self._snapshot.n_given, "indices")
+            chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+            self._publish(self._snapshot.removing(chosen), run)
+
+    @default_float_errors
+    def prepare(self, k: int = 10, batch_size: int = 1) -> Self:
+        """Compile and build now what `nearest` needs, so that no such search has to.
+
+        That holds with any filter, and after any change: `add` and `remove` then do the building.
+        It is not saved, so call it again on an index that has been loaded.
+
+        Parameters
+        ----------
+        k : int, default=10
+            The most neighbours that a search will ask for.
+        batch_size : int, default=1
+            The most queries in one search.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            Unless both are positive integers.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> index = fp.PrototypeIndex([[0], [1], [5]]).prepare(k=2)
+        >>> index.nearest([[4]], k=2).indices.tolist()
+        [[2, 1]]
+        """
+        demand = Demand(check_count(k, "k"), check_count(batch_size, "batch_size"))
+        with self._writing(), self._run() as run:
+            prepare_all(self._snapshot, demand, run)
+            self._demands = tuple({*self._demands, demand})
+        return self
 
     def nearest(
         self,
@@ -98,6 +230,10 @@ class PrototypeIndex:
         k: int = 1,
         *,
         per_class: bool = False,
+        where: ArrayLike | None = None,
+        same_label: ArrayLike | None = None,
+        other_label: ArrayLike | None = None,
+        pad: bool = False,
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> Neighbors:
@@ -110,6 +246,13 @@ class PrototypeIndex:
         k : int, default=1
         per_class : bool, default=False
             Find the k nearest of each class.
+        where : array-like of bools or of ints, optional
+            The rows that may be found: a bool for each index that has ever been given out, or some
+            indices. Removed rows are never found.
+        same_label, other_label : array-like of shape (m,), optional
+            A label for each query, which sees only the rows that have it, or only the others.
+        pad : bool, default=False
+            Where there are fewer than k rows to find, give index -1 and distance inf, not an error.
         n_jobs, progress : optional
             By default the index's own.
 
@@ -121,7 +264,7 @@ class PrototypeIndex:
         Raises
         ------
         ValueError
-            If a query is bad, or there are fewer than `k` prototypes, or that many in some class.
+            If a query or a filter is bad or, without `pad`, if fewer than `k` rows can be found.
         MemoryError
             If the result would not fit in memory.
 
@@ -131,8 +274,11 @@ class PrototypeIndex:
         >>> index = fp.PrototypeIndex([[0], [1], [5], [9]], labels=["a", "a", "b", "b"])
         >>> index.nearest([[4]], per_class=True).distances.tolist()
         [[[3.0], [1.0]]]
+        >>> index.nearest([[4]], k=2, where=[0, 2, 3], same_label=["a"], pad=True).indices.tolist()
+        [[0, -1]]
         """
-        return self._find(queries, k, NEAREST, per_class, n_jobs, progress)
+        filters = where, same_label, other_label
+        return self._find(queries, k, NEAREST, per_class, filters, pad, n_jobs, progress)
 
     def furthest(
         self,
@@ -140,6 +286,10 @@ class PrototypeIndex:
         k: int = 1,
         *,
         per_class: bool = False,
+        where: ArrayLike | None = None,
+        same_label: ArrayLike | None = None,
+        other_label: ArrayLike | None = None,
+        pad: bool = False,
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> Neighbors:
@@ -147,7 +297,7 @@ class PrototypeIndex:
 
         Parameters
         ----------
-        queries, k, per_class, n_jobs, progress
+        queries, k, per_class, where, same_label, other_label, pad, n_jobs, progress
             As for `nearest`.
 
         Returns
@@ -165,7 +315,8 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).furthest().indices.tolist()
         [[2], [2], [0]]
         """
-        return self._find(queries, k, FURTHEST, per_class, n_jobs, progress)
+        filters = where, same_label, other_label
+        return self._find(queries, k, FURTHEST, per_class, filters, pad, n_jobs, progress)
 
     @default_float_errors
     def within(
@@ -173,6 +324,9 @@ class PrototypeIndex:
         queries: ArrayLike | None,
         radius: ArrayLike,
         *,
+        where: ArrayLike | None = None,
+        same_label: ArrayLike | None = None,
+        other_label: ArrayLike | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> Matches:
@@ -183,12 +337,15 @@ class PrototypeIndex:
         queries : array-like of shape (m, d), or None
             None searches each prototype against the others.
         radius : float, or array-like of shape (m,)
+        where, same_label, other_label : array-like, optional
+            As for `nearest`.
         n_jobs, progress : optional
             By default the index's own.
 
         Returns
         -------
         Matches
+            Its `n_prototypes` counts every index that has been given out.
 
         Raises
         ------
@@ -203,9 +360,11 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).within([[2]], 2).indices.tolist()
         [1, 0]
         """
-        search = self._prototypes.around(as_queries(queries, self._prototypes.table), radius)
+        snapshot = self._snapshot
+        asked = as_queries(queries, snapshot.schema.outline)
+        search = IndexSearch(snapshot, asked, where, same_label, other_label)
         with self._run(n_jobs, progress) as run:
-            return Matches(*search.matches(run), len(self))
+            return Matches(*search.matches(radius, run), snapshot.n_given)
 
     @default_float_errors
     def count_within(
@@ -213,6 +372,9 @@ class PrototypeIndex:
         queries: ArrayLike | None,
         radius: ArrayLike,
         *,
+        where: ArrayLike | None = None,
+        same_label: ArrayLike | None = None,
+        other_label: ArrayLike | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> Array:
@@ -220,7 +382,7 @@ class PrototypeIndex:
 
         Parameters
         ----------
-        queries, radius, n_jobs, progress
+        queries, radius, where, same_label, other_label, n_jobs, progress
             As for `within`.
 
         Returns
@@ -238,44 +400,67 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).count_within(None, 4).tolist()
         [1, 2, 1]
         """
-        search = self._prototypes.around(as_queries(queries, self._prototypes.table), radius)
+        snapshot = self._snapshot
+        asked = as_queries(queries, snapshot.schema.outline)
+        search = IndexSearch(snapshot, asked, where, same_label, other_label)
         with self._run(n_jobs, progress) as run:
-            return search.counts(run)
+            return search.counts(radius, run)
 
-    def _run(self, n_jobs: int | None, progress: bool | None) -> Run:
+    def _run(self, n_jobs: int | None = None, progress: bool | None = None) -> Run:
         n_jobs = self.n_jobs if n_jobs is None else n_jobs
         return Run(n_jobs, self.progress if progress is None else progress)
 
     def _find(
-        self, queries: Any, k: int, sign: float, per_class: bool, n_jobs: Any, progress: Any
+        self,
+        queries: Any,
+        k: int,
+        sign: float,
+        per_class: bool,
+        filters: tuple[Any, Any, Any],
+        pad: bool,
+        n_jobs: Any,
+        progress: Any,
     ) -> Neighbors:
         n_jobs = self.n_jobs if n_jobs is None else n_jobs
         progress = self.progress if progress is None else progress
-        asked, found = as_queries(queries, self._prototypes.table), None
-        if asked is not None and not per_class:
-            found = self._prototypes.overall.shortcut.find(asked, k, sign, n_jobs, progress)
-        found = found or self._plan_and_search(asked, k, sign, per_class, Run(n_jobs, progress))
-        return Neighbors._make(found)
+        snapshot, (where, same_label, other_label) = self._snapshot, filters
+        asked = as_queries(queries, snapshot.schema.outline)
+        is_plain = where is None and same_label is None and other_label is None and not per_class
+        if is_plain and asked is not None and snapshot.shortcut is not None:
+            found = snapshot.shortcut.find(asked, k, sign, n_jobs, progress)
+            if found is not None:
+                return Neighbors._make((found[0], snapshot.to_indices(found[1])))
+        search, run = IndexSearch(snapshot, asked, *filters), Run(n_jobs, progress)
+        is_prepared = sign == NEAREST and not per_class and self._is_prepared_for(asked, k)
+        with run, building(Building.NEVER) if is_prepared else contextlib.nullcontext():
+            return Neighbors._make(
+                (search.best_per_class if per_class else search.best)(k, sign, pad, run)
+            )
 
-    @default_float_errors
-    def _plan_and_search(
-        self, asked: Table | None, k: int, sign: float, per_class: bool, run: Run
-    ) -> tuple[Array, Array]:
-        find = self._prototypes.find_per_class if per_class else self._prototypes.find
-        with run:
-            return find(asked, k, sign, run)
+    def _is_prepared_for(self, queries: Table | None, k: Any) -> bool:
+        k = check_count(k, "k")
+        return queries is not None and any(each.covers(k, len(queries)) for each in self._demands)
+
+    def _start(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._demands = ()
+        # By process, since a forked child must not inherit a lock that a lost thread holds.
+        self._locks: dict[int, threading.Lock] = {}
+
+    def _writing(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _publish(self, snapshot: Snapshot, run: Run) -> None:
+        for demand in self._demands:
+            prepare_new_segments(snapshot, self._snapshot, demand, run.without_progress())
+        self._snapshot = snapshot  # One step, so a change happens whole or not at all.
 
     def __getstate__(self) -> dict[str, Any]:
-        table, labels = self._prototypes.table, self._prototypes.labels
-        state = {key: value for key, value in vars(self).items() if key != "_prototypes"}
-        state["rows"], state["columns"] = table.values, table.columns
-        state["labels"] = None if labels is None else (labels.classes, labels.class_numbers)
-        return _saving.stamped(state | {"measure": save(self._prototypes.metric)})
+        own = ("_snapshot", "_demands", "_locks")
+        state = {key: value for key, value in vars(self).items() if key not in own}
+        return _saving.stamped(state | saved_snapshot(self._snapshot))
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         state = _saving.opened(saved)
-        rows, columns = state.pop("rows"), state.pop("columns")
-        labels, metric = state.pop("labels"), restore(state.pop("measure"))
-        table = checked_table(rows, "prototypes", columns, allows_nan=metric.allows_nan)
-        self._prototypes = Prototypes(table, metric, labels and Labels(*labels), keep=True)
+        self._start(popped_snapshot(state))
         vars(self).update(state)

@@ -130,7 +130,7 @@ def within(
     """
     with Run(n_jobs, progress) as run:
         search = _around(queries, prototypes, radius, metric, params, run)
-        return Matches(*search.matches(run), len(search.searcher.shards))
+        return Matches(*search.matches(run), len(search.scopes[0].ranker))
 
 
 @default_float_errors

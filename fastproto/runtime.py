@@ -9,10 +9,9 @@ import numba
 import numpy as np
 
 import fastproto as fp
-from fastproto._jit import cache, parallel, target, threads, tuning
-from fastproto._search.collectors.collector import NEAREST
+from fastproto._jit import cache, target, threads, tuning
 from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST
-from fastproto._search.collectors.top_k import TopK
+from fastproto._search.preparing import compile_helpers
 
 __all__ = ["show_config", "warm_up"]
 
@@ -75,11 +74,7 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False) -> None:
         _warm_sparse()
     random = np.random.default_rng(0)
     X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
-    # Searches use these only with several threads, which a container build may not have.
-    parallel.compile_driver()
-    TopK.empty(1, 1, NEAREST).merged(TopK.empty(1, 1, NEAREST))
-    TopK.empty(2**19, 1, NEAREST, workers=2)
-    fp.PrototypeIndex(np.zeros((1024, 1024)))  # Threads share so large a copy.
+    compile_helpers(workers=2)  # A container build may have only one thread.
     with tuning.override(shortcut_seconds=0):
         fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.
     # The shortcut has kernels for each of the stream's ways, and with no screen.

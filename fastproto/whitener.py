@@ -94,6 +94,9 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         back = LinearMap(self._saved["back"], np.zeros(len(self.mean_)))
         return LinearMap(self.whitening_matrix_, self.mean_), back
 
+    def _example_rows(self) -> Array:
+        return self.mean_[None]
+
     @property
     def _n_features_out(self) -> int:
         return self.n_features_in_

@@ -12,6 +12,7 @@ import scipy.sparse
 from support import blobs, classifiers, estimator_options
 
 import fastproto as fp
+from fastproto._jit import tuning
 from fastproto._saving import FORMAT
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -100,7 +101,27 @@ def sparse_collection():
     return queries, [(model, answers(model, queries)) for model in models]
 
 
-COLLECTIONS = {"": collection, "-neighbors": neighbors_collection, "-sparse": sparse_collection}
+def live_collection():
+    """Indexes that have been changed, and a model that has been given batches."""
+    random = np.random.default_rng(0)
+    rows = random.random((40, 12)) * (random.random((40, 12)) < 0.25)
+    queries, labels, models = rows[34:], np.array(list("abc" * 10 + "dddd")), []
+    with tuning.override(small_segment_bytes=0):
+        for X in (rows, rows.astype("f2"), scipy.sparse.csr_array(rows)):
+            models.append(index := fp.PrototypeIndex(X[:30], labels[:30]))
+            index.add(X[30:34], labels[30:])
+            index.remove([0, 7, 33])
+    streamed = fp.KNeighborsClassifier().partial_fit(rows[:30], labels[:30], list("abcd"))
+    models.append(streamed.partial_fit(rows[30:34], labels[30:]))
+    return queries, [(model, answers(model, queries)) for model in models]
+
+
+COLLECTIONS = {
+    "": collection,
+    "-neighbors": neighbors_collection,
+    "-sparse": sparse_collection,
+    "-live": live_collection,
+}
 
 
 def check(queries, cases):

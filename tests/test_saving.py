@@ -16,9 +16,10 @@ def test_every_released_format_still_opens(number):
     queries, cases = pickle.loads((saved.FIXTURES / f"format-{number}.pickle").read_bytes())
     assert saved.check(queries, cases) >= 19
     for model, _ in cases:
-        if hasattr(model, "partial_fit"):
-            before = model.means_
-            assert not np.array_equal(model.partial_fit(queries, list("aabbcc")).means_, before)
+        before = saved.answers(model, queries)[1]
+        if grow := getattr(model, "partial_fit", None) or getattr(model, "add", None):
+            grow(queries, list("aabbcc"))
+            assert not np.array_equal(saved.answers(model, queries)[1], before)
 
 
 @pytest.mark.parametrize("number", range(2, _saving.FORMAT + 1))
@@ -31,6 +32,15 @@ def test_every_released_neighbours_estimator_still_opens(number):
 def test_every_released_sparse_model_still_opens(number):
     fixture = saved.FIXTURES / f"format-{number}-sparse.pickle"
     assert saved.check(*pickle.loads(fixture.read_bytes())) >= 5
+
+
+@pytest.mark.parametrize("number", range(4, _saving.FORMAT + 1))
+def test_every_released_live_index_still_opens(number):
+    queries, cases = pickle.loads((saved.FIXTURES / f"format-{number}-live.pickle").read_bytes())
+    assert saved.check(queries, cases) >= 4
+    for index, _ in cases[:3]:
+        assert index.indices.tolist() == [*range(1, 7), *range(8, 33)]
+        assert index.add(queries[:1], ["a"]).tolist() == [34]
 
 
 @pytest.mark.parametrize("collection", saved.COLLECTIONS.values())

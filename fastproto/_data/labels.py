@@ -21,6 +21,30 @@ class Labels:
         """Each row's label, for a subclass's `fit` that is handed these as its `y`."""
         return np.asarray(self.classes[self.class_numbers], dtype)
 
+    def among(self, classes: Array) -> "Labels":
+        """The same labels, numbered by sorted classes that include these."""
+        if len(classes) == len(self.classes):
+            return Labels(classes, self.class_numbers)
+        numbering = np.searchsorted(classes, self.classes).astype(np.min_scalar_type(len(classes)))
+        return Labels(classes, numbering[self.class_numbers])
+
+    def take(self, rows: Array) -> "Labels":
+        """Those of these rows, without the classes that none of them has."""
+        numbers = self.class_numbers[rows]
+        is_present = np.bincount(numbers, minlength=len(self.classes)) > 0
+        numbering = (np.cumsum(is_present) - 1).astype(self.class_numbers.dtype)
+        return Labels(self.classes[is_present], numbering[numbers])
+
+    def numbers_in(self, classes: Array) -> Array:
+        """int32: each row's place in other sorted classes, or -1 if its label is not there."""
+        return places_in(classes, self.classes)[self.class_numbers]
+
+
+def places_in(classes: Array, labels: Array) -> Array:
+    """int32: where each label is among some sorted classes, or -1 if it is not."""
+    places = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
+    return np.where(classes[places] == labels, places, -1).astype(np.int32)
+
 
 def label_array(data: Any, name: str, first_row: int = 0) -> Array:
     """The labels as an array, with each one's value and kind as it was given, and none missing."""
@@ -67,13 +91,15 @@ def number_labels(values: Array, count: int, name: str) -> Labels:
     return Labels(classes, class_numbers.astype(np.min_scalar_type(len(classes))))
 
 
-def union_of_classes(old: Array, new: Array) -> Array:
+def union_of_classes(
+    old: Array, new: Array, name: str = "this batch and the earlier ones"
+) -> Array:
     """The sorted classes of two batches. It is `old` itself if `new` adds none."""
     kinds = {old.dtype.kind, new.dtype.kind}
     # NumPy would turn numbers into text, or large integers into floats.
     exact = len(kinds) == 1 or np.result_type(old, new).kind in "iuO" or kinds == {"i", "f"}
     both = np.concatenate([old, new], dtype=None if exact else object)
-    classes = as_labels(both, len(both), "this batch and the earlier ones").classes
+    classes = as_labels(both, len(both), name).classes
     return old if len(classes) == len(old) else classes
 
 

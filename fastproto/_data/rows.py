@@ -1,7 +1,8 @@
 """The caller's rows as kernels see them.
 
 The element type is a run-time value, so one compiled kernel reads uint8, float32 and float64
-without a converted copy.
+without a converted copy. Float16 rows are rarer, so they have a record class of their own, and only
+a search that meets them compiles the code that reads them.
 """
 
 from collections.abc import Callable
@@ -10,12 +11,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from fastproto._jit.ir import F32, F64, I8, I32, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.ir import (
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    Emitter,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    emitted,
+)
 from fastproto._jit.memory import CACHE_LINE, Array
-from fastproto._jit.target import DOUBLE_LANES
+from fastproto._jit.target import CONVERTS_HALVES, DOUBLE_LANES
 
 NATIVE_TYPES = (np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64))
 NATIVE_SIZES = BYTES, SINGLES, DOUBLES = 1, 4, 8
+HALVES = 2
 # A walk along a row takes vectors of the first width, and then the remaining cells one by one.
 ROW_WIDTHS = (2 * DOUBLE_LANES, 1)
 _PREFETCHED_LINES = 64  # The processor's own prefetcher follows a longer row from there.
@@ -27,6 +41,17 @@ class Rows(NamedTuple):
     width: Any
 
 
+class HalfRows(Rows):
+    """Of finite float16 values."""
+
+    __slots__ = ()
+
+
+def item_sizes(rows: Rows) -> tuple[int, ...]:
+    """Those that emitted code must have a case for."""
+    return (HALVES,) if isinstance(rows, HalfRows) else NATIVE_SIZES
+
+
 def raw_bytes(values: Array) -> Array:
     raw = values.view(NATIVE_TYPES[0], np.ndarray)
     raw.setflags(write=False)  # Numba would compile again for writable rows.
@@ -34,23 +59,36 @@ def raw_bytes(values: Array) -> Array:
 
 
 def as_rows(values: Array) -> Rows:
-    """View a C-ordered array whose type is one of NATIVE_TYPES."""
+    """View a C-ordered array whose type is float16, or one of NATIVE_TYPES."""
+    if values.dtype == np.float16:
+        return HalfRows(raw_bytes(values), HALVES, values.shape[1])
     if values.dtype not in NATIVE_TYPES:
-        raise TypeError(f"Kernels read uint8, float32 and float64, not {values.dtype}.")
+        raise TypeError(f"Kernels read uint8 and floats, not {values.dtype}.")
     return Rows(raw_bytes(values), values.itemsize, values.shape[1])
+
+
+def load_cells(itemsize: int, row: Pointer, start: Value | int, lanes: int) -> Value:
+    """As they are stored."""
+    element = {BYTES: I8, HALVES: I16, SINGLES: F32, DOUBLES: F64}[itemsize]
+    return row.view(element).load(start, lanes)
+
+
+def as_reals(cells: Value, element: Type) -> Value:
+    """What `load_cells` gave, as F32 or F64."""
+    if cells.element == I16:
+        return cells.from_half(CONVERTS_HALVES).to(element)
+    return (cells.to(I32, unsigned=True) if cells.element == I8 else cells).to(element)
 
 
 def read_as(itemsize: int, row: Pointer, start: Value | int, lanes: int) -> Value:
     """`read`, where the element type is known at compile time."""
-    if itemsize == BYTES:
-        return row.load(start, lanes).to(I32, unsigned=True).to(F64)
-    return row.view(F32 if itemsize == SINGLES else F64).load(start, lanes).to(F64)
+    return as_reals(load_cells(itemsize, row, start, lanes), F64)
 
 
 def read(e: Emitter, rows: Rows, index: Value, start: Value, lanes: int) -> Value:
     """Emit a load of `lanes` cells of a row, as float64."""
     cells = Variable(e.constant(0.0, F64, lanes))
-    for itemsize in e.cases(rows.itemsize, NATIVE_SIZES):
+    for itemsize in e.cases(rows.itemsize, item_sizes(rows)):
         cells.value = read_as(itemsize, rows.raw.row(index), start, lanes)
     return cells.value
 

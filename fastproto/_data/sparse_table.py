@@ -81,7 +81,7 @@ class SparseTable(Table):
     def _with(self, values: Any, first_row: int, checked: bool) -> Table:
         """A part of a table is searched in the same way as the whole, and so has the same bits."""
         part = copy.copy(self)
-        part.values, part.first_row = values, first_row
+        part.values, part.first_row, part.dtype = values, first_row, native_type(values.dtype)
         return part
 
     def require_dense_rows(self) -> None:
@@ -104,7 +104,7 @@ class SparseTable(Table):
             return Entries.of(self.values, rows)
         return Entries.of(self.values[rows])
 
-    def owned(self, run: Run) -> Table:
+    def copied(self, run: Run) -> Table:
         return self._with(self.values.copy(), 0, True)
 
 

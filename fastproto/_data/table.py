@@ -70,6 +70,12 @@ def _copy(values: Array, indices: Array | None, workers: int) -> Array:
     return out
 
 
+def compile_kernels() -> None:
+    rows, no_indices = np.zeros((1, 1)), np.empty(0, np.int64)
+    _check_range(0, 1, as_rows(rows), 1, np.zeros(1, bool))
+    _copy_rows(0, 1, raw_bytes(rows), no_indices, 1, rows.view(np.uint8))
+
+
 def split_rows(block: Array, workers: int, passes: int = 1) -> tuple[int, int]:
     """(tasks, rows in each) for a kernel that takes as long as reading the block `passes` times."""
     if workers == 1:
@@ -170,6 +176,13 @@ class Table:
         """Whether no dense copy of it may be kept."""
         return is_large_file(self.values)
 
+    @property
+    def holds_halves(self) -> bool:
+        """Whether it is checked float16 that kernels can read in place. Its blocks are float32."""
+        values = self.values
+        is_half = not self.is_sparse and values.dtype == np.float16
+        return is_half and self.checked and values.flags.c_contiguous and values.flags.aligned
+
     def can_spare(self, n_rows: int) -> bool:
         """Whether a sample of so many rows is of a bounded size, or no larger than the table."""
         return not self.is_sparse or n_rows * self.row_bytes <= TUNING.shard_bytes
@@ -193,6 +206,14 @@ class Table:
     def chunk(self, span: slice) -> Table:
         """Some consecutive rows, neither converted nor checked yet."""
         return self._with(self.values[span], self.first_row + (span.start or 0), self.checked)
+
+    def take(self, rows: Array) -> Table:
+        """A copy of these rows of a checked table, in the type that they have."""
+        return self.holding(self.values[rows])
+
+    def holding(self, values: Any) -> Table:
+        """A table like this one, of other rows that are checked and are stored in the same way."""
+        return self._with(values, 0, checked=True)
 
     def _with(self, values: Array, first_row: int, checked: bool) -> Table:
         name, columns = self.name, self.columns
@@ -245,10 +266,15 @@ class Table:
         A large memory map stays on disk instead, since it may be larger than memory.
         """
         self.check(run)
-        if is_large_file(self.values):
-            return self
+        return self if not self.is_sparse and is_large_file(self.values) else self.copied(run)
+
+    def copied(self, run: Run) -> Table:
+        """A checked copy, in float16 or in a type that kernels read."""
+        self.check(run)
         if self.is_native:
             values = _copy(np.asarray(self.values), None, run.workers)
+        elif self.values.dtype.type is np.float16:
+            values = np.array(self.values, np.float16, order="C")
         else:
             values = self.native_values()
         return self._with(values, 0, checked=True)

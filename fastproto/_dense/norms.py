@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from fastproto._data.rows import BYTES, DOUBLES, SINGLES, Rows, cell, read, read_as
+from fastproto._data.rows import (
+    BYTES,
+    DOUBLES,
+    HALVES,
+    SINGLES,
+    Rows,
+    cell,
+    item_sizes,
+    read,
+    read_as,
+)
 from fastproto._jit.compiling import inline, serial
 from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import F64, I64, Emitter, Value, Variable, emitted
@@ -131,6 +141,8 @@ _COMMON_SIZES = {
         (DOUBLES, BYTES),
         (SINGLES, SINGLES),
         (BYTES, BYTES),
+        (DOUBLES, HALVES),
+        (SINGLES, HALVES),
     )
 }
 
@@ -144,7 +156,8 @@ def _plain_squares(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
         return read_as(sizes[0], x, at, lanes) - read_as(sizes[1], z, at, lanes)
 
     result, p = Variable(e.constant(-1.0, F64)), e.constant(2.0, F64)
-    for both in e.cases(xs.itemsize * 16 + zs.itemsize, _COMMON_SIZES, ignore_others=True):
+    possible = [both for both, sizes in _COMMON_SIZES.items() if sizes[1] in item_sizes(zs)]
+    for both in e.cases(xs.itemsize * 16 + zs.itemsize, possible, ignore_others=True):
         differences = partial(difference, _COMMON_SIZES[both])
         result.value = _over_features(e, SQUARES, p, xs.width, differences)
     return result.value

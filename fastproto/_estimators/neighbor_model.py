@@ -10,7 +10,8 @@ from sklearn.base import BaseEstimator
 from sklearn.neighbors import BallTree, KDTree
 from sklearn.utils import Tags, check_array
 
-from fastproto._data.arrays import as_radii, as_table, as_weights, check_same_features
+from fastproto._data.arrays import as_radii, as_table, check_same_features
+from fastproto._data.joining import appended, appended_weights, stored_like
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.sparse_formats import checked
 from fastproto._data.table import Table
@@ -30,12 +31,11 @@ from fastproto._jit.run import Run
 from fastproto._metrics.catalogue import (
     allows_nan,
     definition_of,
-    owned_rows,
-    resolve,
+    kept_rows,
     restore,
     save,
 )
-from fastproto._model import Model, warn_caller
+from fastproto._model import CHANGED_PARAMETERS, Model, warn_caller
 
 _GRAPH_MODES = ("connectivity", "distance")
 
@@ -142,7 +142,10 @@ class NeighborModel(Model):
         X: Any,
         read_targets: Callable[[int], Targets] = lambda n_rows: Targets(),
         sample_weight: Any = None,
+        *,
+        adds: bool = False,
     ) -> Self:
+        """With `adds`, a fitted model keeps its rows, and `read_targets` must give theirs too."""
         check_choice(self.algorithm, "algorithm", ALGORITHMS)
         check_count(self.leaf_size, "leaf_size")
         self._check_options(choice := self._metric_choice())
@@ -150,7 +153,15 @@ class NeighborModel(Model):
         table, rows = _training_rows(X, choice)
         if issparse(X) and self.algorithm in TREES:
             warn_caller("cannot use tree with sparse input: using brute force", UserWarning)
-        targets, weights = read_targets(len(table)), as_weights(sample_weight, len(table))
+        before = {"rows": None, "weights": None, "columns": table.columns}
+        if adds and self.__sklearn_is_fitted__():
+            if choice.effective[0] != self.effective_metric_:
+                raise ValueError(CHANGED_PARAMETERS)
+            self._queries(table if table.columns is None else X)
+            before = self._saved
+        earlier, columns = before["rows"], before["columns"]
+        n_earlier, targets = 0 if earlier is None else earlier.shape[0], read_targets(len(table))
+        weights = appended_weights(before["weights"], n_earlier, sample_weight, len(table))
         # Scikit-learn's brute force accepts such rows, and refuses them only at a search.
         is_deferred = (choice.metric, self.algorithm) == ("haversine", "brute") and table.width != 2
         metric = None
@@ -158,18 +169,28 @@ class NeighborModel(Model):
             if choice.is_ours and not is_deferred:
                 # A weight scales a vote, so to the metric it says only whether the row counts.
                 counts = None if weights is None else np.sign(weights)
-                metric = resolve(choice.metric, choice.params, table, run, weights=counts)
-                rows = owned_rows(table, metric, run).values
-            elif rows is None:
-                rows = dense_rows(table.owned(run), choice.metric)
+                rows, metric = kept_rows(choice.metric, choice.params, table, counts, run, earlier)
+            else:
+                rows = dense_rows(table.owned(run), choice.metric) if rows is None else rows
+                rows = rows if earlier is None else appended(earlier, stored_like(rows, earlier))
         name, params = choice.effective
         saved = {"rows": rows, "weights": weights, "metric": metric and save(metric)}
         fitted = {"effective_metric_": name, "effective_metric_params_": params, **targets.fitted}
-        fitted["n_samples_fit_"] = len(table)
-        draft = self._draft(table.width, table.columns, saved | targets.saved, **fitted)
+        fitted["n_samples_fit_"] = n_earlier + len(table)
+        draft = self._draft(table.width, columns, saved | targets.saved, **fitted)
         if isinstance(finder := draft._live.finder, ListingFinder) and not is_deferred:
             finder.distances(rows if name == PRECOMPUTED else rows[:1])  # To refuse a bad one now.
         return self._adopt(draft)
+
+    def _can_add_rows(self) -> bool:
+        """True, or an AttributeError that says which parameter prevents it."""
+        if self.metric == PRECOMPUTED:
+            raise AttributeError("Rows cannot be added to precomputed distances.")
+        return True
+
+    def _example_rows(self) -> Any:
+        """Distances that are listed need no engine."""
+        return None if isinstance(self._live.finder, ListingFinder) else self._saved["rows"]
 
     def _live_targets(self) -> Any:
         """What predictions need of `y`, from `_saved` and the fitted attributes."""

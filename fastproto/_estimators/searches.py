@@ -26,6 +26,10 @@ def by_query(values: Array, offsets: Array) -> Array:
 class NearestSearches(KNeighborsMixin, NeighborModel):
     n_neighbors: int
 
+    def _rehearse(self, rows: Any) -> None:
+        super()._rehearse(rows)
+        self.kneighbors(rows, min(self.n_neighbors or 1, self.n_samples_fit_))
+
     @default_float_errors
     def kneighbors(
         self,
@@ -109,6 +113,10 @@ class NearestSearches(KNeighborsMixin, NeighborModel):
 
 class RadiusSearches(RadiusNeighborsMixin, NeighborModel):
     radius: float
+
+    def _rehearse(self, rows: Any) -> None:
+        super()._rehearse(rows)
+        self.radius_neighbors(rows, self.radius or 0.0)
 
     @default_float_errors
     def _within(self, X: Any, radius: Any, *, by_index: bool) -> MatchLists:

@@ -75,6 +75,11 @@ class Costs:
     summed_posting: float = 5e-9  # The same, with its share of an exact distance.
     swept_vector: float = 4e-10  # One vector of a common column.
 
+    # A filtered search of an index.
+    kept_term: float = 7.5e-12  # One feature of one pair, on a kept engine.
+    gathered_cell: float = 6e-10  # Copying a cell that the filter allows, and encoding it,
+    gathered_call: float = 6e-5  # and Python's part in searching such a copy.
+
     # The tree.
     partition_row: float = 4.5e-9  # For each level of the tree.
     locate_query: float = 1e-7

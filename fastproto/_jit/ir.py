@@ -133,6 +133,17 @@ class Value:
             name = "uitofp" if unsigned else "sitofp"
         return self._new(getattr(self.builder, name)(self.raw, _vector(element, self.lanes)))
 
+    def from_half(self, natively: bool) -> Value:
+        """The float32 values of finite float16 ones, whose bits are in these 16-bit lanes."""
+        if natively:  # Without an instruction for it, LLVM would call a library that may be absent.
+            halves = self.builder.bitcast(self.raw, _vector(ir.HalfType(), self.lanes))
+            return self._new(self.builder.fpext(halves, _vector(F32, self.lanes)))
+        bits = self.to(I32)
+        magnitude, exponent_gap = bits & 0x7FFF, 127 - 15
+        normal = (magnitude << 13) + (exponent_gap << 23)
+        subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
+        return ((magnitude < 0x400).choose(subnormal, normal) | bits & -(2**31)).view(F32)
+
     def view(self, element: Type) -> Value:
         """The same bits as lanes of another type."""
         lanes = self.lanes * _width(self.element) // _width(element)

@@ -87,6 +87,7 @@ if platform.machine().lower() in _ARM_MACHINES and _has_sdot(CPU_NAME, compat.CP
 TARGET = Target.of(platform.machine(), FEATURES, int(os.environ.get("FASTPROTO_VECTOR_BITS", 0)))
 DESCRIPTION = f"{platform.system()} {platform.machine()} {CPU_NAME} {compat.CPU_FLAGS} {TARGET}"
 
+CONVERTS_HALVES = "f16c" in FEATURES or platform.machine().lower() in _ARM_MACHINES
 VECTOR_BITS, LANES = TARGET.vector_bits, TARGET.lanes
 TILE_ROWS, TILE_VECTORS = TARGET.tile_rows, TARGET.tile_vectors
 PANEL = LANES * TILE_VECTORS  # The rows in a panel of 32-bit cells.

@@ -40,6 +40,9 @@ class Tuning:
     # A search of each class takes all the classes of up to so many rows in one pass.
     small_class_rows: int = 4096
 
+    # An index's segment of up to this size is written anew at each change.
+    small_segment_bytes: int = MB
+
     # A column is common if this share of the sparse prototypes have it. So many get a dense tile.
     common_share: float = 1 / 12
     most_common_columns: int = 256
@@ -65,6 +68,8 @@ class Tuning:
     streams_integers: bool | None = None
     # The name of the way that the stream takes wherever it can. None leaves that to its estimate.
     stream_way: str | None = None
+    # Whether the rows that a filter allows are searched as a copy. None leaves that to an estimate.
+    gathers: bool | None = None
     # The processor that the planner chooses for. Its choice runs on any processor.
     plan_for: Target = TARGET
 

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastproto._data.arrays import rows_with_weight
+from fastproto._data.joining import appended, stored_like
 from fastproto._data.parameters import check_choice
+from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
 from fastproto._dense import norms
 from fastproto._dense.measuring import measure
@@ -138,14 +140,37 @@ def remembered(name: Any, params: Mapping[str, Any], width: int) -> Metric | Non
     return _for_width(name, width, **params)
 
 
-def owned_rows(table: Table, metric: Metric, run: Run) -> Table:
-    """`Table.owned`, for rows that are kept. A value that the metric refuses is refused now."""
-    owned = table.owned(run)
+def check_values(table: Table, metric: Metric, run: Run) -> None:
+    """Raise if the metric refuses any value of a checked table."""
     if type(metric).check_values is not Metric.check_values:  # Else this pass would find nothing.
-        metric, _, rows = suited(metric, owned, owned)
+        metric, _, rows = suited(metric, table, table)
         for _, block in rows.blocks(run.without_progress()):
             metric.check_values(block)
+
+
+def owned_rows(table: Table, metric: Metric, run: Run) -> Table:
+    """`Table.owned`, for rows that are kept. A value that the metric refuses is refused now."""
+    check_values(owned := table.owned(run), metric, run)
     return owned
+
+
+def kept_rows(
+    name: Any,
+    params: Mapping[str, Any],
+    table: Table,
+    weights: Array | None,
+    run: Run,
+    earlier: Any = None,
+) -> tuple[Any, Metric]:
+    """The rows that a model keeps, after any `earlier` ones, and the metric for them all."""
+    if earlier is None:
+        metric = resolve(name, params, table, run, weights=weights)
+        return owned_rows(table, metric, run).values, metric
+    batch = table.copied(run)
+    rows = appended(earlier, stored_like(batch.values, earlier))
+    whole = checked_table(rows, table.name, table.columns, allows_nan=table.allows_nan)
+    check_values(batch, metric := resolve(name, params, whole, run, weights=weights), run)
+    return rows, metric
 
 
 def save(metric: Metric) -> dict[str, Any]:

@@ -116,6 +116,10 @@ class InnerProduct(Metric):
     def seconds_per_distance(self) -> float:
         return Minkowski(self.width).seconds_per_distance * COSTS.weighted_distance_ratio
 
+    @property
+    def reads_halves(self) -> bool:
+        return True
+
     def check_values(self, block: Array) -> None:
         if block.dtype == np.float64 and max(block.max(), -block.min()) > _LARGEST_VALUE:
             raise ValueError(

@@ -77,6 +77,11 @@ class Metric:
         """Whether `prepare` makes a new float64 array."""
         return False
 
+    @property
+    def reads_halves(self) -> bool:
+        """Whether float16 rows, just as they are, can stand for prepared ones in `exact`."""
+        return False
+
     def check_values(self, block: Array) -> None:
         """Raise if this metric cannot take some of these values."""
 

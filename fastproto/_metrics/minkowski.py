@@ -68,6 +68,10 @@ class Minkowski(NormMetric):
     """A norm metric that depends on the difference between the caller's rows alone."""
 
     @property
+    def reads_halves(self) -> bool:
+        return not self.copies_rows
+
+    @property
     def is_euclidean(self) -> bool:
         return (
             self.p == 2 and not self.copies_rows and (self.scale is None or not self.norm.weighted)

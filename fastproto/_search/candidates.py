@@ -221,6 +221,7 @@ def offer(context: Any, slot: int, key: int, position: int) -> None:
         return
     state = slots.states[slot]
     if not allows(job.row_filter, state[QUERY], job.ids[position]):
+        slots.launch_checks[0] += 1  # Masses of hidden rows may be near, and make a step slow.
         return
     slots.waiting[slot, state[N_WAITING]] = key << 32 | position
     state[N_WAITING] += 1

@@ -4,6 +4,7 @@ Like a collector, a filter has a Python side, `RowFilter`, and a compiled side: 
 `RowFilter.record` makes, which has the method `allows`.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ def allows(record: Any, query: int, row_id: int) -> bool:
 
 class RowFilter:
     # The most prototypes that any one query cannot see. An engine that sets a gate from prototypes
-    # that it has not put to the filter must allow for this many of them being hidden.
+    # that it has not put to the filter must allow for this many of them being hidden. It is
+    # infinite if there is no useful limit.
     most_hidden: float
 
     def record(self, queries: Selection) -> Any:
@@ -63,3 +65,44 @@ class _NoFilter(RowFilter):
 
 
 NO_FILTER = _NoFilter()
+
+
+class Restrictions(NamedTuple):
+    """Each array is empty if it hides nothing. A row's place in them is its id less `first_id`."""
+
+    first_id: Any = 0
+    # int64 (n,): for a row that has been removed, how many had been once it was. Otherwise 0.
+    removed_at: Any = _NOTHING_HIDDEN.ids
+    n_removed: Any = 0  # Rows that were removed later than this are still to be seen.
+    is_allowed: Any = np.empty(0, bool)  # (n,)
+    class_numbers: Any = np.empty(0, np.int32)  # (n,)
+    query_classes: Any = np.empty(0, np.int32)  # (m,)
+    wants_same: Any = False  # Whether a query sees the rows of its class, or all the others.
+    own_ids: Any = _NOTHING_HIDDEN.ids  # (m,), as in `HiddenIds`
+
+    @inline
+    def allows(self, query: int, row_id: int) -> bool:
+        row = row_id - self.first_id
+        if self.n_removed and 0 < self.removed_at[row] <= self.n_removed:
+            return False
+        if len(self.is_allowed) and not self.is_allowed[row]:
+            return False
+        if len(self.own_ids) and self.own_ids[query] == row_id:
+            return False
+        if len(self.query_classes):
+            return (self.class_numbers[row] == self.query_classes[query]) == self.wants_same
+        return True
+
+
+class Restricted(RowFilter):
+    """Removed rows, a mask and labels, in one record so that kernels compile once for them all."""
+
+    most_hidden = math.inf
+
+    def __init__(self, restrictions: Restrictions) -> None:
+        self._restrictions = restrictions
+
+    def record(self, queries: Selection) -> Restrictions:
+        whole = self._restrictions
+        classes, ids = (a[queries] if len(a) else a for a in (whole.query_classes, whole.own_ids))
+        return whole._replace(query_classes=classes, own_ids=ids)

@@ -11,13 +11,15 @@ from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._search.engines.catalogue import ENGINES_BY_NAME
 from fastproto._search.engines.engine import Engine, Problem, SearchPlan
-from fastproto._search.overrides import FORCED_ENGINE
+from fastproto._search.overrides import BUILDING, FORCED_ENGINE, Building
+from fastproto._search.pinned import PinnedPlans
 from fastproto._search.probe import PROBED_ROWS
 from fastproto._search.request import Search
 from fastproto._search.shards import Shards
 from fastproto._search.survey import Survey
 
 _REMEMBERED_PLANS = 16
+_CALLS_AFTER_A_REHEARSAL = 4096  # A rehearsal builds what so many calls would repay.
 # A query that an engine has given up on is taken to have this share of the rows as candidates.
 _CANDIDATES_OF_HARD_QUERY = 0.4
 
@@ -26,19 +28,33 @@ class Planner:
     """Plans the searches of one set of prototypes.
 
     If they are kept, it expects as many calls again as it has had. A costly engine is therefore
-    built once the calls so far would have repaid it.
+    built once the calls so far would have repaid it. A rehearsal ends that: it pins the plans for
+    searches like itself, and any other builds only what it repays by itself.
     """
 
     def __init__(self, shards: Shards) -> None:
         self._shards, self._calls = shards, 0
         self._remembered: dict[tuple[object, ...], SearchPlan] = {}
+        self._pinned = PinnedPlans()
 
     @staticmethod
     def engines(declined: Collection[Engine] = ()) -> list[Engine]:
         return [engine for engine in ENGINES_BY_NAME.values() if engine not in declined]
 
     def count_call(self) -> None:
-        self._calls += self._shards.are_kept
+        self._calls += self._shards.are_kept and BUILDING.get() is Building.ONCE_REPAID
+
+    @property
+    def _expected_calls(self) -> int:
+        if self._shards.are_kept and BUILDING.get() is Building.NOW:
+            return _CALLS_AFTER_A_REHEARSAL
+        return 1 if self._pinned else max(1, self._calls)
+
+    @property
+    def _may_build(self) -> bool:
+        """Nothing stays built on a large file, so it has no stall to avoid."""
+        is_barred = BUILDING.get() is Building.NEVER and FORCED_ENGINE.get() is None
+        return not is_barred or self._shards.table.is_too_large_to_copy
 
     def plan(
         self, search: Search, n_prototypes: int, run: Run, declined: tuple[Engine, ...] = ()
@@ -48,9 +64,16 @@ class Planner:
         is_self = n_prototypes == len(shards) and search.is_whole and shards.are(search.queries)
         if not shards.are_kept:
             return self._choose(search, n_prototypes, is_self, run, declined)
-        sizes = n_prototypes, search.n_queries.bit_length(), self._calls.bit_length()
+        if forced is None and not is_self:
+            rows = n_prototypes, declined
+            if BUILDING.get() is Building.NOW:
+                best = self._choose(search, n_prototypes, False, run, declined)
+                self._pinned.pin(search, rows, best)
+            if plan := self._pinned.plan_for(search, rows):
+                return plan
+        sizes = n_prototypes, search.n_queries.bit_length(), self._expected_calls.bit_length()
         wanted = collector.k, collector.sign, collector.is_ranked
-        key = *sizes, *wanted, run.workers, is_self, forced, declined
+        key = *sizes, *wanted, run.workers, is_self, forced, declined, self._may_build
         if (plan := self._remembered.get(key)) is None:
             plan = self._choose(search, n_prototypes, is_self, run, declined)
             # A new dictionary, since other threads may be reading the old one.
@@ -84,6 +107,8 @@ class Planner:
         # Queries that are hard for one screen mostly are for others, unless it failed on most.
         asks_all = is_most and FORCED_ENGINE.get() is None
         others = [e for e in self.engines((*declined, failed.engine)) if asks_all or e.is_fallback]
+        if self._pinned.plan_for(search, (len(self._shards), ())):  # Then it must not stall.
+            others = [e for e in others if e.builds_nothing and self._shards.are_read_in_place]
         plans = self._offers(others, problem, self._survey(problem, search.queries, run, False))
         return min([*plans, same_engine], key=lambda plan: self._seconds(problem, plan))
 
@@ -136,9 +161,9 @@ class Planner:
     def _offers(
         self, engines: Iterable[Engine], problem: Problem, survey: Survey
     ) -> list[SearchPlan]:
-        plans, calls = [], max(1, self._calls)
+        plans, calls, may_build = [], self._expected_calls, self._may_build
         for engine in engines:
-            if not engine.applies(problem.metric):
+            if not (engine.applies(problem.metric) and (may_build or engine.builds_nothing)):
                 continue
             for plan in engine.estimate(problem, survey):
                 if plan.symmetric and not self._shards.fit_in_one(plan):
@@ -157,5 +182,5 @@ class Planner:
         """One call's time, with its share of the build."""
         seconds = plan.call_seconds + problem.n_queries * plan.query_seconds
         if plan.build_seconds and not self._shards.has_built(plan):
-            seconds += plan.build_seconds / max(1, self._calls)
+            seconds += plan.build_seconds / self._expected_calls
         return seconds

@@ -1,4 +1,4 @@
-"""Labelled prototypes under a metric: the searches that the index and classifiers make."""
+"""Labelled prototypes under a metric: the searches that functions and estimators make."""
 
 from __future__ import annotations
 
@@ -8,22 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.arrays import as_radii, rows_with_weight
-from fastproto._data.labels import Labels, name_classes
+from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.by_class import ClassSearch
 from fastproto._search.collectors.sorted_lists import VACANT
-from fastproto._search.collectors.top_k import as_distances
 from fastproto._search.filters import NO_FILTER, LeaveOut
 from fastproto._search.radius import RadiusSearch
-from fastproto._search.ranking import Ranker
+from fastproto._search.ranking import Ranker, Scope
 
-_ADVICE = "Ask for a smaller k, or search the queries in batches."
+SIZE_ADVICE = "Ask for a smaller k, or search the queries in batches."
 
 
 class RowIds(NamedTuple):
@@ -85,8 +83,7 @@ class Prototypes:
         return len(self.overall)
 
     def _require_labels(self) -> Labels:
-        if self.labels is None:
-            raise ValueError("per_class=True needs the labels that this index was not given.")
+        assert self.labels is not None
         return self.labels
 
     def _class_search(self, metrics: Sequence[Metric], ids: Array | None) -> ClassSearch:
@@ -121,7 +118,7 @@ class Prototypes:
         k = check_k(k, len(self), queries is None, name)
         hidden = LeaveOut(self.table.row_indices) if queries is None else NO_FILTER
         queries = self.table if queries is None else queries
-        refuse_oversized((len(queries), k), 16, _ADVICE)
+        refuse_oversized((len(queries), k), 16, SIZE_ADVICE)
         return self.overall.top_k(queries, k, sign, hidden, run).finish(self.metric)
 
     def around(self, queries: Table | None, radius: Any) -> RadiusSearch:
@@ -129,31 +126,4 @@ class Prototypes:
         hidden = LeaveOut(self.table.row_indices) if queries is None else NO_FILTER
         queries = self.table if queries is None else queries
         radii = as_radii(radius, len(queries), may_be_negative=self.metric.may_be_negative)
-        return RadiusSearch(self.overall.searcher, queries, radii, hidden)
-
-    def find_per_class(
-        self, queries: Table | None, k: int, sign: float, run: Run
-    ) -> tuple[Array, Array]:
-        """The same within each class, (m, C, k)."""
-        k, by_class, is_self = check_count(k, "k"), self.by_class, queries is None
-        if (too_small := by_class.sizes - is_self < k).any():
-            leaving = " leaving each row out," * is_self
-            names = name_classes(self._require_labels().classes[too_small])
-            raise ValueError(f"k={k} is too large:{leaving} there are too few rows in {names}.")
-        queries = self.table if queries is None else queries
-        shape = (len(queries), len(by_class.sizes), k)
-        refuse_oversized(shape, 16, _ADVICE)
-
-        def search(chunk: Table) -> tuple[Array, Array]:
-            hidden = LeaveOut(chunk.row_indices) if is_self else NO_FILTER
-            return as_distances(
-                *by_class.search_all(chunk, k, sign, hidden, run), sign, self.metric
-            )
-
-        step = max(1, 2 * TUNING.chunk_bytes // (16 * k * shape[1]))
-        if 0 < len(queries) <= step:
-            return search(queries)
-        distances, indices = np.empty(shape), np.empty(shape, np.int64)
-        for span in run.spans(len(queries), step):
-            distances[span], indices[span] = search(queries.chunk(span))
-        return distances, indices
+        return RadiusSearch([Scope(self.overall, hidden)], queries, radii)

@@ -1,7 +1,7 @@
 """Every prototype within a radius of each query, or their number."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,8 @@ from fastproto._search.collectors.within import (
     Within,
     refuse_matches,
 )
-from fastproto._search.filters import LeaveOut, RowFilter
-from fastproto._search.searcher import Searcher
+from fastproto._search.filters import LeaveOut
+from fastproto._search.ranking import Scope
 
 _SAMPLED_QUERIES, _MOST_SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS = 32, 2048, 64
 _PAIRS_PER_SAMPLED_PAIR = 500
@@ -39,45 +39,61 @@ class _Forecast(NamedTuple):
         return 1 << round(math.log2(max(1.0, self.per_query)))
 
 
+def _forecast_in(scope: Scope, table: Table, radii: Array, run: Run) -> _Forecast:
+    """From every distance between a few of its queries and a sample of its prototypes."""
+    searcher, table = scope.ranker.searcher.suited_to(table)
+    shards, n_queries = searcher.shards, len(table if scope.only is None else scope.only)
+    metric, chosen = shards.metric, spread_indices(n_queries, _SAMPLED_QUERIES)
+    chosen = chosen if scope.only is None else scope.only[chosen]
+    affordable = n_queries * len(shards) // (_PAIRS_PER_SAMPLED_PAIR * max(4, len(chosen)))
+    count, share = min(affordable, _MOST_SAMPLED_ROWS), n_queries / max(1, len(table))
+    if count < _FEWEST_SAMPLED_ROWS or not shards.table.can_spare(4 * _FEWEST_SAMPLED_ROWS):
+        return _Forecast(share * min(len(shards), _UNSAMPLED_MATCHES))
+    count = min(count, _FEWEST_SAMPLED_ROWS + _SAMPLED_CELLS // (metric.prepared_width or 1))
+    # The rows come later in the sequence, so that in a self-search they are not the queries.
+    rows = shards.block(spread_indices(len(shards), count, skip=_SAMPLED_QUERIES), run)
+    queries = metric.prepare(table.block(chosen, run), 1, queries=True)
+    distances = np.empty((len(chosen), len(rows)))
+    matrix = metric.matrix_to(metric.prepare(rows, run.workers, queries=False))
+    matrix.fill(queries, distances, run.workers)
+    matches = (distances <= radii[chosen, None]).sum(axis=1)
+    typical, growth = float(np.median(matches)), len(shards) / len(rows)
+    is_telling = typical >= _TELLING_MATCHES and n_queries > _SAMPLED_QUERIES
+    is_telling &= scope.hidden.most_hidden < math.inf  # The sample does not ask the filter.
+    per_query = float(matches.mean()) * growth or min(growth / len(chosen), _UNSAMPLED_MATCHES)
+    return _Forecast(share * per_query, is_telling * _SURE_SHARE * typical * growth * n_queries)
+
+
 class RadiusSearch(NamedTuple):
-    searcher: Searcher
+    """No pair may be in two of the scopes."""
+
+    scopes: Sequence[Scope]
     queries: Table
     radii: Array
-    hidden: RowFilter
 
     def _forecast(self, run: Run) -> _Forecast:
-        """From every distance between a few queries and a sample of the prototypes."""
-        searcher, table = self.searcher.suited_to(self.queries)
-        shards, n_queries = searcher.shards, len(table)
-        metric, chosen = shards.metric, spread_indices(n_queries, _SAMPLED_QUERIES)
-        affordable = n_queries * len(shards) // (_PAIRS_PER_SAMPLED_PAIR * max(4, len(chosen)))
-        count = min(affordable, _MOST_SAMPLED_ROWS)
-        if count < _FEWEST_SAMPLED_ROWS or not shards.table.can_spare(4 * _FEWEST_SAMPLED_ROWS):
-            return _Forecast(min(len(shards), _UNSAMPLED_MATCHES))
-        count = min(count, _FEWEST_SAMPLED_ROWS + _SAMPLED_CELLS // (metric.prepared_width or 1))
-        # The rows come later in the sequence, so that in a self-search they are not the queries.
-        rows = shards.block(spread_indices(len(shards), count, skip=_SAMPLED_QUERIES), run)
-        queries = metric.prepare(table.block(chosen, run), 1, queries=True)
-        distances = np.empty((len(chosen), len(rows)))
-        matrix = metric.matrix_to(metric.prepare(rows, run.workers, queries=False))
-        matrix.fill(queries, distances, run.workers)
-        matches = (distances <= self.radii[chosen, None]).sum(axis=1)
-        typical, growth = float(np.median(matches)), len(shards) / len(rows)
-        is_telling = typical >= _TELLING_MATCHES and n_queries > _SAMPLED_QUERIES
-        per_query = float(matches.mean()) * growth or min(growth / len(chosen), _UNSAMPLED_MATCHES)
-        return _Forecast(per_query, is_telling * _SURE_SHARE * typical * growth * n_queries)
+        if not len(self.queries):  # Then no search will report a bad prototype.
+            for scope in self.scopes:
+                scope.ranker.searcher.shards.table.check(run)
+        each = [_forecast_in(scope, self.queries, self.radii, run) for scope in self.scopes]
+        return _Forecast(sum(one.per_query for one in each), sum(one.sure_total for one in each))
+
+    def _search(self, collector: Within, run: Run, lost: Array | None = None) -> None:
+        """For all the queries, or only those that are `lost`."""
+        for step in run.steps(len(self.scopes)):
+            ranker, hidden, only = self.scopes[step]
+            if lost is not None:
+                only = lost if only is None else np.intersect1d(only, lost, assume_unique=True)
+            if only is None or len(only):
+                ranker.searcher.search(self.queries, collector, hidden, run, only)
 
     def counts(self, run: Run) -> Array:
-        if not len(self.queries):
-            self.searcher.shards.table.check(run)
         counter = Within(self.radii, self._forecast(run).k, 0, is_limited=False)
-        self.searcher.search(self.queries, counter, self.hidden, run)
+        self._search(counter, run)
         return counter.chains.counts
 
     def matches(self, run: Run, *, by_id: bool = False) -> MatchLists:
         """Each query's, by distance and then id, or else by id."""
-        if not len(self.queries):
-            self.searcher.shards.table.check(run)
         return self._matches(self._forecast(run), by_id, run)
 
     def _matches(self, forecast: _Forecast, by_id: bool, run: Run) -> MatchLists:
@@ -88,7 +104,7 @@ class RadiusSearch(NamedTuple):
             # If they look too many, count them first, which takes no memory.
             capacity = memory // BYTES_PER_MATCH * (expected * BYTES_PER_MATCH < memory)
         found = Within(self.radii, forecast.k, min(capacity, TUNING.most_pool), is_limited=True)
-        self.searcher.search(self.queries, found, self.hidden, run)
+        self._search(found, run)
 
         counts, offsets = found.chains.counts, np.zeros(n_queries + 1, np.int64)
         np.cumsum(counts, out=offsets[1:])
@@ -96,23 +112,23 @@ class RadiusSearch(NamedTuple):
         while len(out.ids):
             found.sort_into(out, by_id, run)
             if not len(lost := np.flatnonzero(found.chains.is_lost).astype(np.int64)):
-                self.searcher.shards.metric.refuse_overflow(out.distances)
+                self.scopes[0].ranker.searcher.shards.metric.refuse_overflow(out.distances)
                 break
             # At worst each match is a batch. Those of a query that is given up take room twice.
             needed = int(counts[lost].sum())
             capacity = max(2 * needed + 1, 2 * len(found.chains.pool.ids))
             found = Within(self.radii, _Forecast(needed / len(lost)).k, capacity, is_limited=False)
-            self.searcher.search(self.queries, found, self.hidden, run.without_progress(), lost)
+            self._search(found, run.without_progress(), lost)
         return out
 
     def in_chunks(self, most_queries: int, run: Run) -> Iterator[tuple[slice, MatchLists]]:
         """`matches` by id, for a few queries at a time, where not all need be held at once."""
-        forecast = _Forecast(self._forecast(run).per_query)
+        (scope,), forecast = self.scopes, _Forecast(self._forecast(run).per_query)
         step = min(most_queries, int(TUNING.chunk_bytes / (8 * forecast.per_query)))
         if step < len(self.queries):
             self.queries.check(run)  # So that a bad row in the last chunk is reported now.
         for span in run.spans(len(self.queries), even_step(len(self.queries), step)):
-            chunk, is_self = self.queries.chunk(span), isinstance(self.hidden, LeaveOut)
-            hidden = LeaveOut(chunk.row_indices) if is_self else self.hidden
-            search = RadiusSearch(self.searcher, chunk, self.radii[span], hidden)
+            chunk, is_self = self.queries.chunk(span), isinstance(scope.hidden, LeaveOut)
+            own = scope._replace(hidden=LeaveOut(chunk.row_indices)) if is_self else scope
+            search = RadiusSearch([own], chunk, self.radii[span])
             yield span, search._matches(forecast, True, run)

@@ -1,17 +1,19 @@
 """Each query's best k, by the shortest way that serves."""
 
-from collections.abc import Sequence
+import math
+from typing import NamedTuple
 
 import numpy as np
 
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search import repeats
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import HiddenIds, RowFilter
-from fastproto._search.overrides import FORCED_ENGINE
+from fastproto._search.overrides import BUILDING, FORCED_ENGINE, Building
 from fastproto._search.searcher import Searcher
 from fastproto._search.shortcut import Shortcut
 
@@ -35,33 +37,66 @@ class Ranker:
         self.searcher, self._ids = Searcher(table, metric, members, ids=ids, keep=keep), ids
         self.shortcut = Shortcut(table, metric, members, ids, self.searcher.shards.are_kept)
         self._by_copies: dict[tuple[Searcher, int], Searcher] = {}
+        self._rehearsed_copies = 0.0
 
     def __len__(self) -> int:
         return len(self.searcher.shards)
 
     def top_k(self, queries: Table, k: int, sign: float, hidden: RowFilter, run: Run) -> TopK:
-        if isinstance(record := hidden.record(slice(None)), HiddenIds):
-            ids = np.ascontiguousarray(record.ids, np.int64)
-            if found := self.shortcut.find(queries, k, sign, run.workers, run.shows_progress, ids):
-                return TopK.of_distances(*found, sign)
+        if best := self._by_shortcut(queries, k, sign, hidden, run, None):
+            return best
         best = TopK.empty(len(queries), k, sign, run.workers)
-        self.improve(best, queries, hidden, run)
+        self.search(best, queries, hidden, run)
         return best
 
-    def improve(self, best: TopK, queries: Table, hidden: RowFilter, run: Run) -> None:
-        """Take these prototypes into lists that hold others."""
+    def improve(
+        self, best: TopK, queries: Table, hidden: RowFilter, run: Run, only: Array | None = None
+    ) -> None:
+        """Take these prototypes into lists that hold others. `only` is as `Searcher` has it."""
+        k = best.k if hidden.most_hidden else min(best.k, len(self))
+        if found := self._by_shortcut(queries, k, best.sign, hidden, run, only):
+            best.absorb(found, slice(None) if only is None else only)
+        else:
+            self.search(best, queries, hidden, run, only)
+
+    def search(
+        self, best: TopK, queries: Table, hidden: RowFilter, run: Run, only: Array | None = None
+    ) -> None:
+        """The same, but never by the shortcut."""
         searcher = self._without_repeats(best.k + hidden.most_hidden, queries, run)
-        searcher.search(queries, best, hidden, run)
+        searcher.search(queries, best, hidden, run, only)
+
+    def _by_shortcut(
+        self, queries: Table, k: int, sign: float, hidden: RowFilter, run: Run, only: Array | None
+    ) -> TopK | None:
+        if hidden.most_hidden > 1:
+            return None
+        if only is not None:
+            if len(only) * queries.row_bytes > TUNING.chunk_bytes:
+                return None
+            queries.check(run)
+            queries = queries.take(only)
+        record = hidden.record(slice(None) if only is None else only)
+        if not isinstance(record, HiddenIds):
+            return None
+        ids = np.ascontiguousarray(record.ids, np.int64)
+        found = self.shortcut.find(queries, k, sign, run.workers, run.shows_progress, ids)
+        return found and TopK.of_distances(*found, sign)
 
     def _without_repeats(self, copies: float, queries: Table, run: Run) -> Searcher:
         """A searcher that may lack a row's later copies, but has at least so many."""
         searcher, _ = self.searcher.suited_to(queries)
-        shards, n_queries = searcher.shards, len(queries)
+        shards, n_queries, when = searcher.shards, len(queries), BUILDING.get()
+        copies = max(copies, self._rehearsed_copies)  # So that a smaller k finds what was built.
+        if when is Building.NOW and copies < math.inf:
+            self._rehearsed_copies = copies
         if FORCED_ENGINE.get() or not repeats.are_worth_a_look(shards, copies, n_queries):
             return searcher
         # A kept ranker rounds up, so that many different k share a few searchers.
         copies = 1 << int(copies - 1).bit_length() if shards.are_kept else int(copies)
         if (key := (searcher, copies)) not in self._by_copies:
+            if when is Building.NEVER:
+                return searcher
             rows = repeats.needed_rows(shards, copies, n_queries, run.without_progress())
             if rows is not None:
                 table, metric, keep = shards.table, shards.metric, shards.are_kept
@@ -70,13 +105,22 @@ class Ranker:
         return self._by_copies[key]
 
 
-def top_k_among(
-    rankers: Sequence[Ranker], queries: Table, k: int, sign: float, hidden: RowFilter, run: Run
-) -> TopK:
-    """Among the prototypes of all these rankers."""
-    if len(rankers) == 1:
-        return rankers[0].top_k(queries, k, sign, hidden, run)
-    best = TopK.empty(len(queries), k, sign, run.workers)
-    for at in run.steps(len(rankers)):
-        rankers[at].improve(best, queries, hidden, run)
-    return best
+class Scope(NamedTuple):
+    """One share of a search: some prototypes, and the queries that may see them, if not all."""
+
+    ranker: Ranker
+    hidden: RowFilter
+    only: Array | None = None
+
+
+def top_k_among(scopes: list[Scope], queries: Table, k: int, sign: float, run: Run) -> TopK:
+    """No pair may be in two scopes. It empties the list, to free each one's copies in turn."""
+    best, scopes[:] = None, reversed(scopes)
+    for _ in run.steps(len(scopes)):
+        ranker, hidden, only = scopes.pop()
+        if best is None and only is None and k <= len(ranker):
+            best = ranker.top_k(queries, k, sign, hidden, run)
+        else:
+            best = best or TopK.empty(len(queries), k, sign, run.workers)
+            ranker.improve(best, queries, hidden, run, only)
+    return best or TopK.empty(len(queries), k, sign, run.workers)

@@ -18,7 +18,7 @@ from fastproto._search.collectors.collector import Collector
 from fastproto._search.engines.engine import Engine, SearchPlan
 from fastproto._search.filters import RowFilter
 from fastproto._search.job import Job
-from fastproto._search.overrides import RECORDERS
+from fastproto._search.overrides import BUILDING, RECORDERS, Building
 from fastproto._search.planner import Planner
 from fastproto._search.request import Search
 from fastproto._search.shards import Shard, Shards
@@ -147,6 +147,10 @@ class Searcher:
                 shard.first_row,
                 check_rows,
             )
+            if BUILDING.get() is Building.NOW:  # Any of these may have to take the queries over.
+                for engine in self._planner.engines():
+                    if engine.builds_nothing and engine.applies(metric):
+                        engine.compile_for(job)
             if len(in_chunk := shard.engine.search(job, plan, run)):
                 given_up.append(span.start + in_chunk)
                 if sum(map(len, given_up)) > _MOST_GIVEN_UP * span.stop:

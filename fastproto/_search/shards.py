@@ -39,6 +39,7 @@ class Shards:
     ) -> None:
         self.table, self.metric, self._members, self._ids = table, metric, members, ids
         self.are_kept = keep and not table.is_too_large_to_copy
+        self._keeps_halves = table.holds_halves and metric.reads_halves
         # None records that the engine declined the rows.
         self._kept: dict[tuple[Engine, Hashable, range], Shard | None] = {}
         self._built: set[tuple[Engine, Hashable]] = set()
@@ -69,6 +70,12 @@ class Shards:
         table = self.table.unchecked() if skips_check else self.table
         return table.block(rows if self._members is None else self._members[rows], run)
 
+    @property
+    def are_read_in_place(self) -> bool:
+        """Whether an engine that builds nothing needs no copy of them."""
+        is_readable = self.table.is_native or self._keeps_halves
+        return is_readable and self._members is None and not self.metric.copies_rows
+
     def has_built(self, plan: SearchPlan) -> bool:
         return (plan.engine, plan.variant) in self._built
 
@@ -83,7 +90,7 @@ class Shards:
             budget = min(budget, max(TUNING.stream_bytes, n_queries * _SHARD_BYTES_PER_QUERY))
         most = budget // row_bytes
         if not built_bytes:  # Rows that are checked or copied must stay in cache until their use.
-            is_read_once = plan.skips_check and table.is_native and self._members is None
+            is_read_once = plan.skips_check and self.are_read_in_place
             most = min(most, table.stream_rows * (_STREAMS_PER_SHARD if is_read_once else 1))
         return even_step(n_rows, most)
 
@@ -105,10 +112,13 @@ class Shards:
 
     def _build(self, rows: range, plan: SearchPlan, run: Run) -> Shard | None:
         span = slice(rows.start, rows.stop)
-        block = self.block(span, run, skips_check=plan.skips_check)
-        prepared = self.metric.prepare(block, run.workers, queries=False)
-        engine = plan.engine.build(plan, self.metric, prepared, run.workers)
-        if engine is None:
+        if self._keeps_halves:  # An engine builds on a float32 copy, which is then dropped.
+            prepared = self.table.values[span if self._members is None else self._members[span]]
+            source = prepared if plan.engine.builds_nothing else prepared.astype(np.float32)
+        else:
+            block = self.block(span, run, skips_check=plan.skips_check)
+            source = prepared = self.metric.prepare(block, run.workers, queries=False)
+        if (engine := plan.engine.build(plan, self.metric, source, run.workers)) is None:
             return None
         if engine.order is None:
             indices = self.indices_of(span)

@@ -37,10 +37,11 @@ from fastproto._search.engines.stream.layout import Layout
 from fastproto._search.engines.stream.ways import Unscreened, stream
 from fastproto._search.filters import HiddenIds
 from fastproto._search.job import KernelJob
-from fastproto._search.overrides import FORCED_ENGINE, RECORDERS
+from fastproto._search.overrides import BUILDING, FORCED_ENGINE, RECORDERS, Building
 
 _NONE = np.empty(0, np.int64)
 _QUERIES_THAT_REPAY_NO_BUILD, _PROTOTYPES_THAT_REPAY_NO_BUILD = 16, 64
+_REHEARSING = Building.NOW
 _BOOL, _INT32, _INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 
 
@@ -172,7 +173,9 @@ class Shortcut:
         if norm is not None:
             # Whether the kernel can be left to find any bad value, in the rows as they are.
             self._is_plain = is_plain = not (norm.weighted or metric.copies_rows)
-            copies_rows = not (keep or (is_plain and table.is_native and members is None))
+            # Kept float16 rows count as copied, so that only a few are ever held as float32.
+            is_ready = keep and not table.holds_halves
+            copies_rows = not (is_ready or (is_plain and table.is_native and members is None))
             n_rows = table.values.shape[0] if members is None else len(members)
             self._shape = n_rows, len(norm.scale), norm.p, keep, copies_rows
 
@@ -237,10 +240,14 @@ class Shortcut:
         scratch, vote = np.empty(scratch_words, _INT32), electorate and electorate.vote_for(workers)
         given, record = (raw, rows, hidden, norm, sign), tuple.__new__(lists, (scores, ids))
         kernel(n_tasks, workers, *given, layout, way, scratch, record, failed, vote)
+        if BUILDING.get() is _REHEARSING:  # Another size may take another way.
+            ways = estimates.screened_ways(n_queries) if norm.p == 2 else ()
+            for other in (Unscreened(), *ways):
+                _check_and_search(0, 1, *given, layout, other, scratch, record, failed, vote)
         if failed[0]:
             return None
-        for record in RECORDERS.get():
-            record(engine, shape[0], n_queries, queries.width, k, False, 0)
+        for note_plan in RECORDERS.get():
+            note_plan(engine, shape[0], n_queries, queries.width, k, False, 0)
         found = (scores[0], ids[0]) if size[0] == 1 else merged_parts(SortedLists(scores, ids))
         if sign < 0:
             np.negative(found[0], out=found[0])

@@ -2,14 +2,16 @@
 
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import get_tags
-from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.arrays import as_table
+from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
+from fastproto._model import CHANGED_PARAMETERS
 from fastproto.classifiers._base import DistanceClassifier
 from fastproto.classifiers._recipes import MomentRecipe
 from fastproto.classifiers._summary import Summary
@@ -18,9 +20,12 @@ from fastproto.classifiers._summary import Summary
 class MomentClassifier(DistanceClassifier):
     means_: Array
 
-    def _learns_from_moments(self) -> bool:
-        """True, or an AttributeError that says which parameter prevents it."""
-        return True
+    def _example_rows(self) -> Any:
+        if "moments" not in self._saved:
+            return super()._example_rows()
+        summary = Summary.from_saved(self._saved)
+        means = summary.moments.means if is_sparse(summary.moments.means) else self.means_
+        return means[np.flatnonzero(summary.moments.weights)]
 
     def _moment_recipe(self) -> MomentRecipe:
         raise NotImplementedError
@@ -41,7 +46,6 @@ class MomentClassifier(DistanceClassifier):
         with self._run() as run:
             return self._moment_recipe().summarize(table, y, sample_weight, run)
 
-    @available_if(lambda model: model._learns_from_moments())
     @default_float_errors
     def partial_fit(
         self,
@@ -53,7 +57,7 @@ class MomentClassifier(DistanceClassifier):
         """Add a batch of rows. The model becomes the one that `fit` gives on all the batches.
 
         If the rows so far are too few to estimate a covariance or a metric, the warning or error
-        about that waits for the next prediction.
+        about that waits for the next prediction. But a model that keeps its rows raises it now.
 
         Parameters
         ----------
@@ -81,6 +85,9 @@ class MomentClassifier(DistanceClassifier):
         >>> model.partial_fit([[2]], ["a"]).means_.tolist()
         [[1.0], [10.0]]
         """
+        return self._add_batch(X, y, classes, sample_weight)
+
+    def _add_batch(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
         if not self.__sklearn_is_fitted__():
             table = as_table(X, "X", allows_nan=get_tags(self).input_tags.allow_nan)
             summary, columns = self._summarize(table, y, sample_weight), table.columns
@@ -88,5 +95,5 @@ class MomentClassifier(DistanceClassifier):
             batch = self._summarize(self._queries(X), y, sample_weight)
             summary, columns = Summary.from_saved(self._saved).merged(batch), self._saved["columns"]
         else:
-            raise ValueError("This model was not fitted from moments, so partial_fit cannot add.")
+            raise ValueError(CHANGED_PARAMETERS)
         return self.__fastproto_fit__(summary.with_listed(classes), columns, final=False)

@@ -9,7 +9,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._search.collectors.top_k import as_distances
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
 from fastproto._search.prototypes import Prototypes
-from fastproto._search.ranking import top_k_among
+from fastproto._search.ranking import Scope, top_k_among
 from fastproto.classifiers._neighbor_rules import (
     ClassPrototypeRule,
     Found,
@@ -33,8 +33,8 @@ def answer(
         if leave_out:
             span = slice(queries.first_row, queries.first_row + len(queries))
             hidden = LeaveOut(prototypes.ids_by_class_first(span))
-        best = top_k_among(prototypes.ties_by_class, queries, request.k, request.sign, hidden, run)
-        distances, ids = best.finish(metric)
+        scopes = [Scope(ranker, hidden) for ranker in prototypes.ties_by_class]
+        distances, ids = top_k_among(scopes, queries, request.k, request.sign, run).finish(metric)
         yield Found(distances, prototypes.class_first_ids.indices(ids))
         return
     if leave_out:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._data.labels import as_labels, label_array, name_classes, union_of_classes
+from fastproto._data.labels import union_of_classes
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._dense.moments import FULL, POOLED, Moments
 from fastproto._jit.memory import Array
+from fastproto._model import CHANGED_PARAMETERS
 from fastproto._sparse.sums import SparseMoments
+from fastproto.classifiers._targets import as_listed_classes, require_listed
 
 _MOST_DENSIFIED_CELLS = 2**24
 
@@ -48,11 +50,6 @@ class Summary(NamedTuple):
     def _moments_among(self, classes: Array) -> Any:
         return self.moments.placed(np.searchsorted(classes, self.classes), len(classes))
 
-    def _require_within(self, classes: Array) -> None:
-        if len(union_of_classes(classes, self.classes)) > len(classes):
-            extra = name_classes(self.classes[~np.isin(self.classes, classes)])
-            raise ValueError(f"y has {extra}, which `classes` does not list.")
-
     def merged(self, other: Summary) -> Summary:
         if other.moments.detail == POOLED and self.moments.detail == FULL:
             # Format 1 kept a scatter for each class, even for a pooled model.
@@ -62,9 +59,9 @@ class Summary(NamedTuple):
             for s in (self, other)
         ]
         if details[0] != details[1]:
-            raise ValueError("The model's parameters changed since the last batch. Call fit.")
+            raise ValueError(CHANGED_PARAMETERS)
         if self.closed:
-            other._require_within(self.classes)
+            require_listed(other.classes, self.classes)
         classes = union_of_classes(self.classes, other.classes)
         overall = self.overall and other.overall and self.overall.merged(other.overall)
         mine, theirs = self._moments_among(classes), other._moments_among(classes)
@@ -78,9 +75,5 @@ class Summary(NamedTuple):
         """With the classes that the caller lists, some of which may still be empty."""
         if classes is None:
             return self
-        listed = label_array(classes, "classes")
-        listed = as_labels(listed, listed.size, "classes").classes
-        if self.closed and not np.array_equal(listed, self.classes):
-            raise ValueError("`classes` is not the same as on an earlier call to partial_fit.")
-        self._require_within(listed)
+        listed = as_listed_classes(classes, self.classes, self.closed)
         return Summary(listed, self._moments_among(listed), self.overall, closed=True)

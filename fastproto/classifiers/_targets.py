@@ -2,9 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
-from fastproto._data.labels import Labels, label_array, number_labels
+from fastproto._data.joining import appended
+from fastproto._data.labels import (
+    Labels,
+    as_labels,
+    label_array,
+    name_classes,
+    number_labels,
+    union_of_classes,
+)
 from fastproto._jit.memory import Array
 from fastproto._model import warn_caller
 
@@ -36,3 +45,30 @@ def as_targets(y: Any, count: int) -> Labels:
     labels = as_batch_targets(y, count)
     refuse_continuous(labels.classes, count)
     return labels
+
+
+def require_listed(seen: Array, listed: Array) -> None:
+    if len(union_of_classes(listed, seen)) > len(listed):
+        extra = name_classes(seen[~np.isin(seen, listed)])
+        raise ValueError(f"y has {extra}, which `classes` does not list.")
+
+
+def as_listed_classes(classes: Any, seen: Array, were_listed: bool) -> Array:
+    """The `classes` of a `partial_fit`, sorted. They must include those `seen` so far."""
+    listed = label_array(classes, "classes")
+    listed = as_labels(listed, listed.size, "classes").classes
+    if were_listed and not np.array_equal(listed, seen):
+        raise ValueError("`classes` is not the same as on an earlier call to partial_fit.")
+    require_listed(seen, listed)
+    return listed
+
+
+def with_batch(old: Labels | None, batch: Labels, classes: Any, were_listed: bool) -> Labels:
+    """The labels of a model that keeps its rows, after a `partial_fit` with these `classes`."""
+    if old is not None and were_listed:
+        require_listed(batch.classes, old.classes)
+    seen = batch.classes if old is None else union_of_classes(old.classes, batch.classes)
+    seen = seen if classes is None else as_listed_classes(classes, seen, were_listed)
+    if old is None:
+        return batch.among(seen)
+    return Labels(seen, appended(old.among(seen).class_numbers, batch.among(seen).class_numbers))

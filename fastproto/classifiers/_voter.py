@@ -10,21 +10,27 @@ from fastproto._estimators.neighbor_model import NeighborModel, Targets
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto.classifiers._base import Classifier
 from fastproto.classifiers._neighbor_rules import Training
-from fastproto.classifiers._targets import as_targets
+from fastproto.classifiers._targets import as_batch_targets, as_targets, with_batch
 
 ADVICE = "Pass the rows in batches."
 
 
-def read_labels(y: Any, count: int) -> Targets:
+def _columns_of(y: Any) -> list[Any]:
     if y is not None and not isinstance(y, Labels):
         y = label_array(y, "y")
-    has_columns = isinstance(y, np.ndarray) and y.ndim == 2 and y.shape[1] > 1
-    outputs = [as_targets(column, count) for column in (y.T if has_columns else [y])]
-    classes = [output.classes for output in outputs]
+    return list(y.T) if isinstance(y, np.ndarray) and y.ndim == 2 and y.shape[1] > 1 else [y]
+
+
+def _as_targets(outputs: list[Labels], **saved: Any) -> Targets:
+    classes, has_columns = [output.classes for output in outputs], len(outputs) > 1
     return Targets(
-        {"codes": [output.class_numbers for output in outputs]},
+        {"codes": [output.class_numbers for output in outputs], **saved},
         {"classes_": classes if has_columns else classes[0], "outputs_2d_": has_columns},
     )
+
+
+def read_labels(y: Any, count: int) -> Targets:
+    return _as_targets([as_targets(column, count) for column in _columns_of(y)])
 
 
 class Voter(Classifier, NeighborModel):
@@ -39,6 +45,22 @@ class Voter(Classifier, NeighborModel):
 
     def _classes_by_output(self) -> list[Array]:
         return self.classes_ if self.outputs_2d_ else [self.classes_]
+
+    def _labels_with_batch(self, y: Any, classes: Any, count: int) -> Targets:
+        """`read_labels`, for `partial_fit`. With several columns, `classes` has a list for each."""
+        batches = [as_batch_targets(column, count) for column in _columns_of(y)]
+        earlier: list[Any] = [None] * len(batches)
+        if is_fitted := self.__sklearn_is_fitted__():
+            earlier = list(map(Labels, self._classes_by_output(), self._saved["codes"]))
+        listed = [classes] * len(batches) if classes is None or len(batches) == 1 else classes
+        if not len(batches) == len(earlier) == len(listed):
+            raise ValueError(
+                f"y has {len(batches)} columns, unlike the earlier batches or `classes`."
+            )
+        were_listed = is_fitted and self._saved.get("closed", False)
+        each = zip(earlier, batches, listed, strict=True)
+        outputs = [with_batch(old, new, own, were_listed) for old, new, own in each]
+        return _as_targets(outputs, closed=were_listed or classes is not None)
 
     def _live_targets(self) -> list[Training]:
         outputs = zip(self._saved["codes"], self._classes_by_output(), strict=True)

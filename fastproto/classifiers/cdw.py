@@ -267,6 +267,9 @@ class CDWClassifier(DistanceClassifier):
         training = Training(class_numbers, len(self.sigma_), None, None, prototypes.metric)
         return NeighborPredictor(prototypes, training, NearestRow(), ExtremeMember(NEAREST))
 
+    def _example_rows(self) -> Array:
+        return self.prototypes_
+
     def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
         rows = table.block(slice(None), run)
         objective = self._objective(rows, class_numbers, self._saved["owners"])

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.table import Table
@@ -122,6 +123,47 @@ class KNeighborsClassifier(NearestSearches, Voter):
         ['b']
         """
         return self._fit(X, functools.partial(read_labels, y), sample_weight)
+
+    @available_if(lambda model: model._can_add_rows())
+    @default_float_errors
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Add a batch of rows. The model becomes the one that `fit` gives on all the batches.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,) or (n, outputs)
+        classes : array-like, optional
+            Every class that there will be, or a list of those for each output. Without it, new
+            classes may come at any time.
+        sample_weight : array-like of shape (n,), optional
+            As for `fit`. The rows of a batch that has none weigh 1.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If the batch has a bad value, other features than the earlier ones, or a class that
+            `classes` did not list. The model is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.KNeighborsClassifier(1).partial_fit([[0], [10]], ["a", "b"])
+        >>> model.partial_fit([[4]], ["c"]).predict([[3]]).tolist()
+        ['c']
+        """
+        read_targets = functools.partial(self._labels_with_batch, y, classes)
+        return self._fit(X, read_targets, sample_weight, adds=True)
 
     def _left_out_by(self, rule: Any, table: Table, run: Run) -> Iterator[tuple[slice, Array]]:
         finder, (training,) = self._live

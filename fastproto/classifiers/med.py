@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 
 from fastproto._data.arrays import as_table, as_weights
+from fastproto._data.joining import appended_weights
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.sparse_table import checked_table
@@ -21,12 +22,13 @@ from fastproto._metrics.catalogue import (
     allows_nan,
     estimated_detail,
     estimator_params,
-    owned_rows,
+    kept_rows,
     resolve,
     restore,
     save,
 )
 from fastproto._metrics.metric import Metric
+from fastproto._model import CHANGED_PARAMETERS
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
 from fastproto._sparse.sums import SparseMoments, sum_classes
@@ -47,7 +49,7 @@ from fastproto.classifiers._predictor import Predictor, in_chunks
 from fastproto.classifiers._recipes import MomentRecipe, NeighborRecipe, Recipe
 from fastproto.classifiers._sparse_means import SparseMeanPredictor
 from fastproto.classifiers._summary import Summary
-from fastproto.classifiers._targets import as_targets
+from fastproto.classifiers._targets import as_batch_targets, as_targets, with_batch
 from fastproto.exceptions import DegenerateEstimate
 
 __all__ = ["MEDClassifier"]
@@ -188,11 +190,6 @@ class MEDClassifier(MomentClassifier):
         prototype = check_choice(self.prototype, "prototype", PROTOTYPES)
         return {"prototype": prototype, "k": min(check_count(self.k, "k"), _LARGEST_K)}
 
-    def _learns_from_moments(self) -> bool:
-        if self.prototype != "mean":
-            raise AttributeError("This method needs prototype='mean'.")
-        return True
-
     def _moment_recipe(self) -> _MeanRecipe:
         return _MeanRecipe(self.metric, self._metric_params())
 
@@ -234,12 +231,34 @@ class MEDClassifier(MomentClassifier):
         if self.prototype == "mean":
             summary = self._summarize(table, labels, sample_weight)
             return self.__fastproto_fit__(summary, table.columns)
-        weights = as_weights(sample_weight, len(table))
+        saved |= {"weights": as_weights(sample_weight, len(table)), "columns": table.columns}
+        return self._keep_rows(table, labels, saved)
+
+    def _keep_rows(self, table: Table, labels: Labels, saved: dict[str, Any]) -> Self:
+        """`saved` has the rule, the weights, the columns, and any rows of earlier batches."""
+        params, weights, earlier = self._metric_params(), saved["weights"], saved.get("rows")
         with self._run() as run:
-            metric = resolve(self.metric, self._metric_params(), table, run, weights=weights)
-            saved |= {"rows": owned_rows(table, metric, run).values, "metric": save(metric)}
-        saved |= {"codes": labels.class_numbers, "weights": weights}
-        return self._adopt(self._draft(table.width, table.columns, saved, classes_=labels.classes))
+            rows, metric = kept_rows(self.metric, params, table, weights, run, earlier)
+        saved = saved | {"rows": rows, "metric": save(metric), "codes": labels.class_numbers}
+        draft = self._draft(table.width, saved["columns"], saved, classes_=labels.classes)
+        return self._adopt(draft)
+
+    def _add_batch(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
+        if (rule := self._rule_params())["prototype"] == "mean":
+            return super()._add_batch(X, y, classes, sample_weight)
+        if not self.__sklearn_is_fitted__():
+            table, earlier = as_table(X, "X", allows_nan=allows_nan(self.metric)), None
+            saved: dict[str, Any] = {"columns": table.columns}
+        elif "rows" in self._saved and self._allows_nan == allows_nan(self.metric):
+            table, saved = self._queries(X), self._saved
+            earlier = Labels(self.classes_, saved["codes"])
+        else:
+            raise ValueError(CHANGED_PARAMETERS)
+        were_listed, count = saved.get("closed", False), len(table)
+        labels = with_batch(earlier, as_batch_targets(y, count), classes, were_listed)
+        weights = appended_weights(saved.get("weights"), len(labels) - count, sample_weight, count)
+        changed = {"weights": weights, "closed": were_listed or classes is not None}
+        return self._keep_rows(table, labels, saved | rule | changed)
 
     def _draft_from(self, summary: Summary, columns: Array | None, *, final: bool) -> Self:
         saved, means = self._rule_params() | summary.saved(), self._moment_recipe().means(summary)

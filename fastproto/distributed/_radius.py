@@ -16,7 +16,7 @@ from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.within import MatchLists, refuse_matches
 from fastproto._search.filters import NO_FILTER, LeaveOut
 from fastproto._search.radius import RadiusSearch
-from fastproto._search.searcher import Searcher
+from fastproto._search.ranking import Ranker, Scope
 from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
 from fastproto.distributed._search import lazy_metric
 from fastproto.radius import Matches
@@ -31,9 +31,9 @@ class _Settings(NamedTuple):
 def _search_block(
     queries: Table, radii: Array, prototypes: Table, metric: Metric, settings: _Settings
 ) -> MatchLists | Array:
-    searcher = Searcher(prototypes, metric, ids=prototypes.row_indices, keep=False)
+    ranker = Ranker(prototypes, metric, ids=prototypes.row_indices, keep=False)
     hidden = LeaveOut(queries.row_indices) if settings.is_self else NO_FILTER
-    search, run = RadiusSearch(searcher, queries, radii, hidden), Run(settings.n_jobs)
+    search, run = RadiusSearch([Scope(ranker, hidden)], queries, radii), Run(settings.n_jobs)
     return search.counts(run) if settings.only_counts else search.matches(run)
 
 

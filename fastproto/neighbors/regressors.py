@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
+from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.arrays import as_finite_array
+from fastproto._data.joining import appended
 from fastproto._estimators.finder import Queries
 from fastproto._estimators.neighbor_model import NeighborModel, Targets
 from fastproto._estimators.searches import NearestSearches, RadiusSearches
@@ -155,6 +157,46 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
         self.algorithm, self.leaf_size = algorithm, leaf_size
         self.metric, self.p, self.metric_params = metric, p, metric_params
         self.n_jobs, self.progress = n_jobs, progress
+
+    @available_if(lambda model: model._can_add_rows())
+    @default_float_errors
+    def partial_fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Add a batch of rows. The model becomes the one that `fit` gives on all the batches.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,) or (n, outputs)
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If the batch has a bad value, or other features or outputs than the earlier ones. The
+            model is then as it was.
+
+        Examples
+        --------
+        >>> from fastproto.neighbors import KNeighborsRegressor
+        >>> model = KNeighborsRegressor(2).partial_fit([[0], [9]], [10, 90])
+        >>> model.partial_fit([[1]], [20]).predict([[2]])
+        array([15.])
+        """
+        as_weighting(self.weights)
+        return self._fit(X, functools.partial(self._targets_with_batch, y), adds=True)
+
+    def _targets_with_batch(self, y: Any, count: int) -> Targets:
+        batch = _read_targets(y, count)
+        if not self.__sklearn_is_fitted__():
+            return batch
+        earlier, new = self._saved["targets"], batch.saved["targets"]
+        if earlier.shape[1:] != new.shape[1:]:
+            wanted = (count, *earlier.shape[1:])
+            raise ValueError(f"y must have shape {wanted}, like the earlier ones, not {new.shape}.")
+        return Targets({"targets": appended(earlier, new)})
 
     def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
         weighting = as_weighting(self.weights, may_be_negative=True)

@@ -16,6 +16,8 @@ KERNEL_TESTS = (
     "search/test_terms.py::test_each_tile_against_the_oracle",
     "search/test_radius.py::test_queries_that_find_no_room_are_searched_again[direct-700]",
     "metrics/test_definitions.py::test_every_distance",
+    "index/test_filters.py",
+    "index/test_halves.py",
     "dense/test_pairwise.py",
     "sparse/test_sparse_search.py",
     "classifiers/test_covariance.py",

@@ -24,7 +24,7 @@ _PLACES_PER_TASK = 2**18  # A huge page of each array.
 
 
 @Kernel
-def _vacate(task: int, worker: int, scores: Array, ids: Array) -> None:
+def vacate(task: int, worker: int, scores: Array, ids: Array) -> None:
     for at in task_rows(task, _PLACES_PER_TASK, len(ids)):
         scores[at], ids[at] = np.inf, VACANT
 
@@ -33,7 +33,7 @@ def vacant_lists(shape: tuple[int, ...], workers: int) -> tuple[Array, Array]:
     """Scores and ids. New memory is slow to touch, so threads share a large fill."""
     scores, ids = np.empty(shape), np.empty(shape, np.int64)
     if workers > 1 and ids.size > _PLACES_PER_TASK:
-        _vacate(ceil_div(ids.size, _PLACES_PER_TASK), workers, scores.ravel(), ids.ravel())
+        vacate(ceil_div(ids.size, _PLACES_PER_TASK), workers, scores.ravel(), ids.ravel())
     else:
         scores.fill(np.inf)
         ids.fill(VACANT)

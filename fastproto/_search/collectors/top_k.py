@@ -17,7 +17,10 @@ from fastproto._search.collectors.sorted_lists import (
     merge_batch,
     merge_without_sorting,
     vacant_lists,
+    vacate,
 )
+
+_ALL = slice(None)
 
 
 class SortedLists(NamedTuple):
@@ -60,7 +63,7 @@ def _merge_lists(
     batch, k = Batch(batches.scores[0], batches.ids[0]), scores.shape[1]
     for part in range(len(others.scores)):
         count = 0
-        while count < k and others.ids[part, query, count] != VACANT:
+        while count < min(k, others.ids.shape[2]) and others.ids[part, query, count] != VACANT:
             batch.scores[count] = others.scores[part, query, count]
             batch.ids[count] = others.ids[part, query, count]
             count += 1
@@ -69,6 +72,13 @@ def _merge_lists(
 
 def _merge_into(scores: Array, ids: Array, others: SortedLists) -> None:
     _merge_lists(len(scores), 1, scores, ids, others, make_batches(1, scores.shape[1]))
+
+
+def compile_kernels() -> None:
+    """Merging, and the fill that threads share."""
+    scores, ids = vacant_lists((1, 1), workers=1)
+    _merge_into(scores, ids, SortedLists(scores[None], ids[None]))
+    vacate(0, 1, scores.ravel(), ids.ravel())
 
 
 def as_distances(scores: Array, ids: Array, sign: float, metric: Metric) -> tuple[Array, Array]:
@@ -116,9 +126,7 @@ class TopK(Collector):
     def commit(self, queries: Selection, record: SortedLists, given_up: Array) -> None:
         if len(record.ids) > 1:
             record.ids[:, given_up] = VACANT
-            scores, ids = self.scores[queries], self.ids[queries]
-            _merge_into(scores, ids, record)
-            self.scores[queries], self.ids[queries] = scores, ids
+            self._take_in(record, queries)
         elif not np.may_share_memory(record.ids, self.ids):
             scores, ids = record.scores[0], record.ids[0]
             scores[given_up] = self.scores[queries][given_up]
@@ -130,11 +138,19 @@ class TopK(Collector):
     def copy(self) -> TopK:
         return TopK(self.scores.copy(), self.ids.copy(), self.sign)
 
+    def absorb(self, other: TopK, queries: Selection = _ALL) -> None:
+        """Take in these queries' lists from other prototypes. They may be shorter."""
+        self._take_in(SortedLists(other.scores[None], other.ids[None]), queries)
+
+    def _take_in(self, lists: SortedLists, queries: Selection) -> None:
+        scores, ids = self.scores[queries], self.ids[queries]
+        _merge_into(scores, ids, lists)
+        self.scores[queries], self.ids[queries] = scores, ids
+
     def merged(self, other: TopK) -> TopK:
         """The best of both, which must come from different prototypes."""
         both = self.copy()
-        other = other.copy()  # Unpickled arrays may be read-only, which would compile again.
-        _merge_into(both.scores, both.ids, SortedLists(other.scores[None], other.ids[None]))
+        both.absorb(other.copy())  # Unpickled arrays may be read-only, which would compile again.
         return both
 
     def finish(self, metric: Metric) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ the next free stretch of it, and starts with a link to the same query's previous
 whose batch finds no room is *lost*. It is still counted, so a second search has the room it needs.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +85,18 @@ class MatchLists(NamedTuple):
     distances: Any
     ids: Any
     offsets: Any
+
+    @classmethod
+    def joined(cls, parts: Sequence["MatchLists"]) -> "MatchLists":
+        """The lists of one chunk of queries after another's."""
+        if len(parts) == 1:
+            return parts[0]
+        parts = [cls(np.empty(0), np.empty(0, np.int64), np.zeros(2, np.int64)), *parts]
+        return cls(
+            np.concatenate([part.distances for part in parts]),
+            np.concatenate([part.ids for part in parts]),
+            np.concatenate([np.diff(part.offsets) for part in parts]).cumsum(),
+        )
 
 
 @inline

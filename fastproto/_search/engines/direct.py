@@ -101,7 +101,7 @@ def _search_directly(task: int, worker: int, job: KernelJob, work: _DirectWork) 
 class Direct(Engine, BuiltEngine):
     name = "direct"
     is_fallback = True
-    serves_sections = True
+    serves_sections = builds_nothing = True
 
     def applies(self, metric: Metric) -> bool:
         return True
@@ -120,6 +120,10 @@ class Direct(Engine, BuiltEngine):
 
     def build(self, plan: SearchPlan, metric: Metric, rows: Array, workers: int) -> BuiltEngine:
         return self
+
+    def compile_for(self, job: Job) -> None:
+        work = _DirectWork(0, 0, 0, 0, make_batches(1, 0), _staging_for(job.queries, 1))
+        job.run(lambda kernel_job: _search_directly(0, 1, kernel_job, work))
 
     def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
         blocks, parts = job.share_out(plan.query_seconds, run.workers, least_queries=4)

@@ -102,6 +102,8 @@ class Engine:
     step_share = 1.0  # The share of a step's time that such a chunk is planned to take.
     # Whether it can serve a collector that has `sections`.
     serves_sections = False
+    # Whether it searches the prepared rows as they are, so that it can take over without a stall.
+    builds_nothing = False
 
     def applies(self, metric: Metric) -> bool:
         """Whether its screen is valid for this metric."""
@@ -119,4 +121,8 @@ class Engine:
         self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
     ) -> BuiltEngine | None:
         """None if these prepared rows turn out not to suit it. The planner then chooses again."""
+        raise NotImplementedError
+
+    def compile_for(self, job: Job) -> None:
+        """If it `builds_nothing`: compile all that it may run for such a job, or a smaller one."""
         raise NotImplementedError

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from fastproto._data.rows import BYTES, DOUBLES, NATIVE_SIZES, ROW_WIDTHS, Rows, RowTotal, read
+from fastproto._data.rows import (
+    DOUBLES,
+    ROW_WIDTHS,
+    Rows,
+    RowTotal,
+    as_reals,
+    item_sizes,
+    load_cells,
+    read,
+)
 from fastproto._data.table import LARGEST_VALUE
 from fastproto._jit.compiling import inline
 from fastproto._jit.ir import F32, F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
@@ -98,10 +107,9 @@ def _columns(
     element = F64 if itemsize == DOUBLES else F32
 
     def vector_of(some_rows: list[Pointer]) -> Value:
-        sources = some_rows if itemsize == BYTES else [row.view(element) for row in some_rows]
-        cells = Value.concatenate([source.load(at, count) for source in sources])
-        cells = cells.to(I32, unsigned=True).to(F32) if itemsize == BYTES else cells
-        offset, factor = (Value.concatenate([v.to(element)] * len(sources)) for v in (centre, gain))
+        pieces = [load_cells(itemsize, row, at, count) for row in some_rows]
+        cells = as_reals(Value.concatenate(pieces), element)
+        offset, factor = (Value.concatenate([v.to(element)] * len(pieces)) for v in (centre, gain))
         return ((cells - offset) * factor).to(F32)
 
     if count == 1:
@@ -136,7 +144,7 @@ def _encode_eight(
     upcoming = starts[0] + prefetch_distance(rows)
     for at, count in e.spans(rows.width, (_COLUMNS_AT_ONCE, 1)):
         columns = [Variable(zeros) for _ in range(count)]
-        for itemsize in e.cases(rows.itemsize, NATIVE_SIZES):
+        for itemsize in e.cases(rows.itemsize, item_sizes(rows)):
             bytes_per_column = ROWS_AT_ONCE * itemsize
             for offset in range(0, count * bytes_per_column, CACHE_LINE):
                 (upcoming + (at * bytes_per_column + offset)).prefetch()

@@ -61,15 +61,21 @@ _estimate = tuning.cached(estimates.screened)
 
 
 @tuning.cached
-def _way_and_layout(problem: Problem, rank: float) -> tuple[Any, Layout, int]:
-    expected = _estimate(problem, rank)
-    return expected.way, *expected.layout(problem, rank)
+def _way_and_layout(problem: Problem, rank: float, sifts: bool) -> tuple[Any, Layout, int]:
+    expected = _estimate(problem, rank, sifts)
+    layout, workers = expected.layout(problem, rank)
+    return expected.way, layout._replace(sifts=sifts or None), workers
+
+
+def _sifts(job: Job) -> bool:
+    """Whether the filter may hide too many rows for a higher rank to allow for them."""
+    return job.row_filter.most_hidden == math.inf
 
 
 class Stream(Engine, BuiltEngine):
     name = "stream"
     is_fallback = True
-    serves_sections = True
+    serves_sections = builds_nothing = True
     # It never gives a query up, so masses of ties can make a step thirty times as long as planned.
     step_share = 0.125
 
@@ -96,8 +102,9 @@ class Stream(Engine, BuiltEngine):
         sizes = n_rows, n_queries, min(collector.k, n_rows), collector.sign, run.workers
         traits = {"has_sections": collector.sections is not None, "is_ranked": collector.is_ranked}
         problem = Problem(job.metric, *sizes, TUNING.plan_for, **traits)
-        rank = collector.k + job.row_filter.most_hidden if collector.is_ranked else math.inf
-        way, layout, workers = _way_and_layout(_by_cost(problem), rank)
+        hidden = 0 if _sifts(job) else job.row_filter.most_hidden
+        rank = collector.k + hidden if collector.is_ranked else math.inf
+        way, layout, workers = _way_and_layout(_by_cost(problem), rank, _sifts(job))
         scratch, saw_uncoded = np.empty(workers * layout.scratch_words, np.int32), np.zeros(1, bool)
 
         def search(kernel_job: KernelJob) -> None:
@@ -107,6 +114,15 @@ class Stream(Engine, BuiltEngine):
                 job.check_rows()
 
         return job.run(search, layout.shares)
+
+    def compile_for(self, job: Job) -> None:
+        layout = Layout(0, 0, 0, 0, 0, sifts=_sifts(job) or None)
+
+        def launch_no_tasks(kernel_job: KernelJob) -> None:
+            for way in estimates.screened_ways(len(job.queries), _sifts(job)):
+                _stream_job(0, 1, kernel_job, layout, way, np.empty(0, np.int32), np.empty(0, bool))
+
+        job.run(launch_no_tasks)
 
 
 STREAM = Stream()

@@ -22,7 +22,7 @@ from fastproto._search.engines.stream.layout import (
 from fastproto._search.engines.stream.strips import MINIMA_PER_RANK
 from fastproto._search.engines.stream.ways import Across, InTiles, Singly, Unscreened
 
-_MOST_RANK_ACROSS = 64
+_MOST_RANK_ACROSS, _FEWEST_QUERIES_ACROSS = 64, 4
 
 
 class Estimate(NamedTuple):
@@ -94,11 +94,18 @@ def _across(problem: Problem, rank: float, is_integer: bool) -> Estimate:
     return Estimate(Across(), seconds, (count + sampled) * encoding, is_integer)
 
 
-def screened(problem: Problem, rank: float) -> Estimate:
+def screened_ways(n_queries: int, sifts: bool = False) -> tuple[Any, ...]:
+    """Those that may be taken for up to so many queries. `Across` cannot sift out hidden rows."""
+    has_enough = n_queries >= _FEWEST_QUERIES_ACROSS or TUNING.stream_way == "Across"
+    return (InTiles(), Singly(), Across()) if has_enough and not sifts else (InTiles(), Singly())
+
+
+def screened(problem: Problem, rank: float, sifts: bool = False) -> Estimate:
     """The quickest way that has a screen, if the best `rank` keys hold every wanted pair."""
     kinds_of_code = (False, True) if TUNING.streams_integers is None else (TUNING.streams_integers,)
     ways = [_in_tiles(problem, is_integer) for is_integer in kinds_of_code]
-    if rank < min(problem.n_prototypes, _MOST_RANK_ACROSS):
+    may_go_across = any(type(way) is Across for way in screened_ways(problem.n_queries, sifts))
+    if may_go_across and rank < min(problem.n_prototypes, _MOST_RANK_ACROSS):
         ways += [_across(problem, rank, is_integer) for is_integer in kinds_of_code]
     if not problem.has_sections:
         keys = problem.n_prototypes * (COSTS.single_row + problem.width * COSTS.single_cell)

@@ -34,6 +34,8 @@ class Layout(NamedTuple):
     block_queries: int = 0  # and the queries.
     strip_stride: int = 0
     tries_integers: int = 0
+    # True if hidden rows must be taken out before keys are ranked. None compiles no code for that.
+    sifts: bool | None = None
     # Where each array starts in a worker's scratch, in 32-bit words. The centre comes first.
     scores_at: int = 0
     ids_at: int = 0

@@ -35,15 +35,34 @@ def _mark(keys: Keys, gate: int, marks: Any) -> tuple[int, int]:
 
 
 @inline
-def _screen(job: KernelJob, rank: int, space: Space, bound: Bound, strip: Strip) -> tuple[int, int]:
+def _sift(job: KernelJob, strip: Strip, marks: Any, n_marks: int) -> int:
+    """Unmark the rows that the filter hides, and give them the worst key. Returns their number."""
+    keys, n_hidden = strip.keys, 0
+    for at in range(n_marks):
+        start, lanes = marks[at] >> CHUNK, marks[at] & (2**CHUNK - 1)
+        while lanes:
+            lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
+            if not allows(job.row_filter, strip.query, id_at(job, strip.first_row + start + lane)):
+                keys.strips[keys.start + start + lane] = OPEN ^ keys.flip
+                marks[at] ^= 1 << lane
+                n_hidden += 1
+    return n_hidden
+
+
+@inline
+def _screen(
+    job: KernelJob, rank: int, sifts: bool | None, space: Space, bound: Bound, strip: Strip
+) -> tuple[int, int]:
     """Mark the candidates. Returns how many marks there are, and how many pairs passed the gate."""
     keys, error_scale, sign = strip.keys, strip.error_scale, job.sign
     worst = cutoff(job.collector, strip.part, strip.query)
     can_rank, gate = 0 < rank < keys.size and error_scale < math.inf, OPEN
-    if worst < math.inf or not can_rank:
+    if worst < math.inf or not can_rank or sifts is not None:
         length = bound.scale * length_of(job.metric, strip.query, abs(worst))
         gate = worst_key(bound, error_scale, sign, length)
         n_marks, n_passed = _mark(keys, gate, space.marks)
+        if sifts is not None:  # A hidden row that failed this gate cannot make a tighter one.
+            n_passed -= _sift(job, strip, space.marks, n_marks)
         if not can_rank or n_passed <= 2 * rank:
             return n_marks, n_passed
     last_key = key_of_rank(keys, rank, space.minima)
@@ -85,6 +104,6 @@ def verify_marked(
 @inline
 def pick(job: KernelJob, layout: Layout, space: Space, bound: Bound, strip: Strip) -> int:
     """Verify the strip's candidates, and keep the best. Returns how many passed the gate."""
-    n_marks, n_passed = _screen(job, layout.rank, space, bound, strip)
+    n_marks, n_passed = _screen(job, layout.rank, layout.sifts, space, bound, strip)
     verify_marked(job, layout, space, strip.query, strip.part, strip.first_row, n_marks)
     return n_passed

@@ -8,12 +8,13 @@ import math
 from numba import types
 
 from fastproto._data.rows import (
-    BYTES,
     DOUBLES,
-    NATIVE_SIZES,
     ROW_WIDTHS,
     Rows,
     RowTotal,
+    as_reals,
+    item_sizes,
+    load_cells,
     read,
 )
 from fastproto._jit.compiling import as_int64, inline
@@ -77,10 +78,7 @@ def _squares(
             (upcoming + (at * (ROWS_AT_ONCE * itemsize) + offset)).prefetch()
         offsets, factors = centre.load(at, lanes), gains.load(at, lanes)
         for start, total in zip(starts, totals, strict=True):
-            if itemsize == BYTES:
-                cells = start.load(at, lanes).to(I32, unsigned=True).to(F32)
-            else:
-                cells = start.view(element).load(at, lanes)
+            cells = as_reals(load_cells(itemsize, start, at, lanes), element)
             code = (cells - offsets) * factors
             total.value = total.value.plus_product(code, code)
     quarters = [total.value.fold(Value.__add__, 4).to(F32) for total in totals]
@@ -96,7 +94,7 @@ def _fill_strip(
     greatest, unread = Variable(e.constant(0, I32, ROWS_AT_ONCE)), Variable(first)
     # No vector may reach past the end of the array, so its last few rows go cell by cell.
     last_top = stop.min(rows.raw.shape[0] - (rows.width & 7).min(1) * (7 + rows.width) / rows.width)
-    for itemsize in e.cases(rows.itemsize, NATIVE_SIZES):
+    for itemsize in e.cases(rows.itemsize, item_sizes(rows)):
         centre = query.view(F64 if itemsize == DOUBLES else F32)
         gains = centre + (rows.width + _PADDING)
         for top in e.loop(first, last_top - (ROWS_AT_ONCE - 1), ROWS_AT_ONCE):

@@ -1,0 +1,132 @@
+"""Some consecutive rows of an index, with the engines built on them and their removals.
+
+A segment's rows never change. A removed row is only stamped with a count. So each snapshot can tell
+the removals that it has seen from later ones, and a removal copies nothing.
+
+Searches report a row by an id: the segment's first index plus the row's position. Ids are in the
+same order as indices, so they break ties alike, and a filter finds the position by subtracting.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastproto._data.labels import Labels
+from fastproto._data.sparse_table import StoredEntries
+from fastproto._data.table import Table
+from fastproto._jit.lazy import cached_property
+from fastproto._jit.memory import Array
+from fastproto._metrics.metric import Metric
+from fastproto._search.by_class import ClassSearch
+from fastproto._search.ranking import Ranker
+
+_BOOKKEEPING_BYTES = 24  # for one row
+
+
+class Segment:
+    """`indices` ascend. They may be given as the first alone, if they have no gap."""
+
+    def __init__(
+        self, table: Table, indices: Array | int, labels: Labels | None, metric: Metric
+    ) -> None:
+        self.table, self.labels, self.metric, self.n_rows = table, labels, metric, len(table)
+        self.first = indices if isinstance(indices, int) else int(indices[0])
+        self.stop = indices + self.n_rows if isinstance(indices, int) else int(indices[-1]) + 1
+        self.has_gaps = self.stop - self.first > self.n_rows
+        self._indices = np.asarray(indices) if self.has_gaps else None
+        self.ids = table.row_indices + self.first if self.first else None  # None is the positions.
+        self.ranker = Ranker(table, metric, ids=self.ids, keep=True)
+        self.removed_at = np.zeros(self.n_rows, np.int64)  # Untouched pages take no memory.
+        # The count before the latest removal, and the positions that it stamped.
+        self._latest: tuple[int, Array] = 0, np.empty(0, np.int64)
+        stored = StoredEntries(table) if table.is_sparse else table
+        self.row_bytes = stored.row_bytes + _BOOKKEEPING_BYTES
+
+    def indices_at(self, positions: Array) -> Array:
+        return positions + self.first if self._indices is None else self._indices[positions]
+
+    def positions_of(self, indices: Array) -> Array:
+        """Of those among these ascending indices that it has."""
+        start, stop = np.searchsorted(indices, (self.first, self.stop))
+        own = indices[start:stop]
+        if self._indices is None:
+            return own - self.first
+        positions = np.searchsorted(self._indices, own)
+        return positions[self._indices[positions] == own]
+
+    def own_part(self, flags: Array) -> Array:
+        """From a flag for each index, a copy of those for its rows."""
+        if self._indices is None:
+            return flags[self.first : self.stop].copy()
+        return flags[self._indices]
+
+    def stamp(self, positions: Array, n_removed: int) -> int:
+        """Remove live rows, after so many others. Returns the count for the next snapshot."""
+        before, stamped = self._latest
+        if before == n_removed:  # That removal was interrupted, and no snapshot has seen it.
+            self.removed_at[stamped] = 0
+        self._latest = n_removed, positions
+        self.removed_at[positions] = n_removed + len(positions)
+        return n_removed + len(positions)
+
+    @cached_property
+    def class_numbers(self) -> Array:
+        """int32, as a filter's record has them."""
+        assert self.labels is not None
+        return self.labels.class_numbers.astype(np.int32)
+
+    @cached_property
+    def members(self) -> tuple[Array, Array]:
+        """The positions in order of class, and where each class starts among those."""
+        assert self.labels is not None
+        sizes = np.bincount(self.labels.class_numbers, minlength=len(self.labels.classes))
+        return np.argsort(self.labels.class_numbers, kind="stable"), np.append(0, np.cumsum(sizes))
+
+    def gathered(self, positions: Array) -> Ranker:
+        """For one search of only these rows."""
+        return Ranker(self.table, self.metric, positions, ids=self.ids, keep=False)
+
+    def class_search(self, positions: Array | None) -> ClassSearch:
+        """For one search of only these rows, or for any of them all."""
+        assert self.labels is not None
+        classes, keep = (self.labels.class_numbers, len(self.labels.classes)), positions is None
+        return ClassSearch(self.table, [self.metric], *classes, positions, ids=self.ids, keep=keep)
+
+    @cached_property
+    def by_class(self) -> ClassSearch:
+        return self.class_search(None)
+
+
+class LiveRows(NamedTuple):
+    """A segment as one snapshot sees it."""
+
+    segment: Segment
+    n_removed: int = 0
+
+    @property
+    def n_rows(self) -> int:
+        return self.segment.n_rows - self.n_removed
+
+    @property
+    def n_bytes(self) -> int:
+        return self.n_rows * self.segment.row_bytes
+
+    def are_live(self, positions: Array | slice = slice(None)) -> Array:
+        stamps = self.segment.removed_at[positions].copy()  # A writer may be stamping others.
+        return (stamps == 0) | (stamps > self.n_removed)
+
+    def positions(self) -> Array:
+        return np.flatnonzero(self.are_live()) if self.n_removed else self.segment.table.row_indices
+
+    def indices(self) -> Array:
+        return self.segment.indices_at(self.positions())
+
+    def table(self) -> Table:
+        return self.segment.table.take(self.positions()) if self.n_removed else self.segment.table
+
+    def labels(self) -> Labels:
+        labels = self.segment.labels
+        assert labels is not None
+        return labels.take(self.positions()) if self.n_removed else labels

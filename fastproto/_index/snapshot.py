@@ -1,0 +1,142 @@
+"""One whole state of an index, and the next one after rows are added or removed.
+
+New rows make a new segment. Neighbouring segments are merged once they are alike in size, so there
+are few of them, and each row is copied only a few times. Each has codes fitted to its own rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.joining import joined_labels, joined_rows
+from fastproto._data.labels import Labels
+from fastproto._data.table import Table, is_large_file
+from fastproto._index.segment import LiveRows, Segment
+from fastproto._jit.lazy import cached_property
+from fastproto._jit.memory import Array
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+
+_MERGED_RATIO = 4  # A segment is merged with the next if it is at most so many times as large.
+_MOST_REMOVED_SHARE = 1 / 4  # Past this, a segment is written anew without those rows.
+
+
+class Schema(NamedTuple):
+    """What stays the same for an index's whole life."""
+
+    # A table with no rows. Every segment has its columns, and is read in the same way, since sparse
+    # and dense arithmetic round differently.
+    outline: Table
+    metric: Metric
+    a_class: Array | None  # One of the first labels, in an array, or None if rows have none.
+
+    def segment(self, rows: Any, indices: Array | int, labels: Labels | None) -> LiveRows:
+        return LiveRows(Segment(self.outline.holding(rows), indices, labels, self.metric))
+
+
+def _is_on_disk(part: LiveRows) -> bool:
+    table = part.segment.table
+    return not table.is_sparse and is_large_file(table.values)
+
+
+def _are_worth_merging(earlier: list[LiveRows], later: list[LiveRows]) -> bool:
+    first, second = (sum(part.n_bytes for part in group) for group in (earlier, later))
+    if first + second > TUNING.kept_shard_bytes or _is_on_disk(earlier[0]):
+        return False
+    return first <= _MERGED_RATIO * second or first + second <= TUNING.small_segment_bytes
+
+
+def _is_worth_rewriting(part: LiveRows) -> bool:
+    """A small segment with no removed rows can take the shortcut."""
+    if _is_on_disk(part) and part.n_bytes > TUNING.shard_bytes:
+        return False
+    is_small = part.n_bytes <= TUNING.small_segment_bytes
+    return part.n_removed > (0 if is_small else _MOST_REMOVED_SHARE * part.segment.n_rows)
+
+
+class Snapshot:
+    """It never changes, so a search that has one needs no lock.
+
+    `n_given` indices have been given out. `parts` are in the order of their indices.
+    """
+
+    def __init__(self, schema: Schema, parts: Sequence[LiveRows], n_given: int) -> None:
+        self.schema, self.parts, self.n_given = schema, parts, n_given
+        self.n_rows = sum(part.n_rows for part in parts)
+        self._with_gaps = [part.segment for part in parts if part.segment.has_gaps]
+        is_one_whole = len(parts) == 1 and not parts[0].n_removed
+        self.shortcut = parts[0].segment.ranker.shortcut if is_one_whole else None
+
+    @classmethod
+    def of(cls, table: Table, labels: Labels | None, metric: Metric) -> Snapshot:
+        """A new index's, which takes the checked table over."""
+        no_rows = table.values[:0].copy() if table.is_sparse else np.array(table.values[:0])
+        a_class = None if labels is None else labels.classes[:1].copy()
+        schema = Schema(table.holding(no_rows), metric, a_class)
+        return cls(schema, [schema.segment(table.values, 0, labels)], len(table))
+
+    def indices(self) -> Array:
+        return np.concatenate([np.empty(0, np.int64), *(part.indices() for part in self.parts)])
+
+    @cached_property
+    def _classes_and_sizes(self) -> tuple[Array, Array]:
+        assert self.schema.a_class is not None
+        none = Labels(self.schema.a_class[:0], np.empty(0, np.uint8))
+        labels = joined_labels([part.labels() for part in self.parts] or [none])
+        return labels.classes, np.bincount(labels.class_numbers)
+
+    @property
+    def classes(self) -> Array:
+        """Those that live rows have."""
+        return self._classes_and_sizes[0]
+
+    @property
+    def class_sizes(self) -> Array:
+        return self._classes_and_sizes[1]
+
+    def to_indices(self, ids: Array) -> Array:
+        """In place. VACANT stays as it is."""
+        for segment in self._with_gaps:
+            is_own = (ids >= segment.first) & (ids < segment.first + segment.n_rows)
+            ids[is_own] = segment.indices_at(ids[is_own] - segment.first)
+        return ids
+
+    def adding(self, rows: Any, labels: Labels | None) -> Snapshot:
+        """`rows` are checked, and are stored as the outline's are."""
+        new = self.schema.segment(rows, self.n_given, labels)
+        return Snapshot(self.schema, self._tidied([*self.parts, new]), new.segment.stop)
+
+    def removing(self, indices: Array) -> Snapshot:
+        """These ascend, and have all been given out. Only one thread may call this at a time."""
+        each = [part.segment.positions_of(indices) for part in self.parts]
+        each = [own[part.are_live(own)] for part, own in zip(self.parts, each, strict=True)]
+        if sum(map(len, each)) < len(indices):
+            gone = np.setdiff1d(indices, self.indices())
+            raise ValueError(f"Index {gone[0]} has already been removed.")
+        parts = [
+            LiveRows(segment, segment.stamp(own, n_removed) if len(own) else n_removed)
+            for (segment, n_removed), own in zip(self.parts, each, strict=True)
+        ]
+        return Snapshot(self.schema, self._tidied(parts), self.n_given)
+
+    def _tidied(self, parts: Iterable[LiveRows]) -> list[LiveRows]:
+        groups: list[list[LiveRows]] = []
+        for part in (part for part in parts if part.n_rows):
+            groups.append([part])
+            while len(groups) > 1 and _are_worth_merging(*groups[-2:]):
+                groups[-2:] = [groups[-2] + groups[-1]]
+        return [
+            self._rewritten(group) if len(group) > 1 or _is_worth_rewriting(group[0]) else group[0]
+            for group in groups
+        ]
+
+    def _rewritten(self, group: list[LiveRows]) -> LiveRows:
+        has_labels = self.schema.a_class is not None
+        return self.schema.segment(
+            joined_rows([part.table().values for part in group]),
+            np.concatenate([part.indices() for part in group]),
+            joined_labels([part.labels() for part in group]) if has_labels else None,
+        )

@@ -1,0 +1,65 @@
+"""Float16 rows are kept as float16, and give the bits of their float64 copy."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import STREAM_WAYS, assert_same, directly, only_engine
+
+import fastproto as fp
+from fastproto._jit import tuning
+
+
+def test_every_finite_value_is_read_exactly():
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    values = values[np.isfinite(values)]
+    for width in (1, 16):  # Cell by cell, and in vectors.
+        rows = np.zeros((len(values), width), np.float16)
+        rows[:, 0] = values
+        query = np.zeros((1, width))
+        query[0, 0] = -(2.0**17)
+        with only_engine("direct"):
+            distances, indices = fp.PrototypeIndex(rows).nearest(query, len(rows))
+        np.testing.assert_array_equal(distances, values[indices].astype("f8") + 2.0**17)
+
+
+@pytest.mark.parametrize(
+    ("engine", "way", "metric"),
+    [
+        *(("stream", way, "euclidean") for way in STREAM_WAYS),
+        ("int8", None, "euclidean"),
+        ("narrow", None, "manhattan"),
+        ("projection", None, "euclidean"),
+        ("tree", None, "euclidean"),
+        ("int16", None, "inner_product"),
+        ("int16", None, "cosine"),
+    ],
+)
+def test_the_bits_are_those_of_float64(rng, engine, way, metric):
+    rows = rng.normal(size=(700, 21)).astype(np.float16)
+    index, wide = fp.PrototypeIndex(rows, metric=metric), rows.astype("f8")
+    for queries in (rows[:30], wide[:30] + 0.1):
+        with only_engine(engine), tuning.override(stream_way=way):
+            found = index.nearest(queries, 4)
+        assert_same(found, directly(fp.nearest, queries, wide, 4, metric=metric))
+
+
+@pytest.mark.parametrize("make", [fp.PrototypeIndex, lambda rows: fp.NearestNeighbors().fit(rows)])
+@pytest.mark.parametrize("engine", [None, "int8"])
+def test_no_wider_copy_is_kept(rng, make, engine):
+    rows = np.asfortranarray(rng.normal(size=(10_000, 128)), ">f2")
+
+    def searched():
+        kept = make(rows)
+        with fp.use_engine(engine):
+            (getattr(kept, "nearest", None) or kept.kneighbors)(rows[:1], 1)
+        return kept
+
+    searched()  # Compiling holds memory too.
+    tracemalloc.start()
+    kept = searched()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < rows.nbytes * (1.7 if engine else 1.2)
+    assert len(pickle.dumps(kept)) < 1.1 * rows.nbytes
