@@ -19,6 +19,7 @@ from fastproto._search.filters import NO_FILTER, Restricted, Restrictions
 from fastproto._search.pinned import LARGEST_REHEARSED_BATCH
 from fastproto._search.preparing import rehearse
 from fastproto._search.prototypes import SIZE_ADVICE
+from fastproto._search.ranking import Ranker
 
 
 class Demand(NamedTuple):
@@ -37,7 +38,7 @@ def _search_every_way(segment: Segment, k: int, run: Run, rows: Any) -> None:
         segment.ranker.search(TopK.empty(len(queries), k, NEAREST), queries, hidden, run)
     # Small segments and gathered rows take the shortcut, which has two kinds of list.
     for length in {1, min(k, LONGEST_SHORT_LIST + 1)}:
-        few_rows = segment.gathered(np.zeros(length, np.int64))
+        few_rows = Ranker(segment.table.take(np.zeros(length, int)), segment.metric, keep=False)
         few_rows.top_k(queries.chunk(slice(LONGEST_SHORT_LIST)), length, NEAREST, NO_FILTER, run)
 
 

@@ -15,6 +15,8 @@ from fastproto._search.shards import Shards
 WATCHING = """
     import contextlib, gc, numpy as np, scipy.sparse, fastproto as fp
     from fastproto._jit.parallel import Kernel, _driver
+    from fastproto._jit.target import Target
+    from fastproto._jit.tuning import TUNING
     from fastproto._search.shards import Shards
 
     builds, build, random = [], Shards._build, np.random.default_rng(0)
@@ -40,8 +42,8 @@ WATCHING = """
 @pytest.mark.parametrize(
     ("rows", "metric"),
     [
-        ("random.normal(size=(40_000, 48)).astype('f4')", "euclidean"),
-        ("random.normal(size=(30_000, 48))[random.integers(0, 20_000, 40_000)]", "cosine"),
+        ("random.normal(size=(60_000, 128)).astype('f4')", "euclidean"),
+        ("random.normal(size=(30_000, 128))[np.maximum(0, np.arange(-9000, 30_000))]", "cosine"),
         ("random.random((200_000, 3))", "manhattan"),
         ("scipy.sparse.random_array((9_000, 999), density=0.02, random_state=0).tocsr()", "cosine"),
     ],
@@ -50,6 +52,7 @@ def test_an_index_never_stalls(rows, metric):
     code = f"""
     X = {rows}
     y = np.minimum(random.geometric(0.3, X.shape[0]), 20)
+    TUNING.plan_for = Target.of("x86_64", ["ssse3", "avx2", "avx512bw", "avx512vnni"])
     index = fp.PrototypeIndex(X, y, metric={metric!r}).prepare(10, batch_size=9)
     assert builds
     for n_added in (0, 5, 3000, X.shape[0]):
@@ -107,7 +110,7 @@ def builds(monkeypatch):
 
 
 def test_it_builds_at_once_what_calls_would_build_later(rng, builds):
-    rows = rng.normal(size=(60_000, 64)).astype("f4")
+    rows = rng.normal(size=(60_000, 256)).astype("f4")
     unprepared = fp.PrototypeIndex(rows)
     unprepared.nearest(rows[:1], 10)
     assert not builds
