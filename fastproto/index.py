@@ -155,7 +155,7 @@ class PrototypeIndex:
         values = stored_like(table.copied(run).values, outline.values)
         check_values(outline.holding(values), schema.metric, run)
         with self._writing():
-            snapshot = self._snapshot.adding(values, checked)
+            snapshot = self._snapshot.adding(values, checked, run)
             indices = np.arange(self._snapshot.n_given, snapshot.n_given, dtype=np.int64)
             self._publish(snapshot, run)
             return indices
@@ -186,7 +186,7 @@ class PrototypeIndex:
         with self._writing():
             chosen = as_choice(indices, self._snapshot.n_given, "indices")
             chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-            self._publish(self._snapshot.removing(chosen), run)
+            self._publish(self._snapshot.removing(chosen, run), run)
 
     @default_float_errors
     def prepare(self, k: int = 10, batch_size: int = 1) -> Self:

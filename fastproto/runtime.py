@@ -19,7 +19,15 @@ _STREAM_WAYS = ("InTiles", "Singly", "Across")
 _PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "scikit-learn")
 
 
-def _warm_sparse() -> None:
+def _search_every_way(index: "fp.PrototypeIndex", queries: Any, filters: bool) -> None:
+    for where in (None, np.arange(len(index))) if filters else (None,):
+        with tuning.override(gathers=False):
+            index.nearest(queries[:50], 2, where=where)
+            index.nearest(queries[:1], per_class=True, where=where)
+            index.within(queries[:50], 0.1, where=where)
+
+
+def _warm_sparse(filters: bool) -> None:
     import scipy.sparse
 
     random = np.random.default_rng(0)
@@ -28,15 +36,13 @@ def _warm_sparse() -> None:
     index = fp.PrototypeIndex(X, y)
     for engine in (None, "direct", "inverted"):
         with fp.use_engine(engine):
-            index.nearest(X[:50], 2)
-            index.nearest(X[:1], per_class=True)
-            index.within(X[:50], 0.1)
+            _search_every_way(index, X, filters)
     fp.pairwise_distances(X[:2], metric="cosine")
     for prototype in ("mean", "k_nearest"):
         fp.leave_one_out(fp.MEDClassifier(prototype, metric="cosine"), X, y)
 
 
-def _warm_searches(metric: Any) -> None:
+def _warm_searches(metric: Any, filters: bool) -> None:
     """Each engine, with each collector. These rows suit any metric, and are bits or are not."""
     rows, labels = np.random.default_rng(0).random((300, 2)), np.arange(300) % 3
     ways = (("stream", way) for way in _STREAM_WAYS)
@@ -44,13 +50,11 @@ def _warm_searches(metric: Any) -> None:
         for X in (rows, rows.round()) if metric == "hamming" else (rows,):
             index = fp.PrototypeIndex(X, labels, metric=metric)
             with fp.use_engine(engine), tuning.override(stream_way=way, task_seconds=1e-9):
-                index.nearest(X[:50], 2)
-                index.nearest(X[:1], per_class=True)
-                index.within(X[:50], 0.1)
+                _search_every_way(index, X, filters)
             fp.pairwise_distances(X[:2], metric=metric)
 
 
-def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False) -> None:
+def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool = False) -> None:
     """Compile the kernels now, into the disk cache, so that no later call or process has to.
 
     The cache is for one kind of processor, so run this on the kind that will use it.
@@ -62,6 +66,8 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False) -> None:
         always compiled. Every other has its own, so list those that you use.
     sparse : bool, default=False
         Whether to compile the kernels for sparse rows too.
+    filters : bool, default=False
+        Whether to compile those for an index that is filtered, or that has had rows removed.
 
     Examples
     --------
@@ -69,9 +75,9 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False) -> None:
     >>> fp.warm_up()
     """
     for metric in ("euclidean", *metrics):
-        _warm_searches(metric)
+        _warm_searches(metric, filters)
     if sparse:  # All the metrics that read stored entries share these.
-        _warm_sparse()
+        _warm_sparse(filters)
     random = np.random.default_rng(0)
     X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
     compile_helpers(workers=2)  # A container build may have only one thread.

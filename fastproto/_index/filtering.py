@@ -26,6 +26,17 @@ from fastproto._search.ranking import Scope
 _OVERHEAD_FEATURES = 8  # A pair costs as much as if it had so many more features.
 _GATHERED_TERM_RATIO = 1.5  # A copy that is searched once has a plainer screen.
 _CANDIDATES_PER_NEIGHBOR = 4
+# In rows and queries together. A bundle's pairs take about as long as Python's part in its search.
+_LARGEST_BUNDLED_GROUP, _BUNDLE_SIZE = 64, 384
+_FEWEST_BUNDLED_GROUPS = 4  # Fewer are quicker one by one, since each can then take the shortcut.
+
+
+def _bundles(groups: Array, sizes: Array | None) -> list[Array]:
+    """The groups, each alone. But those whose `sizes` are tiny share a search, a few at a time."""
+    if sizes is None or (is_tiny := sizes <= _LARGEST_BUNDLED_GROUP).sum() < _FEWEST_BUNDLED_GROUPS:
+        return list(groups[:, None])
+    cuts = np.flatnonzero(np.diff(sizes[is_tiny].cumsum() // _BUNDLE_SIZE)) + 1
+    return [*groups[~is_tiny, None], *np.split(groups[is_tiny], cuts)]
 
 
 class FilteredSegment:
@@ -100,28 +111,30 @@ class FilteredSegment:
         return self._allowed_among(None)
 
     def _gathered_by_label(self, is_left: Array) -> Iterator[Scope]:
-        """A scope for each label that allows few rows. Their queries are struck off `is_left`."""
+        """Scopes for the labels that allow few rows. Their queries are struck off `is_left`."""
         assert self._query_classes is not None
         segment, (members, starts) = self._segment, self._segment.members
         numbers, groups = np.unique(self._query_classes, return_inverse=True)
         sizes = np.where(numbers < 0, 0, starts[numbers + 1] - starts[numbers])
         sizes = sizes if self._wants_same else segment.n_rows - sizes
         n_allowed = sizes * (self._n_allowed / segment.n_rows)
-        is_gathered = self._gathering_pays(n_allowed, np.bincount(groups))
+        is_gathered = self._gathering_pays(n_allowed, counts := np.bincount(groups))
         is_left &= (~is_gathered & (sizes > 0))[groups]
-        if not (is_gathered & (sizes > 0)).any():
+        if not len(gathered := np.flatnonzero(is_gathered & (sizes > 0))):
             return
-        hidden = self._row_filter(by_row=False, by_label=False)
         queries_by_group = class_members(groups, len(numbers))
-        for group in np.flatnonzero(is_gathered & (sizes > 0)):
-            number, only = numbers[group], queries_by_group[group].astype(np.int64, copy=False)
+        for bundle in _bundles(gathered, (sizes + counts)[gathered] if self._wants_same else None):
+            only = np.sort(np.concatenate([queries_by_group[group] for group in bundle]))
             if self._wants_same:
-                positions = self._allowed_among(members[starts[number] : starts[number + 1]])
+                own = [members[starts[number] : starts[number + 1]] for number in numbers[bundle]]
+                positions = self._allowed_among(np.concatenate(own))
             else:
-                positions = self._allowed_among(np.flatnonzero(segment.class_numbers != number))
+                others = np.flatnonzero(segment.class_numbers != numbers[bundle[0]])
+                positions = self._allowed_among(others)
             if len(positions):
-                is_all = len(only) == len(is_left)
-                yield Scope(segment.gathered(positions), hidden, None if is_all else only)
+                hidden = self._row_filter(by_row=False, by_label=len(bundle) > 1)
+                some = None if len(only) == len(is_left) else only.astype(np.int64, copy=False)
+                yield Scope(segment.gathered(positions), hidden, some)
 
     def scopes(self) -> Iterator[Scope]:
         """Between them they have each allowed pair once."""

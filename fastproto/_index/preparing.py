@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.arrays import as_table
+from fastproto._data.table import LARGEST_VALUE, Table
 from fastproto._index.segment import Segment
 from fastproto._index.snapshot import Snapshot
 from fastproto._jit.memory import refuse_oversized
@@ -45,6 +46,9 @@ def _search_every_way(segment: Segment, k: int, run: Run, rows: Any) -> None:
 def _prepare_segment(segment: Segment, demand: Demand, run: Run) -> None:
     search = functools.partial(_search_every_way, segment, demand.k, run)
     rehearse(search, segment.table.values, demand.batch_size, run)
+    if segment.can_have_box:
+        beyond = Table(np.full((1, segment.table.width), LARGEST_VALUE), "queries")
+        segment.box(run).floors(segment.metric, beyond, run.without_progress())
     if segment.labels is not None:
         _ = segment.members, segment.class_numbers  # Label filters use these.
 
@@ -65,6 +69,5 @@ def prepare_new_segments(new: Snapshot, old: Snapshot, demand: Demand, run: Run)
         table = part.segment.table
         metric = suited(part.segment.metric, table, table)[0]
         seconds = demand.batch_size * part.n_rows * metric.seconds_per_distance
-        is_quick = part.n_bytes <= TUNING.small_segment_bytes and seconds <= TUNING.shortcut_seconds
-        if not (is_quick and old.parts):
+        if not (part.is_small and seconds <= TUNING.shortcut_seconds and old.parts):
             _prepare_segment(part.segment, demand, run)

@@ -31,7 +31,7 @@ def saved_snapshot(snapshot: Snapshot) -> dict[str, Any]:
 def popped_snapshot(state: dict[str, Any]) -> Snapshot:
     """The inverse of `saved_snapshot`. It takes its own keys out of `state`."""
     metric, columns = restore(state.pop("measure")), state.pop("columns")
-    is_one_array = "rows" in state  # As it was up to format 3.
+    is_one_array = "rows" in state  # Up to format 3, an index could not change.
     rows = state.pop("rows" if is_one_array else "outline")
     table = checked_table(rows, "prototypes", columns, allows_nan=metric.allows_nan)
     if is_one_array:

@@ -17,6 +17,7 @@ from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run, ceil_div
 from fastproto._jit.tuning import TUNING
+from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.sorted_lists import VACANT, vacant_lists
 from fastproto._search.collectors.top_k import TopK, as_distances
 from fastproto._search.collectors.within import MatchLists
@@ -71,14 +72,30 @@ class IndexSearch:
             yield from _own_rows(part := self._snapshot.parts[step], first_query, most_rows)
             first_query += part.n_rows
 
-    def _filtered(self, chunk: _Queries, k: int) -> Iterator[tuple[Segment, FilteredSegment]]:
+    def _filtered(self, chunk: _Queries, k: int) -> Iterator[tuple[LiveRows, FilteredSegment]]:
+        """The smallest first, whose cutoffs are cheap to find."""
         filters = self._filters.for_queries(chunk.span)
-        for part in self._snapshot.parts:
+        for part in reversed(self._snapshot.parts):
             own_ids = chunk.ids if part.segment is chunk.segment else None
-            yield part.segment, FilteredSegment(part, filters, chunk.table, own_ids, k)
+            yield part, FilteredSegment(part, filters, chunk.table, own_ids, k)
 
-    def _scopes(self, chunk: _Queries, k: int) -> list[Scope]:
-        return [scope for _, each in self._filtered(chunk, k) for scope in each.scopes()]
+    def _scopes(self, chunk: _Queries, k: int, sign: float, run: Run) -> list[Scope]:
+        """A query meets the segments that it is far from last, as its cutoff may rule them out."""
+        first, last, uses_boxes = [], [], sign == NEAREST and len(self._snapshot.parts) > 1
+        for part, filtered in self._filtered(chunk, k):
+            floors = None
+            if uses_boxes and not part.is_small and part.segment.can_have_box:
+                box = part.segment.box(run)
+                floors = box.floors(self._metric, chunk.table, run.without_progress())
+            for scope in filtered.scopes():
+                if floors is None:
+                    first.append(scope)
+                    continue
+                only = np.arange(len(floors), dtype=np.int64) if scope.only is None else scope.only
+                near, far = only[floors[only] == 0], only[floors[only] > 0]
+                first += [scope._replace(only=near)] if len(near) else []
+                last += [scope._replace(only=far, floors=floors[far])] if len(far) else []
+        return first + last
 
     @default_float_errors
     def best(self, k: Any, sign: float, pad: bool, run: Run) -> tuple[Array, Array]:
@@ -87,11 +104,8 @@ class IndexSearch:
         k = check_count(k, "k") if pad else check_k(k, max(n_rows, is_self), is_self)
         refuse_oversized(shape := (self.n_queries, k), 16, SIZE_ADVICE)
         length = max(1, min(k, n_rows))
-        chunks = (
-            (chunk.span, top_k_among(self._scopes(chunk, length), chunk.table, length, sign, run))
-            for chunk in self._chunks(run)
-        )
-        scores, ids = _assembled(((span, b.scores, b.ids) for span, b in chunks), shape)
+        found = ((chunk.span, *self._top(chunk, length, sign, run)) for chunk in self._chunks(run))
+        scores, ids = _assembled(found, shape)
         if not pad and self.n_queries and ids[:, -1].max() == VACANT:
             query = int(ids[:, -1].argmax())
             raise ValueError(
@@ -125,10 +139,15 @@ class IndexSearch:
                 f"{name_classes(self._snapshot.classes[is_small])}{when}. {_PAD_ADVICE}"
             )
 
+    def _top(self, chunk: _Queries, k: int, sign: float, run: Run) -> tuple[Array, Array]:
+        """Scores and ids."""
+        best = top_k_among(self._scopes(chunk, k, sign, run), chunk.table, k, sign, run)
+        return best.scores, best.ids
+
     def _each_class(self, chunk: _Queries, k: int, sign: float, run: Run) -> tuple[Array, Array]:
         """Scores and ids."""
         classes, n_queries, best = self._snapshot.classes, len(chunk.table), None
-        for segment, filtered in self._filtered(chunk, k):
+        for (segment, _), filtered in self._filtered(chunk, k):
             search, hidden = filtered.class_search()
             scores, ids = search.search_all(chunk.table, k, sign, hidden, run)
             if self._snapshot.shortcut is not None:  # The only segment, which has every class.
@@ -154,7 +173,8 @@ class IndexSearch:
     def _around(self, radius: Any, run: Run) -> Iterator[RadiusSearch]:
         radii = as_radii(radius, self.n_queries, may_be_negative=self._metric.may_be_negative)
         for chunk in self._chunks(run):
-            yield RadiusSearch(self._scopes(chunk, 0), chunk.table, radii[chunk.span])
+            scopes = self._scopes(chunk, 0, NEAREST, run)
+            yield RadiusSearch(scopes, chunk.table, radii[chunk.span])
 
     def counts(self, radius: Any, run: Run) -> Array:
         each = (search.counts(run) for search in self._around(radius, run))

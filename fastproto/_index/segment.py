@@ -16,9 +16,13 @@ import numpy as np
 from fastproto._data.labels import Labels
 from fastproto._data.sparse_table import StoredEntries
 from fastproto._data.table import Table
+from fastproto._index.boxes import Box
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
+from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.by_class import ClassSearch
 from fastproto._search.ranking import Ranker
 
@@ -41,6 +45,7 @@ class Segment:
         self.removed_at = np.zeros(self.n_rows, np.int64)  # Untouched pages take no memory.
         # The count before the latest removal, and the positions that it stamped.
         self._latest: tuple[int, Array] = 0, np.empty(0, np.int64)
+        self._box: Box | None = None
         stored = StoredEntries(table) if table.is_sparse else table
         self.row_bytes = stored.row_bytes + _BOOKKEEPING_BYTES
 
@@ -70,6 +75,17 @@ class Segment:
         self._latest = n_removed, positions
         self.removed_at[positions] = n_removed + len(positions)
         return n_removed + len(positions)
+
+    @property
+    def can_have_box(self) -> bool:
+        """Whether distances rise with the differences between its cells, and those are at hand."""
+        is_at_hand = not (self.table.is_sparse or self.table.is_too_large_to_copy)
+        return is_at_hand and isinstance(self.metric, Minkowski) and not self.metric.copies_rows
+
+    def box(self, run: Run) -> Box:
+        if self._box is None:
+            self._box = Box.of(self.table, run.without_progress())
+        return self._box
 
     @cached_property
     def class_numbers(self) -> Array:
@@ -112,6 +128,10 @@ class LiveRows(NamedTuple):
     @property
     def n_bytes(self) -> int:
         return self.n_rows * self.segment.row_bytes
+
+    @property
+    def is_small(self) -> bool:
+        return self.n_bytes <= TUNING.small_segment_bytes
 
     def are_live(self, positions: Array | slice = slice(None)) -> Array:
         stamps = self.segment.removed_at[positions].copy()  # A writer may be stamping others.

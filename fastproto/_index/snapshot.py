@@ -14,9 +14,11 @@ import numpy as np
 from fastproto._data.joining import joined_labels, joined_rows
 from fastproto._data.labels import Labels
 from fastproto._data.table import Table, is_large_file
+from fastproto._index.boxes import Box
 from fastproto._index.segment import LiveRows, Segment
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 
@@ -42,19 +44,23 @@ def _is_on_disk(part: LiveRows) -> bool:
     return not table.is_sparse and is_large_file(table.values)
 
 
-def _are_worth_merging(earlier: list[LiveRows], later: list[LiveRows]) -> bool:
+def _are_worth_merging(earlier: list[LiveRows], later: list[LiveRows], run: Run) -> bool:
     first, second = (sum(part.n_bytes for part in group) for group in (earlier, later))
     if first + second > TUNING.kept_shard_bytes or _is_on_disk(earlier[0]):
         return False
-    return first <= _MERGED_RATIO * second or first + second <= TUNING.small_segment_bytes
+    if first > _MERGED_RATIO * second:
+        return first + second <= TUNING.small_segment_bytes
+    if first <= TUNING.small_segment_bytes or not earlier[0].segment.can_have_box:
+        return True
+    old, new = (Box.around(part.segment.box(run) for part in group) for group in (earlier, later))
+    return not old.is_far_from(new)
 
 
 def _is_worth_rewriting(part: LiveRows) -> bool:
     """A small segment with no removed rows can take the shortcut."""
     if _is_on_disk(part) and part.n_bytes > TUNING.shard_bytes:
         return False
-    is_small = part.n_bytes <= TUNING.small_segment_bytes
-    return part.n_removed > (0 if is_small else _MOST_REMOVED_SHARE * part.segment.n_rows)
+    return part.n_removed > (0 if part.is_small else _MOST_REMOVED_SHARE * part.segment.n_rows)
 
 
 class Snapshot:
@@ -104,12 +110,12 @@ class Snapshot:
             ids[is_own] = segment.indices_at(ids[is_own] - segment.first)
         return ids
 
-    def adding(self, rows: Any, labels: Labels | None) -> Snapshot:
+    def adding(self, rows: Any, labels: Labels | None, run: Run) -> Snapshot:
         """`rows` are checked, and are stored as the outline's are."""
         new = self.schema.segment(rows, self.n_given, labels)
-        return Snapshot(self.schema, self._tidied([*self.parts, new]), new.segment.stop)
+        return Snapshot(self.schema, self._tidied([*self.parts, new], run), new.segment.stop)
 
-    def removing(self, indices: Array) -> Snapshot:
+    def removing(self, indices: Array, run: Run) -> Snapshot:
         """These ascend, and have all been given out. Only one thread may call this at a time."""
         each = [part.segment.positions_of(indices) for part in self.parts]
         each = [own[part.are_live(own)] for part, own in zip(self.parts, each, strict=True)]
@@ -120,13 +126,13 @@ class Snapshot:
             LiveRows(segment, segment.stamp(own, n_removed) if len(own) else n_removed)
             for (segment, n_removed), own in zip(self.parts, each, strict=True)
         ]
-        return Snapshot(self.schema, self._tidied(parts), self.n_given)
+        return Snapshot(self.schema, self._tidied(parts, run), self.n_given)
 
-    def _tidied(self, parts: Iterable[LiveRows]) -> list[LiveRows]:
+    def _tidied(self, parts: Iterable[LiveRows], run: Run) -> list[LiveRows]:
         groups: list[list[LiveRows]] = []
         for part in (part for part in parts if part.n_rows):
             groups.append([part])
-            while len(groups) > 1 and _are_worth_merging(*groups[-2:]):
+            while len(groups) > 1 and _are_worth_merging(groups[-2], groups[-1], run):
                 groups[-2:] = [groups[-2] + groups[-1]]
         return [
             self._rewritten(group) if len(group) > 1 or _is_worth_rewriting(group[0]) else group[0]

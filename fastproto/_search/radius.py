@@ -81,7 +81,7 @@ class RadiusSearch(NamedTuple):
     def _search(self, collector: Within, run: Run, lost: Array | None = None) -> None:
         """For all the queries, or only those that are `lost`."""
         for step in run.steps(len(self.scopes)):
-            ranker, hidden, only = self.scopes[step]
+            ranker, hidden, only, _ = self.scopes[step].within(self.radii)
             if lost is not None:
                 only = lost if only is None else np.intersect1d(only, lost, assume_unique=True)
             if only is None or len(only):

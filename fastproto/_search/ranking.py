@@ -111,16 +111,25 @@ class Scope(NamedTuple):
     ranker: Ranker
     hidden: RowFilter
     only: Array | None = None
+    floors: Array | None = None  # For each of those `only`, a score that no prototype beats.
+
+    def within(self, cutoffs: Array) -> "Scope":
+        """Without the queries that cannot want any of its prototypes."""
+        if self.only is None or self.floors is None:
+            return self
+        return Scope(self.ranker, self.hidden, self.only[self.floors <= cutoffs[self.only]])
 
 
 def top_k_among(scopes: list[Scope], queries: Table, k: int, sign: float, run: Run) -> TopK:
     """No pair may be in two scopes. It empties the list, to free each one's copies in turn."""
     best, scopes[:] = None, reversed(scopes)
     for _ in run.steps(len(scopes)):
-        ranker, hidden, only = scopes.pop()
-        if best is None and only is None and k <= len(ranker):
-            best = ranker.top_k(queries, k, sign, hidden, run)
-        else:
-            best = best or TopK.empty(len(queries), k, sign, run.workers)
+        scope = scopes.pop()
+        if best is None and scope.only is None and k <= len(scope.ranker):
+            best = scope.ranker.top_k(queries, k, sign, scope.hidden, run)
+            continue
+        best = best or TopK.empty(len(queries), k, sign, run.workers)
+        ranker, hidden, only, _ = scope.within(best.scores[:, -1])
+        if only is None or len(only):
             ranker.improve(best, queries, hidden, run, only)
     return best or TopK.empty(len(queries), k, sign, run.workers)

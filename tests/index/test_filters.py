@@ -73,6 +73,18 @@ def test_a_filter_that_allows_few_rows_searches_only_those(rng, name):
     assert_same(found, [few.distances, 200 * few.indices])
 
 
+def test_tiny_classes_share_a_few_searches(rng):
+    rows, labels = rng.normal(size=(3000, 8)), rng.integers(0, 700, 3000)
+    labels[:200], asked = 0, np.arange(0, 3000, 7)
+    with tuning.override(gathers=True), fp.record_plans() as plans:
+        found = fp.PrototypeIndex(rows, labels).nearest(
+            rows[asked], 1, same_label=labels[asked + 1]
+        )
+    assert 2 < len(plans) < 10
+    is_same = labels == labels[asked + 1, None]
+    assert_same([found.indices], expected(fp.pairwise_distances(rows[asked], rows), is_same, 1)[1:])
+
+
 def test_a_filter_that_allows_most_rows_copies_none(rng):
     rows = rng.normal(size=(40_000, 32))
     with fp.record_plans() as plans:

@@ -194,6 +194,23 @@ def test_warm_up_leaves_nothing_to_compile():
     assert run_code(code, OMP_NUM_THREADS=1).strip() == "[]"
 
 
+@pytest.mark.slow
+def test_warm_up_with_filters():
+    code = """
+        import numpy as np, fastproto as fp
+        from numba.core import event
+        fp.warm_up(filters=True)
+        X, y = np.random.default_rng(0).normal(size=(90_000, 5)), np.arange(90_000) % 2
+        index = fp.PrototypeIndex(X, y)
+        index.remove(7)
+        with event.install_recorder("numba:compiler_lock") as compiling:
+            for count in (1, 30, 3000):
+                index.nearest(X[:count], 3), index.count_within(X[:count], 1, other_label=y[:count])
+        print(len(compiling.buffer))
+    """
+    assert run_code(code).strip() == "0"
+
+
 def test_show_config(capsys):
     fp.show_config()
     facts = {line[:14].strip(): line[14:] for line in capsys.readouterr().out.splitlines()}
