@@ -155,7 +155,9 @@ class NeighborModel(Model):
             warn_caller("cannot use tree with sparse input: using brute force", UserWarning)
         before = {"rows": None, "weights": None, "columns": table.columns}
         if adds and self.__sklearn_is_fitted__():
-            if choice.effective[0] != self.effective_metric_:
+            was_ours = self._saved["metric"] is not None
+            is_alike = (was_ours, self._allows_nan) == (choice.is_ours, allows_nan(choice.metric))
+            if not is_alike or self.effective_metric_ == PRECOMPUTED:
                 raise ValueError(CHANGED_PARAMETERS)
             self._queries(table if table.columns is None else X)
             before = self._saved

@@ -28,7 +28,7 @@ class NearestSearches(KNeighborsMixin, NeighborModel):
 
     def _rehearse(self, rows: Any) -> None:
         super()._rehearse(rows)
-        self.kneighbors(rows, min(self.n_neighbors or 1, self.n_samples_fit_))
+        self.kneighbors(rows)
 
     @default_float_errors
     def kneighbors(
@@ -115,8 +115,8 @@ class RadiusSearches(RadiusNeighborsMixin, NeighborModel):
     radius: float
 
     def _rehearse(self, rows: Any) -> None:
-        super()._rehearse(rows)
-        self.radius_neighbors(rows, self.radius or 0.0)
+        """Predictions need no other kernel, and would fail on a row that has no neighbour."""
+        self.radius_neighbors(rows)
 
     @default_float_errors
     def _within(self, X: Any, radius: Any, *, by_index: bool) -> MatchLists:

@@ -95,3 +95,8 @@ class NearestNeighbors(NearestSearches, RadiusSearches):
         3
         """
         return self._fit(X)
+
+    def _rehearse(self, rows: Any) -> None:
+        """Only one of its two parameters may be meant, and the other may not suit the rows."""
+        distances, _ = self.kneighbors(rows, min(self.n_neighbors or 1, self.n_samples_fit_))
+        self.radius_neighbors(rows, distances[:, -1])

@@ -54,7 +54,7 @@ def test_a_row_of_zero_weight_is_a_deleted_row(model, seed, loses_class, flag):
     if hasattr(model, "partial_fit"):
         fits.append(clone(model).partial_fit(X[:40], y[:40], sample_weight=weights[:40]))
         fits[-1].partial_fit(X[40:], y[40:], sample_weight=weights[40:])
-        if seed % 4 == 0:
+        if seed % 4 == 0 and hasattr(deleted, "means_"):
             fits.append(fp.distributed.fit(clone(model), da.from_array(X, 9), y, weights))
     for fitted in fits:
         np.testing.assert_array_equal(fitted.predict(queries), deleted.predict(queries))

@@ -79,6 +79,7 @@ def test_no_estimator_stalls():
         fp.KNeighborsClassifier().fit(X[:500], y[:500]),
         fp.KNeighborsClassifier().fit(X, y),
         fp.KNeighborsRegressor().fit(X, y),
+        fp.NearestNeighbors().fit(X),
         fp.RadiusNeighborsTransformer(radius=5).fit(X),
         *(fp.MEDClassifier(kind).fit(X, y) for kind in ("mean", "nearest", "k_nearest")),
         fp.GaussianClassifier().fit(X, y),
@@ -135,6 +136,12 @@ def test_threads_share_one_build(rng, builds):
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(search, range(8))) == list(range(8))
     assert builds == ["tree"]
+
+
+def test_a_row_that_has_no_neighbour_does_not_stop_it():
+    model = fp.RadiusNeighborsClassifier(0.1, metric="cosine").fit([[0, 0], [1, 0]], [0, 1])
+    assert model.prepare(2).predict([[5, 0]]) == 1
+    assert fp.NearestNeighbors().fit([[0], [1]]).prepare().kneighbors([[1]], 1, False) == 1
 
 
 def test_an_estimator_must_be_fitted_first():
