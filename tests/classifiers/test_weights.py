@@ -47,6 +47,7 @@ def with_zero_weights(seed, loses_class, flag):
 @pytest.mark.parametrize("model", WEIGHTED, ids=lambda model: repr(model).split("<")[0])
 @given(seed=st.integers(0, 2**32), loses_class=st.booleans(), flag=st.booleans())
 def test_a_row_of_zero_weight_is_a_deleted_row(model, seed, loses_class, flag):
+    flag &= getattr(model, "metric", None) != "mahalanobis"  # A constant feature has no VI.
     X, y, weights, queries = with_zero_weights(seed, loses_class, flag)
     kept = weights > 0
     deleted = clone(model).fit(X[kept], y[kept], weights[kept])
