@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 
 
@@ -56,8 +57,9 @@ class Entries:
     def nbytes(self) -> int:
         return self.starts.nbytes + self.columns.nbytes + self.values.nbytes
 
-    @property
+    @cached_property
     def record(self) -> EntryRows:
+        """Made once, since a kept shard hands it to every search."""
         spans = np.column_stack([self.starts[:-1], self.starts[1:]])
         sizes = np.empty(0) if self.sizes is None else self.sizes
         return EntryRows(spans, self.columns, self.values, sizes)

@@ -172,9 +172,14 @@ class Table:
         return self.width
 
     @property
+    def is_on_disk(self) -> bool:
+        """Whether it is a memory map that is too large to copy as a matter of course."""
+        return not self.is_sparse and is_large_file(self.values)
+
+    @property
     def is_too_large_to_copy(self) -> bool:
         """Whether no dense copy of it may be kept."""
-        return is_large_file(self.values)
+        return self.is_on_disk
 
     @property
     def holds_halves(self) -> bool:
@@ -266,7 +271,7 @@ class Table:
         A large memory map stays on disk instead, since it may be larger than memory.
         """
         self.check(run)
-        return self if not self.is_sparse and is_large_file(self.values) else self.copied(run)
+        return self if self.is_on_disk else self.copied(run)
 
     def copied(self, run: Run) -> Table:
         """A checked copy, in float16 or in a type that kernels read."""

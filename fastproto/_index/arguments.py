@@ -62,6 +62,10 @@ class Filters(NamedTuple):
             return cls(chosen, refused if wanted is None else wanted, wanted is not None)
         return cls(chosen, wanted, True, refused.numbers_in(wanted.classes) == wanted.class_numbers)
 
+    @property
+    def are_given(self) -> bool:
+        return self.where is not None or self.labels is not None
+
     def for_queries(self, span: slice) -> "Filters":
         if self.labels is None:
             return self

@@ -62,8 +62,8 @@ class IndexSearch:
     def _chunks(self, run: Run, most_rows: int | None = None) -> Iterator[_Queries]:
         queries, most_rows = self._queries, most_rows or self.n_queries
         if queries is not None:
-            if self._snapshot.shortcut is None or any(f is not None for f in self._filters[:2]):
-                queries.check(run)  # Otherwise some of them might meet no row.
+            if self._filters.are_given or not self._snapshot.is_one_whole_segment:
+                queries.check(run)  # A bad query might meet no row, and so go unnoticed.
             for span in run.spans(len(queries), most_rows):
                 yield _Queries(span, queries if most_rows >= len(queries) else queries.chunk(span))
             return
@@ -73,7 +73,7 @@ class IndexSearch:
             first_query += part.n_rows
 
     def _filtered(self, chunk: _Queries, k: int) -> Iterator[tuple[LiveRows, FilteredSegment]]:
-        """The smallest first, whose cutoffs are cheap to find."""
+        """The newest first. They are mostly the smallest, so their cutoffs are cheap to find."""
         filters = self._filters.for_queries(chunk.span)
         for part in reversed(self._snapshot.parts):
             own_ids = chunk.ids if part.segment is chunk.segment else None
@@ -150,7 +150,7 @@ class IndexSearch:
         for (segment, _), filtered in self._filtered(chunk, k):
             search, hidden = filtered.class_search()
             scores, ids = search.search_all(chunk.table, k, sign, hidden, run)
-            if self._snapshot.shortcut is not None:  # The only segment, which has every class.
+            if self._snapshot.is_one_whole_segment:  # Its classes are the snapshot's.
                 return scores, ids
             assert segment.labels is not None
             places = places_in(classes, segment.labels.classes)

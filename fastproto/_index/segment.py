@@ -79,7 +79,7 @@ class Segment:
     @property
     def can_have_box(self) -> bool:
         """Whether distances rise with the differences between its cells, and those are at hand."""
-        is_at_hand = not (self.table.is_sparse or self.table.is_too_large_to_copy)
+        is_at_hand = not (self.table.is_sparse or self.table.is_on_disk)
         return is_at_hand and isinstance(self.metric, Minkowski) and not self.metric.copies_rows
 
     def box(self, run: Run) -> Box:

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastproto._data.joining import joined_labels, joined_rows
 from fastproto._data.labels import Labels
-from fastproto._data.table import Table, is_large_file
+from fastproto._data.table import Table
 from fastproto._index.boxes import Box
 from fastproto._index.segment import LiveRows, Segment
 from fastproto._jit.lazy import cached_property
@@ -39,14 +39,9 @@ class Schema(NamedTuple):
         return LiveRows(Segment(self.outline.holding(rows), indices, labels, self.metric))
 
 
-def _is_on_disk(part: LiveRows) -> bool:
-    table = part.segment.table
-    return not table.is_sparse and is_large_file(table.values)
-
-
 def _are_worth_merging(earlier: list[LiveRows], later: list[LiveRows], run: Run) -> bool:
     first, second = (sum(part.n_bytes for part in group) for group in (earlier, later))
-    if first + second > TUNING.kept_shard_bytes or _is_on_disk(earlier[0]):
+    if first + second > TUNING.kept_shard_bytes or earlier[0].segment.table.is_on_disk:
         return False
     if first > _MERGED_RATIO * second:
         return first + second <= TUNING.small_segment_bytes
@@ -58,7 +53,7 @@ def _are_worth_merging(earlier: list[LiveRows], later: list[LiveRows], run: Run)
 
 def _is_worth_rewriting(part: LiveRows) -> bool:
     """A small segment with no removed rows can take the shortcut."""
-    if _is_on_disk(part) and part.n_bytes > TUNING.shard_bytes:
+    if part.segment.table.is_on_disk and part.n_bytes > TUNING.shard_bytes:
         return False
     return part.n_removed > (0 if part.is_small else _MOST_REMOVED_SHARE * part.segment.n_rows)
 
@@ -73,8 +68,8 @@ class Snapshot:
         self.schema, self.parts, self.n_given = schema, parts, n_given
         self.n_rows = sum(part.n_rows for part in parts)
         self._with_gaps = [part.segment for part in parts if part.segment.has_gaps]
-        is_one_whole = len(parts) == 1 and not parts[0].n_removed
-        self.shortcut = parts[0].segment.ranker.shortcut if is_one_whole else None
+        self.is_one_whole_segment = len(parts) == 1 and not parts[0].n_removed
+        self.shortcut = parts[0].segment.ranker.shortcut if self.is_one_whole_segment else None
 
     @classmethod
     def of(cls, table: Table, labels: Labels | None, metric: Metric) -> Snapshot:

@@ -71,7 +71,7 @@ class Restrictions(NamedTuple):
     """Each array is empty if it hides nothing. A row's place in them is its id less `first_id`."""
 
     first_id: Any = 0
-    # int64 (n,): for a row that has been removed, how many had been once it was. Otherwise 0.
+    # int64 (n,): 0 for a live row. Otherwise the count of removed rows just after its own removal.
     removed_at: Any = _NOTHING_HIDDEN.ids
     n_removed: Any = 0  # Rows that were removed later than this are still to be seen.
     is_allowed: Any = np.empty(0, bool)  # (n,)

@@ -154,9 +154,8 @@ def add_lists(
                 with e.when(row >= rows.stop, likely=False):
                     e.leave_loop()
                 added = _term(manhattan, x, (posting + 1).view(F64).load())
-                if (
-                    manhattan
-                ):  # Many terms are 0, and a sum of that one bit would be slow to add to.
+                # Many Manhattan terms are 0. A sum of the lowest bit alone is subnormal, and slow.
+                if manhattan:
                     added = (added * factor).max(LEAST_CODE)
                 # As vectors, so that the bit is set without a move to an integer register.
                 total = (sums.load(row) + added.to(F32)).splat(4)
