@@ -19,7 +19,7 @@ KERNEL_TESTS = (
     "index/test_filters.py",
     "index/test_halves.py",
     "dense/test_pairwise.py",
-    "sparse/test_sparse_search.py",
+    "sparse_rows/test_sparse_search.py",
     "classifiers/test_covariance.py",
     "classifiers/test_med.py",
 )
