@@ -32,14 +32,14 @@ def length_of(metric: Any, query: int, reported: float) -> float:
     raise NotImplementedError
 
 
-def _too_large(dtype: Any) -> ValueError:
+def too_large(dtype: Any) -> ValueError:
     advice = "Rescale the data, or change the metric or its parameters."
     return ValueError(f"A distance is too large for {dtype}. {advice}")
 
 
 def refuse_overflow(distances: Array) -> None:
     if distances.size and distances.max() == np.inf:
-        raise _too_large(distances.dtype)
+        raise too_large(distances.dtype)
 
 
 class _PairList(NamedTuple):
@@ -109,5 +109,5 @@ def store_columns(distances: Array, out: Array, first_column: int) -> bool:
         with np.errstate(over="raise"):
             out[:, first_column : first_column + distances.shape[1]] = distances
     except FloatingPointError:
-        raise _too_large(out.dtype) from None
+        raise too_large(out.dtype) from None
     return True

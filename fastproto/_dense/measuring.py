@@ -15,6 +15,7 @@ from fastproto._data.rows import (
     read,
 )
 from fastproto._data.table import LARGEST_VALUE, Table
+from fastproto._dense.class_order import Segments, sorted_blocks
 from fastproto._dense.moments import DIAGONAL, FULL, MEANS, POOLED, Moments, refuse_infinite
 from fastproto._dense.tiles import tile_sums
 from fastproto._jit.ir import Emitter, Pointer, Value, emitted
@@ -28,15 +29,6 @@ _GRAM_DEPTH = 64  # Rows that stay in cache while every tile of the scatter take
 _PREFETCH_AHEAD = 6
 _CELLS_WORTH_THREADS = 2**15
 _WIDEST_SPARSE_COVARIANCE = 2**14
-
-
-class _Segments(NamedTuple):
-    """A block's rows, sorted into a segment for each class that it holds."""
-
-    order: Any  # the rows of positive weight, by class
-    starts: Any  # where each segment starts in `order`, and where the last ends
-    class_numbers: Any  # of each segment
-    weights: Any  # of each row of the block
 
 
 class _Centring(NamedTuple):
@@ -72,7 +64,7 @@ def _centre_and_bound(
 
 @Kernel
 def _add_segments(
-    segment: int, worker: int, rows: Rows, segments: _Segments, work: _MomentWork
+    segment: int, worker: int, rows: Rows, segments: Segments, work: _MomentWork
 ) -> None:
     """Update one class's weight and total, and write the rows that its scatter needs."""
     moments, detail, centred = work.moments, work.detail, work.centred
@@ -130,7 +122,7 @@ def _add_gram_tile(e: Emitter, rows: Pointer, top: Value, left: Value, out: Poin
 
 @Kernel
 def _add_scatter(
-    task: int, worker: int, segments: _Segments, work: _MomentWork, tasks_per_segment: int
+    task: int, worker: int, segments: Segments, work: _MomentWork, tasks_per_segment: int
 ) -> None:
     """Add the centred rows' outer products to some rows of the scatter's lower triangle."""
     segment, share = divmod(task, tasks_per_segment)
@@ -141,19 +133,6 @@ def _add_scatter(
         for top in range(share * TILE_ROWS, width, tasks_per_segment * TILE_ROWS):
             for left in range(0, min(top + TILE_ROWS, width), DOUBLE_PANEL):
                 _add_gram_tile(rows, top, left, scatter)
-
-
-def _by_class(class_numbers: Array, weights: Array | None) -> _Segments:
-    order = np.argsort(class_numbers, kind="stable")
-    if weights is not None:
-        order = order[weights[order] > 0]
-        class_numbers = class_numbers[order]
-    counts = np.bincount(class_numbers)
-    present = np.flatnonzero(counts)
-    starts = np.concatenate(([0], np.cumsum(counts[present])))
-    # The copy is writable and contiguous, as the compiled kernel expects.
-    row_weights = np.ones(len(order)) if weights is None else weights.copy()
-    return _Segments(order, starts, present, row_weights)
 
 
 def measure(
@@ -189,9 +168,10 @@ def measure(
 
     # A bad value shows in its class's anchor or total, unless its row has no weight.
     source = table.unchecked() if weights is None else table
-    for span, block in source.blocks(run, block_rows):
-        in_block = np.zeros(len(block), np.uint8) if class_numbers is None else class_numbers[span]
-        segments = _by_class(in_block, None if weights is None else weights[span])
+    numbers = np.broadcast_to(0, len(table)) if class_numbers is None else class_numbers
+    block_rows = min(block_rows, source.stream_rows)
+    by_class = sorted_blocks(numbers, n_classes, weights, block_rows, run.workers)
+    for (_, block), segments in zip(source.blocks(run, block_rows), by_class, strict=True):
         n_segments = len(segments.class_numbers)
         workers = run.workers if block.size > _CELLS_WORTH_THREADS else 1
         _add_segments(n_segments, workers, as_rows(block), segments, work)

@@ -4,6 +4,7 @@ With F'F the inverse covariance, that is the quadratic form |F (x - m)|^2. A pan
 it at once, with one row in each lane.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 
 from fastproto._data.labels import class_members
 from fastproto._data.rows import NATIVE_SIZES, Rows, as_rows, read_as
-from fastproto._dense.distances import refuse_overflow
+from fastproto._dense.distances import too_large
 from fastproto._dense.tiles import tile_sums
 from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import F64, Emitter, Pointer, Value, Variable, emitted
@@ -95,6 +96,7 @@ class _FormWork(NamedTuple):
     factors: Any
     step: Any  # the panels in a task
     panels: Any  # scratch (workers, 1 + held, width, DOUBLE_PANEL); the first is for the forms
+    overflowed: Any  # bool (1,)
 
 
 @Kernel
@@ -114,14 +116,21 @@ def _take_forms(task: int, worker: int, work: _FormWork, out: Array) -> None:
                 else:
                     _triangular_form(panels[at], means[class_number], factors[class_number], forms)
                 for lane in range(DOUBLE_PANEL):
-                    form = forms[0, lane]  # An overflow may have made it NaN.
-                    out[members[top + at, lane], column] = form if form < math.inf else math.inf
+                    out[members[top + at, lane], column] = forms[0, lane]
+                    if not forms[0, lane] < math.inf:  # An overflow may have made it NaN.
+                        work.overflowed[0] = True
 
 
 def _in_panels(indices: Array) -> Array:
     """The indices as whole panels, with the last one repeated to fill up."""
     padded = np.arange(round_up(len(indices), DOUBLE_PANEL))
     return indices.take(padded, mode="clip").reshape(-1, DOUBLE_PANEL)
+
+
+@functools.lru_cache(1)
+def _in_order(count: int) -> Array:
+    """Chunks are mostly of one size, and no thread can help to make this."""
+    return _in_panels(np.arange(count, dtype=np.int64))
 
 
 class QuadraticForms:
@@ -153,14 +162,16 @@ class QuadraticForms:
             factors=self._factors,
             step=step,
             panels=aligned_zeros((workers, 1 + held, width, DOUBLE_PANEL), np.float64),
+            overflowed=np.zeros(1, bool),
         )
         _take_forms(ceil_div(len(members), step), workers, work, out)
-        refuse_overflow(out)
+        if work.overflowed[0]:
+            raise too_large(out.dtype)
         return out
 
     def for_every_class(self, block: Array, workers: int) -> Array:
         """(rows, C)."""
-        members = _in_panels(np.arange(len(block), dtype=np.int64))
+        members = _in_order(len(block))
         first_classes = np.zeros(len(members), np.int64)
         return self._take(block, members, first_classes, len(self._means), workers)
 

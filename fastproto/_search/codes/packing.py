@@ -36,25 +36,34 @@ class _PackWork(NamedTuple):
     layout: Any
     lanes: Any  # the rows in a panel
     step: Any  # the rows in a task, which are whole panels
-    free_step: Any  # A step that is left out, for a second bias. It may be past the last.
+    head_width: Any  # 0 if codes have no heads
+    rest_step: Any  # The step that holds the second bias. Without heads it is past the last.
     codes: Any  # scratch (workers, 1 + steps)
 
 
 @emitted()
 def _place_code(
-    e: Emitter, layout: Value, words: Pointer, panel: Pointer, lane: Value, free_step: Value
+    e: Emitter, work: _PackWork, words: Pointer, head_bias: Value, panel: Pointer, lane: Value
 ) -> None:
-    """Copy a row's bias and cells into its lane of a panel."""
-    (n_steps, stride), halves = panel.shape, words.view(I16) + 1
-    for case in e.cases(layout, (_WORDS, _HALVES, _DOUBLED_HALVES)):
-        for at in e.loop(0, n_steps - (free_step < n_steps).bitmask()):
-            step = panel + (at + (at >= free_step).bitmask()) * stride
-            if case == _WORDS:
-                step.store(lane, words.load(at))
-            elif case == _HALVES:
-                step.view(I16).store(lane, halves.load(at))
-            else:
-                step.store(lane, halves.load(at).to(I32, unsigned=True) * 0x10001)
+    """Copy a row's bias and cells into its lane of a panel.
+
+    A head gets the bias that it has as a code of its own, and the rest gets what remains.
+    """
+    n_steps, rest_step = panel.shape[0], work.rest_step
+
+    def put(layout: int, step: Value | int, value: Value) -> None:
+        if layout == _DOUBLED_HALVES:
+            value = value.to(I32, unsigned=True) * 0x10001
+        panel.row(step).view(value.element).store(lane, value)
+
+    for layout in e.cases(work.layout, (_WORDS, _HALVES, _DOUBLED_HALVES)):
+        cells = words if layout == _WORDS else words.view(I16) + 1
+        for at in e.loop(0, n_steps - (rest_step < n_steps).bitmask()):
+            put(layout, at + (at >= rest_step).bitmask(), cells.load(at))
+        with e.when(rest_step < n_steps):
+            own_bias = head_bias if layout == _WORDS else (head_bias >> 16).to(I16)
+            put(layout, 0, own_bias)
+            put(layout, rest_step, cells.load(0) - own_bias)
 
 
 @Kernel
@@ -64,18 +73,23 @@ def _pack_rows(task: int, worker: int, work: _PackWork, out: Packed) -> None:
     for position in task_rows(task, work.step, len(order)):
         row = as_int64(order[position])
         prefetch(rows.raw, as_int64(order[min(position + _PREFETCH_AHEAD, len(order) - 1)]))
+        head_bias = words[0]
         if quantizer.cell_bits == 32:
             error_scale = float_code(quantizer, rows, row, is_query, words)
         else:
-            shrink = 1.0
-            while True:  # A code that is too long for the tile's sums is shrunk until it fits.
-                length, error_scale = integer_code(quantizer, rows, row, is_query, shrink, words)
-                if length <= quantizer.longest or error_scale == math.inf:
+            shrink, width = 1.0, work.head_width or rows.width
+            while True:  # Each use of `integer_code` is compiled anew, so one serves all its turns.
+                columns = Rows(rows.raw, rows.itemsize, width)
+                length, error_scale = integer_code(quantizer, columns, row, is_query, shrink, words)
+                if width < rows.width:
+                    head_bias, width = words[0], rows.width
+                elif length <= quantizer.longest or error_scale == math.inf:
                     break
-                shrink *= 0.99 * quantizer.longest / (length + error_scale)
+                else:  # A code that is too long for the tile's sums is shrunk until it fits.
+                    shrink *= 0.99 * quantizer.longest / (length + error_scale)
         out.error_scales[row] = error_scale
         if error_scale < math.inf:
-            _place_code(work.layout, words, out.panels[panel], lane, work.free_step)
+            _place_code(work, words, head_bias, out.panels[panel], lane)
         panel, lane = (panel + 1, 0) if lane + 1 == work.lanes else (panel, lane + 1)
 
 
@@ -108,22 +122,12 @@ def pack(
         layout=layout,
         lanes=lanes,
         step=rows_per_task(count, encoding_seconds(rows.width), workers, lanes),
-        free_step=screen.rest_step or n_steps,
+        head_width=screen.head_width,
+        rest_step=screen.rest_step or n_steps,
         codes=scratch(workers, n_steps, np.int32),
     )
     _pack_rows(ceil_div(count, work.step), workers, work, out)
-    if screen.head_width:
-        head_rows, headless = rows._replace(width=screen.head_width), screen._replace(head_width=0)
-        heads = pack(headless, head_rows, lanes, workers, order, queries=queries)
-        _divide_biases(screen, out.panels, heads.panels)
     return out
-
-
-def _divide_biases(screen: Screen, panels: Array, heads: Array) -> None:
-    """Give each head the bias that it has as a code of its own, and the rest what remains."""
-    bias_type = np.int16 if screen.operation.is_narrow else np.int32
-    panels, head_biases = panels.view(bias_type), heads.view(bias_type)[:, 0]
-    panels[:, screen.rest_step], panels[:, 0] = panels[:, 0] - head_biases, head_biases
 
 
 @Kernel

@@ -1,13 +1,11 @@
-"""Rows' coordinates along a sample's strongest directions, with the length of the rest as one more.
+"""Finding a sample's strongest directions.
 
-That last coordinate is the *tail*. The distance between two such vectors is at most that between
-the rows. With one tail negated it is at least that. Both hold for any matrix of norm at most 1, so
-a poor fit only costs time.
+The matrix products here are our own. BLAS's threads would go on spinning on the cores that the
+search needs, and on one thread the products would hold up all the others.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -16,21 +14,67 @@ import numpy as np
 from fastproto._data.rows import Rows, as_rows
 from fastproto._data.table import split_rows
 from fastproto._dense.norms import Norm
-from fastproto._dense.tiles import pack_panels, product_strip
-from fastproto._jit.blas import one_blas_thread
-from fastproto._jit.costs import COSTS
-from fastproto._jit.ir import F32, Emitter, Pointer, Variable, emitted
+from fastproto._dense.ranges import ranges_and_radius
+from fastproto._dense.tiles import tile_sums
+from fastproto._jit.ir import F32, Emitter, Pointer, Value, emitted
 from fastproto._jit.memory import Array, aligned_zeros
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._jit.run import ceil_div
-from fastproto._jit.target import LANES, TILE_ROWS
-from fastproto._jit.tuning import rows_per_task
+from fastproto._jit.run import round_up
+from fastproto._jit.target import LANES, PANEL, TILE_ROWS
 from fastproto._search.codes.operations import FLOAT_PRODUCTS
 from fastproto._search.codes.quantizer import Quantizer, float_code
 
 _SPARE_DIRECTIONS = 8  # Iterating on a few more directions makes the wanted ones converge sooner.
-_LEADING_COORDINATES = 8
-_FLATTENING_ROUNDS = 3
+_ROWS_FOR_CENTRE = 256
+
+
+class _Product(NamedTuple):
+    left: Any
+    n_rows: Any
+    row_step: Any  # In cells of `left`: from one row of the product to the next,
+    term_step: Any  # and from one term of a sum to the next.
+    right: Any  # Its width is a multiple of PANEL.
+
+
+@emitted(inline=False)
+def _product_tile(e: Emitter, product: _Product, top: Value, first: Value, out: Pointer) -> None:
+    left, n_rows, row_step, term_step, right = product
+    rows = [left + (top + row).min(n_rows - 1) * row_step for row in range(TILE_ROWS)]
+    sums = tile_sums(
+        e,
+        right.shape[0],
+        lambda row, at: rows[row].load(at * term_step),
+        lambda at: right.row(at) + first,
+        element=F32,
+    )
+    for row, vectors in enumerate(sums):
+        for v, vector in enumerate(vectors):
+            out.row(top + row).store(first + v * LANES, vector)
+
+
+@Kernel
+def _multiply(task: int, worker: int, product: _Product, out: Array) -> None:
+    for first in range(0, out.shape[1], PANEL):
+        _product_tile(product, task * TILE_ROWS, first, out)
+
+
+def _product(left: Array, right: Array, workers: int, *, transposed: bool = False) -> Array:
+    """`left @ right`, or `left.T @ right`, in float32. `left` must be in C order."""
+    n_rows, *steps = (left.shape[1], 1, left.shape[1]) if transposed else (*left.shape, 1)
+    padded = aligned_zeros((len(right), round_up(right.shape[1], PANEL)), np.float32)
+    padded[:, : right.shape[1]] = right
+    out = np.empty((round_up(n_rows, TILE_ROWS), padded.shape[1]), np.float32)
+    _multiply(len(out) // TILE_ROWS, workers, _Product(left, n_rows, *steps, padded), out)
+    return out[:n_rows, : right.shape[1]]
+
+
+@Kernel
+def _centre(
+    task: int, worker: int, quantizer: Quantizer, rows: Rows, step: int, words: Array, out: Array
+) -> None:
+    for row in task_rows(task, step, len(out)):
+        out[row] = float_code(quantizer, rows, row, False, words[row])
+        words[row, 0] = 0
 
 
 def _orthonormal(columns: Array) -> Array:
@@ -47,135 +91,33 @@ class Basis(NamedTuple):
     directions: Array  # (rank, d), strongest first
 
     @classmethod
-    def fit(cls, norm: Norm, sample: Array, rank: int) -> Basis | None:
+    def fit(cls, norm: Norm, sample: Array, rank: int, workers: int) -> Basis | None:
         """By two rounds of subspace iteration. None if the sample is out of range."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            centre = sample.mean(axis=0, dtype=np.float64)
-            rows = sample - centre
-            rows *= norm.scale
-            spread = math.sqrt(np.einsum("ij,ij->", rows, rows) / len(rows)) or 1.0
-        if not (1e-100 < spread < 1e100 and norm.scale.max() < 1e100):
+        centre = sample[:: len(sample) // _ROWS_FOR_CENTRE + 1].mean(axis=0, dtype=np.float64)
+        radius = ranges_and_radius(sample, norm, centre, workers)[2] or 1.0
+        if not (1e-100 < radius < 1e100 and norm.scale.max() < 1e100):
             return None
-        scale, count = 2.0 ** -math.frexp(spread)[1], rank + _SPARE_DIRECTIONS
-        rows = np.multiply(rows, scale, out=np.empty(rows.shape, np.float32))
+        basis, count = cls(centre, 2.0 ** -math.frexp(radius)[1], centre), rank + _SPARE_DIRECTIONS
+        rows, _ = basis._centred(norm, sample, workers)
         directions = rows[:: max(1, len(rows) // count)][:count].T
         for _ in range(2):
-            directions = _orthonormal(rows.T @ (rows @ directions))
-        return cls(centre, scale, directions[:, :rank].T)
+            along = _product(rows, directions, workers)
+            directions = _orthonormal(_product(rows, along, workers, transposed=True))
+        return basis._replace(directions=directions[1:, :rank].T)
 
+    def quantizer(self, norm: Norm) -> Quantizer:
+        """For rows as the directions meet them."""
+        gain = norm.scale * self.scale
+        return Quantizer.for_operation(FLOAT_PRODUCTS, self.centre, gain, 2.0**40)
 
-class _ProjectWork(NamedTuple):
-    quantizer: Quantizer
-    rows: Rows
-    panels: Any  # the directions, packed
-    rounding: Any  # The error of a projection, over the length of its row.
-    tail_sign: Any  # 0 leaves the tail out.
-    step: Any  # the rows in a task
-    words: Any  # scratch (workers, rows, 1 + d): float32 codes, as int32
-    floats: Any  # the same memory, as float32
-    strips: Any  # scratch (workers, rows, padded rank)
+    def _centred(self, norm: Norm, rows: Array, workers: int) -> tuple[Array, Array]:
+        """Their float32 codes, with zeros in place of the biases, and their lengths."""
+        words, lengths = np.empty((len(rows), 1 + rows.shape[1]), np.int32), np.empty(len(rows))
+        n_tasks, step = split_rows(rows, workers, passes=8)
+        _centre(n_tasks, workers, self.quantizer(norm), as_rows(rows), step, words, lengths)
+        return words.view(np.float32), lengths
 
-
-@Kernel
-def _project(task: int, worker: int, work: _ProjectWork, out: Array, errors: Array) -> None:
-    strip, rank, rounding = work.strips[worker], out.shape[1] - 1, work.rounding
-    stop = min((task + 1) * work.step, len(out))
-    for top in range(task * work.step, stop, TILE_ROWS):
-        for row in range(top, min(top + TILE_ROWS, stop)):  # `errors` first holds the lengths.
-            words = work.words[worker, row - top]
-            errors[row] = float_code(work.quantizer, work.rows, row, False, words)
-        product_strip(work.floats[worker], work.panels, strip)
-        for row in range(top, min(top + TILE_ROWS, stop)):
-            length, has_code, head_square = errors[row], errors[row] < math.inf, 0.0
-            for column in range(rank):
-                out[row, column] = strip[row - top, column] if has_code else 0.0
-                head_square += np.float64(out[row, column]) ** 2
-            tail = math.sqrt(max(0.0, length * length - head_square)) if has_code else 0.0
-            out[row, rank] = work.tail_sign * tail
-            errors[row] = rounding * length + 2.0**-50
-            if work.tail_sign:
-                square_error = 3.0 * rounding * length * length
-                is_long = tail * tail > square_error
-                errors[row] += square_error / tail if is_long else math.sqrt(square_error)
-
-
-@emitted()
-def _multiply_row(e: Emitter, row: Pointer, matrix: Pointer, out: Pointer) -> None:
-    """For a matrix of one column of zeros, and then _LEADING_COORDINATES more."""
-    totals = [Variable(e.constant(0.0, F32, _LEADING_COORDINATES)) for _ in range(4)]
-    for start, count in e.spans(row.shape[0], (len(totals), 1)):
-        for offset, total in enumerate(totals[:count]):
-            cells = matrix.row(start + offset).load(1, _LEADING_COORDINATES)
-            total.value = total.value.plus_product(cells, row.load(start + offset))
-    out.store(0, e.constant(0.0, F32))
-    out.store(1, (totals[0].value + totals[1].value) + (totals[2].value + totals[3].value))
-
-
-@Kernel
-def _multiply(task: int, worker: int, rows: Array, matrix: Array, step: int, out: Array) -> None:
-    for row in task_rows(task, step, len(rows)):
-        _multiply_row(rows[row], matrix, out[row])
-
-
-@functools.cache
-def _mixing_rotation(rank: int, head_width: int) -> Array:
-    """A rotation that evens out the coordinates' ranges, which suits integer codes.
-
-    The strongest `head_width` coordinates are mixed only with each other.
-    """
-    random, rotation = np.random.default_rng(0), np.zeros((rank, rank))
-    for first, stop in (0, head_width), (head_width, rank):
-        block = random.normal(size=(stop - first, stop - first))
-        for _ in range(_FLATTENING_ROUNDS):
-            # The nearest rotation to entries that are all one size.
-            left, _, right = np.linalg.svd(np.sign(block))
-            block = left @ right
-        rotation[first:stop, first:stop] = block
-    return rotation
-
-
-class Projector:
-    """Without a tail there is no upper bound on a distance. But a tiny tail is mostly error."""
-
-    def __init__(self, norm: Norm, basis: Basis, has_tail: bool, head_width: int) -> None:
-        rank, width = basis.directions.shape
-        self.width, self._scale, self._has_tail = rank + 1, basis.scale, has_tail
-        with one_blas_thread():
-            mixing = _mixing_rotation(rank, head_width)
-            matrix = mixing @ basis.directions
-            squared_norm = np.abs(matrix @ matrix.T).sum(axis=1).max()  # Gershgorin's bound.
-        matrix /= math.sqrt(max(1.0, squared_norm)) * (1 + 1e-5)  # With room to round to float32.
-        # A column of zeros meets the first word of each code, which is its bias.
-        self._panels = pack_panels(np.pad(matrix, [(0, 0), (1, 0)]), np.float32)
-        self._unmixing = np.zeros((rank + 1, 1 + _LEADING_COORDINATES), np.float32)
-        self._unmixing[:rank, 1 : 1 + rank] = mixing[:, :_LEADING_COORDINATES]
-        gain = norm.scale * basis.scale
-        self._quantizer = Quantizer.for_operation(FLOAT_PRODUCTS, basis.centre, gain, 2.0**40)
-        self._rounding = math.expm1((width + 8) * 2.0**-24) * math.sqrt(rank)
-
-    def __call__(self, rows: Array, workers: int, tail_sign: float = 1.0) -> tuple[Array, Array]:
-        """The float32 vectors, and for each a bound on its error, in units of distance."""
-        (count, width), (n_panels, _, lanes) = rows.shape, self._panels.shape
-        out, errors = np.empty((count, self.width), np.float32), np.empty(count)
-        seconds = self._panels.size * COSTS.tile_step / LANES
-        words = aligned_zeros((workers, 2 * TILE_ROWS, 1 + width), np.int32)
-        work = _ProjectWork(
-            quantizer=self._quantizer,
-            rows=as_rows(rows),
-            panels=self._panels,
-            rounding=self._rounding,
-            tail_sign=tail_sign * self._has_tail,
-            step=rows_per_task(count, seconds, workers, TILE_ROWS),
-            words=words,
-            floats=words.view(np.float32),
-            strips=aligned_zeros((workers, 2 * TILE_ROWS, n_panels * lanes), np.float32),
-        )
-        _project(ceil_div(count, work.step), workers, work, out, errors)
-        return out, errors / self._scale
-
-    def leading(self, vectors: Array, workers: int) -> Array:
-        """The strongest few coordinates, with the rotation undone, as `Partition` takes them."""
-        out = np.empty((len(vectors), self._unmixing.shape[1]), np.float32)
-        n_tasks, step = split_rows(vectors, workers, passes=4)
-        _multiply(n_tasks, workers, vectors, self._unmixing, step, out)
-        return out.view(np.int32)
+    def coordinates(self, norm: Norm, rows: Array, workers: int) -> tuple[Array, Array]:
+        """The rows along each direction, and their whole lengths, in projected units."""
+        codes, lengths = self._centred(norm, rows, workers)
+        return _product(codes, np.pad(self.directions.T, [(1, 0), (0, 0)]), workers), lengths

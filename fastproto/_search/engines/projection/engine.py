@@ -48,15 +48,14 @@ def _quickest_format(target: Target) -> IntegerFormat | None:
 
 
 def _judge(
-    basis: Basis, ranks: list[int], norm: Norm, sign: float, probe: Probe
+    basis: Basis, ranks: list[int], problem: Problem, probe: Probe
 ) -> list[tuple[float, float]]:
     """For each rank: the candidates for each neighbour, and the tail's share of the variance."""
-    verdicts, n_queries = [], len(probe.queries)
+    verdicts, n_queries, sign = [], len(probe.queries), problem.sign
+    rows = np.concatenate([probe.queries, probe.rows])
+    vectors, lengths = basis.coordinates(problem.norm, rows, problem.workers)
     with np.errstate(over="ignore", invalid="ignore"):
-        rows = np.concatenate([probe.queries, probe.rows]) - basis.centre
-        rows *= norm.scale * basis.scale
-        rows = rows.astype(np.float32)
-        vectors, squares = rows @ basis.directions.T, np.einsum("ij,ij->i", rows, rows)
+        squares = (lengths**2).astype(np.float32)
         for rank in ranks:
             heads = vectors[:, :rank]
             tails = np.sqrt(np.maximum(0, squares - np.einsum("ij,ij->i", heads, heads)))
@@ -86,10 +85,10 @@ class Projection(ScreeningEngine):
         # The bound must see the queries' own directions too. The probe's rows will judge the fit.
         sample = survey.sample_both(_FITTED_ROWS * 3 // 4)
         with one_blas_thread():
-            if (basis := Basis.fit(norm, sample, ranks[-1])) is None:
+            if (basis := Basis.fit(norm, sample, ranks[-1], problem.workers)) is None:
                 return
             unknown = [(float(problem.n_prototypes), 1.0)] * len(ranks)
-            verdicts = _judge(basis, ranks, norm, problem.sign, probe) if probe else unknown
+            verdicts = _judge(basis, ranks, problem, probe) if probe else unknown
         for rank, (crowding, tail_share) in zip(ranks, verdicts, strict=True):
             settings = ProjectionSettings(
                 basis=basis._replace(directions=basis.directions[:rank]),

@@ -1,7 +1,7 @@
 """A shard's projections, packed for the tiles, with byte codes of its whole rows behind them.
 
-Both sides go in k-d order, and each block of queries starts among its likely neighbours. Its gates
-are then tight from the start, and its queries check the same rows while those are in cache.
+Both sides go in k-d order, and each query starts at its *home*, among its likely neighbours. Gates
+are then tight from the start, and like queries check the same rows while those are in cache.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from fastproto._data.rows import as_rows
 from fastproto._data.sampling import spread_sample
 from fastproto._dense.norms import PLAIN, SQUARED, Norm
 from fastproto._jit.memory import Array
+from fastproto._jit.target import TILE_ROWS
 from fastproto._metrics.metric import EmbeddedQueries
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.codes import integer_screens
@@ -20,7 +21,8 @@ from fastproto._search.codes.integer_screens import Extent, IntegerFormat
 from fastproto._search.codes.packing import pack_bytes
 from fastproto._search.codes.screens import Screen, underflow_slack
 from fastproto._search.engines.engine import SearchPlan
-from fastproto._search.engines.projection.basis import Basis, Projector
+from fastproto._search.engines.projection.basis import Basis
+from fastproto._search.engines.projection.projector import Projector
 from fastproto._search.engines.scan.packed import PackedQueries, PackedShard
 from fastproto._search.engines.tree.partition import Partition
 from fastproto._search.job import Job
@@ -105,12 +107,12 @@ class ProjectedShard(PackedShard):
         """None if some prototype has no code under this basis. One with a bad value has none."""
         scale = settings.basis.scale
         projector = Projector(norm, settings.basis, settings.has_tail, settings.head_width)
-        vectors, errors = projector(rows, workers)
+        vectors, errors, leading = projector(rows, workers)
         margin = errors.max() + underflow_slack(norm, scale) / scale
         if not np.isfinite(margin) or (screen := _screen_for(vectors, settings, workers)) is None:
             return None
         screen = screen._replace(bound=screen.bound._replace(scale=screen.bound.scale * scale))
-        partition = Partition(projector.leading(vectors, workers), workers)
+        partition = Partition(leading, workers)
         shard = cls(screen, vectors, workers, partition.order)
         shard._projector, shard._partition, shard._margin = projector, partition, margin
         shard._byte_codes = _second_screen(norm, rows, partition.order, workers)
@@ -119,14 +121,17 @@ class ProjectedShard(PackedShard):
     def _priming(self, job: Job) -> tuple[int, int]:
         return 0, 1  # A projection's key bounds the distance on one side only.
 
+    def _share_out(self, job: Job, plan: SearchPlan, workers: int) -> tuple[int, int]:
+        """A part that lacks a query's home has a loose gate, so parts are a last resort."""
+        return job.share_out(plan.query_seconds, workers, least_queries=TILE_ROWS // 2 + 1)
+
     def _pack_queries(
         self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, workers: int
     ) -> PackedQueries:
         sign = job.collector.sign
-        vectors, errors = self._projector(embedded.rows, workers, tail_sign=sign)
+        vectors, errors, leading = self._projector(embedded.rows, workers, tail_sign=sign)
         if errors.max() == np.inf:  # As it is for a query with a bad value.
             job.check_rows()
-        leading = self._projector.leading(vectors, workers)
         order, likely_neighbors = self._partition.order_queries(leading, sign < 0, workers)
         queries = self._encode(embedded._replace(rows=vectors), order, plan, workers)
         gating = queries.gating._replace(margins=errors + self._margin, is_one_sided=True)
@@ -140,4 +145,4 @@ class ProjectedShard(PackedShard):
                 error_scales=residuals,
             )
             gating = gating._replace(second=second)
-        return queries._replace(gating=gating, likely_neighbors=likely_neighbors)
+        return queries._replace(gating=gating, homes=likely_neighbors // self._lanes)

@@ -27,6 +27,7 @@ from fastproto._search.slots import Gating, Slots, for_worker, has_time_for_task
 MOST_PRIMING_RANK = 2 * KEY_BLOCK
 # A worker's scratch: the tile's state, then priming's best sums, and then its best keys.
 SCRATCH_SIZE = 2 * STATE_SIZE + MOST_PRIMING_RANK
+_N_RINGS = 3
 
 
 class ScanTask(NamedTuple):
@@ -46,6 +47,7 @@ class ScanWork(NamedTuple):
     tile: Tile
     groups: Any  # the packed queries
     query_order: Any  # int32: the query at each position in `groups`
+    homes: Any  # int64, by position: the panel that has its likely neighbours; empty if unknown
     panels: Any
     cached_panels: Any  # the panels that all of a task's groups meet before it moves on
     priming_panels: Any
@@ -85,6 +87,16 @@ def _prime_gates(
             trust_key(context, slot + row, as_int64(best_keys[rank - 1]))
 
 
+@inline
+def _is_in_ring(work: ScanWork, position: int, first: int, stop: int, ring: int) -> bool:
+    """Ring 0 is the panels that include a query's home, 1 is those beside them, and 2 the rest."""
+    if not len(work.homes):
+        return True
+    home = work.homes[min(position, len(work.homes) - 1)]
+    gap = max(first - home, home + 1 - stop)
+    return ring == (gap > 0) + (gap > work.cached_panels)
+
+
 @Kernel
 def scan(
     task: int, worker: int, job: KernelJob, gating: Gating, slots: Slots, work: ScanWork
@@ -117,21 +129,27 @@ def scan(
         if gates[slot] == OPEN:
             _prime_gates(context, tile, groups[group], primers, slot, work.priming_rank, state)
 
+    # A query that has a home meets it first, so that its gate is tight by the time it meets the
+    # rest. That takes a round of visits for each ring, but each pair is still in only one.
     step = work.cached_panels
-    for visit in range(2 * ((stop_panel - first_panel) // step + 1)):
+    n_visits = 2 * ((stop_panel - first_panel) // step + 1)
+    for turn in range(n_visits * (_N_RINGS if len(work.homes) else 1)):
+        ring, visit = divmod(turn, n_visits)
         start = start_panel + step * (visit // 2 if visit % 2 == 0 else -(visit + 1) // 2)
         first, stop = max(start, first_panel), min(start + step, stop_panel)
         for group in range(first_group, stop_group if first < stop else 0):
-            top_slot, panel, any_open = group * TILE_ROWS + group_offset, first - 1, symmetric
+            top_slot, panel, wanted = group * TILE_ROWS + group_offset, first - 1, 0
             for row in range(TILE_ROWS):
-                any_open |= gates[top_slot + row] != SHUT
-                set_gate(tile, state, row, gates[top_slot + row])
-            while any_open:
+                is_due = _is_in_ring(work, group * TILE_ROWS + row, first, stop, ring)
+                gate = gates[top_slot + row] if is_due else SHUT
+                wanted |= (symmetric or gate != SHUT) << row
+                set_gate(tile, state, row, gate)
+            while wanted:
                 panel = _sweep(tile, groups[group], panels, panel + 1, stop, symmetric, state)
                 if panel == stop:
                     break
                 panel_slot = panel * tile.lanes + panel_offset if symmetric else len(gates)
-                rows = mark_passing(tile, gates[panel_slot:], state)
+                rows = mark_passing(tile, gates[panel_slot:], state) & wanted
                 while rows:
                     row, rows = lowest_bit(rows), rows & (rows - 1)
                     lanes = passing_lanes(state, row)

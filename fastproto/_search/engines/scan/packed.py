@@ -38,8 +38,7 @@ class PackedQueries(NamedTuple):
     groups: Array
     order: Array  # int32: the query at each position
     gating: Gating
-    # For each position, that of a prototype which is likely to be a neighbour, if any is known.
-    likely_neighbors: Array | None = None
+    homes: Array = np.empty(0, np.int64)  # As `ScanWork` has them.
 
 
 def scattered_order(count: int, lanes: int) -> Array:
@@ -72,11 +71,7 @@ class PackedShard(ScreenedShard):
         queries = self._pack_queries(job, embedded, plan, run.workers)
         shape = SlotShape.of(job, plan)
         most_slots = max(TILE_ROWS, TUNING.slot_bytes // shape.n_bytes)
-        blocks, parts = job.share_out(
-            plan.query_seconds * max(1, TILE_ROWS / len(job.queries)),
-            min(run.workers, most_slots // TILE_ROWS),
-            least_queries=4 * TILE_ROWS,
-        )
+        blocks, parts = self._share_out(job, plan, min(run.workers, most_slots // TILE_ROWS))
         workers, n_groups = blocks * parts, len(queries.groups)
         by_time = int(TUNING.step_seconds * parts / plan.query_seconds)
         most_groups = max(1, min(TUNING.block_rows, most_slots // workers, by_time) // TILE_ROWS)
@@ -90,6 +85,10 @@ class PackedShard(ScreenedShard):
             self._run_tasks(job, kernel_job, queries, slots, tasks, task_seconds, run)
 
         return job.run(search, parts, queries.gating.flags_if_budgeted())
+
+    def _share_out(self, job: Job, plan: SearchPlan, workers: int) -> tuple[int, int]:
+        seconds = plan.query_seconds * max(1, TILE_ROWS / len(job.queries))
+        return job.share_out(seconds, workers, least_queries=4 * TILE_ROWS)
 
     def _search_symmetrically(
         self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run
@@ -142,9 +141,8 @@ class PackedShard(ScreenedShard):
         n_groups, n_panels, tasks = len(queries.groups), len(self._panels), []
         for first_group in range(0, n_groups, groups_per_task):
             stop_group, start = min(first_group + groups_per_task, n_groups), 0
-            if queries.likely_neighbors is not None:
-                middle_query = (first_group + stop_group - 1) * TILE_ROWS // 2
-                start = queries.likely_neighbors[middle_query] // self._lanes
+            if len(queries.homes):
+                start = queries.homes[(first_group + stop_group - 1) * TILE_ROWS // 2]
             for part in range(parts):
                 first, stop = n_panels * part // parts, n_panels * (part + 1) // parts
                 within = min(max(start, first), stop)
@@ -182,6 +180,7 @@ class PackedShard(ScreenedShard):
                 tile=Tile.of(self._screen, job.collector.sign < 0),
                 groups=queries.groups,
                 query_order=queries.order,
+                homes=queries.homes,
                 panels=self._panels,
                 cached_panels=max(1, TUNING.panel_bytes // self._panels[0].nbytes),
                 priming_panels=priming_panels,
