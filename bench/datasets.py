@@ -120,6 +120,11 @@ def real(name: str) -> Data:
     return Data(X[:60_000], y[:60_000], X[60_000:], y[60_000:])
 
 
+def training_groups(name: str) -> Any:
+    with _open(name) as file:
+        return file["groups_train"]
+
+
 REAL = ("mnist", "usps", "letter", "dna", "embeddings")
 KINDS = ("blobs", "rounded", "one-hot", "long tails", "mixed units", *REAL)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import fair  # noqa: F401
 import numpy as np
+from choosing import CHOOSING
 from contest import Call, Contest, Workloads, close, exact, mostly_equal, peers
 from datasets import Data, blobs, real, table, uniform
 from live_index import LIVE_INDEX
@@ -284,4 +285,5 @@ WORKLOADS: Workloads = {
     **RADIUS_AND_METRICS,
     **SPARSE_ROWS,
     **LIVE_INDEX,
+    **CHOOSING,
 }

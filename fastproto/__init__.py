@@ -30,11 +30,13 @@ from fastproto.statistics import sample_mean as sample_mean
 from fastproto.statistics import whitening_matrix as whitening_matrix
 
 if TYPE_CHECKING:
+    from fastproto.calibration import CalibratedClassifier as CalibratedClassifier
     from fastproto.classifiers.cdw import CDWClassifier as CDWClassifier
     from fastproto.classifiers.gaussian import GaussianClassifier as GaussianClassifier
     from fastproto.classifiers.knn import KNeighborsClassifier as KNeighborsClassifier
     from fastproto.classifiers.med import MEDClassifier as MEDClassifier
     from fastproto.classifiers.micd import MICDClassifier as MICDClassifier
+    from fastproto.classifiers.prototype import PrototypeClassifier as PrototypeClassifier
     from fastproto.evaluation import leave_one_out as leave_one_out
     from fastproto.evaluation import leave_one_out_curve as leave_one_out_curve
     from fastproto.neighbors import KNeighborsRegressor as KNeighborsRegressor
@@ -45,8 +47,11 @@ if TYPE_CHECKING:
     from fastproto.neighbors import RadiusNeighborsTransformer as RadiusNeighborsTransformer
     from fastproto.neighbors import kneighbors_graph as kneighbors_graph
     from fastproto.neighbors import radius_neighbors_graph as radius_neighbors_graph
+    from fastproto.reduction import condense as condense
+    from fastproto.reduction import edit as edit
     from fastproto.runtime import show_config as show_config
     from fastproto.runtime import warm_up as warm_up
+    from fastproto.selection import LeaveOneOutSearch as LeaveOneOutSearch
     from fastproto.whitener import Whitener as Whitener
 
 __version__ = "0.1.0"
@@ -63,6 +68,11 @@ _LAZY = {
     "KNeighborsClassifier": "classifiers.knn",
     "MEDClassifier": "classifiers.med",
     "MICDClassifier": "classifiers.micd",
+    "PrototypeClassifier": "classifiers.prototype",
+    "condense": "reduction",
+    "edit": "reduction",
+    "CalibratedClassifier": "calibration",
+    "LeaveOneOutSearch": "selection",
     "Whitener": "whitener",
     "leave_one_out": "evaluation",
     "leave_one_out_curve": "evaluation",

@@ -1,24 +1,21 @@
-"""Leave-one-out evaluation, without refitting."""
+"""Leave-one-out evaluation, by single rows or by groups, without refitting."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
-from sklearn.base import clone
-from sklearn.utils import get_tags
 
-from fastproto._data.arrays import as_table
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_count
-from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array, refuse_oversized
-from fastproto.classifiers._base import require_classifier
-from fastproto.classifiers._recipes import NeighborRecipe, check_leave_one_out
-from fastproto.classifiers._targets import as_targets
+from fastproto.classifiers._left_out.answers import MARGINS, answers_of, unfitted_copy
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.scoring import Scoring, best_of, losses, mean_of
 
 __all__ = ["LeaveOneOutCurve", "LeaveOneOutResult", "leave_one_out", "leave_one_out_curve"]
 
@@ -27,30 +24,44 @@ class _ResultFields(NamedTuple):
     predictions: Array
     error: float
     confusion: Any
-    classes: Array
+    classes: Any
 
 
 class LeaveOneOutResult(_ResultFields):
-    """What `leave_one_out` found, as a named tuple.
+    """What `leave_one_out` found. As a named tuple it has the first four of these.
+
+    For a regressor the last three are None.
 
     Attributes
     ----------
     predictions : ndarray of shape (n,)
-        Each row's label, as predicted without that row.
+        Each row's label, as predicted without that row, or without its group.
     error : float
-        The share of them that is wrong.
+        The weighted share of them that is wrong or, for a regressor, the mean squared error.
     confusion : ndarray of shape (C, C)
-        `confusion[i, j]` counts the rows of `classes[i]` that were predicted as `classes[j]`.
-        It is built when it is first asked for, since with many classes it is large.
+        `confusion[i, j]` counts, or weighs, the rows of `classes[i]` that were predicted as
+        `classes[j]`. It is built when it is first asked for, since with many classes it is large.
     classes : ndarray of shape (C,)
+    margins : ndarray of shape (n,)
+        How far each row's own class was ahead of the best other, from -1 to 1. The lowest are the
+        likeliest wrong labels. For kNN and the Gaussian classifier it is a difference of
+        probabilities, and otherwise (other - own) / (other + own) of the class distances.
 
     Examples
     --------
     >>> import fastproto as fp
     >>> result = fp.leave_one_out(fp.MEDClassifier(), [[0], [4], [6], [7]], [0, 0, 1, 1])
-    >>> result.confusion.tolist()
-    [[1, 1], [0, 2]]
+    >>> result.confusion.tolist(), int(result.margins.argmin())
+    ([[1, 1], [0, 2]], 1)
     """
+
+    @cached_property
+    def margins(self) -> Any:
+        """The nearest-member rule takes another search for them, so they wait to be asked for."""
+        find = vars(self).get("_find_margins")
+        margins = find and default_float_errors(find)()
+        vars(self).pop("_find_margins", None)
+        return margins
 
     @cached_property
     def confusion(self) -> Array:
@@ -72,30 +83,52 @@ class LeaveOneOutResult(_ResultFields):
         )
 
     def __reduce__(self) -> Any:
-        return type(self), (self.predictions, self.error, super().confusion, self.classes)
+        fields = self.predictions, self.error, super().confusion, self.classes
+        return type(self), fields, {"margins": self.margins}
 
     def __repr__(self) -> str:
-        names = [name for name in self._fields if name != "confusion" or len(self.classes) <= 1000]
+        is_brief = self.classes is None or len(self.classes) <= 1000
+        names = [name for name in self._fields if name != "confusion" or is_brief]
         return f"LeaveOneOutResult({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"
 
 
-def result_from(labels: Labels, winners: Array) -> LeaveOneOutResult:
-    """From each row's true and predicted class numbers."""
-    ones, shape = np.ones(len(winners), np.int64), (len(labels.classes),) * 2
-    confusion = scipy.sparse.coo_array((ones, (labels.class_numbers, winners)), shape)
-    error = float(np.mean(winners != labels.class_numbers))
-    return LeaveOneOutResult(labels.classes[winners], error, confusion, labels.classes)
+def result_from(
+    targets: Any, predictions: Array, weights: Array | None, find_margins: Callable[[], Array]
+) -> LeaveOneOutResult:
+    """`targets` are `Labels`, and the predictions class numbers, or else both are a regressor's."""
+    error = mean_of(losses(targets, predictions), weights)
+    if not isinstance(targets, Labels):
+        return LeaveOneOutResult(predictions, error, None, None)
+    counts, classes = (
+        np.ones(len(targets), np.int64) if weights is None else weights,
+        targets.classes,
+    )
+    cells = targets.class_numbers, predictions
+    confusion = scipy.sparse.coo_array((counts, cells), (len(classes),) * 2)
+    result = LeaveOneOutResult(classes[predictions], error, confusion, classes)
+    vars(result)["_find_margins"] = find_margins
+    return result
 
 
-class LeaveOneOutCurve(NamedTuple):
-    """What `leave_one_out_curve` found.
+class _CurveFields(NamedTuple):
+    ks: Array
+    errors: Array
+    best_k: int
+
+
+class LeaveOneOutCurve(_CurveFields):
+    """What `leave_one_out_curve` found. As a named tuple it has the first three of these.
 
     Attributes
     ----------
     ks, errors : ndarray
         Each k, in the order given, and its leave-one-out error.
     best_k : int
-        The least k that has the lowest error.
+        The least k that has the highest score.
+    scores : ndarray
+        Each k's score. By default it is the accuracy, or minus the mean squared error.
+    is_regression : bool
+        Whether the errors are mean squared errors, rather than shares.
 
     Examples
     --------
@@ -105,24 +138,12 @@ class LeaveOneOutCurve(NamedTuple):
     1
     """
 
-    ks: Array
-    errors: Array
-    best_k: int
+    is_regression = False
 
-
-def _unfitted_copy(estimator: Any, n_jobs: int | None, progress: bool | None) -> Any:
-    advice = " For any other, use sklearn.model_selection.cross_val_predict with cv=LeaveOneOut()."
-    given = {"n_jobs": n_jobs, "progress": progress}
-    overrides = {key: value for key, value in given.items() if value is not None}
-    return clone(require_classifier(estimator, advice)).set_params(**overrides)
-
-
-def _fit(model: Any, recipe: Any, X: ArrayLike, y: ArrayLike) -> tuple[Table, Labels]:
-    table = as_table(X, "X", allows_nan=get_tags(model).input_tags.allow_nan)
-    labels = as_targets(y, len(table))
-    check_leave_one_out(recipe, len(table))
-    model.fit(table, labels)
-    return table, labels
+    @cached_property
+    def scores(self) -> Array:
+        """This serves a curve that was made, or saved, without any."""
+        return 1 - np.asarray(self.errors)
 
 
 @default_float_errors
@@ -130,46 +151,58 @@ def leave_one_out(
     estimator: Any,
     X: ArrayLike,
     y: ArrayLike,
+    groups: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
     *,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> LeaveOneOutResult:
     """Predict each row as a fit to all the other rows would, at about the cost of one `predict`.
 
-    An estimated `V` or `VI`, the regulariser and CDW's weights keep their full-data values.
+    Without `groups`, an estimated `V` or `VI`, the regulariser and CDW's weights keep their
+    full-data values. With them, nothing does.
 
     Parameters
     ----------
-    estimator : a fastproto classifier
+    estimator : a fastproto classifier, or KNeighborsRegressor
         It need not be fitted, and is not changed.
     X : array-like of shape (n, d)
     y : array-like of shape (n,)
+    groups : array-like of shape (n,), optional
+        Labels of any sortable type. Each row is predicted without its whole group, as under
+        `LeaveOneGroupOut`. Fold numbers give k-fold cross-validation.
+    sample_weight : array-like of shape (n,), optional
+        As for the estimator's `fit`. It also weighs the error and the confusion matrix.
     n_jobs, progress : optional
         By default the estimator's own.
 
     Returns
     -------
     LeaveOneOutResult
-        With `predictions`, `error`, `confusion` and `classes`.
+        With `predictions`, `error`, `confusion`, `classes` and `margins`.
 
     Raises
     ------
     TypeError
         If the estimator is not fastproto's.
     ValueError
-        If `fit` would raise it, or there are too few rows to leave one out.
+        If `fit` would raise it, if `groups` is bad, or if too few rows remain.
 
     Examples
     --------
     >>> import fastproto as fp
-    >>> result = fp.leave_one_out(fp.MEDClassifier(), [[0], [4], [6], [7]], [0, 0, 1, 1])
+    >>> X, y = [[0], [4], [6], [7]], [0, 0, 1, 1]
+    >>> result = fp.leave_one_out(fp.MEDClassifier(), X, y)
     >>> result.predictions.tolist(), result.error
     ([0, 1, 1, 1], 0.25)
+    >>> fp.leave_one_out(fp.MEDClassifier(), X, y, groups=["p", "q", "r", "r"]).error
+    0.75
     """
-    model = _unfitted_copy(estimator, n_jobs, progress)
-    table, labels = _fit(model, model.__fastproto_recipe__(), X, y)
+    model = unfitted_copy(estimator, n_jobs, progress)
+    folds = Folds.of(model, X, y, groups, sample_weight)
     with model._run() as run:
-        return result_from(labels, model._leave_one_out(table, labels.class_numbers, run))
+        (answers,) = answers_of([model], folds, MARGINS, run)
+    return result_from(folds.targets, answers.predictions, folds.weights, answers.details)
 
 
 @default_float_errors
@@ -178,33 +211,40 @@ def leave_one_out_curve(
     X: ArrayLike,
     y: ArrayLike,
     ks: Iterable[int] = range(1, 26),
+    groups: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+    scoring: Any = None,
     *,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> LeaveOneOutCurve:
-    """The leave-one-out error for every k, from one search.
+    """The leave-one-out error and score for every k, from one search.
 
     Parameters
     ----------
-    estimator : KNeighborsClassifier, or MEDClassifier with `prototype="k_nearest"`
+    estimator : KNeighborsClassifier, KNeighborsRegressor, or MEDClassifier("k_nearest")
         It need not be fitted, and is not changed. Its own k is ignored.
     X : array-like of shape (n, d)
     y : array-like of shape (n,)
     ks : iterable of int, default=range(1, 26)
+    groups, sample_weight : array-like of shape (n,), optional
+        As for `leave_one_out`.
+    scoring : str or scorer, optional
+        One of scikit-learn's, such as "f1_macro". It scores all the rows' answers together.
     n_jobs, progress : optional
         By default the estimator's own.
 
     Returns
     -------
     LeaveOneOutCurve
-        With `ks`, `errors` and `best_k`.
+        With `ks`, `errors`, `best_k` and `scores`.
 
     Raises
     ------
     TypeError
         If the estimator is not fastproto's.
     ValueError
-        If it has no k to vary, if `fit` would raise it, or if there are too few rows for a vote.
+        If it has no k to vary, if `scoring` is unknown or does not suit it, or as `leave_one_out`.
 
     Examples
     --------
@@ -213,19 +253,22 @@ def leave_one_out_curve(
     >>> fp.leave_one_out_curve(fp.KNeighborsClassifier(), X, y, ks=[1, 3]).errors.tolist()
     [0.2, 0.6]
     """
-    model = _unfitted_copy(estimator, n_jobs, progress)
+    model = unfitted_copy(estimator, n_jobs, progress)
     asked = np.array([check_count(k, "Each k in ks") for k in ks] if np.iterable(ks) else [])
     if not len(asked):
         raise ValueError(f"ks must list at least one k, not {ks!r}.")
-    ascending, places = np.unique(asked, return_inverse=True)
-    recipe = model.__fastproto_recipe__()
-    if not (isinstance(recipe, NeighborRecipe) and (rule := recipe.rule.for_each_k(ascending))):
+    if model._k_parameter is None:
         raise ValueError(
             f"{estimator!r} has no k to vary: use KNeighborsClassifier or prototype='k_nearest'."
         )
-    table, labels = _fit(model, recipe._replace(rule=rule), X, y)
-    mistakes = np.zeros(len(ascending), np.int64)
+    ascending, places = np.unique(asked, return_inverse=True)
+    variants = [copy.copy(model).set_params(**{model._k_parameter: k}) for k in ascending.tolist()]
+    folds = Folds.of(model, X, y, groups, sample_weight)
+    score = Scoring(scoring, model, folds)
     with model._run() as run:
-        for span, winners in model._left_out_by(rule, table, run):
-            mistakes += (winners != labels.class_numbers[span, None]).sum(axis=0)
-    return LeaveOneOutCurve(asked, mistakes[places] / len(table), int(ascending[mistakes.argmin()]))
+        answers = answers_of(variants, folds, score.wanted, run)
+    errors = [mean_of(losses(folds.targets, each.predictions), folds.weights) for each in answers]
+    scores = np.array([score(each)[0] for each in answers])
+    curve = LeaveOneOutCurve(asked, np.array(errors)[places], int(ascending[best_of(scores)]))
+    vars(curve).update(scores=scores[places], is_regression=not isinstance(folds.targets, Labels))
+    return curve

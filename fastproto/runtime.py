@@ -67,7 +67,8 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool 
     sparse : bool, default=False
         Whether to compile the kernels for sparse rows too.
     filters : bool, default=False
-        Whether to compile those for an index that is filtered, or that has had rows removed.
+        Whether to compile those for an index that is filtered or has had rows removed, which
+        also serve `groups` and `condense`.
 
     Examples
     --------
@@ -105,6 +106,10 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool 
             fp.CDWClassifier(max_iter=1),
         ):
             fp.leave_one_out(model, X, y)
+        with fp.use_engine("direct"):  # As for large classes, which are searched one by one.
+            fp.CDWClassifier(max_iter=1).fit(X, y)
+        fp.PrototypeClassifier(max_iter=1).fit(X, y)
+        fp.leave_one_out(fp.GaussianClassifier(), X, y, groups=np.arange(len(X)) // 2)
         pairs = np.arange(12.0).reshape(4, 3)  # In classes of two rows, which take real refits.
         fp.leave_one_out(fp.GaussianClassifier("diagonal"), pairs, [0, 0, 1, 1])
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import scipy.sparse
-from support import blobs, classifiers, estimator_options
+from support import blobs, classifiers, composite_classifiers, estimator_options
 
 import fastproto as fp
 from fastproto._jit import tuning
@@ -28,7 +28,8 @@ def answers(model, queries):
     if not hasattr(model, "classes_"):
         return [model.predict(queries)] if hasattr(model, "predict") else model.kneighbors(queries)
     scores = getattr(model, "class_distances", None) or model.predict_proba
-    return [np.searchsorted(model.classes_, model.predict(queries)), scores(queries)]
+    extras = [model.p_values(queries)] if hasattr(model, "p_values") else []
+    return [np.searchsorted(model.classes_, model.predict(queries)), scores(queries), *extras]
 
 
 def collection():
@@ -116,11 +117,19 @@ def live_collection():
     return queries, [(model, answers(model, queries)) for model in models]
 
 
+def composite_collection():
+    X, y = blobs(np.random.default_rng(0), 60, apart=0.5)
+    queries, labels = np.random.default_rng(1).normal(size=(6, 3)), np.array(["a", "b", "c"])[y]
+    models = [*composite_classifiers(), fp.CDWClassifier(batch_size=20, max_iter=6)]
+    return queries, [(model.fit(X, labels), answers(model, queries)) for model in models]
+
+
 COLLECTIONS = {
     "": collection,
     "-neighbors": neighbors_collection,
     "-sparse": sparse_collection,
     "-live": live_collection,
+    "-composite": composite_collection,
 }
 
 

@@ -102,6 +102,11 @@ def column(*values):
     return np.array(values, np.float64)[:, None]
 
 
+def finite_differences(function, at):
+    steps = 1e-6 * np.eye(at.size).reshape(-1, *at.shape)
+    return np.reshape([(function(at + h) - function(at - h)) / 2e-6 for h in steps], at.shape)
+
+
 def assert_same(first, second):
     for a, b in zip(first, second, strict=True):
         np.testing.assert_array_equal(a, b)
@@ -137,4 +142,13 @@ def classifiers():
         *map(fp.MICDClassifier, ("full", "diagonal")),
         *map(fp.GaussianClassifier, ("full", "pooled")),
         *(fp.CDWClassifier(prototypes, max_iter=5) for prototypes in ("all", "mean", 2)),
+    ]
+
+
+def composite_classifiers():
+    """Those that hold rows out as they are fitted, and so have no plain leave-one-out."""
+    return [
+        fp.PrototypeClassifier(max_iter=2),
+        fp.CalibratedClassifier(fp.MEDClassifier()),
+        fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), {"n_neighbors": [1, 3]}),
     ]

@@ -38,7 +38,9 @@ def sections(member):
 
 
 def test_the_search_for_public_names_finds_them():
-    assert {"search.nearest", "index.PrototypeIndex.nearest", "plot.confusion"} < set(PUBLIC)
+    assert {"search.nearest", "index.PrototypeIndex.nearest", "plot._results.confusion"} < set(
+        PUBLIC
+    )
     assert all(getattr(fp, name) in PUBLIC.values() for name in fp.__all__ if name != "ENGINES")
 
 

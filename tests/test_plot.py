@@ -69,6 +69,54 @@ def test_cdw_plots(data):
     np.testing.assert_allclose(weights[0] / weights[1], model.sigma_[1] / model.sigma_[0])
 
 
+def test_prototypes_as_a_heat_map(data):
+    model = fp.PrototypeClassifier(7, max_iter=1).fit(*data)
+    ax, rows = drawn(plot.prototypes(model)), model.prototypes_
+    np.testing.assert_allclose(ax.images[0].get_array(), (rows - rows.mean(0)) / rows.std(0))
+    assert [label.get_text() for label in ax.get_yticklabels()] == AWKWARD
+    assert [label.get_text() for label in ax.get_xticklabels()] == AWKWARD[:2]
+    errors = drawn(plot.training_history(model)).lines[0].get_ydata()
+    np.testing.assert_array_equal(errors, model.history_["error"])
+    drawn(plot.class_weights(model)), drawn(plot.decision_regions(model, *data))
+
+
+@pytest.mark.parametrize("shape", [(2, 6), (2, 2, 3)])
+def test_prototypes_as_images(rng, shape):
+    X = rng.integers(0, 2, (5, 12))
+    model = fp.PrototypeClassifier(5).fit(X, [*AWKWARD, "b", "b"])
+    mosaic = drawn(plot.prototypes(model, shape)).images[0].get_array()
+    height, width = shape[0] + 1, shape[1] + 1
+    assert mosaic.shape[:2] == (3 * height, 3 * width)
+    last = mosaic[2 * height : -1, 2 * width : -1]
+    np.testing.assert_array_equal(last, model.prototypes_[-1].reshape(shape))
+    with pytest.raises(ValueError, match="12 features in all"):
+        plot.prototypes(model, (3, 3))
+    with pytest.raises(TypeError, match="no prototypes_"):
+        plot.prototypes(fp.KNeighborsClassifier().fit(X, range(5)))
+
+
+def test_search_scores(data):
+    def weights(distances):
+        return 1 / (1 + distances)
+
+    weights.__name__ = AWKWARD[0]
+    grid = {"n_neighbors": [9, 1, 3], "weights": ["uniform", weights]}
+    search = fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), grid).fit(*data)
+    ax, scores = drawn(plot.search_scores(search)), search.cv_results_["mean_test_score"]
+    assert ax.lines[1].get_xydata().tolist() == [[1, scores[3]], [3, scores[5]], [9, scores[1]]]
+    assert ax.get_legend().get_texts()[1].get_text() == f"weights={AWKWARD[0]}"
+    ax = drawn(plot.search_scores(search, by="weights"))
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["uniform", AWKWARD[0]]
+
+
+def test_reliability():
+    model = fp.KNeighborsClassifier(4).fit(np.arange(8)[:, None], list("aaaababb"))
+    ax = drawn(plot.reliability(model, [[0], [0], [0], [7], [7]], list("abzbb"), n_bins=5))
+    assert ax.lines[0].get_xydata().tolist() == [[0.75, 1], [1, 1 / 3]]
+    with pytest.raises(TypeError, match="CalibratedClassifier"):
+        plot.reliability(fp.MEDClassifier(), [[0]], [0])
+
+
 @pytest.mark.parametrize(("module", "missing"), [("plot", "matplotlib"), ("distributed", "dask")])
 def test_a_missing_extra_is_named(module, missing):
     code = f"""

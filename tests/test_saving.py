@@ -43,6 +43,19 @@ def test_every_released_live_index_still_opens(number):
         assert index.add(queries[:1], ["a"]).tolist() == [34]
 
 
+@pytest.mark.parametrize("number", range(4, _saving.FORMAT + 1))
+def test_every_released_composite_model_still_opens(number):
+    fixture = saved.FIXTURES / f"format-{number}-composite.pickle"
+    assert saved.check(*pickle.loads(fixture.read_bytes())) >= 4
+
+
+def test_a_cdw_model_from_before_batches_can_be_fitted_again():
+    queries, cases = pickle.loads((saved.FIXTURES / "format-1.pickle").read_bytes())
+    model = next(model for model, _ in cases if isinstance(model, fp.CDWClassifier))
+    assert model.get_params()["batch_size"] is None
+    assert len(model.fit(queries, list("aabbcc")).prototypes_) == 6
+
+
 @pytest.mark.parametrize("collection", saved.COLLECTIONS.values())
 def test_only_public_names_and_arrays_are_saved(collection):
     class Watcher(pickle.Unpickler):

@@ -4,11 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._data.rows import Rows, as_rows, centre_row, copy_row
+from fastproto._data.rows import Rows, add_centred_row, as_rows, centre_row, copy_row
 from fastproto._data.table import split_rows
 from fastproto._dense.norms import PLAIN, SQUARES, Norm, norm_distance
+from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array, scratch
 from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.run import ceil_div
+from fastproto._jit.tuning import rows_per_task
 
 # One task sums at most this many pairs, in order. It is fixed, so threads cannot change a sum.
 _PAIRS_PER_SEGMENT = 2048
@@ -93,7 +96,7 @@ def gradient_sums(
     sets = pairs.prototypes if by_prototype else pairs.class_numbers
     n_sets, width = len(prototypes if by_prototype else weights), rows.shape[1]
     order = np.argsort(sets.astype(np.min_scalar_type(n_sets)), kind="stable")
-    sets, pairs = sets[order], Pairs(*(field[order] for field in pairs))
+    sets, pairs = sets.take(order), Pairs(*(field.take(order) for field in pairs))
     starts_segment = np.diff(sets, prepend=-1) > 0
     starts_segment[::_PAIRS_PER_SEGMENT] = True
     starts = np.append(np.flatnonzero(starts_segment), len(sets))
@@ -102,5 +105,51 @@ def gradient_sums(
     workers = workers if rows.size > _CELLS_WORTH_THREADS else 1
     _sum_segments(len(segments.sums), workers, work, segments, scratch(workers, 2 * width))
     totals = np.zeros((n_sets, 2, width))
-    np.add.at(totals, sets[starts[:-1]], segments.sums)
+    segment_sets = sets[starts[:-1]]
+    is_first = np.diff(segment_sets, prepend=-1) > 0  # Most sets have one, and `add.at` is slow.
+    totals[segment_sets[is_first]] = segments.sums[is_first]
+    np.add.at(totals, segment_sets[~is_first], segments.sums[~is_first])
     return totals
+
+
+class _Pulls(NamedTuple):
+    """Pairs sorted by prototype."""
+
+    rows: Rows
+    prototypes: Any  # float64
+    row_indices: Any
+    slopes: Any
+    pulled: Any  # the distinct prototypes
+    starts: Any  # where each one's pairs start, and where the last one's end
+    step: Any  # the prototypes in a task
+
+
+@Kernel
+def _add_pulls(task: int, worker: int, pulls: _Pulls, totals: Array, out: Array) -> None:
+    total, starts = totals[worker], pulls.starts
+    for at in task_rows(task, pulls.step, len(pulls.pulled)):
+        prototype, target = pulls.prototypes[pulls.pulled[at]], out[pulls.pulled[at]]
+        for pair in range(starts[at], starts[at + 1]):
+            row, slope = pulls.row_indices[pair], pulls.slopes[pair]
+            add_centred_row(pulls.rows, row, prototype, slope, total)
+        for column in range(len(target)):
+            target[column] += total[column]
+            total[column] = 0.0
+
+
+def add_pulls(
+    rows: Array, prototypes: Array, pairs: Pairs, slopes: Array, out: Array, workers: int
+) -> None:
+    """Add slope * (row - prototype) to the prototype's row of `out`, which may be `prototypes`.
+
+    Unlike `gradient_sums`, it spends no time on the prototypes that are in no pair.
+    """
+    order = np.argsort(pairs.prototypes, kind="stable")
+    pulled = pairs.prototypes[order]
+    starts = np.flatnonzero(np.diff(pulled, prepend=-1, append=-1))
+    n_pulled, width = len(starts) - 1, rows.shape[1]
+    if n_pulled > 0:
+        step = rows_per_task(n_pulled, len(order) / n_pulled * width * COSTS.vector_term, workers)
+        sorted_pairs = pairs.rows[order], slopes[order], pulled[starts[:-1]], starts
+        pulls = _Pulls(as_rows(rows), prototypes, *sorted_pairs, step)
+        _add_pulls(ceil_div(n_pulled, step), workers, pulls, scratch(workers, width), out)

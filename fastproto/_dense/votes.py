@@ -80,7 +80,7 @@ class Ballots(NamedTuple):
 
 
 @inline
-def _count_ballot(voters: Array, weights: Array, ties_to_nearest: bool, tally: Array) -> int:
+def count_ballot(voters: Array, weights: Array, ties_to_nearest: bool, tally: Array) -> int:
     """One query's winner. Each of its voters' classes is left with its votes in `tally`."""
     for at in range(len(weights)):
         tally[voters[at]] = 0.0
@@ -109,7 +109,7 @@ def take_vote(vote: EqualVote, worker: int, distances: Array, ids: Array) -> Non
     """Overwrites one query's list, and leaves the winning class number as its first id."""
     for at in range(len(ids)):
         distances[at], ids[at] = 1.0, vote.class_numbers[ids[at]]
-    ids[0] = _count_ballot(ids, distances, vote.ties_to_nearest, vote.tallies[worker])
+    ids[0] = count_ballot(ids, distances, vote.ties_to_nearest, vote.tallies[worker])
 
 
 class Electorate(NamedTuple):
@@ -137,7 +137,7 @@ def _count_votes(
     tally = tallies[worker]
     for row in task_rows(task, step, len(winners)):
         voters, weights, total = ballots.class_numbers[row], ballots.weights[row], 0.0
-        winners[row] = _count_ballot(voters, weights, ballots.ties_to_nearest, tally)
+        winners[row] = count_ballot(voters, weights, ballots.ties_to_nearest, tally)
         if len(shares):
             for at in range(len(weights)):
                 total += weights[at]

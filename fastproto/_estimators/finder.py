@@ -12,7 +12,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.within import MatchLists
-from fastproto._search.filters import NO_FILTER, LeaveOut
+from fastproto._search.filters import NO_FILTER, left_out
 from fastproto._search.prototypes import Prototypes, check_k
 
 Nearest = tuple[Array, Array]  # (m, k) distances and indices
@@ -44,9 +44,12 @@ class Finder:
         raise NotImplementedError
 
     def nearest_in_chunks(
-        self, queries: Queries, k: Any, run: Run
+        self, queries: Queries, k: Any, run: Run, groups: Array | None = None
     ) -> Iterator[tuple[slice, Nearest]]:
-        """For a caller who need not hold them all at once."""
+        """For a caller who need not hold them all at once.
+
+        Without queries, a row cannot find any other that has its number in `groups`.
+        """
         raise NotImplementedError
 
     def within(self, queries: Queries, radius: Any, run: Run, *, by_index: bool) -> MatchLists:
@@ -83,7 +86,7 @@ class SearchFinder(Finder):
         return self._prototypes.find(queries, k, NEAREST, run, "n_neighbors")
 
     def nearest_in_chunks(
-        self, queries: Queries, k: Any, run: Run
+        self, queries: Queries, k: Any, run: Run, groups: Array | None = None
     ) -> Iterator[tuple[slice, Nearest]]:
         prototypes, is_self = self._prototypes, queries is None
         k = check_k(k, len(prototypes), is_self, "n_neighbors")
@@ -93,7 +96,7 @@ class SearchFinder(Finder):
             table.check(run)  # So that a bad row in the last chunk is reported now.
         for span in run.spans(len(table), step):
             chunk = table if step >= len(table) else table.chunk(span)
-            hidden = LeaveOut(chunk.row_indices) if is_self else NO_FILTER
+            hidden = left_out(chunk.row_indices, groups) if is_self else NO_FILTER
             best = prototypes.overall.top_k(chunk, k, NEAREST, hidden, run)
             yield span, best.finish(prototypes.metric)
 

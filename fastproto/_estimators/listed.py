@@ -118,7 +118,7 @@ class ListingFinder(Finder):
         return pairs.where(~is_hidden)
 
     def nearest_in_chunks(
-        self, queries: Queries, k: Any, run: Run
+        self, queries: Queries, k: Any, run: Run, groups: Array | None = None
     ) -> Iterator[tuple[slice, Nearest]]:
         is_self, n_present = queries is None, self.n_rows - int(self._is_absent.sum())
         k = check_k(k, n_present, is_self, "n_neighbors")
@@ -130,9 +130,13 @@ class ListingFinder(Finder):
             else:
                 # A distance that is not defined, as some are between rows of zeros, comes last.
                 distances = np.where(np.isnan(distances), np.inf, distances)
+                if groups is not None:
+                    distances[groups[span, None] == groups] = np.inf
                 present = distances if self._members is None else distances[:, self._members]
                 limits = np.partition(present, k + is_self - 1)[:, k + is_self - 1]
             pairs = self._pairs(distances, limits, own if is_self else None)
+            if groups is not None:
+                pairs = pairs.where(groups[pairs.indices] != groups[own[pairs.queries]])
             found = pairs.in_lists(count, by_index=False)
             _require_neighbors(k, np.diff(found.offsets))
             places = found.offsets[:-1, None] + np.arange(k)

@@ -31,6 +31,7 @@ from fastproto._jit.run import Run
 from fastproto._metrics.catalogue import (
     allows_nan,
     definition_of,
+    estimated_detail,
     kept_rows,
     restore,
     save,
@@ -128,6 +129,10 @@ class NeighborModel(Model):
 
     def _metric_choice(self) -> MetricChoice:
         return choose_metric(self.metric, self.p, self.metric_params)
+
+    def _estimates_metric(self) -> bool:
+        choice = self._metric_choice()
+        return choice.is_ours and estimated_detail(choice.metric, choice.params) is not None
 
     def _check_options(self, choice: MetricChoice) -> None:
         check_tree_serves(self.algorithm, choice)

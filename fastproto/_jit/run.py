@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections.abc import Iterator
@@ -85,6 +86,16 @@ class Run:
     def steps(self, total: int) -> Iterator[int]:
         """`range(total)`."""
         return (span.start for span in self.spans(total, 1))
+
+    @contextlib.contextmanager
+    def stage(self, fraction: float) -> Iterator[None]:
+        """Work that stands for this fraction of the current step."""
+        base, share = self._done, self._share
+        self._share = share * fraction
+        try:
+            yield
+        finally:
+            self._done, self._share = base + share * fraction, share
 
     def _show(self) -> None:
         percent = min(100.0, 100 * self._done)

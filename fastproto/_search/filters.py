@@ -106,3 +106,18 @@ class Restricted(RowFilter):
         whole = self._restrictions
         classes, ids = (a[queries] if len(a) else a for a in (whole.query_classes, whole.own_ids))
         return whole._replace(query_classes=classes, own_ids=ids)
+
+
+def by_label(row_labels: Array, query_labels: Array, *, wants_same: bool) -> Restricted:
+    """For prototypes whose ids are their indices. Both arrays hold numbers that fit int32."""
+    rows, queries = (np.require(each, np.int32, ["C", "W"]) for each in (row_labels, query_labels))
+    return Restricted(
+        Restrictions(class_numbers=rows, query_classes=queries, wants_same=wants_same)
+    )
+
+
+def left_out(indices: Array, groups: Array | None) -> RowFilter:
+    """For queries that are these prototypes. It hides each from itself, or hides its group."""
+    if groups is None:
+        return LeaveOut(indices)
+    return by_label(groups, groups[indices], wants_same=False)

@@ -1,23 +1,27 @@
 """The bases of the classifiers: all of them, and those that give each class a distance."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 
-from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._model import Model
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.judgements import Judged
 from fastproto.classifiers._predictor import Predictor, in_chunks
 from fastproto.classifiers._recipes import Recipe
 
 
 class Classifier(ClassifierMixin, Model):
     classes_: Any
+    # Settings that differ only in these can share one search, or one summary of the rows.
+    _shared_parameters: tuple[str, ...] = ()
+    _k_parameter: str | None = None  # The one of those that is a number of neighbours.
 
     def __fastproto_recipe__(self) -> Recipe | None:
         """How this classifier learns, or None if it can be trained on one machine only."""
@@ -26,19 +30,26 @@ class Classifier(ClassifierMixin, Model):
     def _predictor(self) -> Predictor:
         return self._live
 
-    def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
-        """The winning class numbers for the rows that this model was fitted to."""
-        return self._predictor().leave_one_out(table, class_numbers, run)
+    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
+        """Judge each row without it, or its group, under each of some unfitted estimators.
 
-    def _left_out_by(self, rule: Any, table: Table, run: Run) -> Iterator[tuple[slice, Array]]:
-        """The same for each chunk of those rows, by its recipe's rule `for_each_k`."""
-        return self._live.left_out_by(rule, run)
+        This is the first of them, and may be fitted. They differ only in `_shared_parameters`.
+        """
+        raise NotImplementedError
 
 
-def require_classifier(estimator: Any, advice: str = "") -> Classifier:
+def decision_scores(distances: Array) -> Array:
+    """`decision_function`, from `class_distances`."""
+    if distances.shape[1] != 2:
+        return -distances
+    first, second = distances.T  # Under some metrics both may be infinite.
+    return np.subtract(first, second, out=np.zeros(len(first)), where=first != second)
+
+
+def require_classifier(estimator: Any) -> Classifier:
     if not isinstance(estimator, Classifier):
         kind = type(estimator).__name__
-        raise TypeError(f"estimator must be a fastproto classifier, not {kind}.{advice}")
+        raise TypeError(f"estimator must be a fastproto classifier, not {kind}.")
     return estimator
 
 
@@ -124,11 +135,7 @@ class DistanceClassifier(Classifier):
         >>> model.decision_function([[4], [8]])
         array([-3.,  5.])
         """
-        distances = self.class_distances(X)
-        if len(self.classes_) != 2:
-            return -distances
-        first, second = distances.T  # Under some metrics both may be infinite.
-        return np.subtract(first, second, out=np.zeros(len(first)), where=first != second)
+        return decision_scores(self.class_distances(X))
 
     def _two_class_numbers(self, a: Any, b: Any, present: Array) -> tuple[int, int]:
         """The numbers of two different classes, both of which must be among those `present`."""

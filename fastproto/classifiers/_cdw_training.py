@@ -1,6 +1,6 @@
 """Where CDW starts, and how it descends."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.cluster import KMeans
@@ -8,11 +8,9 @@ from threadpoolctl import threadpool_limits
 
 from fastproto._data.labels import class_members
 from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto.classifiers._cdw_objective import Objective
-
-_SHRINKAGE_TO_START = 0.2  # As a share of the shrinkage towards the other classes.
-_LARGEST_LOG_WEIGHT = 20.0  # No weight moves further from its start, so all stay finite.
+from fastproto._jit.run import Run, ceil_div
+from fastproto.classifiers._cdw_objective import Evaluation, Objective
+from fastproto.classifiers._class_weights import Adam, WeightDescent
 
 
 def cluster(
@@ -31,27 +29,14 @@ def cluster(
     return np.concatenate(centres), np.repeat(np.arange(len(centres)), list(map(len, centres)))
 
 
-class _Adam:
-    """Gives steps of about `rate` in every coordinate, against the gradient."""
-
-    def __init__(self, rate: float) -> None:
-        self._rate, self._steps = rate, 0
-        self._first = self._second = np.zeros(1)
-
-    def step(self, gradient: Array) -> Array:
-        self._steps += 1
-        self._first = 0.9 * self._first + 0.1 * gradient
-        self._second = 0.99 * self._second + 0.01 * gradient**2
-        size = np.sqrt(self._second / (1 - 0.99**self._steps))
-        return -self._rate * self._first / (1 - 0.9**self._steps) / (size + 1e-12)
-
-
 class Schedule(NamedTuple):
     max_iter: int
     rate: float
     patience: float
     shrinkage: float  # over the number of rows
     learn_prototypes: bool
+    n_batches: int  # in a pass over the rows
+    random: Any  # a RandomState, which deals the rows into batches
 
 
 class Outcome(NamedTuple):
@@ -59,12 +44,6 @@ class Outcome(NamedTuple):
     prototypes: Array
     best_iteration: int
     history: dict[str, Array]
-
-
-def _shrinkage_gradient(log_weights: Array) -> Array:
-    """Draws each class's weights to the classes' average, and that, less hard, to the start."""
-    shared = log_weights.mean(axis=0)
-    return log_weights - shared + _SHRINKAGE_TO_START * (shared - shared.mean()) / len(log_weights)
 
 
 def descend(
@@ -76,26 +55,39 @@ def descend(
     schedule: Schedule,
     run: Run,
 ) -> Outcome:
-    """From `sigma`, in log(start / sigma). It keeps the step with the least leave-one-out error."""
-    for_weights, for_prototypes = _Adam(schedule.rate), _Adam(schedule.rate)
-    scores: list[tuple[float, float]] = []
-    # `improved` is the last step that was progress, which is what patience counts from.
+    """From `sigma`, in log(start / sigma). It keeps the pass with the least leave-one-out error."""
+    for_weights, for_prototypes = WeightDescent(start, schedule.shrinkage), Adam()
+    n_batches, scores = schedule.n_batches, []
+    n_passes, rate = ceil_div(schedule.max_iter, n_batches), schedule.rate
+
+    def stepped(now: Evaluation, rate: float) -> tuple[Array, Array]:
+        moved = prototypes
+        if schedule.learn_prototypes:
+            moved = prototypes + spreads * for_prototypes.step(now.by_prototype * spreads, rate)
+        return for_weights.step(sigma, now.by_log_weight, rate), moved
+
+    # `improved` is the last pass that was progress, which is what patience counts from.
     best, kept, improved = 0, (sigma, prototypes), 0
-    for step in run.steps(schedule.max_iter + 1):
-        now = objective(sigma, prototypes, run)
+    for done in run.steps(n_passes + 1):
+        with run.stage(1 if n_batches == 1 else 1 / 2):
+            now = objective(sigma, prototypes, run)
         scores.append(now.standing)
-        if scores[step] < scores[best]:
+        if scores[done] < scores[best]:
             # Among equal errors a lower criterion is kept, but is progress only if it is clear.
             if now.error < scores[best][0] or now.criterion < 0.99 * scores[improved][1]:
-                improved = step
-            best, kept = step, (sigma, prototypes)
-        if step - improved >= schedule.patience:
+                improved = done
+            best, kept = done, (sigma, prototypes)
+        if done == n_passes or (done - improved) * n_batches >= schedule.patience:
             break
-        log_weights = np.log(start / sigma)
-        gradient = now.by_log_weight + schedule.shrinkage * _shrinkage_gradient(log_weights)
-        log_weights += for_weights.step(gradient)
-        sigma = start / np.exp(log_weights.clip(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT))
-        if schedule.learn_prototypes:
-            prototypes = prototypes + spreads * for_prototypes.step(now.by_prototype * spreads)
+        if n_batches == 1:
+            sigma, prototypes = stepped(now, rate)
+            continue
+        batches = np.array_split(schedule.random.permutation(len(objective)), n_batches)
+        with run.stage(1 / 2):
+            for at in run.steps(n_batches):
+                # Steps shrink to nothing, so that the batches' noise dies out.
+                left = 1 - (done + at / n_batches) / n_passes
+                now = objective(sigma, prototypes, run, np.sort(batches[at]))
+                sigma, prototypes = stepped(now, rate * left)
     errors, criteria = np.array(scores).T
     return Outcome(*kept, best, {"criterion": criteria.copy(), "loo_error": errors.copy()})

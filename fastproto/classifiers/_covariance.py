@@ -13,8 +13,10 @@ from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._model import warn_caller
 from fastproto.boundaries import Quadric
+from fastproto.classifiers._left_out.by_moments import Judgements
+from fastproto.classifiers._left_out.covariances import CovarianceSubtraction
+from fastproto.classifiers._left_out.judgements import UNDECIDED
 from fastproto.classifiers._moment_classifier import MomentClassifier
-from fastproto.classifiers._predictor import UNDECIDED
 from fastproto.classifiers._quadratic_predictor import QuadraticPredictor, Settings
 from fastproto.classifiers._recipes import MomentRecipe
 from fastproto.classifiers._ridge import AUTO
@@ -38,6 +40,13 @@ class CovarianceRecipe(MomentRecipe):
             )
         return predictor
 
+    def subtraction(self, predictor: Any, keeps_estimates: bool) -> CovarianceSubtraction | None:
+        if predictor.singular and not keeps_estimates:
+            return None  # That ridge depends on the classes' ranges, which cannot be subtracted.
+        return CovarianceSubtraction(
+            predictor, not keeps_estimates and predictor.regularization > 0
+        )
+
 
 class _LazyPredictor:
     """Makes the predictor at its first use, so that early batches need not have full rank."""
@@ -58,6 +67,7 @@ class _LazyPredictor:
 class CovarianceClassifier(MomentClassifier):
     covariance: str
     regularization: float | str
+    _shared_parameters = ("regularization", "priors")
 
     def _settings(self) -> Settings:
         kind = check_choice(self.covariance, "covariance", ("full", "diagonal", "pooled"))
@@ -185,10 +195,13 @@ class CovarianceClassifier(MomentClassifier):
             columns=self._saved["columns"],
         )
 
-    def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
+    def _left_out_singly(self, table: Table, class_numbers: Array, run: Run) -> Judgements:
         predictor, quiet = self._predictor(), run.without_progress()
-        winners = predictor.leave_one_out(table, class_numbers, run)
-        if (winners == UNDECIDED).any():
-            decided, rows = predictor.split_undecided(table, class_numbers, winners, quiet)
-            predictor.refit_undecided(winners, class_numbers, decided, rows, quiet)
-        return winners
+        is_undecided = np.empty(len(table), bool)
+        for span, judgement in predictor.leave_one_out(table, class_numbers, run):
+            is_undecided[span] = judgement.predictions == UNDECIDED
+            yield span, judgement
+        if len(indices := np.flatnonzero(is_undecided)):
+            decided, rows = predictor.split_undecided(table, class_numbers, is_undecided, quiet)
+            numbers = class_numbers[indices]
+            yield from predictor.refit_undecided(indices, numbers, decided, rows, quiet)

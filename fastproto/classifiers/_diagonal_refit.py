@@ -24,9 +24,12 @@ class DiagonalRefits:
         self._means = np.ascontiguousarray(moments.means.T)
         self._variances = np.ascontiguousarray((moments.variances / self._squared_units).T)
 
-    def scores(self, without: Moments, rows: Array, class_numbers: Array, workers: int) -> Array:
+    def scores(
+        self, without: Moments, rows: Array, class_numbers: Array, workers: int
+    ) -> tuple[Array, Array]:
         """(rows, C): each row's scores, less the priors, under the model fitted without it.
 
+        With them comes what all of a row's scores lack, since they are in other units.
         No two rows have the same class, and in `without` each of their classes lacks that one row.
         """
         spreads = self._other_classes.merged(Spread.of_each_class(without))
@@ -44,4 +47,5 @@ class DiagonalRefits:
             ridges=spread.ridge() * is_singular / self._squared_units,
             is_used=varies,  # A feature that no longer varies is ignored, as in any fit.
         )
-        return refitted_scores(rows, models, self._with_determinant, workers)
+        shifts = varies @ np.log(2 * np.pi * self._squared_units)
+        return refitted_scores(rows, models, self._with_determinant, workers), shifts

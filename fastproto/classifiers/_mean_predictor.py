@@ -18,6 +18,7 @@ from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.filters import NO_FILTER
 from fastproto._search.ranking import Ranker
+from fastproto.classifiers._left_out.judgements import ByDistances
 from fastproto.classifiers._predictor import Predictor, in_chunks
 
 _NEAR_TIE = 1e-9  # Relative. Closer distances than this may be ordered by their rounding.
@@ -39,6 +40,12 @@ class MeanPredictor(Predictor):
     def __reduce__(self) -> Any:
         """Packed arrays suit one processor only, so another process makes its own."""
         return type(self), (self._moments, self.metric)
+
+    def with_moments(self, moments: Any) -> "MeanPredictor":
+        return type(self)(self._in_own_form(moments), self.metric)
+
+    def _in_own_form(self, moments: Any) -> Any:
+        return moments if isinstance(moments, Moments) else moments.dense()
 
     def chunk_rows(self, table: Table) -> int:
         if self.metric.is_euclidean and table.is_native:  # Only the distances are read twice.
@@ -125,6 +132,41 @@ class MeanPredictor(Predictor):
         rounding = self._mean_rounding[class_numbers]
         return rounding + 2 * np.sqrt(rounding * distances) if self.metric.degree == 2 else rounding
 
+    def doubt_of(self, distances: Array, class_numbers: Array) -> Array:
+        """How near to these distances another must be for rounding to decide between them."""
+        rounding = self._rounding_of(distances, class_numbers)
+        return _NEAR_TIE * np.maximum(np.abs(distances), 1e-6) + rounding
+
+    @property
+    def mean_bytes(self) -> float:
+        return 8.0 * self.metric.width
+
+    def means_less(
+        self, chunk: Table, shares: Any, class_numbers: Array, run: Run
+    ) -> tuple[Any, Array]:
+        """These classes' means without some rows, and how many times the rest those outweigh.
+
+        `shares` is sparse, with the weight that each mean loses of each of the chunk's rows.
+        """
+        block, (weights, anchors, totals, *_) = chunk.block(slice(None), run), self._moments
+        offsets = block - anchors[class_numbers[shares.tocsc().indices]]
+        remaining, lost = weights[class_numbers] - shares.sum(axis=1), shares @ offsets
+        rest = Moments(remaining, anchors[class_numbers], totals[class_numbers] - lost, None)
+        sizes = shares @ np.abs(block, dtype=np.float64).sum(axis=1), np.abs(rest.sums).sum(axis=1)
+        return rest.means, self._cancelling(remaining, class_numbers, *sizes)
+
+    def _cancelling(
+        self, remaining: Array, class_numbers: Array, lost: Array, left: Array
+    ) -> Array:
+        """From the weights that remain, and the sizes of the sums that go and that are left."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            by_weight = self._moments.weights[class_numbers] / np.maximum(remaining, 0)
+            return np.maximum(by_weight, 1 + lost / left)
+
+    def paired(self, chunk: Table, rows: Array, means: Any, run: Run) -> Array:
+        """From each of these rows to its own one of the means."""
+        return self.metric.paired(chunk.block(rows, run), means, run.workers)[:, 0]
+
     def _to_means_of_others(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
         """Each row's distance to the mean of the rest of its class. NaN leaves it to a refit."""
         block = chunk.block(slice(None), run)
@@ -138,7 +180,7 @@ class MeanPredictor(Predictor):
         matrix = self._matrix_to(self._means_without(block, class_numbers))
         return self._measure(matrix, len(rows), Table(block, "X", checked=True), run).diagonal()
 
-    def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
+    def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> ByDistances:
         distances = self.distances(chunk, run)
         every_row, counts = np.arange(len(chunk)), self._moments.weights
         if self.metric.degree is None:
@@ -151,12 +193,14 @@ class MeanPredictor(Predictor):
         rival = distances[every_row, rivals]
 
         # Near a tie, take the distance just as a refit would, so that it rounds the same way.
-        doubt = _NEAR_TIE * np.maximum(np.abs(own), 1e-6) + self._rounding_of(own, class_numbers)
+        doubt = self.doubt_of(own, class_numbers)
         with np.errstate(invalid="ignore"):  # Some metrics have infinite distances.
             near_ties = np.flatnonzero((np.abs(own - rival) <= doubt) | np.isnan(own))
         for start in range(0, len(near_ties), _NEAR_TIES_AT_ONCE):
             rows = near_ties[start : start + _NEAR_TIES_AT_ONCE]
             own[rows] = self._as_refit(chunk, rows, class_numbers[rows], run)
 
+        has_others = (counts > 1)[class_numbers]
+        distances[every_row, class_numbers] = np.where(has_others, own, np.inf)
         beats_rival = (own < rival) | ((own == rival) & (class_numbers < rivals))
-        return np.where((counts > 1)[class_numbers] & beats_rival, class_numbers, rivals)
+        return ByDistances(np.where(has_others & beats_rival, class_numbers, rivals), distances)

@@ -1,5 +1,7 @@
 """The base of the classifiers that can learn from a summary, and so batch by batch."""
 
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +13,12 @@ from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
 from fastproto._model import CHANGED_PARAMETERS
 from fastproto.classifiers._base import DistanceClassifier
+from fastproto.classifiers._left_out.by_moments import Judgements, MomentModel, without_groups
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.judgements import Judged
 from fastproto.classifiers._recipes import MomentRecipe
 from fastproto.classifiers._summary import Summary
 
@@ -45,6 +51,26 @@ class MomentClassifier(DistanceClassifier):
     def _summarize(self, table: Table, y: Any, sample_weight: Any) -> Summary:
         with self._run() as run:
             return self._moment_recipe().summarize(table, y, sample_weight, run)
+
+    def _left_out_singly(self, table: Table, class_numbers: Array, run: Run) -> Judgements:
+        """For the unweighted rows that this model was fitted to."""
+        return self._predictor().leave_one_out(table, class_numbers, run)
+
+    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
+        """The rows are summarised once, for all the variants."""
+        summary = Summary.from_saved(folds.fit(self)._saved)
+        folds.table.checked = True  # The fit has seen to that.
+        for at in run.steps(len(variants)):
+            # A copy, so that only one variant's matrices are held at a time.
+            model = copy.copy(variants[at]).__fastproto_fit__(summary, None) if at else self
+            if folds.groups is None and folds.weights is None:
+                found = model._left_out_singly(folds.table, folds.targets.class_numbers, run)
+            else:
+                whole = MomentModel(
+                    model._moment_recipe(), model._predictor(), folds.groups is None
+                )
+                found = without_groups(whole, folds, run)
+            yield from ((at, rows, judgement) for rows, judgement in found)
 
     @default_float_errors
     def partial_fit(

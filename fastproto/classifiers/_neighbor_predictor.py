@@ -1,44 +1,47 @@
 """Answering a neighbour rule's request from prototypes that this process holds."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._search.collectors.top_k import as_distances
-from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
+from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter, left_out
 from fastproto._search.prototypes import Prototypes
 from fastproto._search.ranking import Scope, top_k_among
+from fastproto.classifiers._left_out.judgements import ByDistances, Deferred, Judged
 from fastproto.classifiers._neighbor_rules import (
     ClassPrototypeRule,
     Found,
     NeighborRule,
     Request,
     Training,
+    class_distances_by,
 )
 from fastproto.classifiers._predictor import Predictor, in_chunks
 
 
 def answer(
-    request: Request, prototypes: Prototypes, queries: Table, run: Run, *, leave_out: bool = False
+    request: Request,
+    prototypes: Prototypes,
+    queries: Table,
+    run: Run,
+    hidden: RowFilter = NO_FILTER,
 ) -> Iterator[Found]:
     """Search, a few classes at a time if need be, so that only their results are held at once.
 
-    With `leave_out`, the queries are a chunk of the prototypes, and none may find itself.
+    `hidden` goes by indices, or by `class_first_ids` if the request's ties go by class.
     """
-    hidden: RowFilter = NO_FILTER
     metric = prototypes.metric
     if request.ties_by_class:
-        if leave_out:
-            span = slice(queries.first_row, queries.first_row + len(queries))
-            hidden = LeaveOut(prototypes.ids_by_class_first(span))
         scopes = [Scope(ranker, hidden) for ranker in prototypes.ties_by_class]
         distances, ids = top_k_among(scopes, queries, request.k, request.sign, run).finish(metric)
         yield Found(distances, prototypes.class_first_ids.indices(ids))
         return
-    if leave_out:
-        hidden = LeaveOut(queries.row_indices)
     if request.per_class:
         for found in prototypes.by_class.search(queries, request.k, request.sign, hidden, run):
             yield Found(
@@ -50,13 +53,13 @@ def answer(
     )
 
 
-def queries_per_chunk(request: Request, prototypes: Prototypes) -> int:
+def queries_per_chunk(request: Request, prototypes: Prototypes, n_settings: int = 1) -> int:
     if not request.per_class:
         return max(1, 2 * TUNING.chunk_bytes // (16 * min(request.k, len(prototypes))))
     classes = prototypes.by_class
     found_bytes = 16 * min(request.k, int(classes.sizes.max())) * classes.most_at_once
-    # The rule also holds a distance for each class, or for each k.
-    return max(1, 2 * TUNING.chunk_bytes // (2 * found_bytes + 16 * len(classes.sizes)))
+    distance_bytes = 8 * (1 + n_settings) * len(classes.sizes)
+    return max(1, 2 * TUNING.chunk_bytes // (2 * found_bytes + distance_bytes))
 
 
 class NeighborPredictor(Predictor):
@@ -80,23 +83,50 @@ class NeighborPredictor(Predictor):
         step = queries_per_chunk(self._rule.request, self._prototypes)
         return in_chunks(table, step, self.winners, run)
 
-    def _decide(self, rule: NeighborRule, chunk: Table, run: Run, leave_out: bool) -> Array:
-        found = answer(rule.request, self._prototypes, chunk, run, leave_out=leave_out)
-        return rule.decide(found, chunk, self._training, run)
-
     def winners(self, chunk: Table, run: Run) -> Array:
-        return self._decide(self._rule, chunk, run, leave_out=False)[:, 0]
+        found = answer(self._rule.request, self._prototypes, chunk, run)
+        return self._rule.decide(found, chunk, self._training, run)
 
-    def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
-        own = self._prototypes.table.chunk(slice(chunk.first_row, chunk.first_row + len(chunk)))
-        return self._decide(self._rule, own, run, leave_out=True)[:, 0]
+    def judge_by(
+        self,
+        rules: Sequence[ClassPrototypeRule],
+        queries: Table | None,
+        groups: Array | None,
+        run: Run,
+    ) -> Iterator[Judged]:
+        """Each of the rules' settings, from one search.
 
-    def left_out_by(self, rule: NeighborRule, run: Run) -> Iterator[tuple[slice, Array]]:
-        """For each chunk of the training rows, another rule's leave-one-out decisions."""
-        table = self._prototypes.table
-        step = queries_per_chunk(rule.request, self._prototypes)
-        for span in run.spans(len(table), step):
-            yield span, self._decide(rule, table.chunk(span), run, leave_out=True)
+        Without queries, each training row is judged without itself, or without its group.
+        """
+        request = max((rule.request for rule in rules), key=lambda each: each.k)
+        table, n_settings = queries or self._prototypes.table, sum(r.n_settings for r in rules)
+        for span in run.spans(len(table), queries_per_chunk(request, self._prototypes, n_settings)):
+            chunk = table.chunk(span)
+            hidden = NO_FILTER if queries else left_out(chunk.row_indices, groups)
+            found = answer(request, self._prototypes, chunk, run, hidden)
+            for at, own in enumerate(class_distances_by(rules, found, chunk, self._training, run)):
+                yield at, span, ByDistances.of(own, run)
+
+    def _left_out_in_full(self, span: slice, run: Run) -> ByDistances:
+        assert self._class_rule is not None
+        chunk = self._prototypes.table.chunk(span)
+        hidden = left_out(chunk.row_indices, None)
+        found = answer(self._class_rule.request, self._prototypes, chunk, run, hidden)
+        return self._class_rule.judge(found, chunk, self._training, run)
+
+    def nearest_others(self, run: Run) -> Iterator[tuple[slice, Deferred]]:
+        """Leave-one-out by `NearestRow`, which is quicker than a search of each class."""
+        prototypes, rule, winners = self._prototypes, self._rule, []
+        for span in run.spans(len(prototypes.table), queries_per_chunk(rule.request, prototypes)):
+            chunk, hidden = (
+                prototypes.table.chunk(span),
+                LeaveOut(prototypes.ids_by_class_first(span)),
+            )
+            found = answer(rule.request, prototypes, chunk, run, hidden)
+            winners.append(rule.decide(found, chunk, self._training, run))
+        joined = np.concatenate(winners)
+        for span in Run(1).spans(len(joined), self.chunk_rows(prototypes.table)):
+            yield span, Deferred(joined[span], functools.partial(self._left_out_in_full, span))
 
     def distances(self, chunk: Table, run: Run) -> Array:
         assert self._class_rule is not None

@@ -6,19 +6,20 @@ searches. So the same one serves prediction and leave-one-out here, and searches
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto._data.table import Table
-from fastproto._dense.votes import Ballots, Electorate, least_column, vote_shares, vote_winners
+from fastproto._dense.votes import Ballots, Electorate, vote_shares, vote_winners
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.sorted_lists import VACANT
+from fastproto.classifiers._left_out.judgements import ByDistances, ByVote, Judgement
 from fastproto.classifiers._local_means import LocalMeans, Members, local_means
 from fastproto.classifiers._weighting import Weighting, equal_weights
 
@@ -62,12 +63,18 @@ class NeighborRule:
     request: Request
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
-        """(m, 1) winning class numbers, or a column for each k of `for_each_k`."""
+        """(m,) winning class numbers."""
         raise NotImplementedError
 
-    def for_each_k(self, ks: Array) -> NeighborRule | None:
-        """This rule for several ascending k, from one search. None if it has no k."""
-        return None
+    def judge(
+        self, found: Iterable[Found], queries: Table, training: Training, run: Run
+    ) -> Judgement:
+        """The same, with the scores behind them."""
+        raise NotImplementedError
+
+    def with_weights(self, weights: Array | None) -> NeighborRule:
+        """This rule, with a request that is long enough for training rows of these weights."""
+        return self
 
 
 @default_float_errors
@@ -84,9 +91,12 @@ def _classes_of(indices: Array, training: Training) -> Array:
 class Vote(NeighborRule):
     """The k nearest rows vote."""
 
-    def __init__(self, ks: Iterable[int], weighting: Weighting, ties_to_nearest: bool) -> None:
-        self._ks, self._weighting, self._ties_to_nearest = list(ks), weighting, ties_to_nearest
-        self.request = Request(self._ks[-1])
+    def __init__(self, k: int, weighting: Weighting, ties_to_nearest: bool) -> None:
+        self._weighting, self._ties_to_nearest, self.request = (
+            weighting,
+            ties_to_nearest,
+            Request(k),
+        )
 
     def electorate(self, training: Training) -> Electorate | None:
         """For a search to take this vote by itself. None unless each neighbour counts once."""
@@ -94,17 +104,11 @@ class Vote(NeighborRule):
             return None
         return Electorate(training.class_numbers, training.n_classes, self._ties_to_nearest)
 
-    def for_each_k(self, ks: Array) -> Vote:
-        return Vote(ks.tolist(), self._weighting, self._ties_to_nearest)
-
-    def _ballots(
-        self, distances: Array, indices: Array, training: Training, voters: Array | None = None
-    ) -> Ballots:
-        """`voters` has the neighbours' class numbers, if they are known, and may have more."""
+    def _ballots(self, distances: Array, indices: Array, training: Training) -> Ballots:
         weights = self._weighting(distances)
         if training.weights is not None:
             weights = _scaled_votes(weights, training.weights[indices])
-        voters = _classes_of(indices, training) if voters is None else voters
+        voters = _classes_of(indices, training)
         return Ballots(voters, weights, training.n_classes, self._ties_to_nearest)
 
     def winners(self, distances: Array, indices: Array, training: Training, workers: int) -> Array:
@@ -117,12 +121,12 @@ class Vote(NeighborRule):
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
         ((distances, indices, _),) = found
-        winners = np.empty((len(indices), len(self._ks)), np.int64)
-        voters = _classes_of(indices, training)
-        for column, k in enumerate(self._ks):
-            ballots = self._ballots(distances[:, :k], indices[:, :k], training, voters)
-            winners[:, column] = vote_winners(ballots, run.workers)
-        return winners
+        return self.winners(distances, indices, training, run.workers)
+
+    def judge(self, found: Iterable[Found], queries: Any, training: Training, run: Run) -> ByVote:
+        """The lists may be longer than this vote needs."""
+        ((distances, indices, _),), k = found, self.request.k
+        return ByVote(self._ballots(distances[:, :k], indices[:, :k], training), run)
 
 
 class NearestRow(NeighborRule):
@@ -132,17 +136,28 @@ class NearestRow(NeighborRule):
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
         ((_, indices, _),) = found
-        return _classes_of(indices, training)
+        return _classes_of(indices[:, 0], training)
 
 
 class ClassPrototypeRule(NeighborRule):
     """Each class offers a prototype made from its best few members, and the closest one wins."""
 
+    n_settings = 1
+
+    def fill(self, found: Found, queries: Table, training: Training, run: Run, out: Array) -> None:
+        """Write these classes' distances into `out`, which is (n_settings, m, C)."""
+        raise NotImplementedError
+
     def class_distances(
         self, found: Iterable[Found], queries: Table, training: Training, run: Run
     ) -> Array:
         """(m, C); infinite for a class that has no rows."""
-        raise NotImplementedError
+        return class_distances_by([self], found, queries, training, run)[0]
+
+    def judge(
+        self, found: Iterable[Found], queries: Table, training: Training, run: Run
+    ) -> ByDistances:
+        return ByDistances.of(self.class_distances(found, queries, training, run), run)
 
     def member_weights(self, indices: Array, training: Training) -> Array:
         """How much each of a class's members counts towards the prototype."""
@@ -183,23 +198,19 @@ class ExtremeMember(ClassPrototypeRule):
     def __init__(self, sign: float) -> None:
         self.request = Request(1, sign, per_class=True)
 
-    def class_distances(
-        self, found: Iterable[Found], queries: Table, training: Training, run: Run
-    ) -> Array:
-        out = np.empty((len(queries), training.n_classes))
-        for distances, indices, numbers in found:
-            out[:, numbers] = np.where(indices[..., 0] == VACANT, np.inf, distances[..., 0])
-        return out
+    def fill(self, found: Found, queries: Table, training: Training, run: Run, out: Array) -> None:
+        distances, indices, numbers = found
+        out[0][:, numbers] = np.where(indices[..., 0] == VACANT, np.inf, distances[..., 0])
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
-        distances = self.class_distances(found, queries, training, run)
-        return least_column(distances, run.workers)[:, None]
+        return self.judge(found, queries, training, run).predictions
 
 
 class LocalMean(ClassPrototypeRule):
-    """Each class offers the mean of its k nearest members.
+    """Each class offers the mean of its k nearest members. Several ascending k share their sums.
 
-    With the training rows' `weights`, that is the nearest members that weigh k, the last in part.
+    With the training rows' `weights` there is one k, and it is the nearest members that weigh k,
+    the last in part.
     """
 
     def __init__(self, ks: Iterable[int], weights: Array | None = None) -> None:
@@ -208,10 +219,10 @@ class LocalMean(ClassPrototypeRule):
         if weights is not None:  # Enough rows to weigh k, even if they are the lightest.
             k = int(np.searchsorted(np.sort(weights[weights > 0]).cumsum(), k)) + 1
             self._ks = np.array([k], np.int64)
-        self.request = Request(k, per_class=True, needs_rows=True)
+        self.request, self.n_settings = Request(k, per_class=True, needs_rows=True), len(self._ks)
 
-    def for_each_k(self, ks: Array) -> LocalMean:
-        return LocalMean(ks)
+    def with_weights(self, weights: Array | None) -> LocalMean:
+        return LocalMean([self._total_weight], weights)
 
     def member_weights(self, indices: Array, training: Training) -> Array:
         if training.weights is None:
@@ -232,19 +243,33 @@ class LocalMean(ClassPrototypeRule):
             distances = means.distances(queries, span, members, run).reshape(has_rows.shape)
             yield span, numbers, np.where(has_rows, distances, np.inf)
 
-    def class_distances(
-        self, found: Iterable[Found], queries: Table, training: Training, run: Run
-    ) -> Array:
-        out = np.empty((len(queries), training.n_classes))
-        for span, numbers, distances in self._distances_by_block(found, queries, training, run):
-            out[span, numbers] = distances[..., 0]
-        return out
+    def fill(self, found: Found, queries: Table, training: Training, run: Run, out: Array) -> None:
+        for span, numbers, distances in self._distances_by_block([found], queries, training, run):
+            out[:, span, numbers] = np.moveaxis(distances, 2, 0)
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
-        shape = (len(queries), len(self._ks))
-        least, winners = np.full(shape, np.inf), np.zeros(shape, np.int64)
+        least, winners = np.full(len(queries), np.inf), np.zeros(len(queries), np.int64)
         for span, numbers, distances in self._distances_by_block(found, queries, training, run):
-            closest, number = distances.min(axis=1), numbers[distances.argmin(axis=1)]
+            closest, number = (
+                distances[..., 0].min(axis=1),
+                numbers[distances[..., 0].argmin(axis=1)],
+            )
             wins = (closest < least[span]) | ((closest == least[span]) & (number < winners[span]))
             winners[span][wins], least[span][wins] = number[wins], closest[wins]
         return winners
+
+
+def class_distances_by(
+    rules: Sequence[ClassPrototypeRule],
+    found: Iterable[Found],
+    queries: Table,
+    training: Training,
+    run: Run,
+) -> Array:
+    """(settings, m, C), for all the rules' settings in turn. The lists must suit the longest."""
+    starts = np.cumsum([0, *(rule.n_settings for rule in rules)])
+    out = np.empty((starts[-1], len(queries), training.n_classes))
+    for some_classes in found:
+        for rule, own in zip(rules, np.split(out, starts[1:-1]), strict=True):
+            rule.fill(some_classes, queries, training, run, own)
+    return out

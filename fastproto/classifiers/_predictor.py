@@ -1,6 +1,7 @@
 """The contract for a predictor: a fitted classifier's arithmetic, a chunk of rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,7 @@ from fastproto._dense.votes import least_column
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
-
-UNDECIDED = -1
+from fastproto.classifiers._left_out.judgements import ByDistances
 
 
 def in_chunks(table: Table, rows: int, compute: Callable[[Table, Run], Array], run: Run) -> Array:
@@ -45,22 +45,27 @@ class Predictor:
     def winners(self, chunk: Table, run: Run) -> Array:
         return least_column(self.distances(chunk, run), run.workers)
 
-    def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
-        """The winners for training rows of these classes, each as if it had not been fitted.
+    def judge(self, chunk: Table, run: Run) -> ByDistances:
+        return ByDistances.of(self.distances(chunk, run), run)
+
+    def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> ByDistances:
+        """For unweighted training rows of these classes, each as if it had not been fitted.
 
         A row that only a real refit can settle is UNDECIDED.
         """
+        raise NotImplementedError
+
+    def with_moments(self, moments: Any) -> "Predictor":
+        """The same rule for other moments, with any estimated metric or ridge as it is here."""
         raise NotImplementedError
 
     def predict(self, table: Table, run: Run) -> Array:
         """`winners`, for any number of rows."""
         return in_chunks(table, self.chunk_rows(table), self.winners, run)
 
-    def leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
+    def leave_one_out(
+        self, table: Table, class_numbers: Array, run: Run
+    ) -> Iterator[tuple[slice, ByDistances]]:
         """`left_out`, for any number of rows."""
-
-        def compute(chunk: Table, run: Run) -> Array:
-            start = chunk.first_row - table.first_row
-            return self.left_out(chunk, class_numbers[start : start + len(chunk)], run)
-
-        return in_chunks(table, self.chunk_rows(table), compute, run)
+        for span in run.spans(len(table), self.chunk_rows(table)):
+            yield span, self.left_out(table.chunk(span), class_numbers[span], run)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from fastproto._data.labels import name_classes
 from fastproto._data.table import Table
 from fastproto._dense.downdate import diagonal_downdate, full_downdate
 from fastproto._dense.linalg import has_full_rank, inverse_factor
+from fastproto._dense.margins import DEVIANCES, SQUARED_DISTANCES
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, FULL, POOLED, Moments
 from fastproto._dense.norms import SQUARED
@@ -23,12 +25,13 @@ from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.mapped import Mapped
 from fastproto.classifiers._diagonal_refit import DiagonalRefits
+from fastproto.classifiers._left_out.judgements import UNDECIDED, ByDistances
 from fastproto.classifiers._mean_predictor import MeanPredictor
-from fastproto.classifiers._predictor import UNDECIDED, Predictor
+from fastproto.classifiers._predictor import Predictor
 from fastproto.classifiers._ridge import Spread
 
 # A downdate that leaves less than this share of some variance has lost too many digits.
-_LEAST_TRUSTED_REMAINDER = 1e-6
+LEAST_TRUSTED_REMAINDER = 1e-6
 _FEWEST_CHUNK_ROWS = 256
 # Scores that are equal on paper come out this close, whether from a fit or from a downdate.
 _TIE_RELATIVE, _TIE_ABSOLUTE = 1e-11, 1e-24
@@ -57,30 +60,32 @@ class QuadraticPredictor(Predictor):
     ) -> None:
         self._is_pooled = settings.covariance == "pooled"
         moments = moments.pooled() if self._is_pooled else moments
-        self._classes, self._moments, self._settings = classes, moments, settings
+        self._classes, self.moments, self.settings = classes, moments, settings
         self.n_classes, self.means, self._counts = len(classes), moments.means, moments.weights
         self._present = moments.weights > 0
         self.regularization = settings.regularization
         self.singular = ""  # Says which covariances are, if that is why it regularises.
         if ridge is None:
             variances = moments.overall_variances
-            self._varying = np.flatnonzero(variances)
+            self.varying = np.flatnonzero(variances)
             self.ridge = self.regularization * variances
             if not self.regularization:
                 self._mend_if_singular(variances)
         else:
-            self._varying, self.ridge = np.flatnonzero(ridge), ridge
+            self.varying, self.ridge = np.flatnonzero(ridge), ridge
         self._factors = self._factors_over(moments.scatter_weights)
         # What each class adds to its quadratic form.
-        self.offsets = np.where(self._present, self._log_determinants(self._factors), np.inf)
-        if settings.gaussian:
-            self.offsets -= 2 * self.log_priors
-        largest_offset = np.abs(self.offsets[np.isfinite(self.offsets)]).max()
-        self._ties = Ties(_TIE_RELATIVE, float(_TIE_ABSOLUTE + _TIE_RELATIVE * largest_offset))
+        self._determinants = np.where(self._present, self._log_determinants(self._factors), np.inf)
+        self.offsets = self._determinants - (2 * self.log_priors if settings.gaussian else 0)
+        self.largest_offset = largest = np.abs(self.offsets[np.isfinite(self.offsets)]).max()
+        self._ties = Ties(_TIE_RELATIVE, float(_TIE_ABSOLUTE + _TIE_RELATIVE * largest))
 
     def __reduce__(self) -> Any:
         """Packed arrays suit one processor only, so another process makes its own."""
-        return type(self), (self._classes, self._moments, self._settings, self._held_ridge)
+        return type(self), (self._classes, self.moments, self.settings, self._held_ridge)
+
+    def with_moments(self, moments: Moments) -> QuadraticPredictor:
+        return QuadraticPredictor(self._classes, moments, self.settings, self._held_ridge)
 
     @property
     def _held_ridge(self) -> Array | None:
@@ -89,30 +94,30 @@ class QuadraticPredictor(Predictor):
     def _covariances(self, counts: Array) -> tuple[Array, Array]:
         """(class numbers, covariances over the features that vary). A pooled one is class 0's."""
         numbers = np.flatnonzero(counts > 0)
-        scatter, counts = self._moments.scatter[numbers][:, self._varying], counts[numbers]
+        scatter, counts = self.moments.scatter[numbers][:, self.varying], counts[numbers]
         if scatter.ndim == 2:
             return numbers, scatter / counts[:, None]
-        return numbers, scatter[:, :, self._varying] / counts[:, None, None]
+        return numbers, scatter[:, :, self.varying] / counts[:, None, None]
 
     def _mend_if_singular(self, overall_variances: Array) -> None:
-        numbers, covariances = self._covariances(self._moments.scatter_weights)
+        numbers, covariances = self._covariances(self.moments.scatter_weights)
         singular = numbers[[not has_full_rank(each) for each in covariances]]
         if not len(singular):
             return
         names = name_classes(self._classes[self._present if self._is_pooled else singular])
-        self.singular = f"The {self._settings.covariance} covariance of {names} is singular"
-        if not self._settings.fallback:
+        self.singular = f"The {self.settings.covariance} covariance of {names} is singular"
+        if not self.settings.fallback:
             raise ValueError(f"{self.singular}. Use regularization='auto', or a number above 0.")
-        self.regularization = self._settings.fallback
-        if self._moments.lows is None:  # A model from format 1 keeps the meaning that "auto" had.
+        self.regularization = self.settings.fallback
+        if self.moments.lows is None:  # A model from format 1 keeps the meaning that "auto" had.
             self.ridge = self.regularization * overall_variances
         else:
-            self.ridge = Spread.of_each_class(self._moments).of_all().ridge()
+            self.ridge = Spread.of_each_class(self.moments).of_all().ridge()
 
     def _factors_over(self, counts: Array) -> Array:
         """F with F'F = inverse of (scatter / count + ridge); zero for ignored features."""
-        varying, ridge = self._varying, self.ridge[self._varying]
-        factors = np.zeros(self._moments.scatter.shape)
+        varying, ridge = self.varying, self.ridge[self.varying]
+        factors = np.zeros(self.moments.scatter.shape)
         for number, covariance in zip(*self._covariances(counts), strict=True):
             if covariance.ndim == 1:
                 factors[number, varying] = (covariance + ridge) ** -0.5
@@ -129,22 +134,26 @@ class QuadraticPredictor(Predictor):
 
     def _log_determinants(self, factors: Array) -> Array:
         """log det(2 pi S) for the Gaussian classifier. MICD has no such term."""
-        if not self._settings.gaussian:
+        if not self.settings.gaussian:
             return np.zeros(len(factors))
-        diagonals = (factors if factors.ndim == 2 else factors.diagonal(0, 1, 2))[:, self._varying]
+        diagonals = (factors if factors.ndim == 2 else factors.diagonal(0, 1, 2))[:, self.varying]
         return (math.log(2 * math.pi) - 2 * np.log(np.where(diagonals, diagonals, 1))).sum(axis=1)
 
     @property
     def log_priors(self) -> Array:
-        given = self._settings.log_priors
+        return self.log_priors_for(self._counts)
+
+    def log_priors_for(self, weights: Array) -> Array:
+        """Were the classes to have these weights, which are along the last axis."""
+        given = self.settings.log_priors
         if given is None:
-            shares, absent = self._counts / self._counts.sum(), np.full(self.n_classes, -np.inf)
-            return np.log(shares, where=self._present, out=absent)
+            shares = weights / weights.sum(axis=-1, keepdims=True)
+            return np.log(shares, where=weights > 0, out=np.full(weights.shape, -np.inf))
         if len(given) != self.n_classes:
             raise ValueError(f"priors has {len(given)} entries, for {self.n_classes} classes.")
         if np.isinf(given[self._present]).all():
             raise ValueError("priors is zero for every class that has rows.")
-        return given
+        return np.broadcast_to(given, weights.shape)
 
     def precision(self, class_number: int) -> Array:
         """The inverse of a class's regularised covariance."""
@@ -157,7 +166,7 @@ class QuadraticPredictor(Predictor):
         # With one covariance, each row is whitened once rather than for each class.
         centre = np.median(self.means[self._present], axis=0)
         metric = Mapped(len(centre), report=SQUARED, matrix=factors[0], centre=centre)
-        return MeanPredictor(self._moments, metric)
+        return MeanPredictor(self.moments, metric)
 
     @cached_property
     def _forms(self) -> MeanPredictor | QuadraticForms:
@@ -167,19 +176,37 @@ class QuadraticPredictor(Predictor):
         by_time = TUNING.step_seconds / (self._factors.size * COSTS.float64_term / 2)
         return min(super().chunk_rows(table), max(_FEWEST_CHUNK_ROWS, int(by_time)))
 
-    def _scores(self, chunk: Table, run: Run) -> Array:
+    def _forms_plus(self, offsets: Array, chunk: Table, run: Run) -> Array:
         if isinstance(self._forms, MeanPredictor):
             scores = self._forms.distances(chunk, run)
         else:
             scores = self._forms.for_every_class(chunk.block(slice(None), run), run.workers)
-        if self.offsets.any():
-            scores += self.offsets
+        if offsets.any():
+            scores += offsets
         return scores
+
+    def _scores(self, chunk: Table, run: Run) -> Array:
+        return self._forms_plus(self.offsets, chunk, run)
+
+    def scores_without_priors(self, chunk: Table, run: Run) -> Array:
+        return self._forms_plus(self._determinants, chunk, run)
+
+    def judgement_of(
+        self, scores: Array, run: Run, shifts: Array | float = 0.0
+    ) -> tuple[ByDistances, Array]:
+        """With how far each row's second least score is behind."""
+        winners, leads = settle_ties(scores, self._ties, run.workers)
+        if self.settings.gaussian:
+            return ByDistances(winners, scores, DEVIANCES, shifts), leads
+        return ByDistances(winners, scores, SQUARED_DISTANCES), leads
+
+    def judge(self, chunk: Table, run: Run) -> ByDistances:
+        return self.judgement_of(self._scores(chunk, run), run)[0]
 
     def distances(self, chunk: Table, run: Run) -> Array:
         scores = self._scores(chunk, run)
         settle_ties(scores, self._ties, run.workers)
-        return scores if self._settings.gaussian else np.sqrt(scores, out=scores)
+        return scores if self.settings.gaussian else np.sqrt(scores, out=scores)
 
     def winners(self, chunk: Table, run: Run) -> Array:
         return settle_ties(self._scores(chunk, run), self._ties, run.workers)[0]
@@ -187,11 +214,11 @@ class QuadraticPredictor(Predictor):
     @cached_property
     def _with_one_row_fewer(self) -> tuple[Array, MeanPredictor | QuadraticForms]:
         """Factors and forms for the whole scatter over the smaller count. The docs call that B."""
-        factors = self._factors_over(np.maximum(self._moments.scatter_weights - 1, 1))
+        factors = self._factors_over(np.maximum(self.moments.scatter_weights - 1, 1))
         return factors, self._forms_under(factors)
 
     @cached_property
-    def _mean_rounding(self) -> Array:
+    def mean_rounding(self) -> Array:
         """How far rounding may have moved each class's mean, in its own deviations."""
         factors = self._factors
         gains = (
@@ -201,20 +228,26 @@ class QuadraticPredictor(Predictor):
 
     def _prior_terms(self) -> tuple[Array, Array]:
         """What each class's prior adds to a score: for another class's row, and for its own."""
-        counts, settings = self._counts, self._settings
+        counts, settings = self._counts, self.settings
         for_others = -2 * self.log_priors if settings.gaussian else np.zeros(self.n_classes)
         for_own = np.where(counts > 1, for_others, np.inf)
         if settings.gaussian and settings.log_priors is None:  # The class is then a little rarer.
             for_own += 2 * np.log(counts / np.maximum(counts - 1, 1))
         return for_others, for_own
 
-    def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
+    @property
+    def _prior_shift(self) -> float:
+        """What one row fewer adds to every class's score."""
+        has_given = self.settings.log_priors is not None
+        return 0.0 if has_given else 2 * math.log1p(-1 / self._counts.sum())
+
+    def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> ByDistances:
         """By the rank-one downdates in docs/maths.md, whose g and a are `growth` and `loss`."""
         counts, own = self._counts, (np.arange(len(chunk)), class_numbers)
         others, (factors, forms) = np.maximum(counts - 1, 1), self._with_one_row_fewer
         growth = counts / others
         loss = (counts > 1) * growth / (counts.sum() - 1 if self._is_pooled else others)
-        other_priors, own_priors = self._prior_terms()
+        (other_priors, own_priors), shifts = self._prior_terms(), self._prior_shift
         if isinstance(forms, MeanPredictor):
             scores = forms.distances(chunk, run)
             downdate = full_downdate(scores[own], loss[class_numbers])
@@ -226,7 +259,8 @@ class QuadraticPredictor(Predictor):
             terms *= (loss[class_numbers] / (4 * downdate.least_remainder))[:, None]
             scores += terms
             scores += other_priors
-            determinants = np.zeros(len(chunk))  # All classes share it.
+            determinants = np.zeros(len(chunk))  # All classes share it, so it is among the shifts.
+            shifts += self._log_determinants(factors)[0] + downdate.log_remainder
         else:
             scores, block = self._scores(chunk, run), chunk.block(slice(None), run)
             if factors.ndim == 2:
@@ -237,67 +271,64 @@ class QuadraticPredictor(Predictor):
                 own_forms = forms.for_own_class(block, class_numbers, run.workers)
                 downdate = full_downdate(own_forms, loss[class_numbers])
             determinants = self._log_determinants(factors)[class_numbers]
-            determinants += self._settings.gaussian * downdate.log_remainder
+            determinants += self.settings.gaussian * downdate.log_remainder
         own_forms = growth[class_numbers] ** 2 * downdate.form
         scores[own] = own_forms + determinants + own_priors[class_numbers]
-        winners, leads = settle_ties(scores, self._ties, run.workers)
+        judgement, leads = self.judgement_of(scores, run, shifts)
 
         # Far from the origin, the refit's mean rounds differently by enough to decide a tie.
-        doubt = 8 * np.sqrt(own_forms) * self._mean_rounding[class_numbers]
+        doubt = 8 * np.sqrt(own_forms) * self.mean_rounding[class_numbers]
         is_near_tie = (leads < doubt) & (doubt > _TIE_RELATIVE * (own_forms + 1))
-        is_singular = downdate.least_remainder < _LEAST_TRUSTED_REMAINDER
-        return np.where(is_singular | is_near_tie, UNDECIDED, winners)
+        is_singular = downdate.least_remainder < LEAST_TRUSTED_REMAINDER
+        judgement.predictions[is_singular | is_near_tie] = UNDECIDED
+        return judgement
 
     def _moments_of(self, table: Table, class_numbers: Array, counted: Array, run: Run) -> Moments:
         weights = counted.astype(np.float64)
-        return measure(table, run, self._settings.detail, class_numbers, self.n_classes, weights)
+        return measure(table, run, self.settings.detail, class_numbers, self.n_classes, weights)
 
     def split_undecided(
-        self, table: Table, class_numbers: Array, winners: Array, run: Run
+        self, table: Table, class_numbers: Array, is_undecided: Array, run: Run
     ) -> tuple[Moments, Array]:
         """The moments of the rows that `left_out` decided, and the other rows themselves."""
-        undecided = winners == UNDECIDED
-        rows = np.array(table.native_values(np.flatnonzero(undecided)), np.float64)
-        return self._moments_of(table, class_numbers, ~undecided, run), rows
+        rows = np.array(table.native_values(np.flatnonzero(is_undecided)), np.float64)
+        return self._moments_of(table, class_numbers, ~is_undecided, run), rows
 
     def refit_undecided(
-        self, winners: Array, class_numbers: Array, decided: Moments, rows: Array, run: Run
-    ) -> None:
-        """Fill in `winners` by really refitting without each undecided row.
+        self, indices: Array, class_numbers: Array, decided: Moments, rows: Array, run: Run
+    ) -> Iterator[tuple[Array, ByDistances]]:
+        """Really refit without each of these rows, which have these indices and class numbers.
 
         Most such rows alone give their class some direction, so a class has at most about d.
         """
-        table, undecided = Table(rows, "X"), np.flatnonzero(winners == UNDECIDED)
-        numbers, settings = class_numbers[undecided], self._settings
+        table, settings = Table(rows, "X"), self.settings
         if settings.detail == DIAGONAL and settings.fallback and self._held_ridge is None:
-            winners[undecided] = self._refit_diagonal(table, numbers, decided, run)
+            for places, judgement in self._refit_diagonal(table, class_numbers, decided, run):
+                yield indices[places], judgement
             return
-        for at, row in enumerate(undecided):
-            others = self._moments_of(table, numbers, undecided != row, run)
+        for at, row in enumerate(indices):
+            others = self._moments_of(table, class_numbers, indices != row, run)
             try:
-                moments = decided.merged(others)
-                refit = QuadraticPredictor(self._classes, moments, settings, self._held_ridge)
+                refit = self.with_moments(decided.merged(others))
             except ValueError as error:
                 raise ValueError(f"Without row {row}: {error}") from error
-            winners[row] = refit.winners(table.chunk(slice(at, at + 1)), run)[0]
+            yield indices[[at]], refit.judge(table.chunk(slice(at, at + 1)), run)
 
     def _refit_diagonal(
         self, table: Table, class_numbers: Array, decided: Moments, run: Run
-    ) -> Array:
-        """The same winners, found for one row of every class at a time."""
-        winners = np.full(len(table), UNDECIDED, np.int64)
-        other_priors, own_priors = self._prior_terms()
-        refits = DiagonalRefits(self._moments, self._settings.gaussian)
-        while len(waiting := np.flatnonzero(winners == UNDECIDED)):
+    ) -> Iterator[tuple[Array, ByDistances]]:
+        """The same, for one row of every class at a time."""
+        is_waiting, (other_priors, own_priors) = np.ones(len(table), bool), self._prior_terms()
+        refits = DiagonalRefits(self.moments, self.settings.gaussian)
+        while len(waiting := np.flatnonzero(is_waiting)):
             _, firsts = np.unique(class_numbers[waiting], return_index=True)
             chosen = waiting[firsts[: max(1, TUNING.chunk_bytes // (24 * self.n_classes))]]
             counted, numbers = np.ones(len(table), bool), class_numbers[chosen]
-            counted[chosen] = False
+            counted[chosen] = is_waiting[chosen] = False
             without = decided.merged(self._moments_of(table, class_numbers, counted, run))
-            scores = refits.scores(without, table.values[chosen], numbers, run.workers)
+            scores, shifts = refits.scores(without, table.values[chosen], numbers, run.workers)
             own = np.arange(len(chosen)), numbers
             own_scores = scores[own] + own_priors[numbers]
             scores += other_priors
             scores[own] = own_scores
-            winners[chosen], _ = settle_ties(scores, self._ties, run.workers)
-        return winners
+            yield chosen, self.judgement_of(scores, run, shifts + self._prior_shift)[0]

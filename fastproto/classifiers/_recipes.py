@@ -13,7 +13,7 @@ from fastproto._dense.measuring import measure
 from fastproto._dense.moments import Moments
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._search.prototypes import check_k
+from fastproto.classifiers._left_out.subtraction import Subtraction
 from fastproto.classifiers._neighbor_rules import NeighborRule
 from fastproto.classifiers._predictor import Predictor
 from fastproto.classifiers._summary import Summary
@@ -28,10 +28,10 @@ class NeighborRecipe(NamedTuple):
     metric_params: dict[str, Any]
     # The parameter that sets the rule's k, if there must be that many rows.
     k_name: str | None = None
-
-    def check_rows(self, n_rows: int, *, leaves_one_out: bool) -> None:
-        if self.k_name is not None:
-            check_k(self.rule.request.k, n_rows, leaves_one_out, self.k_name)
+    # For leave-one-out, a rule that decides alike and can judge, if `rule` itself cannot.
+    judging_rule: NeighborRule | None = None
+    # Whether a weight scales a row's vote. To an estimated metric the row then counts once or not.
+    weighs_votes: bool = False
 
 
 class MomentRecipe:
@@ -51,16 +51,12 @@ class MomentRecipe:
             overall = measure(table, run.without_progress(), self.overall_detail, weights=weights)
         return Summary(labels.classes, moments, overall)
 
-    def predictor(self, summary: Summary) -> Predictor:
+    def predictor(self, summary: Summary, *, warn: bool = True) -> Predictor:
         raise NotImplementedError
+
+    def subtraction(self, predictor: Any, keeps_estimates: bool) -> Subtraction | None:
+        """A way to take small groups out of its predictor. Without one, each is refitted."""
+        return None
 
 
 Recipe = NeighborRecipe | MomentRecipe
-
-
-def check_leave_one_out(recipe: Recipe | None, n_rows: int) -> None:
-    """Raise unless enough of these rows remain once one is left out."""
-    if n_rows < 2:
-        raise ValueError("Leave-one-out needs at least 2 rows in X.")
-    if isinstance(recipe, NeighborRecipe):
-        recipe.check_rows(n_rows, leaves_one_out=True)

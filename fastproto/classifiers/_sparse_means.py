@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from fastproto._data.entries import Entries
 from fastproto._data.sparse_table import SparseTable, StoredEntries
@@ -21,6 +22,12 @@ from fastproto.classifiers._mean_predictor import MeanPredictor
 from fastproto.classifiers._predictor import Predictor
 
 _MEAN_ROUNDING = 2.0**-49  # A few roundings, relative.
+
+
+def _row_sizes(rows: Any) -> Array:
+    """The sums of the magnitudes."""
+    totals = np.add.reduceat(np.append(np.abs(rows.data), 0.0), rows.indptr[:-1])
+    return totals * (np.diff(rows.indptr) > 0)
 
 
 class SparseMeanPredictor(MeanPredictor):
@@ -70,6 +77,35 @@ class SparseMeanPredictor(MeanPredictor):
         moved = Entries.of(scaled_rows(self._means, np.full(len(means), 1 + _MEAN_ROUNDING)))
         apart, same = (self._on_entries.paired(means, each, 1) for each in (moved, means))
         return np.abs(apart - same)[:, 0]
+
+    def _in_own_form(self, moments: Any) -> Any:
+        return moments
+
+    @property
+    def mean_bytes(self) -> float:
+        return 36.0 * np.diff(self._means.indptr).max()
+
+    def means_less(
+        self, chunk: Table, shares: Any, class_numbers: Array, run: Run
+    ) -> tuple[Any, Array]:
+        rows, (weights, sums) = chunk.entries(slice(None), run).to_scipy(), self._moments
+        # SciPy's product needs memory for every column, so it gets only those that are in use.
+        columns, places = np.unique(rows.indices, return_inverse=True)
+        lost = shares @ csr_array((rows.data, places, rows.indptr), (len(chunk), len(columns) + 1))
+        lost.sort_indices()
+        shape = len(class_numbers), chunk.width
+        rest = sums[class_numbers] - csr_array(
+            (lost.data, columns[lost.indices], lost.indptr), shape
+        )
+        remaining = weights[class_numbers] - shares.sum(axis=1)
+        sizes = shares @ _row_sizes(rows), _row_sizes(rest)
+        means = SparseMoments(np.where(remaining > 0, remaining, 1), rest).means
+        return means, self._cancelling(remaining, class_numbers, *sizes)
+
+    def paired(self, chunk: Table, rows: Array, means: Any, run: Run) -> Array:
+        return self._on_entries.paired(chunk.entries(rows, run), Entries.of(means), run.workers)[
+            :, 0
+        ]
 
     def _to_means_of_others(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
         rows, kind = chunk.entries(slice(None), run), self._on_entries.entry_kind

@@ -1,32 +1,34 @@
 """The nearest prototype under learned class-dependent weights."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
+from sklearn.utils import check_random_state
 
 from fastproto._data.arrays import as_table
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_choice, check_count, check_number
-from fastproto._data.table import Table
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, Moments
-from fastproto._dense.ranges import column_ranges
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run
+from fastproto._jit.run import Run, ceil_div
 from fastproto._search.collectors.collector import NEAREST
 from fastproto.boundaries import Quadric
-from fastproto.classifiers._base import DistanceClassifier
-from fastproto.classifiers._cdw_objective import Objective, WeightedPrototypes
+from fastproto.classifiers._cdw_objective import Objective, to_others
 from fastproto.classifiers._cdw_training import Schedule, cluster, descend
-from fastproto.classifiers._neighbor_predictor import NeighborPredictor
-from fastproto.classifiers._neighbor_rules import ExtremeMember, NearestRow, Training
+from fastproto.classifiers._class_weights import feature_scales
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.judgements import ByDistances, Judged
+from fastproto.classifiers._neighbor_rules import ExtremeMember
 from fastproto.classifiers._quadratic_predictor import Settings
 from fastproto.classifiers._summary import Summary
 from fastproto.classifiers._targets import as_targets
+from fastproto.classifiers._weighted_classifier import WeightedClassifier
 from fastproto.classifiers.gaussian import GaussianClassifier
 
 __all__ = ["CDWClassifier", "Mixture"]
@@ -56,15 +58,7 @@ class Mixture(NamedTuple):
     log_weights: Array
 
 
-def _feature_scales(rows: Array, moments: Moments, workers: int) -> tuple[Array, Array]:
-    """Each feature's standard deviation and its range. For a constant one, its size."""
-    low, high = column_ranges(rows, workers)
-    size = np.where(np.abs(high) > 1e-100, np.abs(high), 1.0)
-    deviations = np.sqrt(moments.overall_variances)
-    return np.where(high > low, deviations, size), np.where(high > low, high - low, size)
-
-
-class CDWClassifier(DistanceClassifier):
+class CDWClassifier(WeightedClassifier):
     """The nearest prototype wins, each measured with learned class-dependent weights (CDW).
 
     The weights kept are those of the step with the least leave-one-out error. That error is
@@ -89,10 +83,13 @@ class CDWClassifier(DistanceClassifier):
         The sigmoid's slope.
     shrinkage : float, default=1
         How hard the weights are drawn to each other and to their start. 0 turns it off.
+    batch_size : int, optional
+        Take each step on about so many rows, rather than on all. The steps are then rounded up to
+        whole passes over the rows, and the leave-one-out error is taken once for each pass.
     warm_start : bool, default=False
         Start from the last fit's weights and prototypes.
     random_state : int, RandomState or None, default=0
-        For k-means.
+        For k-means, and for dealing the rows into batches.
     n_jobs : int, optional
         Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
@@ -107,11 +104,11 @@ class CDWClassifier(DistanceClassifier):
     prototypes_ : ndarray of shape (n, d)
     prototype_labels_ : ndarray of shape (n,)
     history_ : dict
-        The arrays "criterion" and "loo_error", from step 0.
+        The arrays "criterion" and "loo_error", from step 0. With batches they go by passes.
     best_iteration_ : int
-        The step that was kept.
+        The entry of those that was kept.
     n_iter_ : int
-        The steps evaluated, step 0 included.
+        Their length.
 
     Examples
     --------
@@ -125,9 +122,7 @@ class CDWClassifier(DistanceClassifier):
     True
     """
 
-    sigma_: Array
-    prototypes_: Array
-    prototype_labels_: Array
+    batch_size: int | None = None  # A model that was saved before there were batches has none.
 
     def __init__(
         self,
@@ -140,6 +135,7 @@ class CDWClassifier(DistanceClassifier):
         n_iter_no_change: int | None = 30,
         beta: float = 10.0,
         shrinkage: float = 1.0,
+        batch_size: int | None = None,
         warm_start: bool = False,
         random_state: Any = 0,
         n_jobs: int | None = None,
@@ -151,7 +147,7 @@ class CDWClassifier(DistanceClassifier):
         self.max_iter = max_iter
         self.learning_rate = learning_rate
         self.n_iter_no_change = n_iter_no_change
-        self.beta, self.shrinkage = beta, shrinkage
+        self.beta, self.shrinkage, self.batch_size = beta, shrinkage, batch_size
         self.warm_start, self.random_state = warm_start, random_state
         self.n_jobs, self.progress = n_jobs, progress
 
@@ -174,13 +170,16 @@ class CDWClassifier(DistanceClassifier):
         return Objective(rows, class_numbers, prototype_classes, self._kind(), slope)
 
     def _schedule(self, n_rows: int) -> Schedule:
-        patience = self.n_iter_no_change
+        patience, batch_size = self.n_iter_no_change, self.batch_size
+        batch_size = n_rows if batch_size is None else check_count(batch_size, "batch_size")
         return Schedule(
             check_count(self.max_iter, "max_iter", 0),
             check_number(self.learning_rate, "learning_rate", positive=True),
             math.inf if patience is None else check_count(patience, "n_iter_no_change"),
             check_number(self.shrinkage, "shrinkage") / n_rows,
             bool(self.learn_prototypes),
+            ceil_div(n_rows, batch_size),
+            check_random_state(self.random_state),
         )
 
     def _resumes(self, X: ArrayLike, labels: Labels) -> bool:
@@ -231,7 +230,7 @@ class CDWClassifier(DistanceClassifier):
                 refuse_oversized(table.values.shape, 2 * table.dtype.itemsize, advice)
             moments = measure(table, quiet, DIAGONAL, class_numbers, len(classes))
             rows = (table.owned(run) if kind == "all" else table).block(slice(None), run)
-            deviations, ranges = _feature_scales(rows, moments, run.workers)
+            deviations, ranges = feature_scales(moments)
             if kind == "all":
                 prototypes, prototype_classes = rows, class_numbers
             elif resumes and kind == "free":
@@ -261,19 +260,21 @@ class CDWClassifier(DistanceClassifier):
         saved = {"owners": prototype_classes, "start": start, "prototypes": self.prototypes}
         return self._adopt(self._draft(table.width, table.columns, saved, **fitted))
 
-    def _make_live(self) -> NeighborPredictor:
-        class_numbers = self._saved["owners"]
-        prototypes = WeightedPrototypes(self.prototypes_, class_numbers, self.sigma_, keep=True)
-        training = Training(class_numbers, len(self.sigma_), None, None, prototypes.metric)
-        return NeighborPredictor(prototypes, training, NearestRow(), ExtremeMember(NEAREST))
-
-    def _example_rows(self) -> Array:
-        return self.prototypes_
-
-    def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
-        rows = table.block(slice(None), run)
-        objective = self._objective(rows, class_numbers, self._saved["owners"])
-        return objective(self.sigma_, self.prototypes_, run).winners
+    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
+        """Single rows are left out as they are in training, under the weights of all the rows."""
+        if folds.groups is not None:
+            yield from super()._left_out(variants, folds, run)
+            return
+        predictor, numbers = folds.fit(self)._live, folds.targets.class_numbers
+        if self._kind() == "all":
+            yield from predictor.judge_by([ExtremeMember(NEAREST)], None, None, run)
+            return
+        is_alone, growth = to_others(numbers, self._kind())
+        for span in run.spans(len(numbers), predictor.chunk_rows(folds.table)):
+            distances = predictor.distances(folds.table.chunk(span), run)
+            own = np.arange(len(distances)), numbers[span]
+            distances[own] = np.where(is_alone[span], np.inf, distances[own] * growth[span])
+            yield 0, span, ByDistances.of(distances, run)
 
     @default_float_errors
     def to_mixture(self) -> Mixture:

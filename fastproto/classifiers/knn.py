@@ -1,7 +1,7 @@
 """The vote of the k nearest neighbours."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,9 @@ from fastproto._estimators.searches import NearestSearches
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.judgements import Judged
+from fastproto.classifiers._left_out.refits import by_search
 from fastproto.classifiers._neighbor_rules import Found, Vote
 from fastproto.classifiers._recipes import NeighborRecipe
 from fastproto.classifiers._voter import ADVICE, Voter, read_labels
@@ -60,6 +63,8 @@ class KNeighborsClassifier(NearestSearches, Voter):
     ['a', 'b']
     """
 
+    _shared_parameters, _k_parameter = ("n_neighbors", "weights", "tie_break"), "n_neighbors"
+
     def __init__(
         self,
         n_neighbors: int = 5,
@@ -83,7 +88,7 @@ class KNeighborsClassifier(NearestSearches, Voter):
         """Made anew for each call, since these parameters may be changed without a refit."""
         k = check_count(self.n_neighbors, "n_neighbors")
         tie_break = check_choice(self.tie_break, "tie_break", ("first", "nearest"))
-        return Vote([k], as_weighting(self.weights), tie_break == "nearest")
+        return Vote(k, as_weighting(self.weights), tie_break == "nearest")
 
     def _check_options(self, choice: MetricChoice) -> None:
         """Released programs may pass any metric with any `algorithm`, so that is not refused."""
@@ -91,7 +96,7 @@ class KNeighborsClassifier(NearestSearches, Voter):
 
     def __fastproto_recipe__(self) -> NeighborRecipe:
         metric, params, _ = self._metric_choice()
-        return NeighborRecipe(self._vote(), metric, params, k_name="n_neighbors")
+        return NeighborRecipe(self._vote(), metric, params, "n_neighbors", weighs_votes=True)
 
     @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -165,14 +170,18 @@ class KNeighborsClassifier(NearestSearches, Voter):
         read_targets = functools.partial(self._labels_with_batch, y, classes)
         return self._fit(X, read_targets, sample_weight, adds=True)
 
-    def _left_out_by(self, rule: Any, table: Table, run: Run) -> Iterator[tuple[slice, Array]]:
-        finder, (training,) = self._live
-        for span, found in finder.nearest_in_chunks(None, rule.request.k, run):
-            yield span, rule.decide([Found(*found)], table.chunk(span), training, run)
+    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
+        folds.exclusion.check_k(max(each._vote().request.k for each in variants), "n_neighbors")
+        return by_search(variants, folds, self._estimates_metric(), run)
 
-    def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
-        chunks = self._left_out_by(self._vote(), table, run)
-        return np.concatenate([winners[:, 0] for _, winners in chunks])
+    def _judge(
+        self, variants: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
+    ) -> Iterator[Judged]:
+        (finder, (training,)), votes = self._live, [each._vote() for each in variants]
+        longest = max(vote.request.k for vote in votes)
+        for span, found in finder.nearest_in_chunks(queries, longest, run, groups):
+            for at, vote in enumerate(votes):
+                yield at, span, vote.judge([Found(*found)], queries, training, run)
 
     def predict(self, X: ArrayLike | None) -> Array:
         """The class with the most votes for each row.

@@ -1,5 +1,6 @@
 """The minimum Euclidean distance classifier."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -31,9 +32,14 @@ from fastproto._metrics.metric import Metric
 from fastproto._model import CHANGED_PARAMETERS
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
+from fastproto._sparse.overlap import JACCARD
 from fastproto._sparse.sums import SparseMoments, sum_classes
 from fastproto.boundaries import Hyperplane
 from fastproto.classifiers._gapped_means import GappedMeanPredictor, gapped_means, measure_spread
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.judgements import Judged
+from fastproto.classifiers._left_out.means import MeanSubtraction
+from fastproto.classifiers._left_out.refits import by_search
 from fastproto.classifiers._mean_predictor import MeanPredictor
 from fastproto.classifiers._moment_classifier import MomentClassifier
 from fastproto.classifiers._neighbor_predictor import NeighborPredictor
@@ -89,8 +95,15 @@ class _MeanRecipe(MomentRecipe):
         means = checked_table(self.means(summary)[np.flatnonzero(summary.moments.weights)], "X")
         return resolve(self._metric, self._metric_params, means, Run(1), summary.overall)
 
-    def predictor(self, summary: Summary) -> MeanPredictor:
+    def predictor(self, summary: Summary, *, warn: bool = True) -> MeanPredictor:
         return _mean_predictor(summary.moments, self.metric_for(summary))
+
+    def subtraction(self, predictor: Any, keeps_estimates: bool) -> MeanSubtraction | None:
+        # The other metrics can tell a true zero from what rounding leaves of a subtraction.
+        kind = predictor.metric.entry_kind  # Asked first, as a norm has a cell for each column.
+        is_smooth = predictor.metric.screened_norm is not None if kind is None else kind != JACCARD
+        is_fixed = keeps_estimates or self.overall_detail is None
+        return MeanSubtraction(predictor) if is_smooth and is_fixed else None
 
 
 class _NotReady(Predictor):
@@ -197,7 +210,39 @@ class MEDClassifier(MomentClassifier):
         params = self._rule_params()
         if params["prototype"] == "mean":
             return self._moment_recipe()
-        return NeighborRecipe(_rules(**params)[0], self.metric, self._metric_params())
+        rule, class_rule = _rules(**params)
+        judging_rule = None if rule is class_rule else class_rule
+        return NeighborRecipe(rule, self.metric, self._metric_params(), None, judging_rule)
+
+    _shared_parameters = ("k",)
+
+    @property
+    def _k_parameter(self) -> str | None:  # type: ignore[override]
+        return "k" if self.prototype == "k_nearest" else None
+
+    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
+        if self._rule_params()["prototype"] == "mean":
+            return super()._left_out(variants, folds, run)
+        is_estimated = estimated_detail(self.metric, self._metric_params()) is not None
+        return by_search(variants, folds, is_estimated, run)
+
+    def _judge(
+        self, variants: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
+    ) -> Iterator[Judged]:
+        ks, weights = (
+            np.array([each._rule_params()["k"] for each in variants]),
+            self._saved["weights"],
+        )
+        distinct, settings = np.unique(ks if self._k_parameter else 0 * ks, return_inverse=True)
+        if self.prototype == "nearest" and queries is None and groups is None:
+            found: Iterator[Judged] = ((0, *each) for each in self._live.nearest_others(run))
+        elif self.prototype == "k_nearest" and weights is None:
+            found = self._live.judge_by([LocalMean(distinct)], queries, groups, run)
+        else:
+            rules = [_rules(self.prototype, k, weights)[1] for k in distinct.tolist()]
+            found = self._live.judge_by(rules, queries, groups, run)
+        for setting, span, judgement in found:
+            yield from ((int(at), span, judgement) for at in np.flatnonzero(settings == setting))
 
     @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:

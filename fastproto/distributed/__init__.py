@@ -11,7 +11,8 @@ except ImportError as error:
         "fastproto.distributed needs Dask: install the extra fastproto-classify[dask]."
     ) from error
 
-from fastproto.distributed._models import classify, fit, leave_one_out, predict
+from fastproto.distributed._left_out import leave_one_out
+from fastproto.distributed._models import classify, fit, predict
 from fastproto.distributed._radius import count_within, within
 from fastproto.distributed._search import furthest, nearest
 

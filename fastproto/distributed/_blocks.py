@@ -13,11 +13,12 @@ import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
 from dask.sizeof import sizeof
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, issparse, vstack
 
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.labels import label_array
 from fastproto._data.sparse_formats import is_sparse
+from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table, is_large_file
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
@@ -121,8 +122,23 @@ def _cut(data: Any, name: str) -> tuple[list[Lazy], list[range], tuple[int, ...]
     return list(array.to_delayed().ravel()), _spans(array.chunks[0]), array.shape
 
 
-def _leading_rows(count: int, *tables: Table) -> Array:
-    return np.concatenate([table.block(slice(count), Run(1)) for table in tables])[:count]
+def gather(table: Table, indices: Array) -> Any:
+    """Those of some ascending rows of the whole array that this block holds, checked."""
+    first, stop = np.searchsorted(indices, [table.first_row, table.first_row + len(table)])
+    if table.is_sparse:
+        return table.values[indices[first:stop] - table.first_row]
+    if first == stop:
+        return np.empty((0, table.width), table.dtype)
+    return table.block(indices[first:stop] - table.first_row, Run(1))
+
+
+def joined_table(allows_nan: bool, *pieces: Any) -> Table:
+    """From what `gather` gave."""
+    is_sparse = any(map(issparse, pieces))
+    rows = csr_array(vstack([*map(csr_array, pieces)])) if is_sparse else np.concatenate(pieces)
+    table = checked_table(rows, "X", allows_nan=allows_nan)
+    table.is_mostly_zeros = is_sparse
+    return table
 
 
 class Blocks(NamedTuple):
@@ -156,9 +172,20 @@ class Blocks(NamedTuple):
         ]
         return cls(tables, [span for span in spans if span], outline)
 
-    def leading_rows(self, count: int) -> Lazy:
-        pairs = zip(self.tables, self.spans, strict=True)
-        return later(_leading_rows, count, *(table for table, span in pairs if span.start < count))
+    def by_block(self, indices: Array) -> list[Array]:
+        """Ascending row indices, cut where the blocks are."""
+        return np.split(indices, np.searchsorted(indices, [span.stop for span in self.spans[:-1]]))
+
+    def take(self, indices: Array) -> Lazy:
+        """One table of these ascending rows."""
+        pairs = zip(self.tables, self.by_block(indices), strict=True)
+        pieces = [later(gather, table, opaque(own)) for table, own in pairs if len(own)]
+        return later(joined_table, self.outline.allows_nan, *pieces)
+
+    def subset(self, indices: Array) -> Blocks:
+        """These ascending rows, which stay in the blocks that they are in."""
+        pieces = [own for own in self.by_block(indices) if len(own)]
+        return Blocks(list(map(self.take, pieces)), _spans(list(map(len, pieces))), self.outline)
 
     def like(self, data: Any, name: str) -> Blocks:
         """Other rows, which must have the same features."""

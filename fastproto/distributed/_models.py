@@ -1,31 +1,29 @@
-"""Fitting, predicting and leave-one-out over blocks, through each classifier's recipe."""
+"""Fitting and predicting over blocks, through each classifier's recipe."""
 
 import copy
 from typing import Any
 
-import dask
 import numpy as np
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.arrays import check_same_features
-from fastproto._data.labels import Labels, number_labels, union_of_classes
+from fastproto._data.labels import number_labels, union_of_classes
 from fastproto._data.table import Table
-from fastproto._dense.moments import Moments
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
+from fastproto._search.prototypes import check_k
 from fastproto.classifiers._base import require_classifier
-from fastproto.classifiers._predictor import UNDECIDED, Predictor
-from fastproto.classifiers._recipes import MomentRecipe, Recipe, check_leave_one_out
+from fastproto.classifiers._predictor import Predictor
+from fastproto.classifiers._recipes import MomentRecipe, Recipe
 from fastproto.classifiers._summary import Summary
 from fastproto.classifiers._targets import refuse_continuous
 from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
-from fastproto.distributed._neighbors import neighbor_winners
-from fastproto.evaluation import LeaveOneOutResult, result_from
+from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
 
 
-def _recipe_of(estimator: Any) -> Recipe:
+def recipe_of(estimator: Any) -> Recipe:
     if (recipe := require_classifier(estimator).__fastproto_recipe__()) is None:
         raise TypeError(
             f"{type(estimator).__name__} trains on one machine. Fit it there, then use predict."
@@ -33,7 +31,7 @@ def _recipe_of(estimator: Any) -> Recipe:
     return recipe
 
 
-def _blocks_for(estimator: Any, X: Any, *, may_be_empty: bool = False) -> Blocks:
+def blocks_for(estimator: Any, X: Any, *, may_be_empty: bool = False) -> Blocks:
     allows_nan = get_tags(estimator).input_tags.allow_nan
     return Blocks.of(X, "X", may_be_empty=may_be_empty, allows_nan=allows_nan)
 
@@ -47,7 +45,7 @@ def _with_classes_checked(summary: Summary, n_rows: int) -> Summary:
     return summary
 
 
-def _summary(
+def lazy_summary(
     recipe: MomentRecipe,
     training: Blocks,
     labels: list[Lazy],
@@ -93,11 +91,11 @@ def fit(estimator: Any, X: Any, y: Any, sample_weight: Any = None, *, n_jobs: in
     >>> fp.distributed.fit(fp.MEDClassifier(), X, X[:, 0] >= 50).means_.tolist()
     [[24.5], [74.5]]
     """
-    recipe, training = _recipe_of(estimator), _blocks_for(estimator, X)
+    recipe, training = recipe_of(estimator), blocks_for(estimator, X)
     if not isinstance(recipe, MomentRecipe):
         raise TypeError(f"{estimator!r} keeps every training row. Use classify instead of fit.")
     weights = None if sample_weight is None else training.beside(sample_weight, "sample_weight")[0]
-    summary = _summary(recipe, training, training.beside(y, "y")[0], weights, n_jobs).compute()
+    summary = lazy_summary(recipe, training, training.beside(y, "y")[0], weights, n_jobs).compute()
     return estimator.__fastproto_fit__(summary, training.outline.columns)
 
 
@@ -138,7 +136,7 @@ def predict(estimator: Any, X: Any, *, n_jobs: int = 1) -> Any:
     ['low', 'low', 'high', 'high']
     """
     model = copy.copy(require_classifier(estimator)).set_params(n_jobs=n_jobs, progress=False)
-    queries = _blocks_for(model, X, may_be_empty=True)
+    queries = blocks_for(model, X, may_be_empty=True)
     check_is_fitted(model)
     names = getattr(model, "feature_names_in_", None)
     check_same_features(queries.outline, model.n_features_in_, names, type(model).__name__)
@@ -170,7 +168,7 @@ def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -
 
     Parameters
     ----------
-    estimator : any fastproto classifier but CDWClassifier
+    estimator : MEDClassifier, KNeighborsClassifier, MICDClassifier or GaussianClassifier
         It is not changed.
     X : Dask array, Dask frame or array-like of shape (n, d)
     y : Dask array, Dask series or array-like of shape (n,)
@@ -198,89 +196,16 @@ def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -
     >>> lazy.compute().tolist()
     [False, True]
     """
-    recipe, training = _recipe_of(estimator), _blocks_for(estimator, X)
+    recipe, training = recipe_of(estimator), blocks_for(estimator, X)
     asked, (labels, dtype) = training.like(queries, "queries"), training.beside(y, "y")
     if isinstance(recipe, MomentRecipe):
-        summary = _summary(recipe, training, labels, None, n_jobs)
+        summary = lazy_summary(recipe, training, labels, None, n_jobs)
         classes, predictor = summary.classes, later(type(recipe).predictor, opaque(recipe), summary)
         winners = [later(_winners, predictor, table, n_jobs) for table in asked.tables]
     else:
         classes, class_numbers = _numbered(labels, len(training.outline))
-        winners = neighbor_winners(recipe, training, class_numbers, classes, asked, n_jobs)
+        if recipe.k_name is not None:
+            check_k(recipe.rule.request.k, len(training.outline), False, recipe.k_name)
+        labelled = TrainingSet(training, class_numbers, classes)
+        winners = neighbor_decisions(recipe, labelled, asked, None, n_jobs)
     return asked.joined([later(np.take, classes, block) for block in winners], (), dtype)
-
-
-def _left_out(predictor: Predictor, table: Table, class_numbers: Array, n_jobs: int) -> Array:
-    return predictor.leave_one_out(table, class_numbers, Run(n_jobs))
-
-
-def _split_undecided(
-    predictor: Any, table: Table, class_numbers: Array, winners: Array, n_jobs: int
-) -> tuple[Moments, Array]:
-    return predictor.split_undecided(table, class_numbers, winners, Run(n_jobs))
-
-
-def _left_out_by_moments(
-    predictor: Any, training: Blocks, lazy_numbers: list[Lazy], n_jobs: int
-) -> tuple[Array, Array]:
-    """Every row's winner, and its own class number."""
-    shared = opaque(predictor)
-    blocks = [(shared, *block) for block in zip(training.tables, lazy_numbers, strict=True)]
-    lazy_winners = [later(_left_out, *block, n_jobs) for block in blocks]
-    by_block, numbers = dask.compute(lazy_winners, lazy_numbers)
-    winners, class_numbers = np.concatenate(by_block), np.concatenate(numbers)
-    if (winners == UNDECIDED).any():
-        splits = [
-            later(_split_undecided, *block, block_winners, n_jobs)
-            for block, block_winners in zip(blocks, by_block, strict=True)
-        ]
-        lazy_moments = merged(Moments.merged, [split[0] for split in splits])
-        decided, rows = dask.compute(lazy_moments, [split[1] for split in splits])
-        predictor.refit_undecided(winners, class_numbers, decided, np.concatenate(rows), Run())
-    return winners, class_numbers
-
-
-@default_float_errors
-def leave_one_out(estimator: Any, X: Any, y: Any, *, n_jobs: int = 1) -> LeaveOneOutResult:
-    """`fastproto.leave_one_out`, over Dask arrays, computed now.
-
-    Parameters
-    ----------
-    estimator : any fastproto classifier but CDWClassifier
-        It is not changed.
-    X : Dask array, Dask frame or array-like of shape (n, d)
-    y : Dask array, Dask series or array-like of shape (n,)
-    n_jobs : int, default=1
-        The threads in each task.
-
-    Returns
-    -------
-    LeaveOneOutResult
-        Its arrays are NumPy's.
-
-    Raises
-    ------
-    TypeError
-        If the estimator can be trained on one machine only.
-    ValueError
-        As for `fastproto.leave_one_out`.
-
-    Examples
-    --------
-    >>> import dask.array as da
-    >>> import fastproto as fp
-    >>> X = da.arange(100, chunks=25)[:, None]
-    >>> fp.distributed.leave_one_out(fp.KNeighborsClassifier(1), X, X[:, 0] >= 50).error
-    0.01
-    """
-    recipe, training = _recipe_of(estimator), _blocks_for(estimator, X)
-    check_leave_one_out(recipe, len(training.outline))
-    labels, _ = training.beside(y, "y")
-    classes, lazy_numbers = _numbered(labels, len(training.outline))
-    if isinstance(recipe, MomentRecipe):
-        predictor = recipe.predictor(_summary(recipe, training, labels, None, n_jobs).compute())
-        winners, class_numbers = _left_out_by_moments(predictor, training, lazy_numbers, n_jobs)
-    else:
-        lazy_winners = neighbor_winners(recipe, training, lazy_numbers, classes, None, n_jobs)
-        winners, class_numbers = map(np.concatenate, dask.compute(lazy_winners, lazy_numbers))
-    return result_from(Labels(classes.compute(), class_numbers), winners)

@@ -8,9 +8,8 @@ a small training set of just the rows that were found.
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array, issparse, vstack
 
-from fastproto._data.sparse_table import checked_table
+from fastproto._data.arrays import rows_with_weight
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
@@ -18,16 +17,24 @@ from fastproto._metrics.metric import Metric
 from fastproto._search.by_class import ClassSearch
 from fastproto._search.collectors.sorted_lists import VACANT
 from fastproto._search.collectors.top_k import TopK
-from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
+from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter, by_label
 from fastproto._search.prototypes import RowIds
 from fastproto._search.ranking import Ranker
 from fastproto.classifiers._neighbor_rules import Found, NeighborRule, Training
 from fastproto.classifiers._recipes import NeighborRecipe
-from fastproto.distributed._blocks import Blocks, Lazy, later, opaque
+from fastproto.distributed._blocks import Blocks, Lazy, gather, joined_table, later, opaque
 from fastproto.distributed._search import all_pairs, finished, lazy_metric
 
 _GATHERED_CELLS = 2**22  # The neighbours' cells that one task is sent, for each class.
 _SPARSE_ROW_CELLS = 512  # A guess, since no block has been read when the tasks are made.
+
+
+class TrainingSet(NamedTuple):
+    blocks: Blocks
+    class_numbers: list[Lazy]  # for each block
+    classes: Lazy
+    weights: Array | None = None  # These two are for all the rows.
+    groups: Array | None = None
 
 
 class _Setting(NamedTuple):
@@ -36,13 +43,14 @@ class _Setting(NamedTuple):
     rule: NeighborRule
     row_ids: RowIds
     metric: Metric
+    weights: Array | None
+    groups: Array | None
+    leaves_out: bool  # Whether the queries are the training rows.
     n_jobs: int
 
 
-def _setting(
-    rule: NeighborRule, n_rows: int, classes: Array, metric: Metric, n_jobs: int
-) -> _Setting:
-    return _Setting(rule, RowIds(n_rows, len(classes), rule.request.ties_by_class), metric, n_jobs)
+def _setting(rule: NeighborRule, n_rows: int, classes: Array, *rest: Any) -> _Setting:
+    return _Setting(rule, RowIds(n_rows, len(classes), rule.request.ties_by_class), *rest)
 
 
 def _search_block(
@@ -52,23 +60,28 @@ def _search_block(
     class_numbers: Array,
     setting: _Setting,
 ) -> TopK:
-    """A list for each query or, for a per-class request, for each query and then each class.
-
-    The queries' classes are given when they are training rows, each to be hidden from itself.
-    """
+    """A list for each query or, for a per-class request, for each query and then each class."""
     request, row_ids, run = setting.rule.request, setting.row_ids, Run(setting.n_jobs)
+    rows, weights, groups = table.row_indices, setting.weights, setting.groups
+    ids, k = row_ids.pack(rows, class_numbers), min(request.k, row_ids.n_rows)
+    members = None if weights is None else rows_with_weight(weights[rows])
     hidden: RowFilter = NO_FILTER
-    if query_classes is not None:
+    if groups is not None:  # That filter goes by places in the block, so the ids come afterwards.
+        hidden = by_label(groups[rows], groups[queries.row_indices], wants_same=False)
+    elif setting.leaves_out and query_classes is not None:
         hidden = LeaveOut(row_ids.pack(queries.row_indices, query_classes))
-    ids, k = row_ids.pack(table.row_indices, class_numbers), min(request.k, row_ids.n_rows)
-    if not request.per_class:
-        ranker = Ranker(table, setting.metric, ids=ids, keep=False)
-        return ranker.top_k(queries, k, request.sign, hidden, run)
-    classes = ClassSearch(
-        table, [setting.metric], class_numbers, row_ids.n_classes, ids=ids, keep=False
-    )
-    scores, found_ids = classes.search_all(queries, k, request.sign, hidden, run)
-    return TopK(scores.reshape(-1, k), found_ids.reshape(-1, k), request.sign)
+    options: Any = {"ids": ids if groups is None else None, "keep": False}
+    if request.per_class:
+        classes = class_numbers, row_ids.n_classes
+        search = ClassSearch(table, [setting.metric], *classes, members, **options)
+        scores, found = search.search_all(queries, k, request.sign, hidden, run)
+        best = TopK(scores.reshape(-1, k), found.reshape(-1, k), request.sign)
+    else:
+        ranker = Ranker(table, setting.metric, members, **options)
+        best = ranker.top_k(queries, k, request.sign, hidden, run)
+    if groups is not None:
+        best.ids = np.where(best.ids == VACANT, VACANT, ids.take(best.ids, mode="clip"))
+    return best
 
 
 class _Results(NamedTuple):
@@ -91,51 +104,45 @@ def _results(
     return _Results(distances, places, indices, class_numbers)
 
 
-def _gather(table: Table, indices: Array) -> Any:
-    """Those of the ascending training rows that this block holds."""
-    first, stop = np.searchsorted(indices, [table.first_row, table.first_row + len(table)])
-    if table.is_sparse:
-        return table.values[indices[first:stop] - table.first_row]
-    if first == stop:
-        return np.empty((0, table.width), table.dtype)
-    return table.block(indices[first:stop] - table.first_row, Run(1))
-
-
-def _decide(queries: Table, span: slice, results: _Results, setting: _Setting, *rows: Any) -> Array:
-    n_classes, metric, table = setting.row_ids.n_classes, setting.metric, None
-    if rows:
-        is_sparse = any(map(issparse, rows))
-        joined = csr_array(vstack([*map(csr_array, rows)])) if is_sparse else np.concatenate(rows)
-        table = checked_table(joined, "X", allows_nan=metric.allows_nan)
-        table.is_mostly_zeros = is_sparse
-    training = Training(results.class_numbers, n_classes, None, table, metric)
+def _decide(
+    queries: Table, own: Array | None, span: slice, results: _Results, setting: _Setting, *rows: Any
+) -> Array:
+    """The winners or, given the queries' `own` classes, (m, 2) winners and margins."""
+    n_classes, metric, run = setting.row_ids.n_classes, setting.metric, Run(setting.n_jobs)
+    table = joined_table(metric.allows_nan, *rows) if rows else None
+    weights = None if setting.weights is None else setting.weights[results.indices]
+    training = Training(results.class_numbers, n_classes, weights, table, metric)
     found = Found(results.distances, results.places, np.arange(n_classes))
     if not setting.rule.request.per_class:
         found = Found(results.distances[:, 0], results.places[:, 0])
-    return setting.rule.decide([found], queries.chunk(span), training, Run(setting.n_jobs))[:, 0]
+    if own is None:
+        return setting.rule.decide([found], queries.chunk(span), training, run)
+    judgement = setting.rule.judge([found], queries.chunk(span), training, run)
+    return np.column_stack([judgement.predictions, judgement.margins(own[span], run)])
 
 
-def neighbor_winners(
+def neighbor_decisions(
     recipe: NeighborRecipe,
-    training: Blocks,
-    class_numbers: list[Lazy],
-    classes: Lazy,
+    training: TrainingSet,
     queries: Blocks | None,
+    own_classes: list[Lazy] | None,
     n_jobs: int,
 ) -> list[Lazy]:
-    """The winning class numbers for each block of queries or, without any, of left-out rows."""
-    n_rows, request = len(training.outline), recipe.rule.request
-    recipe.check_rows(n_rows, leaves_one_out=queries is None)
-    metric = lazy_metric(recipe.metric, recipe.metric_params, training, n_jobs)
-    setting = later(_setting, opaque(recipe.rule), n_rows, classes, metric, n_jobs)
-    training_blocks = list(zip(training.tables, class_numbers, strict=True))
-    asked = training if queries is None else queries
+    """What `_decide` gives for each block of queries or, without any, of left-out rows."""
+    blocks, class_numbers, classes, weights, groups = training
+    n_rows, rule = len(blocks.outline), recipe.rule.with_weights(weights)
+    counts = np.sign(weights) if weights is not None and recipe.weighs_votes else weights
+    metric = lazy_metric(recipe.metric, recipe.metric_params, blocks, n_jobs, counts)
+    rest = metric, opaque(weights), opaque(groups), queries is None, n_jobs
+    setting, request = later(_setting, opaque(rule), n_rows, classes, *rest), rule.request
+    training_blocks = list(zip(blocks.tables, class_numbers, strict=True))
+    asked = blocks if queries is None else queries
     query_blocks = training_blocks if queries is None else [(table, None) for table in asked.tables]
     lists = all_pairs(_search_block, query_blocks, training_blocks, setting)
 
-    def decide(table: Lazy, n_queries: int, best: Lazy) -> Lazy:
+    def decide(table: Lazy, own: Lazy, n_queries: int, best: Lazy) -> Lazy:
         merged, pieces = later(finished, best, metric), []
-        outline = training.outline
+        outline = blocks.outline
         cells_per_row = (
             min(outline.width, _SPARSE_ROW_CELLS) if outline.is_sparse else outline.width
         )
@@ -145,9 +152,10 @@ def neighbor_winners(
             span = opaque(slice(start, start + step))
             results = later(_results, merged, n_queries, span, setting)
             # The rows themselves are fetched, so that sums of them have the same order as locally.
-            sources, indices = training.tables if request.needs_rows else [], results.indices
-            rows = [later(_gather, source, indices) for source in sources]
-            pieces.append(later(_decide, table, span, results, setting, *rows))
+            sources, indices = blocks.tables if request.needs_rows else [], results.indices
+            rows = [later(gather, source, indices) for source in sources]
+            pieces.append(later(_decide, table, own, span, results, setting, *rows))
         return later(np.concatenate, pieces)
 
-    return list(map(decide, asked.tables, map(len, asked.spans), lists))
+    owns = own_classes or [None] * len(lists)
+    return list(map(decide, asked.tables, owns, map(len, asked.spans), lists))

@@ -30,27 +30,37 @@ from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
 from fastproto.search import Neighbors
 
 
-def _moments(table: Table, detail: int, n_jobs: int) -> Moments:
-    return measure(table, Run(n_jobs), detail)
+def _moments(table: Table, detail: int, weights: Array | None, n_jobs: int) -> Moments:
+    own = None if weights is None else weights[table.row_indices]
+    return measure(table, Run(n_jobs), detail, weights=own)
 
 
 def _resolve(
-    name: MetricName, params: Any, leading: Any, source: str, overall: Moments | None
+    name: MetricName, params: Any, leading: Table, source: str, overall: Moments | None
 ) -> Metric:
-    return resolve(name, params, as_table(leading, source), Run(1), overall)
+    rows = as_table(leading.native_values(), source)
+    return resolve(name, params, rows, Run(1), overall)
 
 
-def lazy_metric(name: MetricName, params: dict[str, Any], prototypes: Blocks, n_jobs: int) -> Lazy:
+def lazy_metric(
+    name: MetricName,
+    params: dict[str, Any],
+    prototypes: Blocks,
+    n_jobs: int,
+    weights: Array | None = None,
+) -> Lazy:
     """The metric as it would be resolved locally. Parameters that are given are checked now."""
     overall = None
     if (detail := estimated_detail(name, params)) is not None:
-        each = [later(_moments, table, detail, n_jobs) for table in prototypes.tables]
+        shared = opaque(weights)
+        each = [later(_moments, table, detail, shared, n_jobs) for table in prototypes.tables]
         overall = merged(Moments.merged, each)
     else:
         metric = resolve(name, params, prototypes.outline, Run(n_jobs))
         if not definition_of(name, params).reads_prototypes:
             return opaque(metric)
-    leading = prototypes.leading_rows(CENTRE_ROWS)
+    first = np.arange(min(CENTRE_ROWS, len(prototypes.outline)))
+    leading = prototypes.take(first if weights is None else np.flatnonzero(weights)[:CENTRE_ROWS])
     return later(_resolve, name, opaque(params), leading, prototypes.outline.name, overall)
 
 

@@ -1,10 +1,11 @@
 """The vote of the training rows within a radius."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
 
 from fastproto._data.table import Table
 from fastproto._estimators.finder import Queries
@@ -15,6 +16,10 @@ from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
 from fastproto._model import warn_caller
+from fastproto._search.collectors.within import MatchLists
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.judgements import ByShares, Judged
+from fastproto.classifiers._left_out.refits import by_search
 from fastproto.classifiers._voter import Voter, read_labels
 from fastproto.classifiers._weighting import as_weighting, weigh_matches
 
@@ -55,6 +60,12 @@ def _with_label(classes: Array, label: Any) -> Array:
     names = np.empty(len(classes) + 1, np.result_type(classes, np.min_scalar_type(label)))
     names[:-1], names[-1] = classes, label
     return names
+
+
+def _of_other_groups(found: MatchLists, query_groups: Array, groups: Array) -> MatchLists:
+    is_kept = groups[found.ids] != np.repeat(query_groups, np.diff(found.offsets))
+    offsets = np.append(0, np.cumsum(is_kept))[found.offsets]
+    return MatchLists(found.distances[is_kept], found.ids[is_kept], offsets)
 
 
 class RadiusNeighborsClassifier(RadiusSearches, Voter):
@@ -147,11 +158,14 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         as_weighting(self.weights)
         return self._fit(X, read_targets)
 
-    def _tallies(self, queries: Queries, run: Run) -> Iterator[tuple[slice, int, Array]]:
+    def _tallies(
+        self, queries: Queries, run: Run, groups: Array | None = None
+    ) -> Iterator[tuple[slice, int, Array]]:
         """(some queries, a column of y, each class's votes). An outlier's are all zero."""
         finder, outputs = self._live
         most_queries = TUNING.chunk_bytes // (8 * max(each.n_classes for each in outputs)) + 1
         for span, found in finder.within_in_chunks(queries, self.radius, most_queries, run):
+            found = found if groups is None else _of_other_groups(found, groups[span], groups)
             weights, count = weigh_matches(self.weights, found), span.stop - span.start
             owners = np.repeat(np.arange(count), np.diff(found.offsets))
             is_outlier = np.bincount(owners, weights, count) == 0
@@ -191,13 +205,29 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         self._warn_of_new_labels(with_outliers)
         return winners
 
-    def _leave_one_out(self, table: Table, class_numbers: Array, run: Run) -> Array:
+    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
+        return by_search(variants, folds, self._estimates_metric(), run)
+
+    def _outlier_classes(self, rows: Array, groups: Array | None) -> Array | int:
+        """For these training rows. Without a group, another class may be the most frequent."""
+        numbers, n_classes = self._live.targets[0][:2]
+        if groups is None or not np.array_equal(self.outlier_label, "most_frequent"):
+            return self._outlier_class(0)
+        counts = csr_array((np.ones(len(groups)), (groups, numbers)), (groups.max() + 1, n_classes))
+        return (counts.sum(axis=0) - counts[groups[rows]].toarray()).argmax(axis=1)
+
+    def _judge(
+        self, variants: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
+    ) -> Iterator[Judged]:
         if self.outlier_label_ is not None and self._outlier_class(0) == len(self.classes_):
             raise ValueError(
                 "leave_one_out needs an outlier_label that is one of the classes. predict(None) "
                 "takes any."
             )
-        return self._winners(None, run)[0]
+        for span, _, tally in self._tallies(queries, run, groups):
+            if len(outliers := np.flatnonzero(~tally.any(axis=1))):
+                tally[outliers, self._outlier_classes(span.start + outliers, groups)] = 1
+            yield 0, span, ByShares(tally / tally.sum(axis=1, keepdims=True))
 
     @default_float_errors
     def predict(self, X: ArrayLike | None) -> Array:

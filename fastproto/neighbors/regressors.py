@@ -1,7 +1,7 @@
 """The mean of the neighbours' targets."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,8 @@ from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.arrays import as_finite_array
 from fastproto._data.joining import appended
+from fastproto._data.parameters import check_count
+from fastproto._data.table import Table
 from fastproto._estimators.finder import Queries
 from fastproto._estimators.neighbor_model import NeighborModel, Targets
 from fastproto._estimators.searches import NearestSearches, RadiusSearches
@@ -20,6 +22,9 @@ from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto._model import warn_caller
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.judgements import Judged, Judgement
+from fastproto.classifiers._left_out.refits import by_search
 from fastproto.classifiers._weighting import as_weighting, weigh_matches
 
 __all__ = ["KNeighborsRegressor", "RadiusNeighborsRegressor"]
@@ -31,6 +36,13 @@ def _read_targets(y: Any, count: int) -> Targets:
     if y is None:
         raise ValueError("This regressor requires y to be passed, but the target y is None.")
     return Targets({"targets": as_finite_array(y, "y", (count,), (count, None))})
+
+
+def _means_of(weighed: _Weighed, targets: Array) -> tuple[Array, Array]:
+    """With each query's total weight. Where that is 0, its mean is NaN."""
+    graph = csr_array(weighed, shape=(len(weighed[2]) - 1, len(targets)))
+    totals = graph.sum(axis=1)
+    return ((graph @ targets).T / np.where(totals, totals, np.nan)).T, totals
 
 
 class _Regressor(RegressorMixin, NeighborModel):
@@ -102,9 +114,7 @@ class _Regressor(RegressorMixin, NeighborModel):
         means, has_gaps = np.empty(shape), False
         with self._run() as run:
             for span, weighed in self._weighed(queries, run):
-                graph = csr_array(weighed, shape=(span.stop - span.start, len(targets)))
-                totals = graph.sum(axis=1)
-                means[span] = ((graph @ targets).T / np.where(totals, totals, np.nan)).T
+                means[span], totals = _means_of(weighed, targets)
                 has_gaps |= not totals.all()
         if has_gaps:  # In scikit-learn's words, which programs filter warnings by.
             message = (
@@ -198,12 +208,31 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
             raise ValueError(f"y must have shape {wanted}, like the earlier ones, not {new.shape}.")
         return Targets({"targets": appended(earlier, new)})
 
+    def _weigh(self, distances: Array, indices: Array) -> _Weighed:
+        """The lists may be longer than `n_neighbors`."""
+        weighting, k = as_weighting(self.weights, may_be_negative=True), self.n_neighbors
+        offsets = np.arange(0, len(indices) * k + 1, k)
+        return weighting(distances[:, :k]).ravel(), indices[:, :k].ravel(), offsets
+
     def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
-        weighting = as_weighting(self.weights, may_be_negative=True)
-        chunks = self._live.finder.nearest_in_chunks(queries, self.n_neighbors, run)
-        for span, (distances, indices) in chunks:
-            offsets = np.arange(0, indices.size + 1, indices.shape[1])
-            yield span, (weighting(distances).ravel(), indices.ravel(), offsets)
+        for span, found in self._live.finder.nearest_in_chunks(queries, self.n_neighbors, run):
+            yield span, self._weigh(*found)
+
+    # For leave-one-out, these are as a classifier has them.
+    _shared_parameters, _k_parameter = ("n_neighbors", "weights"), "n_neighbors"
+
+    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
+        longest = max(check_count(each.n_neighbors, "n_neighbors") for each in variants)
+        folds.exclusion.check_k(longest, "n_neighbors")
+        return by_search(variants, folds, self._estimates_metric(), run)
+
+    def _judge(
+        self, variants: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
+    ) -> Iterator[Judged]:
+        longest, targets = max(each.n_neighbors for each in variants), self._saved["targets"]
+        for span, found in self._live.finder.nearest_in_chunks(queries, longest, run, groups):
+            for at, variant in enumerate(variants):
+                yield at, span, Judgement(_means_of(variant._weigh(*found), targets)[0])
 
 
 class RadiusNeighborsRegressor(_Regressor, RadiusSearches):

@@ -197,14 +197,17 @@ def regress(
     return dot(each, (y[j] for j in indices)) / math.fsum(each) if each else math.nan
 
 
-def leave_one_out(predict: Callable[..., Any], X: Any, y: Any, **options: Any) -> list[Any]:
-    """Each row's prediction from all the other rows.
+def leave_one_out(
+    predict: Callable[..., Any], X: Any, y: Any, groups: Any = None, **options: Any
+) -> list[Any]:
+    """Each row's prediction from all the other rows, or from those of the other groups.
 
     Parameters
     ----------
     predict : callable
-        One of the `predict` functions here.
+        One of the `predict` or `distances` functions here.
     X, y : the rows and their labels
+    groups : a label for each row, optional
     **options
         For `predict`.
 
@@ -218,5 +221,55 @@ def leave_one_out(predict: Callable[..., Any], X: Any, y: Any, **options: Any) -
     >>> reference.leave_one_out(reference.med_predict, [[0], [4], [6], [7]], "aabb")
     ['a', 'b', 'b', 'b']
     """
-    X, y = floats(X), list(y)
-    return [predict(X[:i] + X[i + 1 :], y[:i] + y[i + 1 :], X[i], **options) for i in range(len(X))]
+    X, groups, found = floats(X), range(len(y)) if groups is None else groups, []
+    for x, own in zip(X, groups, strict=True):
+        rest = [j for j, group in enumerate(groups) if group != own]
+        found.append(predict([X[j] for j in rest], [y[j] for j in rest], x, **options))
+    return found
+
+
+def margin(distances: dict[Any, float], label: Any) -> float:
+    """How far a row's own class is ahead of the best other, from -1 to 1.
+
+    Parameters
+    ----------
+    distances : dict
+        From each class that has rows to its distance.
+    label : the row's own
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.margin({"a": 1, "b": 3, "c": 9}, "a")
+    0.5
+    """
+    own = distances.get(label, math.inf)
+    other = min((d for c, d in distances.items() if c != label), default=math.inf)
+    if own == other or math.inf in (own, other):
+        return float((own < other) - (own > other))
+    return (other - own) / (abs(other) + abs(own))
+
+
+def p_value(own_distances: Any, d: float) -> float:
+    """How usual a distance is, among those of a class's own rows.
+
+    Parameters
+    ----------
+    own_distances : each row's leave-one-out distance to its class
+    d : float
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> from fastproto import reference
+    >>> reference.p_value([1, 2, 3], 3)
+    0.5
+    """
+    return (1 + sum(own >= d for own in own_distances)) / (1 + len(own_distances))

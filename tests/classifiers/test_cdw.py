@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from scipy.stats import norm
-from support import blobs, column
+from support import blobs, column, finite_differences, only_engine
 
 import fastproto as fp
 from fastproto import reference
@@ -48,11 +48,6 @@ def test_against_the_oracle(rng, engine, criterion, shape):
     np.testing.assert_array_equal(model.predict(queries), np.argmin(expected, axis=1))
 
 
-def finite_differences(function, at):
-    steps = 1e-6 * np.eye(at.size).reshape(-1, *at.shape)
-    return np.reshape([(function(at + h) - function(at - h)) / 2e-6 for h in steps], at.shape)
-
-
 @both_criteria
 @pytest.mark.parametrize("kind", ["all", "mean", "free"])
 def test_gradients(rng, criterion, kind):
@@ -76,6 +71,33 @@ def test_gradients(rng, criterion, kind):
     if kind == "free":
         expected = finite_differences(lambda at: value(sigma, at), prototypes)
         np.testing.assert_allclose(found.by_prototype, expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", ["all", "mean", "free"])
+def test_the_batches_gradients_average_to_the_whole(rng, kind):
+    (X, y), sigma = blobs(rng, 24, apart=0.5), rng.uniform(0.5, 2, (3, 3))
+    prototypes, owners = (X, y) if kind == "all" else (rng.normal(size=(3, 3)), np.arange(3))
+    objective = Objective(X, y, owners, kind, 10)
+    each = [objective(sigma, prototypes, Run(), rows) for rows in rng.permutation(24).reshape(3, 8)]
+    for whole, parts in zip(
+        objective(sigma, prototypes, Run()), zip(*each, strict=True), strict=True
+    ):
+        np.testing.assert_allclose(np.mean(parts, axis=0), whole, atol=1e-14)
+
+
+@every_shape
+def test_batches(rng, shape):
+    (X, y), test = noisy(rng, 200), noisy(rng, 400)
+    model = fp.CDWClassifier(batch_size=40, max_iter=58, n_iter_no_change=None, **shape).fit(X, y)
+    assert model.n_iter_ == 1 + 12
+    assert model.score(*test) > 0.96
+    error = reference.cdw_error(X, y, model.sigma_, oracle_prototypes(model))
+    assert model.history_["loo_error"][model.best_iteration_] == error
+    sigma = model.sigma_
+    with only_engine("direct"):
+        np.testing.assert_array_equal(model.fit(X, y).sigma_, sigma)
+    whole, one_batch = (model.set_params(batch_size=size).fit(X, y).sigma_ for size in (None, 999))
+    np.testing.assert_array_equal(whole, one_batch)
 
 
 def test_the_kept_step_has_the_least_error_not_the_least_criterion(rng):
@@ -169,6 +191,7 @@ def test_as_a_mixture(rng):
         ({"learn_prototypes": True}, [0, 1], "learn_prototypes"),
         ({"prototypes": 0}, [0, 1], "prototypes"),
         ({"criterion": "hinge"}, [0, 1], "criterion"),
+        ({"batch_size": 0}, [0, 1], "batch_size"),
         ({"learning_rate": 0}, [0, 1], "learning_rate"),
     ],
 )

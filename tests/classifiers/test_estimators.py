@@ -8,11 +8,13 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from support import blobs, classifiers
+from support import blobs, classifiers, composite_classifiers
 
 import fastproto as fp
 
-every_classifier = pytest.mark.parametrize("model", classifiers(), ids=repr)
+every_classifier = pytest.mark.parametrize(
+    "model", [*classifiers(), *composite_classifiers()], ids=repr
+)
 
 
 OTHERS = (
@@ -24,6 +26,7 @@ OTHERS = (
     fp.RadiusNeighborsRegressor(),
     fp.KNeighborsTransformer(),
     fp.RadiusNeighborsTransformer(),
+    fp.LeaveOneOutSearch(fp.KNeighborsRegressor(), {"n_neighbors": [3, 5]}),
 )
 
 
@@ -41,7 +44,9 @@ def _exceptions(model):
 @pytest.mark.filterwarnings(
     "ignore:.*singular", "ignore:One or more samples", "ignore:Precomputed sparse"
 )
-@parametrize_with_checks([*classifiers(), *OTHERS], expected_failed_checks=_exceptions)
+@parametrize_with_checks(
+    [*classifiers(), *composite_classifiers(), *OTHERS], expected_failed_checks=_exceptions
+)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 

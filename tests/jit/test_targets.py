@@ -11,6 +11,7 @@ SEARCH_TESTS = ("search/test_search.py", "search/test_bounds.py")
 KERNEL_TESTS = (
     *SEARCH_TESTS,
     "search/test_shortcut.py",
+    "search/test_class_weighted.py",
     "search/test_repeats.py",
     "search/test_bits.py",
     "search/test_terms.py::test_each_tile_against_the_oracle",
@@ -22,6 +23,8 @@ KERNEL_TESTS = (
     "sparse_rows/test_sparse_search.py",
     "classifiers/test_covariance.py",
     "classifiers/test_med.py",
+    "classifiers/test_groups.py::test_no_refit_is_needed_for_small_groups_of_plain_data",
+    "classifiers/test_prototype.py::test_a_weight_is_a_number_of_copies",
 )
 HASWELL = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt,+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt"
 HASWELL_TARGET = Target(256, 16, True, True, has_int8_dots=False)

@@ -60,11 +60,13 @@ def _multiply(task: int, worker: int, product: _Product, out: Array) -> None:
 
 def _product(left: Array, right: Array, workers: int, *, transposed: bool = False) -> Array:
     """`left @ right`, or `left.T @ right`, in float32. `left` must be in C order."""
-    n_rows, *steps = (left.shape[1], 1, left.shape[1]) if transposed else (*left.shape, 1)
+    height, width = left.shape
+    n_rows, row_step, term_step = (width, 1, width) if transposed else (height, width, 1)
     padded = aligned_zeros((len(right), round_up(right.shape[1], PANEL)), np.float32)
     padded[:, : right.shape[1]] = right
     out = np.empty((round_up(n_rows, TILE_ROWS), padded.shape[1]), np.float32)
-    _multiply(len(out) // TILE_ROWS, workers, _Product(left, n_rows, *steps, padded), out)
+    product = _Product(left, n_rows, row_step, term_step, padded)
+    _multiply(len(out) // TILE_ROWS, workers, product, out)
     return out[:n_rows, : right.shape[1]]
 
 

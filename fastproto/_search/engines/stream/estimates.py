@@ -100,13 +100,23 @@ def screened_ways(n_queries: int, sifts: bool = False) -> tuple[Any, ...]:
     return (InTiles(), Singly(), Across()) if has_enough and not sifts else (InTiles(), Singly())
 
 
+def _kinds_of_code() -> tuple[bool, ...]:
+    """Whether each is integer."""
+    return (False, True) if TUNING.streams_integers is None else (TUNING.streams_integers,)
+
+
+def across(problem: Problem, rank: float) -> Estimate:
+    """With the queries across the lanes, in whichever codes are quicker."""
+    ways = (_across(problem, rank, is_integer) for is_integer in _kinds_of_code())
+    return min(ways, key=lambda each: each.seconds(problem))
+
+
 def screened(problem: Problem, rank: float, sifts: bool = False) -> Estimate:
     """The quickest way that has a screen, if the best `rank` keys hold every wanted pair."""
-    kinds_of_code = (False, True) if TUNING.streams_integers is None else (TUNING.streams_integers,)
-    ways = [_in_tiles(problem, is_integer) for is_integer in kinds_of_code]
+    ways = [_in_tiles(problem, is_integer) for is_integer in _kinds_of_code()]
     may_go_across = any(type(way) is Across for way in screened_ways(problem.n_queries, sifts))
     if may_go_across and rank < min(problem.n_prototypes, _MOST_RANK_ACROSS):
-        ways += [_across(problem, rank, is_integer) for is_integer in kinds_of_code]
+        ways.append(across(problem, rank))
     if not problem.has_sections:
         keys = problem.n_prototypes * (COSTS.single_row + problem.width * COSTS.single_cell)
         ways.append(Estimate(Singly(), keys + _picking_seconds(problem, 1, False)))

@@ -1,0 +1,76 @@
+"""Putting one setting's judgements together, for all the training rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from fastproto._data.labels import Labels
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.judgements import Judgement
+
+MARGINS = "margins"
+
+
+class Answers:
+    """The predictions and, if one is `wanted`, the results of another of `Judgement`'s methods."""
+
+    def __init__(self, targets: Any, wanted: str | None, n_settings: int = 1) -> None:
+        self._targets, self._wanted, count = targets, wanted, len(targets)
+        self._deferred: list[tuple[Any, Judgement, Run]] = []
+        if not isinstance(targets, Labels):
+            self.predictions, self._wanted = np.empty(targets.shape), None
+            return
+        self.predictions = np.empty(count, np.min_scalar_type(-len(targets.classes)))
+        shape = (
+            (count if wanted else 0,)
+            if wanted in (None, MARGINS)
+            else (count, len(targets.classes))
+        )
+        refuse_oversized((n_settings, *shape), 8, "Use fewer settings, or score by predictions.")
+        self._details = np.empty(shape)
+
+    def take(self, rows: slice | Array, judgement: Judgement, run: Run) -> None:
+        self.predictions[rows] = judgement.predictions
+        if self._wanted and judgement.is_deferred:
+            self._deferred.append((rows, judgement, run.without_progress()))
+        elif self._wanted:
+            self._take_details(rows, judgement, run)
+
+    def _take_details(self, rows: slice | Array, judgement: Judgement, run: Run) -> None:
+        if self._wanted == MARGINS:
+            self._details[rows] = judgement.margins(self._targets.class_numbers[rows], run)
+        else:
+            self._details[rows] = getattr(judgement, str(self._wanted))(run)
+
+    def details(self) -> Array:
+        """What was wanted."""
+        for waiting in self._deferred:
+            self._take_details(*waiting)
+        self._deferred = []
+        return self._details
+
+
+def unfitted_copy(estimator: Any, n_jobs: int | None, progress: bool | None) -> Any:
+    """With these in place of its own, unless they are None."""
+    if not hasattr(estimator, "_left_out"):
+        raise TypeError(
+            "estimator must be a fastproto classifier or KNeighborsRegressor, not "
+            f"{type(estimator).__name__}. For any other, use "
+            "sklearn.model_selection.cross_val_predict with cv=LeaveOneOut()."
+        )
+    given = {"n_jobs": n_jobs, "progress": progress}
+    return clone(estimator).set_params(**{key: at for key, at in given.items() if at is not None})
+
+
+def answers_of(
+    variants: Sequence[Any], folds: Folds, wanted: str | None, run: Run
+) -> list[Answers]:
+    """For unfitted estimators that differ only in their `_shared_parameters`. They are used up."""
+    answers = [Answers(folds.targets, wanted, len(variants)) for _ in variants]
+    for at, rows, judgement in variants[0]._left_out(variants, folds, run):
+        answers[at].take(rows, judgement, run)
+    return answers

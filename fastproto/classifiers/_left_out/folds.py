@@ -1,0 +1,111 @@
+"""The training data, and what is left out with each row."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.utils import get_tags
+from sklearn.utils.validation import has_fit_parameter
+
+from fastproto._data.arrays import as_finite_array, as_table, as_weights
+from fastproto._data.labels import Labels, as_labels, class_members
+from fastproto._data.sparse_formats import is_sparse
+from fastproto._data.table import Table
+from fastproto._jit.memory import Array
+from fastproto._search.prototypes import check_k
+from fastproto.classifiers._targets import as_targets
+
+
+class Exclusion(NamedTuple):
+    """How much each row counts, and the group that is left out with it."""
+
+    n_rows: int
+    weights: Array | None
+    groups: Array | None  # int32 numbers. None leaves out each row alone.
+
+    @classmethod
+    def of(cls, estimator: Any, n_rows: int, groups: Any, sample_weight: Any) -> Exclusion:
+        if n_rows < 2:
+            raise ValueError("Leave-one-out needs at least 2 rows in X, but it has 1 sample.")
+        if sample_weight is not None and not has_fit_parameter(estimator, "sample_weight"):
+            raise ValueError(f"{type(estimator).__name__} takes no sample_weight.")
+        numbers = None
+        if groups is not None:
+            numbers = as_labels(groups, n_rows, "groups").class_numbers.astype(np.int32)
+        exclusion = cls(n_rows, as_weights(sample_weight, n_rows), numbers)
+        if not exclusion.fewest_remaining:
+            what = "row" if groups is None else "group"
+            having = "" if sample_weight is None else " with any weight"
+            raise ValueError(f"There is only one {what}{having}, so nothing is left without it.")
+        return exclusion
+
+    @property
+    def n_present(self) -> int:
+        return self.n_rows if self.weights is None else int(np.count_nonzero(self.weights))
+
+    @property
+    def fewest_remaining(self) -> int:
+        """The rows that have any weight, once the most are left out."""
+        if self.groups is None:
+            return self.n_present - 1
+        groups = self.groups if self.weights is None else self.groups[self.weights > 0]
+        return len(groups) - int(np.bincount(groups).max())
+
+    def check_k(self, k: int, name: str) -> None:
+        if self.groups is None:
+            check_k(k, self.n_present, True, name)
+        elif k > (available := self.fewest_remaining):
+            raise ValueError(
+                f"{name}={k} is too large: there are only {available} prototypes outside the "
+                f"largest group (n_samples = {self.n_rows})."
+            )
+
+    def members(self) -> list[Array]:
+        """Each group's rows."""
+        assert self.groups is not None
+        return class_members(self.groups, 0)
+
+
+class Folds(NamedTuple):
+    X: Any  # as `fit` takes it
+    table: Table
+    targets: Any  # `Labels`, or a regressor's values
+    exclusion: Exclusion
+
+    @classmethod
+    def of(cls, estimator: Any, X: Any, y: Any, groups: Any, sample_weight: Any) -> Folds:
+        tags = get_tags(estimator).input_tags
+        table = as_table(X, "X", allows_nan=tags.allow_nan)
+        if is_classifier(estimator):
+            targets: Any = as_targets(y, count := len(table))
+        elif y is None:
+            raise ValueError("This regressor requires y to be passed, but the target y is None.")
+        else:
+            targets = as_finite_array(y, "y", (count := len(table),), (count, None))
+        exclusion = Exclusion.of(estimator, count, groups, sample_weight)
+        # In a precomputed graph a stored zero is a neighbour, and a table would drop it.
+        return cls(X if tags.pairwise and is_sparse(X) else table, table, targets, exclusion)
+
+    @property
+    def weights(self) -> Array | None:
+        return self.exclusion.weights
+
+    @property
+    def groups(self) -> Array | None:
+        return self.exclusion.groups
+
+    def fit(self, model: Any) -> Any:
+        weights = () if self.weights is None else (self.weights,)
+        return model.fit(self.X, self.targets, *weights)
+
+    def take(self, rows: Array) -> Folds:
+        """A copy of these rows of a checked table, under the same class numbers."""
+        table, targets = self.table.take(rows), self.targets
+        if isinstance(targets, Labels):
+            targets = Labels(targets.classes, targets.class_numbers[rows])
+        else:
+            targets = targets[rows]
+        weights, groups = (each if each is None else each[rows] for each in self.exclusion[1:])
+        return Folds(table, table, targets, Exclusion(len(rows), weights, groups))

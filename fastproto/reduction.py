@@ -1,0 +1,181 @@
+"""Choosing which training rows to keep: condensing and editing."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastproto._data.arrays import as_table
+from fastproto._data.table import Table
+from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.catalogue import MetricName, allows_nan, definition_of, resolve
+from fastproto._metrics.metric import Metric
+from fastproto._metrics.on_entries import suited
+from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.top_k import TopK
+from fastproto._search.filters import LeaveOut, by_label
+from fastproto._search.prototypes import Prototypes, check_k
+from fastproto._search.ranking import Ranker
+from fastproto.classifiers._neighbor_predictor import answer, queries_per_chunk
+from fastproto.classifiers._neighbor_rules import Training, Vote
+from fastproto.classifiers._targets import as_targets
+from fastproto.classifiers._weighting import equal_weights
+
+__all__ = ["condense", "edit"]
+
+_SHARE_OF_A_ROUND = 0.1  # of what is left of the progress bar
+
+
+def _from_themselves(table: Table, metric: Metric, run: Run) -> Array:
+    """Not every metric puts a row at 0 from itself. Cosine does not, for a row of zeros."""
+    metric, rows, _ = suited(metric, table, table)
+    blocks = (
+        block
+        for _, block in rows.blocks(run, TUNING.stream_bytes // (8 * metric.prepared_width + 8))
+    )
+    return np.concatenate([metric.paired(block, block, run.workers)[:, 0] for block in blocks])
+
+
+def _middle_of_each_cell(rows: Array, class_numbers: Array, rivals: TopK) -> Array:
+    """A cell is the rows that share a class and a nearest rival. They go by distance from that."""
+    cells = class_numbers[rows].astype(np.int64), rivals.ids[rows, 0]
+    order = np.lexsort((rivals.scores[rows, 0], *cells))
+    is_first = np.append(True, (np.diff(cells[0][order]) != 0) | (np.diff(cells[1][order]) != 0))
+    bounds = np.append(np.flatnonzero(is_first), len(rows))
+    return np.sort(rows[order[(bounds[:-1] + bounds[1:] - 1) // 2]])
+
+
+@default_float_errors
+def condense(
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    metric: MetricName = "euclidean",
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+    **params: Any,
+) -> Array:
+    """A small subset on which 1-NN classifies every row of `X` correctly.
+
+    Each row is strictly nearer to a kept row of its own class than to any other, so it does not
+    matter how ties are broken. Rows that are identical but differ in label are the exception.
+
+    Parameters
+    ----------
+    X : array-like of shape (n, d)
+    y : array-like of shape (n,)
+    metric : str or function, default="euclidean"
+        Any that `nearest` takes, but "inner_product". An omitted `V` or `VI` is estimated from `X`.
+    n_jobs : int, optional
+        Threads. None and -1 are all that this process may use, and -2 is all but one.
+    progress : bool, optional
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a
+        notebook.
+    **params
+        The metric's.
+
+    Returns
+    -------
+    ndarray of int64
+        The indices of the rows to keep, ascending.
+
+    Raises
+    ------
+    ValueError
+        If an argument is bad.
+
+    See Also
+    --------
+    edit : Drops the noisy rows, which condensing would keep. Call it first.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> fp.condense([[0], [1], [2], [10], [11], [12]], list("aaabbb")).tolist()
+    [1, 4]
+    """
+    table = as_table(X, "X", allows_nan=allows_nan(metric))
+    numbers = as_targets(y, len(table)).class_numbers
+    if definition_of(metric, params).may_be_negative and not callable(metric):
+        raise ValueError(f"Under metric={metric!r} a row is not its own nearest. Use 'cosine'.")
+    with Run(n_jobs, progress) as run:
+        table.check(run)
+        resolved = resolve(metric, params, table, run)
+        floors = _from_themselves(table, resolved, run.without_progress())
+        friends, rivals = (TopK.empty(len(table), 1, NEAREST) for _ in range(2))
+        same, other = (by_label(numbers, numbers, wants_same=each) for each in (True, False))
+        is_kept, wrong, left = np.zeros(len(table), bool), np.arange(len(table)), 1.0
+        while len(wrong):
+            added = _middle_of_each_cell(wrong, numbers, rivals)
+            is_kept[added], ranker = True, Ranker(table, resolved, added, keep=False)
+            share = left * _SHARE_OF_A_ROUND  # The rounds are not known beforehand.
+            for best, allowed in (friends, same), (rivals, other):
+                with run.stage(share / 2):
+                    ranker.improve(best, table, allowed, run)
+            (own,), (rival,), left = (
+                friends.finish(resolved)[0].T,
+                rivals.finish(resolved)[0].T,
+                left - share,
+            )
+            # Keeping a row is of no use if its class is already as near to it as it is itself.
+            wrong = np.flatnonzero((own >= rival) & (own > floors) & ~is_kept)
+    return np.flatnonzero(is_kept).astype(np.int64)
+
+
+@default_float_errors
+def edit(
+    X: ArrayLike,
+    y: ArrayLike,
+    k: int = 3,
+    *,
+    metric: MetricName = "euclidean",
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+    **params: Any,
+) -> Array:
+    """The rows that the vote of their k nearest others gets right, which is Wilson's rule.
+
+    Parameters
+    ----------
+    X : array-like of shape (n, d)
+    y : array-like of shape (n,)
+    k : int, default=3
+        A tied vote goes to the earlier class, as in `KNeighborsClassifier`.
+    metric : str or function, default="euclidean"
+        Any that `nearest` takes.
+    n_jobs, progress, **params
+        As for `condense`.
+
+    Returns
+    -------
+    ndarray of int64
+        The indices of the rows to keep, ascending. A class may lose all its rows.
+
+    Raises
+    ------
+    ValueError
+        If an argument is bad, or there are no more than k rows.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> fp.edit([[0], [1], [2], [3], [10], [11], [12]], list("abaabbb")).tolist()
+    [0, 2, 3, 4, 5, 6]
+    """
+    table = as_table(X, "X", allows_nan=allows_nan(metric))
+    labels = as_targets(y, len(table))
+    vote = Vote(check_k(k, len(table), leaves_one_out=True), equal_weights, False)
+    training, kept = Training(labels.class_numbers, len(labels.classes), None), []
+    with Run(n_jobs, progress) as run:
+        table.check(run)
+        prototypes = Prototypes(table, resolve(metric, params, table, run), None, keep=False)
+        for span in run.spans(len(table), queries_per_chunk(vote.request, prototypes)):
+            rows = (chunk := table.chunk(span)).row_indices
+            found = answer(vote.request, prototypes, chunk, run, LeaveOut(rows))
+            kept.append(
+                rows[vote.decide(found, chunk, training, run) == labels.class_numbers[span]]
+            )
+    return np.concatenate(kept)

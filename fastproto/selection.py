@@ -1,0 +1,281 @@
+"""Choosing an estimator's parameters by leave-one-out."""
+
+import copy
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.stats import rankdata
+from sklearn.base import clone
+from sklearn.exceptions import FitFailedWarning
+from sklearn.metrics import check_scoring
+from sklearn.model_selection import ParameterGrid
+from sklearn.utils.metaestimators import available_if
+
+from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._model import warn_caller
+from fastproto.classifiers._left_out.answers import answers_of, unfitted_copy
+from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.scoring import Scoring, best_of
+from fastproto.classifiers._wrapper import Wrapper
+from fastproto.exceptions import SingularCovarianceWarning
+
+__all__ = ["LeaveOneOutSearch"]
+
+
+def _families(model: Any, candidates: list[dict[str, Any]]) -> list[list[int]]:
+    """The candidates that can share their work. Arrays have no equality, so they go by identity."""
+    families: dict[Any, list[int]] = {}
+    for at, params in enumerate(candidates):
+        own = sorted(set(params) - set(model._shared_parameters))
+        values = (params[name] for name in own)
+        key = *own, *(each if isinstance(each, str) else id(each) for each in values)
+        families.setdefault(key, []).append(at)
+    return list(families.values())
+
+
+class _Scores:
+    """Each candidate's score, its spread, and the time that it took."""
+
+    def __init__(self, model: Any, candidates: list[dict[str, Any]], scoring: Scoring) -> None:
+        self._model, self._candidates, self._scoring = model, candidates, scoring
+        self.table = np.full((len(candidates), 3), np.nan)
+        self.failures: dict[int, ValueError] = {}
+
+    def judge(self, family: list[int], folds: Folds, run: Run) -> None:
+        """If they fail together, each half is tried, so that one bad setting spoils no other."""
+        variants = [copy.copy(self._model).set_params(**self._candidates[at]) for at in family]
+        start = time.perf_counter()
+        try:
+            answers = answers_of(variants, folds, self._scoring.wanted, run)
+        except ValueError as error:
+            if len(family) == 1:
+                self.failures[family[0]] = error
+                return
+            for half in (family[: len(family) // 2], family[len(family) // 2 :]):
+                self.judge(half, folds, run.without_progress())
+        else:
+            self.table[family, :2] = [self._scoring(each) for each in answers]
+            self.table[family, 2] = (time.perf_counter() - start) / len(family)
+
+    def report_failures(self) -> None:
+        if self.failures:
+            at, error = min(self.failures.items())
+            if len(self.failures) == len(self._candidates):
+                raise error
+            message = f"{len(self.failures)} of {len(self._candidates)} settings failed, and score"
+            warn_caller(f"{message} NaN. With {self._candidates[at]}: {error}", FitFailedWarning)
+
+    def results(self) -> dict[str, Any]:
+        """As `GridSearchCV.cv_results_`."""
+        columns: dict[str, Any] = {}
+        for at, params in enumerate(self._candidates):
+            for name, value in params.items():
+                if f"param_{name}" not in columns:
+                    columns[f"param_{name}"] = np.ma.masked_all(len(self._candidates), object)
+                columns[f"param_{name}"][at] = value
+        scores, spreads, seconds = self.table.T.copy()
+        ranks = rankdata(np.where(np.isnan(scores), np.inf, -scores), "min").astype(np.int32)
+        summary = {"mean_test_score": scores, "std_test_score": spreads, "rank_test_score": ranks}
+        return {"mean_fit_time": seconds, **columns, "params": self._candidates, **summary}
+
+
+def _estimator_has(name: str) -> Callable[[Any], bool]:
+    return lambda search: hasattr(getattr(search, "best_estimator_", search.estimator), name)
+
+
+class LeaveOneOutSearch(Wrapper):
+    """`GridSearchCV` for our estimators, by leave-one-out or by groups, without refitting.
+
+    Settings that differ only in k, the vote's weights or the tie rule share one search. Those that
+    differ only in the regulariser or the priors share one set of moments.
+
+    Parameters
+    ----------
+    estimator : any that `leave_one_out` takes
+    param_grid : dict, or list of dicts
+        From parameters' names to the values to try, as for `GridSearchCV`.
+    scoring : str or scorer, optional
+        One of scikit-learn's. It scores all the rows' answers together, not group by group. By
+        default it is the accuracy, or minus the mean squared error.
+    n_jobs, progress : optional
+        For the search. By default the estimator's own.
+
+    Attributes
+    ----------
+    best_params_ : dict
+        The first setting that has the highest score.
+    best_score_ : float
+    best_index_ : int
+    best_estimator_ : estimator
+        Fitted to all the rows, with `best_params_`.
+    cv_results_ : dict
+        Columns for a DataFrame: "params", "param_" and each name, "mean_test_score",
+        "std_test_score", "rank_test_score" and "mean_fit_time". The standard deviation is over the
+        rows, and is NaN for any score but the default.
+    classes_ : ndarray of shape (C,)
+        For a classifier.
+
+    Examples
+    --------
+    >>> import fastproto as fp
+    >>> from sklearn.datasets import load_wine
+    >>> grid = {"n_neighbors": range(1, 10), "metric": ["euclidean", "seuclidean"]}
+    >>> search = fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), grid)
+    >>> search.fit(*load_wine(return_X_y=True)).best_params_["metric"]
+    'seuclidean'
+    """
+
+    best_estimator_: Any
+
+    def __init__(
+        self,
+        estimator: Any,
+        param_grid: Any,
+        scoring: Any = None,
+        *,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.estimator, self.param_grid, self.scoring = estimator, param_grid, scoring
+        self.n_jobs, self.progress = n_jobs, progress
+
+    def _make_live(self) -> Any:
+        return self.best_estimator_
+
+    @default_float_errors
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None, **fit_params: Any
+    ) -> Self:
+        """Score every setting, and fit the best to all the rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,)
+        groups : array-like of shape (n,), optional
+            As for `leave_one_out`.
+        **fit_params
+            `sample_weight`, if the estimator takes it. It also weighs the scores.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        TypeError
+            If the estimator is not fastproto's.
+        ValueError
+            If a parameter or the scorer is unknown, if an argument is bad, or if every setting
+            fails. The model is then as it was. If only some fail, they score NaN, with a warning.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> search = fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), {"n_neighbors": [1, 3]})
+        >>> search.fit([[0], [1], [3], [10], [12]], list("aabbb")).best_score_
+        0.8
+        """
+        if unknown := set(fit_params) - {"sample_weight"}:
+            raise TypeError(f"fit takes no argument {min(unknown)!r}.")
+        model = unfitted_copy(self.estimator, self.n_jobs, self.progress)
+        if not (candidates := list(ParameterGrid(self.param_grid))):
+            raise ValueError("param_grid has no settings.")
+        for params in {tuple(each): each for each in candidates}.values():
+            copy.copy(model).set_params(**params)  # It names any that is unknown.
+        first = copy.copy(model).set_params(**candidates[0])
+        folds = Folds.of(first, X, y, groups, fit_params.get("sample_weight"))
+        scores = _Scores(model, candidates, Scoring(self.scoring, model, folds))
+        with model._run() as run, warnings.catch_warnings():
+            # The fit of the best setting warns, if it should.
+            warnings.simplefilter("ignore", SingularCovarianceWarning)
+            folds.table.check(run)
+            families = _families(model, candidates)
+            for at in run.steps(len(families)):
+                scores.judge(families[at], folds, run)
+        scores.report_failures()
+        results = scores.results()
+        index = best_of(results["mean_test_score"])
+        best = folds.fit(clone(self.estimator).set_params(**candidates[index]))
+        fitted = {
+            "best_params_": candidates[index],
+            "best_score_": float(results["mean_test_score"][index]),
+            "best_index_": index,
+            "best_estimator_": best,
+            "cv_results_": results,
+        }
+        return self._adopt(self._draft(folds.table.width, folds.table.columns, {}, **fitted))
+
+    def score(self, X: ArrayLike, y: ArrayLike, **params: Any) -> float:
+        """The best estimator's score on other rows: by `scoring`, or else its own.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+        y : array-like of shape (m,)
+        **params
+            For the scorer, such as `sample_weight`.
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> search = fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), {"n_neighbors": [1, 3]})
+        >>> search.fit([[0], [1], [3], [10], [12]], list("aabbb")).score([[0], [9]], ["a", "a"])
+        0.5
+        """
+        best = self._fitted_estimator()
+        if self.scoring is None:
+            return float(best.score(X, y, **params))
+        return float(check_scoring(best, self.scoring)(best, X, y, **params))
+
+    @available_if(_estimator_has("predict_proba"))
+    def predict_proba(self, X: ArrayLike) -> Array:
+        """The best estimator's probabilities.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m, C)
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> search = fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), {"n_neighbors": [1, 3]})
+        >>> search.fit([[0], [1], [3], [10], [12]], list("aabbb")).predict_proba([[9]]).tolist()
+        [[0.0, 1.0]]
+        """
+        return self._fitted_estimator().predict_proba(X)
+
+    @available_if(_estimator_has("decision_function"))
+    def decision_function(self, X: ArrayLike) -> Array:
+        """The best estimator's scores, which are higher for closer classes.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m, C), or (m,) for two classes
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> search = fp.LeaveOneOutSearch(fp.MEDClassifier(), {"prototype": ["mean", "nearest"]})
+        >>> search.fit([[0], [2], [10], [12]], list("aabb")).decision_function([[4]]).tolist()
+        [-4.0]
+        """
+        return self._fitted_estimator().decision_function(X)
