@@ -55,10 +55,9 @@ def calibration() -> str:
             theirs = [
                 CalibratedClassifierCV(model, method=method) for method in ("sigmoid", "isotonic")
             ]
-            losses = [
-                f"{log_loss(data.answers, each.predict_proba(data.queries), labels=ours.classes_):.3f}"
-                for each in (ours, *(each.fit(data.X, data.y) for each in theirs))
-            ]
+            fitted = ours, *(each.fit(data.X, data.y) for each in theirs)
+            found = (each.predict_proba(data.queries) for each in fitted)
+            losses = [f"{log_loss(data.answers, p, labels=ours.classes_):.3f}" for p in found]
             rows.append([name, label, *coverage, f"{sets[1].sum(axis=1).mean():.1f}", *losses])
     coverages = "covered at 90 %", "at 95 %", "classes in a set"
     return markdown(["data", "classifier", *coverages, "log loss", "sigmoid", "isotonic"], rows)

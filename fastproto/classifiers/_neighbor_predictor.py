@@ -114,7 +114,7 @@ class NeighborPredictor(Predictor):
         found = answer(self._class_rule.request, self._prototypes, chunk, run, hidden)
         return self._class_rule.judge(found, chunk, self._training, run)
 
-    def nearest_others(self, run: Run) -> Iterator[tuple[slice, Deferred]]:
+    def nearest_others(self, run: Run) -> Iterator[Judged]:
         """Leave-one-out by `NearestRow`, which is quicker than a search of each class."""
         prototypes, rule, winners = self._prototypes, self._rule, []
         for span in run.spans(len(prototypes.table), queries_per_chunk(rule.request, prototypes)):
@@ -126,7 +126,7 @@ class NeighborPredictor(Predictor):
             winners.append(rule.decide(found, chunk, self._training, run))
         joined = np.concatenate(winners)
         for span in Run(1).spans(len(joined), self.chunk_rows(prototypes.table)):
-            yield span, Deferred(joined[span], functools.partial(self._left_out_in_full, span))
+            yield 0, span, Deferred(joined[span], functools.partial(self._left_out_in_full, span))
 
     def distances(self, chunk: Table, run: Run) -> Array:
         assert self._class_rule is not None

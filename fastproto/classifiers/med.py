@@ -235,7 +235,7 @@ class MEDClassifier(MomentClassifier):
         )
         distinct, settings = np.unique(ks if self._k_parameter else 0 * ks, return_inverse=True)
         if self.prototype == "nearest" and queries is None and groups is None:
-            found: Iterator[Judged] = ((0, *each) for each in self._live.nearest_others(run))
+            found: Iterator[Judged] = self._live.nearest_others(run)
         elif self.prototype == "k_nearest" and weights is None:
             found = self._live.judge_by([LocalMean(distinct)], queries, groups, run)
         else:
