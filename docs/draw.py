@@ -5,7 +5,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-from sklearn.datasets import load_wine
+from sklearn.datasets import load_digits, load_wine
 
 import fastproto as fp
 from fastproto import plot
@@ -64,6 +64,13 @@ def cdw() -> Any:
     return figure
 
 
+def digits() -> Any:
+    X, y = load_digits(return_X_y=True)
+    figure, ax = plt.subplots(figsize=(3, 5), layout="constrained")
+    plot.prototypes(fp.PrototypeClassifier(50).fit(X[::2], y[::2]), (8, 8), ax)
+    return figure
+
+
 if __name__ == "__main__":
-    for draw in (prototypes, whitening, micd, cdw):
+    for draw in (prototypes, whitening, micd, cdw, digits):
         draw().savefig(Path(__file__).parent / "images" / f"{draw.__name__}.png", dpi=80)

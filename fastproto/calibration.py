@@ -1,6 +1,5 @@
 """Probabilities, p-values and prediction sets, from any classifier's class distances."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -22,7 +21,6 @@ from fastproto.classifiers._odds import Odds
 from fastproto.classifiers._weighted_classifier import WeightedClassifier
 from fastproto.classifiers._wrapper import Wrapper
 from fastproto.classifiers.prototype import PrototypeClassifier
-from fastproto.exceptions import SingularCovarianceWarning
 
 __all__ = ["CalibratedClassifier"]
 
@@ -116,12 +114,15 @@ class CalibratedClassifier(ClassifierMixin, Wrapper):
     def _make_live(self) -> Any:
         return self.estimator_
 
-    def _leave_out(self, folds: Folds, honest: _HonestDistances) -> None:
+    def _leave_out(self, folds: Folds, honest: _HonestDistances) -> Any:
+        """Returns the estimator, fitted to all the rows."""
         model = unfitted_copy(self.estimator, self.n_jobs, self.progress)
-        with model._run() as run, warnings.catch_warnings():
-            warnings.simplefilter("ignore", SingularCovarianceWarning)  # The final fit has warned.
+        with model._run() as run:
             for _, rows, judgement in model._left_out([model], folds, run):
                 honest.take(rows, judgement.class_distances(run))
+        if folds.groups is not None:  # The model may have been left without the last group.
+            return folds.fit(clone(self.estimator))
+        return model.set_params(n_jobs=self.estimator.n_jobs, progress=self.estimator.progress)
 
     def _hold_out(self, X: Any, final: Any, folds: Folds, honest: _HonestDistances) -> None:
         numbers, labels = _fold_numbers(folds), np.asarray(folds.targets)
@@ -176,12 +177,11 @@ class CalibratedClassifier(ClassifierMixin, Wrapper):
                 f"estimator must have class_distances, which {type(self.estimator).__name__} lacks."
                 " In place of kNN, try MEDClassifier('k_nearest')."
             )
-        folds, final = Folds.of(self.estimator, X, y, groups, None), clone(self.estimator)
+        folds, final = Folds.of(self, X, y, groups, None), clone(self.estimator)
         labels = folds.targets
         honest = _HonestDistances(labels.class_numbers, len(labels.classes))
         if isinstance(final, DistanceClassifier) and not isinstance(final, WeightedClassifier):
-            folds.fit(final)
-            self._leave_out(folds, honest)
+            final = self._leave_out(folds, honest)
         else:
             self._hold_out(X, final.fit(X, np.asarray(labels)), folds, honest)
         odds = Odds.fit(honest.sample, labels.class_numbers[honest.sampled])
@@ -195,7 +195,7 @@ class CalibratedClassifier(ClassifierMixin, Wrapper):
 
     def _from_distances(self, X: ArrayLike, convert: Callable[[Array], Array]) -> Array:
         """In place, a few rows at a time, so that nothing else is as large as the result."""
-        result = np.require(self._fitted_estimator().class_distances(X), np.float64, ["W", "O"])
+        result = np.require(self.__fastproto_fitted__().class_distances(X), np.float64, ["W", "O"])
         for span in Run(1).spans(len(result), TUNING.stream_bytes // (8 * result.shape[1])):
             result[span] = convert(result[span])
         return result

@@ -99,11 +99,8 @@ def result_from(
     error = mean_of(losses(targets, predictions), weights)
     if not isinstance(targets, Labels):
         return LeaveOneOutResult(predictions, error, None, None)
-    counts, classes = (
-        np.ones(len(targets), np.int64) if weights is None else weights,
-        targets.classes,
-    )
-    cells = targets.class_numbers, predictions
+    counts = np.ones(len(targets), np.int64) if weights is None else weights
+    classes, cells = targets.classes, (targets.class_numbers, predictions)
     confusion = scipy.sparse.coo_array((counts, cells), (len(classes),) * 2)
     result = LeaveOneOutResult(classes[predictions], error, confusion, classes)
     vars(result)["_find_margins"] = find_margins

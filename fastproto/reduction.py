@@ -115,11 +115,8 @@ def condense(
             for best, allowed in (friends, same), (rivals, other):
                 with run.stage(share / 2):
                     ranker.improve(best, table, allowed, run)
-            (own,), (rival,), left = (
-                friends.finish(resolved)[0].T,
-                rivals.finish(resolved)[0].T,
-                left - share,
-            )
+            left -= share
+            own, rival = (best.finish(resolved)[0][:, 0] for best in (friends, rivals))
             # Keeping a row is of no use if its class is already as near to it as it is itself.
             wrong = np.flatnonzero((own >= rival) & (own > floors) & ~is_kept)
     return np.flatnonzero(is_kept).astype(np.int64)

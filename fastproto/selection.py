@@ -2,7 +2,6 @@
 
 import copy
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -23,7 +22,6 @@ from fastproto.classifiers._left_out.answers import answers_of, unfitted_copy
 from fastproto.classifiers._left_out.folds import Folds
 from fastproto.classifiers._left_out.scoring import Scoring, best_of
 from fastproto.classifiers._wrapper import Wrapper
-from fastproto.exceptions import SingularCovarianceWarning
 
 __all__ = ["LeaveOneOutSearch"]
 
@@ -192,9 +190,7 @@ class LeaveOneOutSearch(Wrapper):
         first = copy.copy(model).set_params(**candidates[0])
         folds = Folds.of(first, X, y, groups, fit_params.get("sample_weight"))
         scores = _Scores(model, candidates, Scoring(self.scoring, model, folds))
-        with model._run() as run, warnings.catch_warnings():
-            # The fit of the best setting warns, if it should.
-            warnings.simplefilter("ignore", SingularCovarianceWarning)
+        with model._run() as run:
             folds.table.check(run)
             families = _families(model, candidates)
             for at in run.steps(len(families)):
@@ -233,7 +229,7 @@ class LeaveOneOutSearch(Wrapper):
         >>> search.fit([[0], [1], [3], [10], [12]], list("aabbb")).score([[0], [9]], ["a", "a"])
         0.5
         """
-        best = self._fitted_estimator()
+        best = self.__fastproto_fitted__()
         if self.scoring is None:
             return float(best.score(X, y, **params))
         return float(check_scoring(best, self.scoring)(best, X, y, **params))
@@ -257,7 +253,7 @@ class LeaveOneOutSearch(Wrapper):
         >>> search.fit([[0], [1], [3], [10], [12]], list("aabbb")).predict_proba([[9]]).tolist()
         [[0.0, 1.0]]
         """
-        return self._fitted_estimator().predict_proba(X)
+        return self.__fastproto_fitted__().predict_proba(X)
 
     @available_if(_estimator_has("decision_function"))
     def decision_function(self, X: ArrayLike) -> Array:
@@ -278,4 +274,4 @@ class LeaveOneOutSearch(Wrapper):
         >>> search.fit([[0], [2], [10], [12]], list("aabb")).decision_function([[4]]).tolist()
         [-4.0]
         """
-        return self._fitted_estimator().decision_function(X)
+        return self.__fastproto_fitted__().decision_function(X)

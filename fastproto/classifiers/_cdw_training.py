@@ -36,7 +36,7 @@ class Schedule(NamedTuple):
     shrinkage: float  # over the number of rows
     learn_prototypes: bool
     n_batches: int  # in a pass over the rows
-    random: Any  # a RandomState, which deals the rows into batches
+    random: Any  # a RandomState to deal the rows into batches, if there are several
 
 
 class Outcome(NamedTuple):

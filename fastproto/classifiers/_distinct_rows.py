@@ -68,6 +68,11 @@ class DistinctRows:
         indices, class_numbers, weights = fields
         return DistinctRows(self.table, indices, class_numbers, weights, self.n_classes)
 
+    def without_empty_classes(self) -> tuple[DistinctRows, Array]:
+        """The same rows under new class numbers, and the old number of each new one."""
+        present, numbers = np.unique(self.class_numbers, return_inverse=True)
+        return dataclasses.replace(self, class_numbers=numbers, n_classes=len(present)), present
+
     def sample(self, most: Array) -> DistinctRows:
         """Up to so many rows of each class."""
         return self.take(self.ranks < most[self.class_numbers])

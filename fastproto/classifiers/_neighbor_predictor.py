@@ -118,10 +118,8 @@ class NeighborPredictor(Predictor):
         """Leave-one-out by `NearestRow`, which is quicker than a search of each class."""
         prototypes, rule, winners = self._prototypes, self._rule, []
         for span in run.spans(len(prototypes.table), queries_per_chunk(rule.request, prototypes)):
-            chunk, hidden = (
-                prototypes.table.chunk(span),
-                LeaveOut(prototypes.ids_by_class_first(span)),
-            )
+            chunk = prototypes.table.chunk(span)
+            hidden = LeaveOut(prototypes.ids_by_class_first(span))
             found = answer(rule.request, prototypes, chunk, run, hidden)
             winners.append(rule.decide(found, chunk, self._training, run))
         joined = np.concatenate(winners)

@@ -92,11 +92,8 @@ class Vote(NeighborRule):
     """The k nearest rows vote."""
 
     def __init__(self, k: int, weighting: Weighting, ties_to_nearest: bool) -> None:
-        self._weighting, self._ties_to_nearest, self.request = (
-            weighting,
-            ties_to_nearest,
-            Request(k),
-        )
+        self._weighting, self._ties_to_nearest = weighting, ties_to_nearest
+        self.request = Request(k)
 
     def electorate(self, training: Training) -> Electorate | None:
         """For a search to take this vote by itself. None unless each neighbour counts once."""
@@ -250,10 +247,8 @@ class LocalMean(ClassPrototypeRule):
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
         least, winners = np.full(len(queries), np.inf), np.zeros(len(queries), np.int64)
         for span, numbers, distances in self._distances_by_block(found, queries, training, run):
-            closest, number = (
-                distances[..., 0].min(axis=1),
-                numbers[distances[..., 0].argmin(axis=1)],
-            )
+            closest = distances[..., 0].min(axis=1)
+            number = numbers[distances[..., 0].argmin(axis=1)]
             wins = (closest < least[span]) | ((closest == least[span]) & (number < winners[span]))
             winners[span][wins], least[span][wins] = number[wins], closest[wins]
         return winners

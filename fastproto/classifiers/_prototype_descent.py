@@ -65,10 +65,8 @@ def descend(
     start: Codebook, rows: DistinctRows, settings: Settings, n_passes: int, seed: int, run: Run
 ) -> tuple[Codebook, Array]:
     """The last codebook, and for each pass the `standing` that its batches had as they came."""
-    book, (beta, rate, learns_weights) = (
-        start._replace(prototypes=start.prototypes.copy()),
-        settings,
-    )
+    book = start._replace(prototypes=start.prototypes.copy())
+    beta, rate, learns_weights = settings
     search, random = OwnAndOther(*book[:2], rows.n_classes), np.random.default_rng(seed)
     n_batches, history = ceil_div(len(rows), _BATCH_ROWS), np.zeros((n_passes, 2))
     for_weights = WeightDescent(start.sigma, 1 / len(rows))

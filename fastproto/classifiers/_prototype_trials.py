@@ -54,9 +54,8 @@ def _folds(rows: DistinctRows) -> list[_Fold]:
     """Each holds out like shares of every class, but never a class's only row."""
     n_parts = max(_N_FOLDS, len(rows) // _MOST_HELD_OUT)
     parts = np.where(rows.class_sizes[rows.class_numbers] > 1, np.arange(len(rows)) % n_parts, -1)
-    masks = (
-        parts == at for at in range(min(n_parts, ceil_div(_ENOUGH_HELD_OUT * n_parts, len(rows))))
-    )
+    n_folds = min(n_parts, ceil_div(_ENOUGH_HELD_OUT * n_parts, len(rows)))
+    masks = (parts == at for at in range(n_folds))
     return [_Fold(rows.take(~is_held), rows.take(is_held)) for is_held in masks if is_held.any()]
 
 

@@ -103,9 +103,8 @@ class SparseMeanPredictor(MeanPredictor):
         return means, self._cancelling(remaining, class_numbers, *sizes)
 
     def paired(self, chunk: Table, rows: Array, means: Any, run: Run) -> Array:
-        return self._on_entries.paired(chunk.entries(rows, run), Entries.of(means), run.workers)[
-            :, 0
-        ]
+        sides = chunk.entries(rows, run), Entries.of(means)
+        return self._on_entries.paired(*sides, run.workers)[:, 0]
 
     def _to_means_of_others(self, chunk: Table, class_numbers: Array, run: Run) -> Array:
         rows, kind = chunk.entries(slice(None), run), self._on_entries.entry_kind

@@ -23,14 +23,15 @@ class Wrapper(MetaEstimatorMixin, Model):
             tags.classifier_tags.multi_label = False
         return tags
 
-    def _fitted_estimator(self) -> Any:
+    def __fastproto_fitted__(self) -> Any:
+        """The estimator that predicts, which is all that Dask needs."""
         self._require_fit()
         return self._live
 
     @property
     def classes_(self) -> Array:
         """The estimator's."""
-        return self._fitted_estimator().classes_
+        return self.__fastproto_fitted__().classes_
 
     def _example_rows(self) -> Any:
         return self._live._example_rows() if isinstance(self._live, Model) else None
@@ -58,4 +59,4 @@ class Wrapper(MetaEstimatorMixin, Model):
         >>> model.fit([[0], [2], [10], [12]], list("aabb")).predict([[4]]).tolist()
         ['a']
         """
-        return self._fitted_estimator().predict(X)
+        return self.__fastproto_fitted__().predict(X)

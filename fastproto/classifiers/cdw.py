@@ -179,7 +179,7 @@ class CDWClassifier(WeightedClassifier):
             check_number(self.shrinkage, "shrinkage") / n_rows,
             bool(self.learn_prototypes),
             ceil_div(n_rows, batch_size),
-            check_random_state(self.random_state),
+            None if batch_size >= n_rows else check_random_state(self.random_state),
         )
 
     def _resumes(self, X: ArrayLike, labels: Labels) -> bool:

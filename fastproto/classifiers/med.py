@@ -229,10 +229,8 @@ class MEDClassifier(MomentClassifier):
     def _judge(
         self, variants: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
     ) -> Iterator[Judged]:
-        ks, weights = (
-            np.array([each._rule_params()["k"] for each in variants]),
-            self._saved["weights"],
-        )
+        ks = np.array([each._rule_params()["k"] for each in variants])
+        weights = self._saved["weights"]
         distinct, settings = np.unique(ks if self._k_parameter else 0 * ks, return_inverse=True)
         if self.prototype == "nearest" and queries is None and groups is None:
             found: Iterator[Judged] = self._live.nearest_others(run)

@@ -35,7 +35,7 @@ def _is_auto(value: Any, name: str, other_kind: str) -> bool:
 
 
 def _count_prototypes(asked: int | None, rows: DistinctRows) -> int:
-    n_classes = int(np.count_nonzero(rows.class_sizes))
+    n_classes = rows.n_classes
     if asked is None:
         return max(n_classes, round(max(len(rows) / 100, 1.5 * math.sqrt(len(rows)))))
     if asked < n_classes:
@@ -194,6 +194,7 @@ class PrototypeClassifier(WeightedClassifier):
         with self._run() as run:
             random, quiet = np.random.default_rng(options.seed), run.without_progress()
             rows = DistinctRows.of(table, labels, weights, random, quiet)
+            rows, present = rows.without_empty_classes()
             count = _count_prototypes(options.n_prototypes or None, rows)
             advice = "Prototypes are dense. Ask for fewer, or use fewer columns."
             refuse_oversized((count, table.width), 8 * 8, advice)  # Trials hold several sets.
@@ -202,6 +203,8 @@ class PrototypeClassifier(WeightedClassifier):
                 choice = self._choice or choose(rows, options, run)
             with run.stage(0.5):
                 book, history = _train(rows, choice, options, run)
+        owners, sigma = present[book.owners], np.tile(choice.scales, (len(labels.classes), 1))
+        sigma[present] = book.sigma
         tried = {
             name: np.array([getattr(each, name) for each in choice.errors])
             for name in Settings._fields
@@ -209,14 +212,14 @@ class PrototypeClassifier(WeightedClassifier):
         fitted = {
             "classes_": labels.classes,
             "prototypes_": book.prototypes,
-            "prototype_labels_": labels.classes[book.owners],
-            "sigma_": book.sigma,
+            "prototype_labels_": labels.classes[owners],
+            "sigma_": sigma,
             "history_": {"error": history[:, 0].copy(), "criterion": history[:, 1].copy()},
             "n_iter_": len(history),
             "best_params_": choice.settings._asdict(),
             "trials_": tried | {"held_out_error": np.array([*choice.errors.values()])},
         }
-        saved = {"owners": book.owners, "start": choice.scales}
+        saved = {"owners": owners, "start": choice.scales}
         return self._adopt(self._draft(table.width, table.columns, saved, **fitted))
 
     def _with_same_choices(self) -> Self:

@@ -39,10 +39,8 @@ def _by_neighbors(
     weights = np.ones(len(labels)) if training.weights is None else training.weights
     for group in range(groups.max() + 1):  # Each has a metric of its own, and so a search.
         rows = np.flatnonzero(groups == group)
-        rest, queries = (
-            training._replace(weights=weights * (groups != group), groups=None),
-            blocks.subset(rows),
-        )
+        rest = training._replace(weights=weights * (groups != group), groups=None)
+        queries = blocks.subset(rows)
         own = [opaque(labels.class_numbers[rows[span]]) for span in queries.spans]
         outcome[rows] = np.vstack(
             dask.compute(*neighbor_decisions(recipe, rest, queries, own, n_jobs))

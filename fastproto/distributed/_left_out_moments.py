@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import dask
 import numpy as np
 
-from fastproto._data.labels import Labels
+from fastproto._data.labels import Labels, class_members
 from fastproto._data.table import Table
 from fastproto._dense.moments import Moments
 from fastproto._jit.memory import Array
@@ -52,7 +52,10 @@ def _lots(blocks: Blocks, labels: Labels, exclusion: Exclusion) -> list[list[_Pi
     """Only a lot that is one large group has several pieces."""
     if exclusion.groups is None:
         pairs = zip(blocks.tables, blocks.spans, strict=True)
-        return [[_piece(table, np.array(span), labels, exclusion)] for table, span in pairs]
+        return [
+            [_piece(table, np.arange(span.start, span.stop), labels, exclusion)]
+            for table, span in pairs
+        ]
     sizes, most = np.bincount(exclusion.groups), max(map(len, blocks.spans))
     is_large = sizes > most
     # Groups go by their first rows, so that those which lie together stay together.
@@ -60,15 +63,11 @@ def _lots(blocks: Blocks, labels: Labels, exclusion: Exclusion) -> list[list[_Pi
     lots = np.empty(len(sizes), np.int64)
     lots[order] = np.cumsum((sizes * ~is_large)[order]) // most
     lots[is_large] = lots.max() + 1 + np.arange(is_large.sum())
-    members = Exclusion(len(labels), None, lots[exclusion.groups]).members()
-    cut = (
-        blocks.by_block(rows) if is_large[exclusion.groups[rows[0]]] else [rows]
-        for rows in members
-        if len(rows)
-    )
-    return [
-        [_piece(blocks.take(own), own, labels, exclusion) for own in lot if len(own)] for lot in cut
-    ]
+    found = []
+    for rows in filter(len, class_members(lots[exclusion.groups], 0)):
+        cut = blocks.by_block(rows) if is_large[exclusion.groups[rows[0]]] else [rows]
+        found.append([_piece(blocks.take(own), own, labels, exclusion) for own in filter(len, cut)])
+    return found
 
 
 def _summarize(recipe: MomentRecipe, folds: Folds, n_jobs: int) -> Summary | None:
@@ -117,10 +116,8 @@ def _refit_undecided(
     for some, judgement in predictor.refit_undecided(
         indices, numbers[indices], decided, np.concatenate(rows), run
     ):
-        outcome[some, 0], outcome[some, 1] = (
-            judgement.predictions,
-            judgement.margins(numbers[some], run),
-        )
+        outcome[some, 0] = judgement.predictions
+        outcome[some, 1] = judgement.margins(numbers[some], run)
 
 
 def _all_but_each(summaries: list[Lazy]) -> list[Lazy]:

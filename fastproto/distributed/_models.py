@@ -19,6 +19,7 @@ from fastproto.classifiers._predictor import Predictor
 from fastproto.classifiers._recipes import MomentRecipe, Recipe
 from fastproto.classifiers._summary import Summary
 from fastproto.classifiers._targets import refuse_continuous
+from fastproto.classifiers._wrapper import Wrapper
 from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
 from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
 
@@ -135,6 +136,8 @@ def predict(estimator: Any, X: Any, *, n_jobs: int = 1) -> Any:
     >>> fp.distributed.predict(model, da.arange(4, chunks=2)[:, None]).compute().tolist()
     ['low', 'low', 'high', 'high']
     """
+    if isinstance(estimator, Wrapper):
+        estimator = estimator.__fastproto_fitted__()
     model = copy.copy(require_classifier(estimator)).set_params(n_jobs=n_jobs, progress=False)
     queries = blocks_for(model, X, may_be_empty=True)
     check_is_fitted(model)

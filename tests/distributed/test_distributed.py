@@ -12,7 +12,7 @@ import pytest
 from dask.sizeof import sizeof
 from distributed import Client, LocalCluster
 from sklearn.base import clone
-from support import assert_same, blobs, classifiers, metric_options
+from support import assert_same, blobs, classifiers, composite_classifiers, metric_options
 
 import fastproto as fp
 from fastproto import distributed as fpd
@@ -81,7 +81,7 @@ def test_rules_equal_local(data, model):
     assert not hasattr(model, "classes_")
 
 
-@pytest.mark.parametrize("model", classifiers(), ids=repr)
+@pytest.mark.parametrize("model", [*classifiers(), *composite_classifiers()], ids=repr)
 def test_predict_equals_local(data, model):
     model = clone(model).fit(*data[:2])
     assert_same([fpd.predict(model, sharded(*data)[2]).compute()], [model.predict(data[2])])

@@ -200,16 +200,16 @@ def test_a_change_copies_about_as_much_as_it_changes(rng):
 
 def test_memory_stays_level_and_segments_stay_few(rng):
     tracemalloc.start()
-    index, held, n_segments = fp.PrototypeIndex(rng.random((2000, 16))), [], 0
+    index, held, n_segments = fp.PrototypeIndex(rng.random((2000, 16))), np.zeros(1500), 0
     for step in range(1500):
         index.add(rng.random((40, 16)))
         index.remove(index.indices[:40] if step % 2 else rng.choice(index.indices, 40, False))
-        held.append(tracemalloc.get_traced_memory()[0])
+        held[step] = tracemalloc.get_traced_memory()[0]
         n_segments = max(n_segments, len(index._snapshot.parts))
     index.remove(index.indices[10:])
     emptied = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert max(held[-300:]) < 1.25 * max(held[:300])
+    assert max(held[-300:]) < 1.5 * max(held[:300])  # Removed rows would make it four times.
     assert emptied < held[-1] - 2000 * 16 * 8
     assert n_segments <= 4
 

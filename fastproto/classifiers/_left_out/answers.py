@@ -25,11 +25,7 @@ class Answers:
             self.predictions, self._wanted = np.empty(targets.shape), None
             return
         self.predictions = np.empty(count, np.min_scalar_type(-len(targets.classes)))
-        shape = (
-            (count if wanted else 0,)
-            if wanted in (None, MARGINS)
-            else (count, len(targets.classes))
-        )
+        shape = {None: (0,), MARGINS: (count,)}.get(wanted, (count, len(targets.classes)))
         refuse_oversized((n_settings, *shape), 8, "Use fewer settings, or score by predictions.")
         self._details = np.empty(shape)
 
@@ -58,8 +54,8 @@ def unfitted_copy(estimator: Any, n_jobs: int | None, progress: bool | None) -> 
     """With these in place of its own, unless they are None."""
     if not hasattr(estimator, "_left_out"):
         raise TypeError(
-            "estimator must be a fastproto classifier or KNeighborsRegressor, not "
-            f"{type(estimator).__name__}. For any other, use "
+            "estimator must be a fastproto classifier that wraps no other, or KNeighborsRegressor, "
+            f"not {type(estimator).__name__}. For any other, use "
             "sklearn.model_selection.cross_val_predict with cv=LeaveOneOut()."
         )
     given = {"n_jobs": n_jobs, "progress": progress}

@@ -41,10 +41,8 @@ class MeanSubtraction(Subtraction):
         distances[rows, cell_classes[met]] = changed
 
         winners, leads = settle_ties(distances, Ties(0.0, 0.0), run.workers)
-        doubts = (
-            predictor.doubt_of(changed, cell_classes[met])
-            * np.minimum(cancelling, MOST_CANCELLING)[met]
-        )
-        doubts[~(cancelling[met] <= MOST_CANCELLING)] = np.inf
+        doubts = predictor.doubt_of(changed, cell_classes[met])
+        is_trusted = cancelling[met] <= MOST_CANCELLING
+        doubts = doubts * np.where(is_trusted, cancelling[met], np.inf)
         is_clear = leads > np.maximum.reduceat(doubts, starts[:-1])
         return ByDistances(np.where(is_clear, winners, UNDECIDED), distances)
