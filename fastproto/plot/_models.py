@@ -128,7 +128,7 @@ def _draw_heat_map(ax: Axes, by_class: list[Array]) -> Array:
     spreads = rows.std(axis=0)
     scores = (rows - rows.mean(axis=0)) / np.where(spreads > 0, spreads, 1)
     image = ax.imshow(scores, "RdBu_r", aspect="auto", interpolation="nearest", vmin=-3, vmax=3)
-    ax.figure.colorbar(image, ax=ax, label="standard deviations from the prototypes' mean")
+    ax.figure.colorbar(image, ax=ax, label="standard deviations")
     ax.hlines(sizes.cumsum()[:-1] - 0.5, -0.5, rows.shape[1] - 0.5, "black", linewidth=0.7)
     return sizes.cumsum() - (sizes + 1) / 2
 
