@@ -111,10 +111,11 @@ def test_a_group_that_dwarfs_the_rest_of_its_class_costs_no_accuracy(rng, model)
     found = fp.leave_one_out(model, X, y, groups).margins
     np.testing.assert_allclose(found[:6], margins_by_refits(model, X, y, groups)[:6], atol=1e-9)
     X[:6] /= 1e9
-    weights = np.where(groups == 0, 1e13, 1)
-    found = fp.leave_one_out(model, X, y, groups, weights).margins
-    expected = margins_by_refits(model, X, y, groups, weights)
-    np.testing.assert_allclose(found[:6], expected[:6], atol=1e-9)
+    for heavy in (1e9, 1e13):  # The first spoils a subtraction's digits, but not its winner.
+        weights = np.where(groups == 0, heavy, 1)
+        found = fp.leave_one_out(model, X, y, groups, weights).margins
+        expected = margins_by_refits(model, X, y, groups, weights)
+        np.testing.assert_allclose(found[:6], expected[:6], rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize("model", [*classifiers()[:9], OTHERS[1]], ids=repr)

@@ -101,6 +101,16 @@ def test_bits_ignore_engine_threads_and_batches(rng, engine, metric):
         assert_same(index.nearest(queries[3:4], 5), [part[3:4] for part in expected])
 
 
+@pytest.mark.parametrize("engine", ["projection"], indirect=True)
+@pytest.mark.parametrize("k", [5, 1500])
+def test_neighbors_that_are_far_from_a_querys_home_panel(rng, engine, k):
+    """With no strong direction, a query's neighbours are spread over all the panels."""
+    queries, prototypes = rng.normal(size=(20, 40)), rng.normal(size=(1500, 40))
+    with tuning.override(panel_bytes=1000):
+        found = fp.nearest(queries, prototypes, k)
+    assert_same(found, directly(fp.nearest, queries, prototypes, k))
+
+
 @pytest.mark.parametrize(("offset", "dtype"), [(1e9, "f8"), (1e4, "f4")])
 @pytest.mark.parametrize("copies", [1, 19, 20, 1000])
 def test_cancellation(engine, offset, dtype, copies):
