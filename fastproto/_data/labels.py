@@ -83,7 +83,8 @@ def number_labels(values: Array, count: int, name: str) -> Labels:
         present = np.bincount(values.astype(np.intp, copy=False)) > 0
         classes = np.flatnonzero(present).astype(values.dtype)
         numbering = (np.cumsum(present) - 1).astype(np.min_scalar_type(len(classes)))
-        return Labels(classes, numbering[values])
+        has_gaps = len(classes) < len(present)
+        return Labels(classes, numbering[values] if has_gaps else values.astype(numbering.dtype))
     try:
         classes, class_numbers = np.unique(values, return_inverse=True)
     except TypeError as error:

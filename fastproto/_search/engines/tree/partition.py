@@ -75,14 +75,30 @@ def _split(task: int, worker: int, work: _SplitWork, size: int, last_size: int) 
         size //= 2
 
 
+@inline
+def _widen(boxes: Array, column: int, lane: int, low: float, high: float) -> None:
+    boxes[column, 0, lane] = min(boxes[column, 0, lane], low)
+    boxes[column, 1, lane] = max(boxes[column, 1, lane], high)
+
+
 @Kernel
-def _fit_leaf_boxes(node: int, worker: int, points: Array, order: Array, nodes: Array) -> None:
+def _fit_boxes(
+    node: int, worker: int, points: Array, order: Array, below: Array, nodes: Array
+) -> None:
+    """One node's boxes, around the nodes of the level below, or around leaves if that is empty."""
     boxes = nodes[node]
-    for position in task_rows(node, FAN * LEAF, len(order)):
+    for column in range(len(boxes)):
+        for lane in range(FAN):
+            boxes[column, 0, lane], boxes[column, 1, lane] = np.inf, -np.inf
+    for position in task_rows(node, FAN * LEAF, 0 if len(below) else len(order)):
         point, lane = points[order[position]], position // LEAF % FAN
         for column in range(len(boxes)):
-            boxes[column, 0, lane] = min(boxes[column, 0, lane], point[column + 1])
-            boxes[column, 1, lane] = max(boxes[column, 1, lane], point[column + 1])
+            _widen(boxes, column, lane, point[column + 1], point[column + 1])
+    for child in task_rows(node, FAN, len(below)):
+        for column in range(len(boxes)):
+            for at in range(FAN):
+                low, high = below[child, column, 0, at], below[child, column, 1, at]
+                _widen(boxes, column, child % FAN, low, high)
 
 
 class _LocateWork(NamedTuple):
@@ -109,12 +125,6 @@ def _locate(task: int, worker: int, work: _LocateWork, leaves: Array) -> None:
         leaves[query] = at
 
 
-def _empty_nodes(n_boxes: int, width: int) -> Array:
-    nodes = np.empty((ceil_div(n_boxes, FAN), width, 2, FAN), np.float32)
-    nodes[:, :, 0], nodes[:, :, 1] = np.inf, -np.inf
-    return nodes
-
-
 def _kd_order(codes: Array, workers: int) -> Array:
     count, extremes = len(codes), scratch(workers, 2 * codes.shape[1], np.float32)
     work = _SplitWork(codes.view(np.float32), codes, np.arange(count, dtype=np.int64), extremes)
@@ -128,17 +138,15 @@ def _kd_order(codes: Array, workers: int) -> Array:
 
 
 def _boxes_over(codes: Array, order: Array, workers: int) -> Boxes:
-    width, box_counts = codes.shape[1] - 1, [ceil_div(len(codes), LEAF)]
-    levels = [_empty_nodes(box_counts[0], width)]
-    _fit_leaf_boxes(len(levels[0]), workers, codes.view(np.float32), order, levels[0])
-    while len(below := levels[-1]) > 1:
-        nodes, at = _empty_nodes(len(below), width), np.arange(len(below))
-        nodes[at // FAN, :, 0, at % FAN] = below[:, :, 0].min(axis=2)
-        nodes[at // FAN, :, 1, at % FAN] = below[:, :, 1].max(axis=2)
-        box_counts.append(len(below))
-        levels.append(nodes)
-    starts = np.cumsum([0, *map(len, levels)], dtype=np.int64)
-    nodes = np.concatenate(levels, out=aligned_zeros((starts[-1], width, 2, FAN), np.float32))
+    box_counts = [ceil_div(len(codes), LEAF)]
+    while box_counts[-1] > FAN:
+        box_counts.append(ceil_div(box_counts[-1], FAN))
+    starts = np.cumsum([0, *box_counts[1:], 1], dtype=np.int64)
+    nodes = aligned_zeros((starts[-1], codes.shape[1] - 1, 2, FAN), np.float32)
+    below = nodes[:0]
+    for level in np.split(nodes, starts[1:-1]):
+        _fit_boxes(len(level), workers, codes.view(np.float32), order, below, level)
+        below = level
     return Boxes(nodes, starts[:-1], np.array(box_counts, np.int64))
 
 
