@@ -48,7 +48,7 @@ def tile_sums(
     sum becomes `step(sum, left cell, right cells, feature)`.
     """
     lanes = VECTOR_BITS // (64 if element == F64 else 32)
-    zero = e.constant(0.0, element, lanes)
+    zero = e.constant(0, element, lanes)
     sums = [[Variable(zero) for _ in range(TILE_VECTORS)] for _ in range(TILE_ROWS)]
     for feature in e.loop(0, depth):
         vectors = [right(feature).load(v * lanes, lanes) for v in range(TILE_VECTORS)]

@@ -18,9 +18,12 @@ from support import (
 
 import fastproto as fp
 from fastproto._jit import tuning
+from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.codes import rough_power
 from fastproto._search.codes.tiles import Tile
 from fastproto._search.engines.projection import engine as projection
+from fastproto._search.engines.projection.basis import Basis
+from fastproto._search.engines.projection.projector import Projector
 
 SCREENS = [name for name in NORM_ENGINES if name != "direct"]
 
@@ -98,6 +101,19 @@ def test_a_projection_allows_for_its_codes_rounding(rng, search, processor):
     rows[:3] *= 4
     with only_engine("projection"), tuning.override(plan_for=PROCESSORS[processor]):
         agrees_with_direct(search, rows[5700:], rows[:5700], 5)
+
+
+@pytest.mark.parametrize("in_integers", [False, True])
+def test_a_projection_is_within_its_stated_error(in_integers):
+    """At this width, every 16-bit cell of these rows is rounded up by very nearly a half."""
+    width = max(range(300, 900), key=lambda d: round(32_000 / d**0.5) - 32_000 / d**0.5)
+    basis = Basis(np.zeros(width), 1.0, np.full((1, width), width**-0.5))
+    lengths = np.array([1.0, 3.7, 1e9, 1e-9, 1e-25, 1e-42, 0.0])
+    projector = Projector(Minkowski(width).norm, basis, False, 0, in_integers)
+    vectors, errors, _ = projector(lengths[:, None] * basis.directions, 1)
+    excess = np.abs(vectors[:, 0]) - lengths
+    assert (np.abs(excess) <= errors).all()
+    assert (excess[:4] > 0.9 * errors[:4]).all() == in_integers
 
 
 @pytest.mark.parametrize("engine", SCREENS, indirect=True)

@@ -162,15 +162,16 @@ def test_zero_rows_rule_out_a_symmetric_cosine_search(rng):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i8", "f4"])
-@pytest.mark.parametrize("stray", [0, 0.5, 1e-200, 300])
-def test_byte_codes_stand_for_rows_only_when_lossless(rng, dtype, stray):
+@pytest.mark.parametrize("stray", [0, 0.5, 1e-200, 300, -1])
+@pytest.mark.parametrize("column", [0, 89], ids=["in a vector", "after the last vector"])
+def test_byte_codes_stand_for_rows_only_when_lossless(rng, dtype, stray, column):
     rows = (128 + 9 * flat(rng, 2000, 90)).clip(0, 255).round().astype(dtype)
-    rows[:, 0] = 0
+    rows[:, column] = 0
     other = rows.astype("f8")
-    other[1234, 0] = stray
-    with fp.use_engine("projection"):
+    other[1234, column] = stray
+    with fp.use_engine("projection"), tuning.override(gives_up=False):
         for sides in (other[1200:1300], rows), (rows[1200:1300], other):
-            assert planned(*sides)[0].engine == "projection"
+            assert [plan.engine for plan in planned(*sides)] == ["projection"]
 
 
 def test_an_unknown_engine():

@@ -4,12 +4,13 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
-from fastproto._data.rows import Rows, copy_bytes, prefetch
-from fastproto._jit.compiling import as_int64
+from fastproto._data.rows import BYTES, DOUBLES, Rows, as_reals, item_sizes, load_cells, prefetch
+from fastproto._jit.compiling import as_int64, inline
 from fastproto._jit.costs import COSTS
-from fastproto._jit.ir import I16, I32, Emitter, Pointer, Value, emitted
-from fastproto._jit.memory import Array, aligned_zeros, scratch
+from fastproto._jit.ir import F32, F64, I8, I16, I32, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import CACHE_LINE, Array, aligned_zeros, scratch
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.target import LANES
@@ -21,6 +22,7 @@ _PREFETCH_AHEAD = 3
 _COPIED_CELLS_PER_TASK = 2**17
 # How a code goes into a panel: word by word, in 16-bit halves, or with each half written twice.
 _WORDS, _HALVES, _DOUBLED_HALVES = range(3)
+_OWN_ORDER = np.empty(0, np.int32)
 
 
 class Packed(NamedTuple):
@@ -31,7 +33,7 @@ class Packed(NamedTuple):
 class _PackWork(NamedTuple):
     quantizer: Quantizer
     rows: Rows
-    order: Any  # int32: the row at each position
+    order: Any  # int32: the row at each position, or _OWN_ORDER
     is_query: Any
     layout: Any
     lanes: Any  # the rows in a panel
@@ -66,14 +68,20 @@ def _place_code(
             put(layout, rest_step, cells.load(0) - own_bias)
 
 
+@inline
+def _row_at(rows: Rows, order: Array, position: int) -> int:
+    """The row at this position. A later one starts on its way from memory."""
+    ahead = min(position + _PREFETCH_AHEAD, len(rows.raw) - 1)
+    prefetch(rows.raw, as_int64(order[ahead]) if len(order) else ahead)
+    return as_int64(order[position]) if len(order) else position
+
+
 @Kernel
 def _pack_rows(task: int, worker: int, work: _PackWork, out: Packed) -> None:
     quantizer, rows, order, is_query = work.quantizer, work.rows, work.order, work.is_query
     words, panel, lane = work.codes[worker], task * work.step // work.lanes, 0
-    for position in task_rows(task, work.step, len(order)):
-        row = as_int64(order[position])
-        prefetch(rows.raw, as_int64(order[min(position + _PREFETCH_AHEAD, len(order) - 1)]))
-        head_bias = words[0]
+    for position in task_rows(task, work.step, len(rows.raw)):
+        row, head_bias = _row_at(rows, order, position), words[0]
         if quantizer.cell_bits == 32:
             error_scale = float_code(quantizer, rows, row, is_query, words)
         else:
@@ -117,7 +125,7 @@ def pack(
     work = _PackWork(
         quantizer=screen.quantizer,
         rows=rows,
-        order=np.arange(count, dtype=np.int32) if order is None else order,
+        order=_OWN_ORDER if order is None else order,
         is_query=queries,
         layout=layout,
         lanes=lanes,
@@ -130,21 +138,44 @@ def pack(
     return out
 
 
+@emitted(types.boolean)
+def _store_as_bytes(e: Emitter, rows: Rows, index: Value, out: Pointer) -> Value:
+    """Returns False unless every cell is a whole number from 0 to 255."""
+    are_bytes = {lanes: Variable(e.constant(1, lanes=lanes) > 0) for lanes in (LANES, 1)}
+    for itemsize in e.cases(rows.itemsize, item_sizes(rows)):
+        if itemsize == BYTES:
+            for at, lanes in e.spans(rows.width, (CACHE_LINE, 4, 1)):
+                out.store(at, load_cells(itemsize, rows.raw.row(index), at, lanes))
+            continue
+        for at, lanes in e.spans(rows.width, tuple(are_bytes)):
+            cells = load_cells(itemsize, rows.raw.row(index), at, lanes)
+            cells = as_reals(cells, F64 if itemsize == DOUBLES else F32)
+            whole = cells.max(0.0).min(255.0).to(I32)
+            are_bytes[lanes].value = are_bytes[lanes].value & whole.to(cells.element).equals(cells)
+            out.store(at, whole.to(I8))
+    return are_bytes[1].value & ~(~are_bytes[LANES].value).any()
+
+
 @Kernel
-def _copy_bytes(task: int, worker: int, rows: Rows, order: Array, step: int, out: Array) -> None:
-    for position in task_rows(task, step, len(order)):
-        prefetch(rows.raw, as_int64(order[min(position + _PREFETCH_AHEAD, len(order) - 1)]))
-        copy_bytes(rows.raw[order[position]], out[position, 4:])  # After the bias's word.
+def _copy_as_bytes(
+    task: int, worker: int, rows: Rows, order: Array, step: int, out: Array, failed: Array
+) -> None:
+    for position in task_rows(task, step, len(out)):
+        cells = out[position, 4:]  # After the bias's word.
+        if failed[0] or not _store_as_bytes(rows, _row_at(rows, order, position), cells):
+            failed[0] = True
+            return
 
 
 def pack_bytes(screen: Screen, rows: Rows, workers: int, order: Array | None = None) -> Packed:
     """Byte codes, one row after another and each padded to whole vectors, for `byte_squares`."""
-    quantizer = screen.quantizer
-    if rows.itemsize > 1 or quantizer.centre.any() or (quantizer.gain != 1).any():
-        return pack(screen, rows, 1, workers, order, pad_words_to=LANES)
-    # These rows are their own codes.
-    count, step = len(rows.raw), _COPIED_CELLS_PER_TASK // rows.width + 1
-    codes = aligned_zeros((count, round_up(1 + ceil_div(rows.width, 4), LANES), 1), np.int32)
-    order = np.arange(count, dtype=np.int32) if order is None else order
-    _copy_bytes(ceil_div(count, step), workers, rows, order, step, codes[:, :, 0].view(np.uint8))
-    return Packed(codes, np.zeros(count))
+    if not screen.quantizer.centre.any() and (screen.quantizer.gain == 1).all():
+        # Rows that hold bytes, in any type, are their own codes.
+        count, step = len(rows.raw), _COPIED_CELLS_PER_TASK // rows.width + 1
+        codes = aligned_zeros((count, round_up(1 + ceil_div(rows.width, 4), LANES), 1), np.int32)
+        cells, failed = codes[:, :, 0].view(np.uint8), np.zeros(1, bool)
+        positions = _OWN_ORDER if order is None else order
+        _copy_as_bytes(ceil_div(count, step), workers, rows, positions, step, cells, failed)
+        if not failed[0]:
+            return Packed(codes, np.zeros(count))
+    return pack(screen, rows, 1, workers, order, pad_words_to=LANES)

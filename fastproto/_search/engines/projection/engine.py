@@ -13,7 +13,7 @@ from fastproto._jit.target import Target
 from fastproto._search import cost_model
 from fastproto._search.codes import integer_screens
 from fastproto._search.codes.integer_screens import IntegerFormat
-from fastproto._search.codes.operations import FLOAT_PRODUCTS
+from fastproto._search.codes.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
 from fastproto._search.codes.packing import encoding_seconds
 from fastproto._search.engines.engine import Problem, SearchPlan
 from fastproto._search.engines.projection.basis import Basis
@@ -96,6 +96,7 @@ class Projection(ScreeningEngine):
                 serves_furthest=furthest,
                 form=_quickest_format(problem.target),
                 headroom=probe.headroom if probe else 1.0,
+                projects_in_integers=problem.target.has_int16_dots,
             )
             yield self._plan(problem, settings, crowding, survey.fallback_seconds)
 
@@ -118,7 +119,8 @@ class Projection(ScreeningEngine):
         candidates = min(count, k * crowding * (1.9 if operation.is_narrow else 1.6))
         check = COSTS.candidate + COSTS.second_screen + width * COSTS.second_screen_feature
         encoding = 2 * encoding_seconds(width) + COSTS.project_row
-        encoding += cost_model.tile_seconds(FLOAT_PRODUCTS, width, projected_width, target)
+        product = INT16_PRODUCTS if settings.projects_in_integers else FLOAT_PRODUCTS
+        encoding += cost_model.tile_seconds(product, width, projected_width, target)
         tiles = cost_model.tile_seconds(operation, projected_width, count, target)
         seconds = encoding + tiles * (COSTS.headed_tile_ratio if settings.head_width else 1)
         seconds += candidates * (COSTS.candidate + check)

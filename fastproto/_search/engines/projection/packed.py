@@ -40,6 +40,7 @@ class ProjectionSettings(NamedTuple):
     serves_furthest: bool
     form: IntegerFormat | None  # of the projections' codes; None is float32
     headroom: float
+    projects_in_integers: bool
 
     @property
     def head_width(self) -> int:
@@ -106,7 +107,13 @@ class ProjectedShard(PackedShard):
     ) -> "ProjectedShard | None":
         """None if some prototype has no code under this basis. One with a bad value has none."""
         scale = settings.basis.scale
-        projector = Projector(norm, settings.basis, settings.has_tail, settings.head_width)
+        projector = Projector(
+            norm,
+            settings.basis,
+            settings.has_tail,
+            settings.head_width,
+            settings.projects_in_integers,
+        )
         vectors, errors, leading = projector(rows, workers)
         margin = errors.max() + underflow_slack(norm, scale) / scale
         if not np.isfinite(margin) or (screen := _screen_for(vectors, settings, workers)) is None:

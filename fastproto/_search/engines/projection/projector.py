@@ -13,17 +13,17 @@ import numpy as np
 
 from fastproto._data.rows import Rows, as_rows
 from fastproto._dense.norms import Norm
-from fastproto._dense.tiles import pack_panels, product_strip
 from fastproto._jit.blas import one_blas_thread
 from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import F32, Emitter, Pointer, Variable, emitted
-from fastproto._jit.memory import Array, aligned_zeros
+from fastproto._jit.memory import Array, aligned_zeros, scratch
 from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import ceil_div
 from fastproto._jit.target import LANES, TILE_ROWS
 from fastproto._jit.tuning import rows_per_task
 from fastproto._search.codes.quantizer import Quantizer, float_code
 from fastproto._search.engines.projection.basis import Basis
+from fastproto._search.engines.projection.directions import Directions, multiply_rows
 
 _LEADING_COORDINATES = 8
 _FLATTENING_ROUNDS = 3
@@ -38,13 +38,14 @@ class Projected(NamedTuple):
 class _ProjectWork(NamedTuple):
     quantizer: Quantizer
     rows: Rows
-    panels: Any  # the directions, packed
+    directions: Directions
     unmixing: Any  # from a vector to its leading coordinates
-    rounding: Any  # The error of a projection, over the length of its row.
     tail_sign: Any  # 0 leaves the tail out.
     step: Any  # the rows in a task
     words: Any  # scratch (workers, rows, 1 + d): float32 codes, as int32
     floats: Any  # the same memory, as float32
+    lengths: Any  # scratch (workers, rows)
+    pairs: Any  # scratch (workers, rows, words of a panel)
     strips: Any  # scratch (workers, rows, padded rank)
 
 
@@ -63,15 +64,17 @@ def _multiply_row(e: Emitter, row: Pointer, matrix: Pointer, out: Pointer) -> No
 @Kernel
 def _project(task: int, worker: int, work: _ProjectWork, results: Projected) -> None:
     out, errors, leading = results
-    strip, rank, rounding = work.strips[worker], out.shape[1] - 1, work.rounding
+    strip, rank, rounding = work.strips[worker], out.shape[1] - 1, work.directions.rounding
+    lengths = work.lengths[worker]
     stop = min((task + 1) * work.step, len(out))
     for top in range(task * work.step, stop, TILE_ROWS):
-        for row in range(top, min(top + TILE_ROWS, stop)):  # `errors` first holds the lengths.
-            words = work.words[worker, row - top]
-            errors[row] = float_code(work.quantizer, work.rows, row, False, words)
-        product_strip(work.floats[worker], work.panels, strip)
         for row in range(top, min(top + TILE_ROWS, stop)):
-            length, has_code, head_square = errors[row], errors[row] < math.inf, 0.0
+            words = work.words[worker, row - top]
+            lengths[row - top] = float_code(work.quantizer, work.rows, row, False, words)
+        multiply_rows(work.directions, work.floats[worker], lengths, work.pairs[worker], strip)
+        for row in range(top, min(top + TILE_ROWS, stop)):
+            length = lengths[row - top]
+            has_code, head_square = length < math.inf, 0.0
             for column in range(rank):
                 out[row, column] = strip[row - top, column] if has_code else 0.0
                 head_square += np.float64(out[row, column]) ** 2
@@ -105,37 +108,35 @@ def _mixing_rotation(rank: int, head_width: int) -> Array:
 class Projector:
     """Without a tail there is no upper bound on a distance. But a tiny tail is mostly error."""
 
-    def __init__(self, norm: Norm, basis: Basis, has_tail: bool, head_width: int) -> None:
-        rank, width = basis.directions.shape
+    def __init__(
+        self, norm: Norm, basis: Basis, has_tail: bool, head_width: int, in_integers: bool
+    ) -> None:
+        rank = len(basis.directions)
         self.width, self._scale, self._has_tail = rank + 1, basis.scale, has_tail
         with one_blas_thread():
             mixing = _mixing_rotation(rank, head_width)
-            matrix = mixing @ basis.directions
-            squared_norm = np.abs(matrix @ matrix.T).sum(axis=1).max()  # Gershgorin's bound.
-        matrix /= math.sqrt(max(1.0, squared_norm)) * (1 + 1e-5)  # With room to round to float32.
-        # A column of zeros meets the first word of each code, which is its bias.
-        self._panels = pack_panels(np.pad(matrix, [(0, 0), (1, 0)]), np.float32)
+            self._directions = Directions.of(mixing @ basis.directions, in_integers)
         self._unmixing = np.zeros((rank + 1, 1 + _LEADING_COORDINATES), np.float32)
         self._unmixing[:rank, 1 : 1 + rank] = mixing[:, :_LEADING_COORDINATES]
         self._quantizer = basis.quantizer(norm)
-        self._rounding = math.expm1((width + 8) * 2.0**-24) * math.sqrt(rank)
 
     def __call__(self, rows: Array, workers: int, tail_sign: float = 1.0) -> Projected:
-        (count, width), (n_panels, _, lanes) = rows.shape, self._panels.shape
+        (count, width), (n_panels, steps, lanes) = rows.shape, self._directions.panels.shape
         out, errors = np.empty((count, self.width), np.float32), np.empty(count)
         leading = np.empty((count, self._unmixing.shape[1]), np.float32)
-        seconds = self._panels.size * COSTS.tile_step / LANES
+        seconds = self._directions.panels.size * COSTS.tile_step / LANES
         words = aligned_zeros((workers, 2 * TILE_ROWS, 1 + width), np.int32)
         work = _ProjectWork(
             quantizer=self._quantizer,
             rows=as_rows(rows),
-            panels=self._panels,
+            directions=self._directions,
             unmixing=self._unmixing,
-            rounding=self._rounding,
             tail_sign=tail_sign * self._has_tail,
             step=rows_per_task(count, seconds, workers, TILE_ROWS),
             words=words,
             floats=words.view(np.float32),
+            lengths=scratch(workers, TILE_ROWS),
+            pairs=aligned_zeros((workers, 2 * TILE_ROWS, steps), np.int32),
             strips=aligned_zeros((workers, 2 * TILE_ROWS, n_panels * lanes), np.float32),
         )
         _project(ceil_div(count, work.step), workers, work, Projected(out, errors, leading))
