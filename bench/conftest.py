@@ -3,7 +3,9 @@ from typing import Any
 
 import fair
 import pytest
-from timing import OURS, Allowance, markdown
+from timing import OURS, Allowance, ByDotProduct, Target, markdown
+
+from fastproto._jit.target import TARGET
 
 _ROWS: list[list[str]] = []
 _NOTES: set[str] = set()
@@ -11,20 +13,22 @@ _NOTES: set[str] = set()
 
 def _record(
     name: str,
-    target: float | Allowance | None,
+    target: Target,
     seconds: dict[str, float],
     engine: str,
     notes: list[str],
 ) -> None:
     ours = seconds.pop(OURS)
     _NOTES.update(notes)
+    if isinstance(target, ByDotProduct):
+        target = target.with_it if TARGET.has_int8_dots else target.without_it
     if seconds:
         rival = min(seconds, key=seconds.__getitem__)
         ratio = seconds[rival] / ours
         if isinstance(target, Allowance):
             aim = target.words + " (missed)" * (ours > target.seconds(seconds[rival]))
         else:
-            aim = "" if target is None else f"{target:.2g}" + " (missed)" * (ratio < target)
+            aim = "" if target is None else f"{round(target, 2):g}" + " (missed)" * (ratio < target)
         _ROWS.append(
             [name, engine, f"{ours:.3g} s", f"{rival} {seconds[rival]:.3g} s", f"{ratio:,.2f}", aim]
         )

@@ -9,6 +9,7 @@ from datasets import Data, blobs, real, uniform
 from scipy.spatial.distance import cdist
 from sklearn import metrics, neighbors
 from sklearn.cluster import DBSCAN
+from timing import ByDotProduct
 
 import fastproto as fp
 
@@ -96,10 +97,19 @@ def dbscan(data: Data, neighbors_each: int = 10) -> Contest:
 
 
 RADIUS_AND_METRICS: Workloads = {
-    "within, blobs at 128, 50 matches": (4, lambda: within(blobs(100_000, 5_000, 128), 50)),
+    "within, blobs at 128, 50 matches": (
+        ByDotProduct(4, 2.5),
+        lambda: within(blobs(100_000, 5_000, 128), 50),
+    ),
     "within, uniform at 3, 30 matches": (3, lambda: within(uniform(10**6, 10**5, 3), 30)),
-    "inner_product, blobs at 128": (3, lambda: inner_product(blobs(100_000, 5_000, 128))),
-    "hamming, 200,000 x 2,000 x 1,024 packed bits": (1.5, lambda: hamming(200_000, 2_000, 1024)),
+    "inner_product, blobs at 128": (
+        ByDotProduct(3, 2),
+        lambda: inner_product(blobs(100_000, 5_000, 128)),
+    ),
+    "hamming, 200,000 x 2,000 x 1,024 packed bits": (
+        ByDotProduct(1.5, 1),
+        lambda: hamming(200_000, 2_000, 1024),
+    ),
     "haversine, 1,000,000 x 100,000": (10, lambda: haversine(10**6, 10**5)),
     "nan_euclidean, blobs 20,000 x 2,000 x 64": (5, lambda: termwise("nan_euclidean")),
     "canberra, the same": (5, lambda: termwise("canberra")),

@@ -17,6 +17,16 @@ class Allowance(NamedTuple):
     seconds: Callable[[float], float]  # The most that we may take, given the rival's time.
 
 
+class ByDotProduct(NamedTuple):
+    """A ratio that depends on whether the processor has an 8-bit dot product."""
+
+    with_it: float
+    without_it: float
+
+
+Target = float | Allowance | ByDotProduct | None
+
+
 def rounds_for(seconds: float, budget: float = 8.0) -> int:
     """Seven at most, or as many as fill a fiftieth of a second: a short call takes many to warm."""
     return max(2, min(7, int(budget / seconds)), int(0.02 / seconds))

@@ -15,7 +15,7 @@ from radius_and_metrics import RADIUS_AND_METRICS
 from scipy.spatial.distance import cdist
 from sklearn import neighbors
 from sparse_rows import SPARSE_ROWS
-from timing import Allowance
+from timing import Allowance, ByDotProduct
 
 import fastproto as fp
 from fastproto import reference
@@ -206,6 +206,9 @@ def _mnist_with(n_queries: int) -> Data:
 
 
 _NEAR_PEER = Allowance("the peer + 5 µs a call", lambda rival: rival + 1000 * 5e-6)
+_MNIST = ByDotProduct(25, 12)
+_KEPT_MNIST = ByDotProduct(15, 10)
+_FEW_ROWS = ByDotProduct(2, 1.5)
 
 # Shapes are prototypes x queries x features.
 WORKLOADS: Workloads = {
@@ -213,9 +216,9 @@ WORKLOADS: Workloads = {
     "blobs 100,000 x 5,000 x 128": (3.5, lambda: search(blobs(100_000, 5_000, 128))),
     "blobs 100,000 x 5,000 x 128, float64": (7, lambda: search(blobs(100_000, 5_000, 128, "f8"))),
     "blobs 30,000 x 3,000 x 784": (2, lambda: search(blobs(30_000, 3_000, 784))),
-    "MNIST, uint8": (25, lambda: search(real("mnist"))),
-    "MNIST, float32": (25, lambda: search(real("mnist").astype("f4"))),
-    "MNIST, leave-one-out for k = 1..25": (25, lambda: curve(real("mnist"))),
+    "MNIST, uint8": (_MNIST, lambda: search(real("mnist"))),
+    "MNIST, float32": (_MNIST, lambda: search(real("mnist").astype("f4"))),
+    "MNIST, leave-one-out for k = 1..25": (_MNIST, lambda: curve(real("mnist"))),
     "uniform 1,000,000 x 100,000 x 3, float64": (1.5, lambda: search(uniform(10**6, 10**5, 3))),
     "uniform 1,000,000 x 100,000 x 8, float64": (3, lambda: search(uniform(10**6, 10**5, 8))),
     "Manhattan, blobs 20,000 x 2,000 x 64": (3, lambda: search(blobs(20_000, 2_000, 64), p=1)),
@@ -262,10 +265,13 @@ WORKLOADS: Workloads = {
         Allowance("20 µs a call", lambda rival: 1000 * 20e-6),
         lambda: single_rows(fp.KNeighborsClassifier(), "kept vote", blobs(1_000, 1_000, 32)),
     ),
-    "kept MNIST, 100 calls of 1 query": (15, lambda: kept_searches(_mnist_with(100), 1)),
-    "kept MNIST, 10 calls of 32 queries": (15, lambda: kept_searches(_mnist_with(320), 32)),
-    "blobs 1,000 x 300,000 x 16, k = 1": (2, lambda: search(blobs(1_000, 300_000, 16), 1)),
-    "blobs 256 x 300,000 x 128, k = 1": (2, lambda: search(blobs(256, 300_000, 128), 1)),
+    "kept MNIST, 100 calls of 1 query": (_KEPT_MNIST, lambda: kept_searches(_mnist_with(100), 1)),
+    "kept MNIST, 10 calls of 32 queries": (
+        _KEPT_MNIST,
+        lambda: kept_searches(_mnist_with(320), 32),
+    ),
+    "blobs 1,000 x 300,000 x 16, k = 1": (_FEW_ROWS, lambda: search(blobs(1_000, 300_000, 16), 1)),
+    "blobs 256 x 300,000 x 128, k = 1": (_FEW_ROWS, lambda: search(blobs(256, 300_000, 128), 1)),
     "blobs 10 x 400,000 x 64, k = 1": (2, lambda: search(blobs(10, 400_000, 64), 1)),
     "blobs 500,000 x 8 x 128": (1.2, lambda: search(blobs(500_000, 8, 128))),
     "blobs 100,000 x 30 x 768": (1.2, lambda: search(blobs(100_000, 30, 768))),
@@ -278,10 +284,10 @@ WORKLOADS: Workloads = {
     "per class, k = 1, 1,000 classes": (1 / 3, lambda: per_class(_many_classes(1_500))),
     "k_nearest MED, 1,000 classes": (1 / 10, lambda: local_means(_many_classes(1_500))),
     "mean MED, fit and predict, 1,000 classes": (
-        8,
+        ByDotProduct(8, 5),
         lambda: fit_predict(fp.MEDClassifier(), "mean", _many_classes(0)),
     ),
-    "embeddings, cosine": (5, lambda: cosine(real("embeddings").astype("f4"))),
+    "embeddings, cosine": (ByDotProduct(5, 3), lambda: cosine(real("embeddings").astype("f4"))),
     **RADIUS_AND_METRICS,
     **SPARSE_ROWS,
     **LIVE_INDEX,
