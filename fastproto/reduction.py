@@ -16,7 +16,7 @@ from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import suited
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.top_k import TopK
-from fastproto._search.filters import LeaveOut, by_label
+from fastproto._search.filters import NO_FILTER, LeaveOut, by_label
 from fastproto._search.prototypes import Prototypes, check_k
 from fastproto._search.ranking import Ranker
 from fastproto.classifiers._neighbor_predictor import answer, queries_per_chunk
@@ -37,6 +37,46 @@ def _from_themselves(table: Table, metric: Metric, run: Run) -> Array:
         for _, block in rows.blocks(run, TUNING.stream_bytes // (8 * metric.prepared_width + 8))
     )
     return np.concatenate([metric.paired(block, block, run.workers)[:, 0] for block in blocks])
+
+
+class _Contacts:
+    """Each row's nearest kept row of its own class, its *friend*, and of any other, its *rival*.
+
+    Only the nearer of the two decides whether a row is right, so the other may be out of date.
+    """
+
+    def __init__(self, table: Table, metric: Metric, class_numbers: Array, run: Run) -> None:
+        self._table, self._metric, self._classes = table, metric, class_numbers
+        self._floors = _from_themselves(table, metric, run.without_progress())
+        self._friends, self.rivals = (TopK.empty(len(table), 1, NEAREST) for _ in range(2))
+
+    def wrong(self) -> Array:
+        """Keeping a row is of no use if its class is already as near to it as it is itself."""
+        own, rival = self._friends.scores[:, 0], self.rivals.scores[:, 0]
+        return (own >= rival) & (own > self._floors)
+
+    def add(self, kept: Array, run: Run) -> None:
+        """One search for the nearest two serves both lists, unless a tie could hide a third."""
+        table, classes = self._table, self._classes
+        ranker = Ranker(table, self._metric, kept, keep=False)
+        found = ranker.top_k(table, min(2, len(kept)), NEAREST, NO_FILTER, run)
+        distances, ids = found.finish(self._metric)
+        so_far = np.minimum(self._friends.scores, self.rivals.scores)[:, 0]
+        rows = np.flatnonzero(distances[:, 0] <= so_far)
+        nearest, ids = distances[:, 0][rows], ids.take(rows, axis=0)
+        is_tied = distances[:, -1][rows] == nearest
+        is_friend = classes[ids] == classes[rows, None]
+        for best, wants_same in (self._friends, True), (self.rivals, False):
+            is_first = is_friend[:, 0] == wants_same
+            is_found = is_first | (is_tied & (is_friend[:, -1] == wants_same))
+            best_ids = np.where(is_first, ids[:, 0], ids[:, -1])[is_found, None]
+            best.absorb(TopK(nearest[is_found, None], best_ids, NEAREST), rows[is_found])
+            may_hide = is_tied & ~is_found & (len(kept) > 2)
+            if wants_same:  # A friend that ties with rivals matters only at the floor.
+                may_hide &= nearest <= self._floors[rows]
+            if may_hide.any():
+                allowed = by_label(classes, classes, wants_same=wants_same)
+                ranker.improve(best, table, allowed, run.without_progress(), rows[may_hide])
 
 
 def _middle_of_each_cell(rows: Array, class_numbers: Array, rivals: TopK) -> Array:
@@ -103,22 +143,15 @@ def condense(
         raise ValueError(f"Under metric={metric!r} a row is not its own nearest. Use 'cosine'.")
     with Run(n_jobs, progress) as run:
         table.check(run)
-        resolved = resolve(metric, params, table, run)
-        floors = _from_themselves(table, resolved, run.without_progress())
-        friends, rivals = (TopK.empty(len(table), 1, NEAREST) for _ in range(2))
-        same, other = (by_label(numbers, numbers, wants_same=each) for each in (True, False))
+        contacts = _Contacts(table, resolve(metric, params, table, run), numbers, run)
         is_kept, wrong, left = np.zeros(len(table), bool), np.arange(len(table)), 1.0
         while len(wrong):
-            added = _middle_of_each_cell(wrong, numbers, rivals)
-            is_kept[added], ranker = True, Ranker(table, resolved, added, keep=False)
+            added = _middle_of_each_cell(wrong, numbers, contacts.rivals)
             share = left * _SHARE_OF_A_ROUND  # The rounds are not known beforehand.
-            for best, allowed in (friends, same), (rivals, other):
-                with run.stage(share / 2):
-                    ranker.improve(best, table, allowed, run)
-            left -= share
-            own, rival = (best.finish(resolved)[0][:, 0] for best in (friends, rivals))
-            # Keeping a row is of no use if its class is already as near to it as it is itself.
-            wrong = np.flatnonzero((own >= rival) & (own > floors) & ~is_kept)
+            with run.stage(share):
+                contacts.add(added, run)
+            is_kept[added], left = True, left - share
+            wrong = np.flatnonzero(contacts.wrong() & ~is_kept)
     return np.flatnonzero(is_kept).astype(np.int64)
 
 
