@@ -102,10 +102,14 @@ class Vote(NeighborRule):
         return Electorate(training.class_numbers, training.n_classes, self._ties_to_nearest)
 
     def _ballots(self, distances: Array, indices: Array, training: Training) -> Ballots:
+        return self._ballots_of(_classes_of(indices, training), distances, indices, training)
+
+    def _ballots_of(
+        self, voters: Array, distances: Array, indices: Array, training: Training
+    ) -> Ballots:
         weights = self._weighting(distances)
         if training.weights is not None:
             weights = _scaled_votes(weights, training.weights[indices])
-        voters = _classes_of(indices, training)
         return Ballots(voters, weights, training.n_classes, self._ties_to_nearest)
 
     def winners(self, distances: Array, indices: Array, training: Training, workers: int) -> Array:
@@ -121,9 +125,18 @@ class Vote(NeighborRule):
         return self.winners(distances, indices, training, run.workers)
 
     def judge(self, found: Iterable[Found], queries: Any, training: Training, run: Run) -> ByVote:
-        """The lists may be longer than this vote needs."""
-        ((distances, indices, _),), k = found, self.request.k
-        return ByVote(self._ballots(distances[:, :k], indices[:, :k], training), run)
+        ((distances, indices, _),) = found
+        return next(self.judge_each([self], distances, indices, training, run))
+
+    @staticmethod
+    def judge_each(
+        votes: Iterable[Vote], distances: Array, indices: Array, training: Training, run: Run
+    ) -> Iterator[ByVote]:
+        """Several votes on the same lists, which may be longer than they need."""
+        voters = _classes_of(indices, training)
+        for vote in votes:
+            nearest = distances[:, : vote.request.k], indices[:, : vote.request.k]
+            yield ByVote(vote._ballots_of(voters, *nearest, training), run)
 
 
 class NearestRow(NeighborRule):

@@ -19,7 +19,7 @@ from fastproto._jit.run import Run
 from fastproto.classifiers._left_out.folds import Folds
 from fastproto.classifiers._left_out.judgements import Judged
 from fastproto.classifiers._left_out.refits import by_search
-from fastproto.classifiers._neighbor_rules import Found, Vote
+from fastproto.classifiers._neighbor_rules import Vote
 from fastproto.classifiers._recipes import NeighborRecipe
 from fastproto.classifiers._voter import ADVICE, Voter, read_labels
 from fastproto.classifiers._weighting import as_weighting
@@ -180,8 +180,8 @@ class KNeighborsClassifier(NearestSearches, Voter):
         (finder, (training,)), votes = self._live, [each._vote() for each in variants]
         longest = max(vote.request.k for vote in votes)
         for span, found in finder.nearest_in_chunks(queries, longest, run, groups):
-            for at, vote in enumerate(votes):
-                yield at, span, vote.judge([Found(*found)], queries, training, run)
+            for at, judgement in enumerate(Vote.judge_each(votes, *found, training, run)):
+                yield at, span, judgement
 
     def predict(self, X: ArrayLike | None) -> Array:
         """The class with the most votes for each row.
