@@ -33,7 +33,7 @@ from fastproto._search.filters import NO_FILTER
 from fastproto._search.request import Search
 from fastproto._search.searcher import Searcher
 
-_FITTED_SEED, _CHECKED_SEED, _SHAPES_PER_KIND = 1, 2, 8
+_FITTED_SEED, _CHECKED_SEED, _SHAPES_PER_KIND = 1, 3, 8
 _HOPELESS = 4  # A plan whose estimate is this many times the best one's is not timed.
 _PULL_TO_PRESENT_VALUES = 0.6  # It keeps a constant that few timings depend on where it is.
 
@@ -170,7 +170,7 @@ def check() -> None:
             planned = _seconds_with(None, case)
         (n, d), m, forced = case.data.X.shape, len(case.data.queries), {}
         hopeless = {"direct": n * m * d > 3e7, "int8": _is_emulated("int8"), "tree": d > 64}
-        hopeless |= {"bits": True, "terms": True}  # They serve none of these metrics.
+        hopeless |= dict.fromkeys(("bits", "terms", "inverted"), True)  # They serve none of these.
         for engine in fp.ENGINES:
             if not hopeless.get(engine) and plans[0].prototypes > n / 2:  # Or it has the repeats.
                 forced[engine] = _seconds_with(engine, case, planned)

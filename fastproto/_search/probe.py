@@ -18,6 +18,7 @@ _PROBED_NEIGHBORS = 12
 # The count of rows within a radius grows faster near the true neighbours than a sample shows.
 _LOCAL_STEEPNESS = 1.4
 _MOST_HEADROOM = 4.0
+_BEYOND_PROBED_QUERIES = 1.03  # So few queries miss the furthest by about this much.
 _MOST_TIES = 8.0
 
 
@@ -48,7 +49,7 @@ class Probe:
     extent
         Where the sampled prototypes lie.
     headroom
-        How many times as far out the sampled queries lie.
+        How many times as far out the queries are expected to lie.
     """
 
     def __init__(self, problem: Problem, queries: Array, rows: Array) -> None:
@@ -56,7 +57,7 @@ class Probe:
         self.extent = Extent.of(problem.norm, rows, 1)
         reach = Extent.of(problem.norm, queries, 1, self.extent.centre).radius
         ratio = reach / self.extent.radius if self.extent.radius else 1.0
-        self.headroom = min(_MOST_HEADROOM, max(1.0, ratio))
+        self.headroom = min(_MOST_HEADROOM, max(1.0, _BEYOND_PROBED_QUERIES * ratio))
 
         lengths = _neighbor_lengths(problem, queries, rows)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -73,13 +74,15 @@ class Probe:
 
     def candidates_per_neighbor(self, slack: float) -> float:
         """How many rows pass a screen with this slack, for each true neighbour."""
+        most = self._problem.n_prototypes / self._problem.k
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            ratios = (1 + slack / self._radii) ** self.local_dimension if slack else 1.0
-        ratios = np.maximum(ratios, self.ties_per_neighbor)
-        return float(np.mean(np.minimum(ratios, self._problem.n_prototypes / self._problem.k)))
+            growth = self.local_dimension * np.log1p(slack / self._radii) if slack else 0.0
+        # The power holds for a small slack. Then the count levels off, since the rows run out.
+        ratios = most ** -np.expm1(-growth / np.log(max(2.0, most)))
+        return float(np.mean(np.minimum(np.maximum(ratios, self.ties_per_neighbor), most)))
 
     def slack_for(self, candidates_per_neighbor: float) -> float:
-        """The slack at which so many rows pass for a typical query."""
+        """The slack up to which no more than so many rows pass, for a typical query."""
         growth = candidates_per_neighbor ** (1 / max(1.0, self.local_dimension))
         return float(np.median(self._radii)) * (growth - 1)
 

@@ -19,10 +19,12 @@ import fastproto as fp
 from fastproto._data.rows import as_rows
 from fastproto._jit import tuning
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.codes.integer_screens import INT8, Extent, integer_screen
+from fastproto._search.codes.integer_screens import INT8, NARROW_SQUARES, Extent, integer_screen
 from fastproto._search.codes.packing import pack
+from fastproto._search.engines.engine import Problem
 from fastproto._search.engines.scan.engines import FLOAT32
 from fastproto._search.engines.scan.packed import PackedShard
+from fastproto._search.probe import Probe
 from fastproto._search.slots import launch_until_done
 
 
@@ -189,6 +191,27 @@ def test_bytes_have_exact_8_bit_codes(rng, dtype):
     queries = rng.choice([0, 255], (50, 30)).astype(dtype)
     for side in (rows, queries):
         assert not pack(screen, as_rows(side), 1, 1).error_scales.any()
+
+
+def test_a_query_just_beyond_the_codes_range_is_barely_shrunk(rng):
+    norm, rows = Minkowski(128).norm, rng.normal(size=(600, 128))
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    screen = integer_screen(NARROW_SQUARES, norm, Extent.of(norm, rows, 1, np.zeros(128)), 1)
+    inside, beyond = (
+        pack(screen, as_rows(length * rows), 1, 1, queries=True).error_scales
+        for length in (1, 1.015)
+    )
+    assert np.median(inside) < np.median(beyond) < 1.25 * np.median(inside)
+
+
+@pytest.mark.parametrize("slack", [0.3, 0.8, 1.6])
+def test_the_probe_predicts_how_many_rows_a_slack_lets_through(rng, slack):
+    rows, queries = rng.normal(size=(30_000, 128)), rng.normal(size=(12, 128))
+    problem = Problem(Minkowski(128), len(rows), len(queries), 10, 1.0, 1, PROCESSORS["AVX2"])
+    distances = np.sort(fp.pairwise_distances(queries, rows))
+    passing = (distances <= distances[:, 9:10] + slack).sum(axis=1).mean() / 10
+    predicted = Probe(problem, queries, rows[:1024]).candidates_per_neighbor(slack)
+    assert passing / 2 < predicted < 2 * passing
 
 
 def test_kernels_refuse_rows_of_a_type_that_they_cannot_read():

@@ -93,7 +93,11 @@ def _pack_rows(task: int, worker: int, work: _PackWork, out: Packed) -> None:
                     head_bias, width = words[0], rows.width
                 elif length <= quantizer.longest or error_scale == math.inf:
                     break
-                else:  # A code that is too long for the tile's sums is shrunk until it fits.
+                # A code that is too long for the tile's sums is shrunk until it fits. That adds to
+                # its residual, so the first try leaves room only for rounding.
+                elif shrink == 1.0:
+                    shrink = 0.997 * quantizer.longest / length
+                else:
                     shrink *= 0.99 * quantizer.longest / (length + error_scale)
         out.error_scales[row] = error_scale
         if error_scale < math.inf:

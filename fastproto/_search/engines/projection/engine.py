@@ -30,8 +30,9 @@ _LEAST_TAIL_SHARE = 0.003  # of the variance
 # The projection's own tiles take little time, and a query that has had many candidates is mostly
 # near its end. So it may waste more than other screens do.
 _WASTE_ALLOWED = 3 * cost_model.WASTE_ALLOWED
-# Rows that look flat mostly repay the fit many times, so it is counted at this share of its time.
-_RISK_OF_A_FIT = 0.5
+# The flatter the rows look, the likelier they are to repay a fit. So it is counted at its full time
+# only where the rank is this multiple of their dimension, and at less for flatter ones.
+_DOUBTFUL_RANK_PER_DIMENSION = 3.0
 
 
 def _ranks_for(width: int) -> list[int]:
@@ -107,7 +108,8 @@ class Projection(ScreeningEngine):
         per_cell = COSTS.fit_basis_cell + rank * COSTS.fit_basis_term
         is_flat = rank > _LEAST_RANK_PER_DIMENSION * survey.probe.dimension
         seconds = COSTS.fit_basis + _FITTED_ROWS * width * per_cell
-        return is_flat and survey.can_afford(_RISK_OF_A_FIT * seconds)
+        risk = _DOUBTFUL_RANK_PER_DIMENSION * survey.probe.dimension / rank
+        return is_flat and survey.can_afford(risk * seconds)
 
     def _plan(
         self, problem: Problem, settings: ProjectionSettings, crowding: float, fallback: float

@@ -28,6 +28,8 @@ _BEYOND_SAMPLE = 1.2  # All the rows reach about this much further than the prob
 # The estimate no longer holds if the codes come out so coarse that this many times as many pass.
 _MOST_EXTRA_CROWDING = 6.0
 _MOST_CROWDING_BY_KEYS = 2.5  # as a multiple of that by distances
+# Long tails spoil integer codes. Unless a probe has looked, these must promise to win by this much.
+_RISK_WITHOUT_A_PROBE = 1.2
 
 
 class _Crowding(NamedTuple):
@@ -174,7 +176,11 @@ class IntegerScan(ScreeningEngine):
         for plan in _scan_plans(
             self, problem, operation, crowding, encoding, build_seconds, allowance
         ):
-            yield plan._replace(settings=code_range, variant=code_range.least_scale > 0)
+            yield plan._replace(
+                query_seconds=plan.query_seconds * (1.0 if probe else _RISK_WITHOUT_A_PROBE),
+                settings=code_range,
+                variant=code_range.least_scale > 0,
+            )
 
     def code_bytes(self, plan: SearchPlan, width: int) -> int:
         return 2 * width * (1 + plan.symmetric) + 24
