@@ -33,7 +33,7 @@ from fastproto._search.filters import NO_FILTER
 from fastproto._search.request import Search
 from fastproto._search.searcher import Searcher
 
-_FITTED_SEED, _CHECKED_SEED, _SHAPES_PER_KIND = 1, 3, 8
+_FITTED_SEED, _CHECKED_SEED, _SHAPES_PER_KIND = 1, 4, 8
 _HOPELESS = 4  # A plan whose estimate is this many times the best one's is not timed.
 _PULL_TO_PRESENT_VALUES = 0.6  # It keeps a constant that few timings depend on where it is.
 

@@ -32,7 +32,7 @@ _LEAST_TAIL_SHARE = 0.003  # of the variance
 _WASTE_ALLOWED = 3 * cost_model.WASTE_ALLOWED
 # The flatter the rows look, the likelier they are to repay a fit. So it is counted at its full time
 # only where the rank is this multiple of their dimension, and at less for flatter ones.
-_DOUBTFUL_RANK_PER_DIMENSION = 3.0
+_DOUBTFUL_RANK_PER_DIMENSION = 2.0
 
 
 def _ranks_for(width: int) -> list[int]:

@@ -27,6 +27,8 @@ from fastproto._search.slots import Gating, SlotShape, launch_until_done
 from fastproto._search.survey import Survey
 
 _MOST_FEATURES = 64  # Past this the tree hardly ever wins, so it is not worth a look at the data.
+# The leaves met grow exponentially with the dimension, so a low guess costs more than a high saves.
+_LEAVES_IF_DIMENSION_IS_GUESSED = 1.6
 _MOST_QUERIES_PER_TASK = 1024
 _SLOTS_PER_WORKER = 16  # A worker uses one. The rest keep two workers' gates off one cache line.
 
@@ -106,6 +108,7 @@ class Tree(ScreeningEngine):
             # This line was fitted to the leaves that queries met, on rows of 5 to 60 features.
             dimension, ties = min(width, 1.6 + 0.72 * probe.dimension), probe.ties_per_neighbor
         leaves, encoding = _leaves_met(dimension, count, k), encoding_seconds(width)
+        leaves *= _LEAVES_IF_DIMENSION_IS_GUESSED if dimension < width else 1.0
         is_power = screened_kind(problem.norm) == POWER
         leaf = COSTS.leaf + width * COSTS.leaf_feature * (COSTS.leaf_power_ratio if is_power else 1)
         changes = 1.1 * cost_model.ranking_changes(problem, min(count, int(leaves * LEAF)))
