@@ -103,6 +103,7 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool 
             fp.MEDClassifier("k_nearest", metric="mahalanobis"),
             fp.GaussianClassifier(),
             fp.GaussianClassifier("diagonal"),
+            fp.GaussianClassifier("pooled"),
             fp.CDWClassifier(max_iter=1),
         ):
             fp.leave_one_out(model, X, y)

@@ -85,6 +85,36 @@ def full_downdate(forms: Array, coefficients: Array) -> Downdate:
     return Downdate(forms / remainders, np.log(remainders), remainders)
 
 
+class _OverlapWork(NamedTuple):
+    between_means: Any  # (m, C): the forms from each row's own mean to every mean
+    own_forms: Any  # (m,)
+    gains: Any  # (m,)
+    offsets: Any  # (C,)
+
+
+@Kernel
+def _add_overlaps(task: int, worker: int, work: _OverlapWork, step: int, forms: Array) -> None:
+    for row in task_rows(task, step, len(forms)):
+        scores, between_means = forms[row], work.between_means[row]
+        own, gain, offsets = work.own_forms[row], work.gains[row], work.offsets
+        for column in range(len(scores)):
+            # Twice the overlap u' inv(B) e of the row with this class, by the law of cosines.
+            overlap = between_means[column] - scores[column] - own
+            scores[column] = scores[column] + overlap * overlap * gain + offsets[column]
+
+
+def add_pooled_downdate(
+    forms: Array, between_means: Array, own_forms: Array, gains: Array, offsets: Array, workers: int
+) -> None:
+    """Turn (m, C) forms under a pooled covariance into those without each row, plus `offsets`.
+
+    A row's gain is a / 4t. Its own class's column is not valid afterwards, since that mean moves.
+    """
+    n_tasks, step = split_rows(forms, workers, passes=2)
+    work = _OverlapWork(between_means, own_forms, gains, offsets)
+    _add_overlaps(n_tasks, workers, work, step, forms)
+
+
 class DiagonalModels(NamedTuple):
     """For each of some rows, a diagonal model that differs from the full one in two ways.
 

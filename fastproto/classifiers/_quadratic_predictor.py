@@ -10,7 +10,7 @@ import numpy as np
 
 from fastproto._data.labels import name_classes
 from fastproto._data.table import Table
-from fastproto._dense.downdate import diagonal_downdate, full_downdate
+from fastproto._dense.downdate import add_pooled_downdate, diagonal_downdate, full_downdate
 from fastproto._dense.linalg import has_full_rank, inverse_factor
 from fastproto._dense.margins import DEVIANCES, SQUARED_DISTANCES
 from fastproto._dense.measuring import measure
@@ -251,14 +251,9 @@ class QuadraticPredictor(Predictor):
         if isinstance(forms, MeanPredictor):
             scores = forms.distances(chunk, run)
             downdate = full_downdate(scores[own], loss[class_numbers])
-            # Twice each row's overlap u' inv(B) e with each class, by the law of cosines.
-            terms = forms.distances(Table(self.means[class_numbers], "X", checked=True), run)
-            terms -= scores
-            terms -= scores[own][:, None]
-            terms *= terms
-            terms *= (loss[class_numbers] / (4 * downdate.least_remainder))[:, None]
-            scores += terms
-            scores += other_priors
+            between = forms.distances(Table(self.means[class_numbers], "X", checked=True), run)
+            gains = loss[class_numbers] / (4 * downdate.least_remainder)
+            add_pooled_downdate(scores, between, scores[own], gains, other_priors, run.workers)
             determinants = np.zeros(len(chunk))  # All classes share it, so it is among the shifts.
             shifts += self._log_determinants(factors)[0] + downdate.log_remainder
         else:
