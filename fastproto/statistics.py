@@ -153,7 +153,7 @@ def gaussian_density(
     peak = np.log(factor.diagonal()).sum() - len(centre) * math.log(2 * math.pi) / 2
     with Run(n_jobs, progress) as run:
         for span, block in table.blocks(run):
-            out[span] = peak - forms.for_every_class(block, run.workers)[:, 0] / 2
+            out[span] = peak - forms.for_every_class(block, np.zeros(1), run.workers)[:, 0] / 2
     return out if log else np.exp(out, out=out)
 
 

@@ -140,26 +140,28 @@ class NormMatrix:
     def __init__(self, norm: Norm, prototypes: Array) -> None:
         self._norm, self._rows, self._panels = norm, as_rows(prototypes), pack_panels(prototypes)
         self.seconds_per_distance = seconds_in_tile(norm)
-
-    def fill(self, queries: Array, out: Array, workers: int, first_column: int = 0) -> bool:
+        self._seconds_per_query = len(prototypes) * self.seconds_per_distance
         n_panels, width, lanes = self._panels.shape
-        seconds = len(self._rows.raw) * self.seconds_per_distance
-        step = rows_per_task(len(queries), seconds, workers, TILE_ROWS)
-        n_tasks = ceil_div(len(queries), step)
-        workers = min(workers, n_tasks)
         panels_in_cache = TUNING.panel_bytes // (8 * width * lanes) + 1
         panels_per_strip = min(n_panels, _STRIP_COLUMNS // lanes, panels_in_cache)
         # A worker holds several groups of queries only so that they can share each strip's panels.
         is_one_strip = panels_per_strip == n_panels
         n_groups = 1 if is_one_strip else min(_MOST_GROUPS, _GROUP_CELLS // width + 1)
+        self._groups_shape = n_groups, STRIP_ROWS, width
+        self._strip_shape = STRIP_ROWS, panels_per_strip * lanes
+
+    def fill(self, queries: Array, out: Array, workers: int, first_column: int = 0) -> bool:
+        step = rows_per_task(len(queries), self._seconds_per_query, workers, TILE_ROWS)
+        n_tasks = ceil_div(len(queries), step)
+        workers = min(workers, n_tasks)
         work = _MatrixWork(
             norm=self._norm,
             queries=as_rows(queries),
             prototypes=self._rows,
             panels=self._panels,
             step=step,
-            groups=np.zeros((workers, n_groups, STRIP_ROWS, width)),
-            strips=np.zeros((workers, STRIP_ROWS, panels_per_strip * lanes)),
+            groups=np.zeros((workers, *self._groups_shape)),
+            strips=np.zeros((workers, *self._strip_shape)),
             out=out.view(np.uint8),
             itemsize=out.itemsize,
             first_column=first_column,

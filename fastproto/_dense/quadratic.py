@@ -94,6 +94,7 @@ class _FormWork(NamedTuple):
     first_classes: Any  # (panels,): the class whose form goes in a panel's first output column
     means: Any
     factors: Any
+    offsets: Any  # What is added to each column of the output.
     step: Any  # the panels in a task
     panels: Any  # scratch (workers, 1 + held, width, DOUBLE_PANEL); the first is for the forms
     overflowed: Any  # bool (1,)
@@ -115,8 +116,9 @@ def _take_forms(task: int, worker: int, work: _FormWork, out: Array) -> None:
                     _diagonal_form(panels[at], means[class_number], factors[class_number], forms)
                 else:
                     _triangular_form(panels[at], means[class_number], factors[class_number], forms)
+                offset = work.offsets[column]
                 for lane in range(DOUBLE_PANEL):
-                    out[members[top + at, lane], column] = forms[0, lane]
+                    out[members[top + at, lane], column] = forms[0, lane] + offset
                     if not forms[0, lane] < math.inf:  # An overflow may have made it NaN.
                         work.overflowed[0] = True
 
@@ -148,9 +150,10 @@ class QuadraticForms:
         self._seconds_each = (self._factors[0].size + 4 * width) * COSTS.float64_term / 2
 
     def _take(
-        self, block: Array, members: Array, first_classes: Array, columns: int, workers: int
+        self, block: Array, members: Array, first_classes: Array, offsets: Array, workers: int
     ) -> Array:
-        out, width = np.empty((len(block), columns)), block.shape[1]
+        columns, width = len(offsets), block.shape[1]
+        out = np.empty((len(block), columns))
         step = rows_per_task(len(members), DOUBLE_PANEL * columns * self._seconds_each, workers)
         # Panels are held together so that a class's factor is fetched once for all of them.
         held = min(step, TUNING.panel_bytes // (8 * width * DOUBLE_PANEL) + 1)
@@ -160,6 +163,7 @@ class QuadraticForms:
             first_classes=first_classes,
             means=self._means,
             factors=self._factors,
+            offsets=np.array(offsets, np.float64),
             step=step,
             panels=aligned_zeros((workers, 1 + held, width, DOUBLE_PANEL), np.float64),
             overflowed=np.zeros(1, bool),
@@ -169,15 +173,15 @@ class QuadraticForms:
             raise too_large(out.dtype)
         return out
 
-    def for_every_class(self, block: Array, workers: int) -> Array:
-        """(rows, C)."""
+    def for_every_class(self, block: Array, offsets: Array, workers: int) -> Array:
+        """(rows, C), each plus its class's offset."""
         members = _in_order(len(block))
         first_classes = np.zeros(len(members), np.int64)
-        return self._take(block, members, first_classes, len(self._means), workers)
+        return self._take(block, members, first_classes, offsets, workers)
 
     def for_own_class(self, block: Array, class_numbers: Array, workers: int) -> Array:
         """(rows,)."""
         by_class = class_members(class_numbers, len(self._means))
         members = np.concatenate([_in_panels(rows) for rows in by_class if len(rows)])
         own_classes = class_numbers[members[:, 0]].astype(np.int64)
-        return self._take(block, members, own_classes, 1, workers)[:, 0]
+        return self._take(block, members, own_classes, np.zeros(1), workers)[:, 0]

@@ -177,10 +177,9 @@ class QuadraticPredictor(Predictor):
         return min(super().chunk_rows(table), max(_FEWEST_CHUNK_ROWS, int(by_time)))
 
     def _forms_plus(self, offsets: Array, chunk: Table, run: Run) -> Array:
-        if isinstance(self._forms, MeanPredictor):
-            scores = self._forms.distances(chunk, run)
-        else:
-            scores = self._forms.for_every_class(chunk.block(slice(None), run), run.workers)
+        if isinstance(self._forms, QuadraticForms):
+            return self._forms.for_every_class(chunk.block(slice(None), run), offsets, run.workers)
+        scores = self._forms.distances(chunk, run)
         if offsets.any():
             scores += offsets
         return scores
@@ -243,6 +242,7 @@ class QuadraticPredictor(Predictor):
 
     def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> ByDistances:
         """By the rank-one downdates in docs/maths.md, whose g and a are `growth` and `loss`."""
+        class_numbers = class_numbers.astype(np.intp)  # Or NumPy would do so for each look-up.
         counts, own = self._counts, (np.arange(len(chunk)), class_numbers)
         others, (factors, forms) = np.maximum(counts - 1, 1), self._with_one_row_fewer
         growth = counts / others
