@@ -61,8 +61,6 @@ class Predictor:
 
     def predict(self, table: Table, run: Run) -> Array:
         """`winners`, for any number of rows."""
-        if len(table) == 1:  # Sizing the chunks would be a twentieth of such a call.
-            return self.winners(table, run)
         return in_chunks(table, self.chunk_rows(table), self.winners, run)
 
     def leave_one_out(
