@@ -3,7 +3,7 @@ from typing import Any
 
 import fair
 import pytest
-from timing import OURS, Allowance, ByDotProduct, Target, markdown
+from timing import OURS, Allowance, ByDotProduct, SpeedTarget, markdown
 
 from fastproto._jit.target import TARGET
 
@@ -13,7 +13,7 @@ _NOTES: set[str] = set()
 
 def _record(
     name: str,
-    target: Target,
+    target: SpeedTarget,
     seconds: dict[str, float],
     engine: str,
     notes: list[str],

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import fair  # noqa: F401
 import numpy as np
 from peers import PEERS
-from timing import Target
+from timing import SpeedTarget
 
 Call = Callable[[], Any]
 
@@ -21,7 +21,7 @@ class Contest(NamedTuple):
 
 
 # By name: the target, mostly as a ratio, and the contest.
-Workloads = dict[str, tuple[Target, Callable[[], Contest]]]
+Workloads = dict[str, tuple[SpeedTarget, Callable[[], Contest]]]
 
 
 def close(ours: Any, theirs: Any) -> bool:

@@ -24,7 +24,7 @@ class ByDotProduct(NamedTuple):
     without_it: float
 
 
-Target = float | Allowance | ByDotProduct | None
+SpeedTarget = float | Allowance | ByDotProduct | None
 
 
 def rounds_for(seconds: float, budget: float = 8.0) -> int:

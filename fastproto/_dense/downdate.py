@@ -108,7 +108,8 @@ def add_pooled_downdate(
 ) -> None:
     """Turn (m, C) forms under a pooled covariance into those without each row, plus `offsets`.
 
-    A row's gain is a / 4t. Its own class's column is not valid afterwards, since that mean moves.
+    A row's gain is a / 4t, with a and t as `Downdate` has them. Its own class's column is not valid
+    afterwards, since that mean moves.
     """
     n_tasks, step = split_rows(forms, workers, passes=2)
     work = _OverlapWork(between_means, own_forms, gains, offsets)

@@ -91,8 +91,7 @@ class MeanPredictor(Predictor):
     def predict(self, table: Table, run: Run) -> Array:
         n_means = self.n_classes - len(self._empty)
         if n_means < _MEANS_WORTH_A_SEARCH or self.metric.norm is None:
-            # For one row, sizing the chunks would be a twentieth of the call.
-            return self.winners(table, run) if len(table) == 1 else super().predict(table, run)
+            return super().predict(table, run)
         return in_chunks(table, TUNING.chunk_bytes // 32, self._winners_by_search, run)
 
     def dense_means(self, class_numbers: Array | slice) -> Array:

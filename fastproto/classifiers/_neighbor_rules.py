@@ -101,12 +101,11 @@ class Vote(NeighborRule):
             return None
         return Electorate(training.class_numbers, training.n_classes, self._ties_to_nearest)
 
-    def _ballots(self, distances: Array, indices: Array, training: Training) -> Ballots:
-        return self._ballots_of(_classes_of(indices, training), distances, indices, training)
-
-    def _ballots_of(
-        self, voters: Array, distances: Array, indices: Array, training: Training
+    def _ballots(
+        self, distances: Array, indices: Array, training: Training, voters: Array | None = None
     ) -> Ballots:
+        """`voters` are the neighbours' class numbers, if the caller has looked them up."""
+        voters = _classes_of(indices, training) if voters is None else voters
         weights = self._weighting(distances)
         if training.weights is not None:
             weights = _scaled_votes(weights, training.weights[indices])
@@ -136,7 +135,7 @@ class Vote(NeighborRule):
         voters = _classes_of(indices, training)
         for vote in votes:
             nearest = distances[:, : vote.request.k], indices[:, : vote.request.k]
-            yield ByVote(vote._ballots_of(voters, *nearest, training), run)
+            yield ByVote(vote._ballots(*nearest, training, voters), run)
 
 
 class NearestRow(NeighborRule):

@@ -61,6 +61,8 @@ class Predictor:
 
     def predict(self, table: Table, run: Run) -> Array:
         """`winners`, for any number of rows."""
+        if len(table) == 1:  # Sizing the chunks could be a twentieth of the call.
+            return self.winners(table, run)
         return in_chunks(table, self.chunk_rows(table), self.winners, run)
 
     def leave_one_out(

@@ -115,6 +115,9 @@ class _NotReady(Predictor):
     def chunk_rows(self, table: Table) -> int:
         raise ValueError(self._reason)
 
+    def distances(self, chunk: Table, run: Run) -> Array:
+        raise ValueError(self._reason)
+
 
 def _rules(
     prototype: str, k: int, weights: Array | None = None

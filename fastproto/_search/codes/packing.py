@@ -20,6 +20,9 @@ from fastproto._search.codes.screens import Screen
 
 _PREFETCH_AHEAD = 3
 _COPIED_CELLS_PER_TASK = 2**17
+# The share of the longest code that a shrunk one aims for. Shrinking adds to its residual, so the
+# first try leaves room only for rounding.
+_FIRST_AIM, _LATER_AIM = 0.997, 0.99
 # How a code goes into a panel: word by word, in 16-bit halves, or with each half written twice.
 _WORDS, _HALVES, _DOUBLED_HALVES = range(3)
 _OWN_ORDER = np.empty(0, np.int32)
@@ -93,12 +96,11 @@ def _pack_rows(task: int, worker: int, work: _PackWork, out: Packed) -> None:
                     head_bias, width = words[0], rows.width
                 elif length <= quantizer.longest or error_scale == math.inf:
                     break
-                # A code that is too long for the tile's sums is shrunk until it fits. That adds to
-                # its residual, so the first try leaves room only for rounding.
+                # A code that is too long for the tile's sums is shrunk until it fits.
                 elif shrink == 1.0:
-                    shrink = 0.997 * quantizer.longest / length
+                    shrink = _FIRST_AIM * quantizer.longest / length
                 else:
-                    shrink *= 0.99 * quantizer.longest / (length + error_scale)
+                    shrink *= _LATER_AIM * quantizer.longest / (length + error_scale)
         out.error_scales[row] = error_scale
         if error_scale < math.inf:
             _place_code(work, words, head_bias, out.panels[panel], lane)
