@@ -27,6 +27,7 @@ from fastproto.classifiers._weighting import equal_weights
 __all__ = ["condense", "edit"]
 
 _SHARE_OF_A_ROUND = 0.1  # of what is left of the progress bar
+_LIST_FOR_TIES = 6
 
 
 def _from_themselves(table: Table, metric: Metric, run: Run) -> Array:
@@ -51,39 +52,76 @@ class _Contacts:
         self._friends, self.rivals = (TopK.empty(len(table), 1, NEAREST) for _ in range(2))
 
     def wrong(self) -> Array:
-        """Keeping a row is of no use if its class is already as near to it as it is itself."""
+        """A mask of the rows that no friend is strictly nearest to, and that it would help to keep.
+
+        Keeping a row is of no use if its class is already as near to it as it is itself.
+        """
         own, rival = self._friends.scores[:, 0], self.rivals.scores[:, 0]
         return (own >= rival) & (own > self._floors)
 
     def add(self, kept: Array, run: Run) -> None:
-        """One search for the nearest two serves both lists, unless a tie could hide a third."""
-        table, classes = self._table, self._classes
+        """One search for the nearest two serves both lists, unless a tie could hide a third.
+
+        Such rows get a longer list, and if that is all ties too, a search with a filter.
+        """
+        table, classes, quietly = self._table, self._classes, run.without_progress()
         ranker = Ranker(table, self._metric, kept, keep=False)
-        found = ranker.top_k(table, min(2, len(kept)), NEAREST, NO_FILTER, run)
-        distances, ids = found.finish(self._metric)
+        distances, ids = self._nearest(ranker, table, 2, run)
         so_far = np.minimum(self._friends.scores, self.rivals.scores)[:, 0]
         rows = np.flatnonzero(distances[:, 0] <= so_far)
-        nearest, ids = distances[:, 0][rows], ids.take(rows, axis=0)
-        is_tied = distances[:, -1][rows] == nearest
-        is_friend = classes[ids] == classes[rows, None]
-        for best, wants_same in (self._friends, True), (self.rivals, False):
-            is_first = is_friend[:, 0] == wants_same
-            is_found = is_first | (is_tied & (is_friend[:, -1] == wants_same))
-            best_ids = np.where(is_first, ids[:, 0], ids[:, -1])[is_found, None]
-            best.absorb(TopK(nearest[is_found, None], best_ids, NEAREST), rows[is_found])
-            may_hide = is_tied & ~is_found & (len(kept) > 2)
-            if wants_same:  # A friend that ties with rivals matters only at the floor.
-                may_hide &= nearest <= self._floors[rows]
-            if may_hide.any():
-                allowed = by_label(classes, classes, wants_same=wants_same)
-                ranker.improve(best, table, allowed, run.without_progress(), rows[may_hide])
+        unsure = self._take_in(rows, distances.take(rows, axis=0), ids.take(rows, axis=0))
+        if len(kept) <= 2 or not len(unsure):
+            return
+        if len(unsure) * (table.row_bytes + 16 * _LIST_FOR_TIES) <= TUNING.chunk_bytes:
+            found = self._nearest(ranker, table.take(unsure), _LIST_FOR_TIES, quietly)
+            unsure = self._take_in(unsure, *found)
+        if len(unsure):
+            for contacts, wants_same in (self._friends, True), (self.rivals, False):
+                best = TopK.empty(len(table), 1, NEAREST)
+                ranker.improve(
+                    best, table, by_label(classes, classes, wants_same=wants_same), quietly, unsure
+                )
+                _replace_worse(contacts, unsure, best.scores[unsure, 0], best.ids[unsure, 0])
+
+    def _nearest(self, ranker: Ranker, rows: Table, k: int, run: Run) -> tuple[Array, Array]:
+        return ranker.top_k(rows, min(k, len(ranker)), NEAREST, NO_FILTER, run).finish(self._metric)
+
+    def _take_in(self, rows: Array, distances: Array, ids: Array) -> Array:
+        """Note these rows' nearest. Returns the rows whose lists are ties that may hide another."""
+        nearest, own = distances[:, 0].copy(), self._classes.take(rows)
+        has_friend, has_rival = np.zeros((2, len(rows)), bool)
+        tied = np.arange(len(rows))
+        for column in range(ids.shape[1]):
+            tied = tied[distances[:, column].take(tied) == nearest.take(tied)] if column else tied
+            found = ids[:, column].take(tied)
+            is_friend = self._classes.take(found) == own.take(tied)
+            for contacts, has_one, is_one in (
+                (self._friends, has_friend, is_friend),
+                (self.rivals, has_rival, ~is_friend),
+            ):
+                has_one[places := tied[is_one]] = True
+                _replace_worse(contacts, rows.take(places), nearest.take(places), found[is_one])
+        # A friend that ties with rivals matters only at the floor.
+        needs_friend = ~has_friend[tied] & (nearest[tied] <= self._floors[rows[tied]])
+        return rows[tied[needs_friend | ~has_rival[tied]]]
+
+
+def _replace_worse(contacts: TopK, rows: Array, distances: Array, ids: Array) -> None:
+    scores, old_ids = contacts.scores[:, 0], contacts.ids[:, 0]
+    old = scores.take(rows)
+    is_better = (distances < old) | ((distances == old) & (ids < old_ids.take(rows)))
+    rows = rows[is_better]
+    scores[rows], old_ids[rows] = distances[is_better], ids[is_better]
 
 
 def _middle_of_each_cell(rows: Array, class_numbers: Array, rivals: TopK) -> Array:
     """A cell is the rows that share a class and a nearest rival. They go by distance from that."""
-    cells = class_numbers[rows].astype(np.int64), rivals.ids[rows, 0]
-    order = np.lexsort((rivals.scores[rows, 0], *cells))
-    is_first = np.append(True, (np.diff(cells[0][order]) != 0) | (np.diff(cells[1][order]) != 0))
+    n_rows = len(class_numbers)
+    # NumPy sorts integers of up to 16 bits by radix, which is several times as quick.
+    rival_ids = np.minimum(rivals.ids[rows, 0], n_rows).astype(np.min_scalar_type(n_rows))
+    order = np.lexsort((rivals.scores[rows, 0], class_numbers[rows], rival_ids))
+    classes, rival_ids = class_numbers[rows[order]], rival_ids[order]
+    is_first = np.append(True, (classes[1:] != classes[:-1]) | (rival_ids[1:] != rival_ids[:-1]))
     bounds = np.append(np.flatnonzero(is_first), len(rows))
     return np.sort(rows[order[(bounds[:-1] + bounds[1:] - 1) // 2]])
 

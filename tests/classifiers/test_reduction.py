@@ -8,6 +8,7 @@ from support import blobs, column
 
 import fastproto as fp
 from fastproto import reference
+from fastproto._jit import tuning
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
@@ -17,6 +18,16 @@ def test_both_against_their_oracles_with_ties(metric, seed, span):
     X, y = random.integers(0, span, (25, 2)), random.integers(0, 3, 25)
     assert fp.condense(X, y, metric=metric).tolist() == reference.condense(X, y, metric=metric)
     assert fp.edit(X, y, 4, metric=metric).tolist() == reference.edit(X, y, 4, metric=metric)
+
+
+@pytest.mark.parametrize("chunk_bytes", [100, 2**20])
+@pytest.mark.parametrize("seed", range(3))
+def test_condensing_where_masses_of_rows_tie(seed, chunk_bytes):
+    """Rows of a few flags are mostly the same distance apart, so even long lists are all ties."""
+    random = np.random.default_rng(seed)
+    X, y = random.random((70, 40)) < 0.03, random.choice(3, 70, p=[0.8, 0.1, 0.1])
+    with tuning.override(chunk_bytes=chunk_bytes):
+        assert fp.condense(X, y).tolist() == reference.condense(X, y)
 
 
 def assert_consistent(X, y, kept, **options):
