@@ -106,6 +106,10 @@ RADIUS_AND_METRICS: Workloads = {
         ByDotProduct(3, 2),
         lambda: inner_product(blobs(100_000, 5_000, 128)),
     ),
+    "inner_product, blobs 100,000 x 30 x 768": (
+        None,
+        lambda: inner_product(blobs(100_000, 30, 768)),
+    ),
     "hamming, 200,000 x 2,000 x 1,024 packed bits": (
         ByDotProduct(1.5, 1),
         lambda: hamming(200_000, 2_000, 1024),

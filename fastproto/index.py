@@ -24,7 +24,9 @@ from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.catalogue import MetricName, allows_nan, check_values, owned_rows, resolve
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
+from fastproto._search.collectors.within import MatchLists
 from fastproto._search.overrides import Building, building
+from fastproto._search.radius import matches_by_shortcut
 from fastproto.radius import Matches
 from fastproto.search import Neighbors
 
@@ -318,7 +320,6 @@ class PrototypeIndex:
         filters = where, same_label, other_label
         return self._find(queries, k, FURTHEST, per_class, filters, pad, n_jobs, progress)
 
-    @default_float_errors
     def within(
         self,
         queries: ArrayLike | None,
@@ -360,13 +361,15 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).within([[2]], 2).indices.tolist()
         [1, 0]
         """
-        snapshot = self._snapshot
+        snapshot, filters = self._snapshot, (where, same_label, other_label)
         asked = as_queries(queries, snapshot.schema.outline)
-        search = IndexSearch(snapshot, asked, where, same_label, other_label)
+        if found := self._within_by_shortcut(snapshot, asked, radius, filters, n_jobs, progress):
+            snapshot.to_indices(found.ids)
+            return Matches(*found, snapshot.n_given)
+        search = IndexSearch(snapshot, asked, *filters)
         with self._run(n_jobs, progress) as run:
             return Matches(*search.matches(radius, run), snapshot.n_given)
 
-    @default_float_errors
     def count_within(
         self,
         queries: ArrayLike | None,
@@ -400,11 +403,29 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).count_within(None, 4).tolist()
         [1, 2, 1]
         """
-        snapshot = self._snapshot
+        snapshot, filters = self._snapshot, (where, same_label, other_label)
         asked = as_queries(queries, snapshot.schema.outline)
-        search = IndexSearch(snapshot, asked, where, same_label, other_label)
+        if found := self._within_by_shortcut(snapshot, asked, radius, filters, n_jobs, progress):
+            return found.counts
+        search = IndexSearch(snapshot, asked, *filters)
         with self._run(n_jobs, progress) as run:
             return search.counts(radius, run)
+
+    def _within_by_shortcut(
+        self,
+        snapshot: Snapshot,
+        queries: Table | None,
+        radius: Any,
+        filters: tuple[Any, Any, Any],
+        n_jobs: Any,
+        progress: Any,
+    ) -> MatchLists | None:
+        where, same_label, other_label = filters
+        if not (where is None and same_label is None and other_label is None):
+            return None
+        n_jobs = self.n_jobs if n_jobs is None else n_jobs
+        progress = self.progress if progress is None else progress
+        return matches_by_shortcut(snapshot.shortcut, queries, radius, n_jobs, progress)
 
     def _run(self, n_jobs: int | None = None, progress: bool | None = None) -> Run:
         n_jobs = self.n_jobs if n_jobs is None else n_jobs

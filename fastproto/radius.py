@@ -1,8 +1,8 @@
 """Exact radius search, for prototypes that are searched once."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,11 +10,15 @@ from numpy.typing import ArrayLike, NDArray
 from fastproto._data.arrays import as_queries, as_table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.run import Run
-from fastproto._metrics.catalogue import MetricName, allows_nan, resolve
+from fastproto._metrics.catalogue import MetricName, allows_nan, remembered, resolve
+from fastproto._search.collectors.within import MatchLists
 from fastproto._search.prototypes import Prototypes
-from fastproto._search.radius import RadiusSearch
+from fastproto._search.radius import RadiusSearch, matches_by_shortcut
+from fastproto._search.shortcut import Shortcut
 
 __all__ = ["Matches", "count_within", "within"]
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,16 +73,29 @@ class Matches:
         return scipy.sparse.csr_array(tuple(self), shape=shape, copy=True)
 
 
-def _around(
-    queries: Any, prototypes: Any, radius: Any, metric: MetricName, params: Any, run: Run
-) -> RadiusSearch:
-    table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
-    asked = as_queries(queries, table)
-    searched = Prototypes(table, resolve(metric, params, table, run), None, keep=False)
-    return searched.around(asked, radius)
+class _Call:
+    """The arguments that `within` and `count_within` share."""
+
+    def __init__(
+        self, queries: Any, prototypes: Any, radius: Any, metric: MetricName, params: Any
+    ) -> None:
+        self.table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
+        self._asked = as_queries(queries, self.table)
+        self._radius, self._metric, self._params = radius, metric, params
+
+    def by_shortcut(self, n_jobs: Any, progress: Any) -> MatchLists | None:
+        known = remembered(self._metric, self._params, self.table.width)
+        shortcut = Shortcut(self.table, known, None, None, False) if known else None
+        return matches_by_shortcut(shortcut, self._asked, self._radius, n_jobs, progress)
+
+    @default_float_errors
+    def planned(self, finish: Callable[[RadiusSearch, Run], Result], run: Run) -> Result:
+        with run:
+            metric = resolve(self._metric, self._params, self.table, run)
+            searched = Prototypes(self.table, metric, None, keep=False)
+            return finish(searched.around(self._asked, self._radius), run)
 
 
-@default_float_errors
 def within(
     queries: ArrayLike | None,
     prototypes: ArrayLike,
@@ -128,12 +145,12 @@ def within(
     >>> found.indices.tolist(), found.offsets.tolist()
     ([2, 0], [0, 1, 1, 2])
     """
-    with Run(n_jobs, progress) as run:
-        search = _around(queries, prototypes, radius, metric, params, run)
-        return Matches(*search.matches(run), len(search.scopes[0].ranker))
+    call = _Call(queries, prototypes, radius, metric, params)
+    found = call.by_shortcut(n_jobs, progress)
+    found = found or call.planned(RadiusSearch.matches, Run(n_jobs, progress))
+    return Matches(*found, len(call.table))
 
 
-@default_float_errors
 def count_within(
     queries: ArrayLike | None,
     prototypes: ArrayLike,
@@ -166,5 +183,7 @@ def count_within(
     >>> fp.count_within([[0], [0]], [[1], [2], [3]], radius=[1, 2.5]).tolist()
     [1, 2]
     """
-    with Run(n_jobs, progress) as run:
-        return _around(queries, prototypes, radius, metric, params, run).counts(run)
+    call = _Call(queries, prototypes, radius, metric, params)
+    if found := call.by_shortcut(n_jobs, progress):
+        return found.counts
+    return call.planned(RadiusSearch.counts, Run(n_jobs, progress))

@@ -75,7 +75,7 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool 
     >>> import fastproto as fp
     >>> fp.warm_up()
     """
-    for metric in ("euclidean", *metrics):
+    for metric in (metrics := ("euclidean", *metrics)):
         _warm_searches(metric, filters)
     if sparse:  # All the metrics that read stored entries share these.
         _warm_sparse(filters)
@@ -85,7 +85,8 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool 
     with tuning.override(shortcut_seconds=0):
         fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.
     # The shortcut has kernels for each of the stream's ways, and with no screen.
-    for way, metric in (None, "manhattan"), *((way, "euclidean") for way in _STREAM_WAYS):
+    shortcuts = [(None, "manhattan"), *((way, "euclidean") for way in _STREAM_WAYS)]
+    for way, metric in shortcuts + [(None, "inner_product")] * ("inner_product" in metrics):
         with tuning.override(stream_way=way, kept_shortcut_seconds=1):
             model = fp.KNeighborsClassifier(1, metric=metric).fit(X, y)
             model.predict(X[:50])

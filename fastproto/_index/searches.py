@@ -176,10 +176,12 @@ class IndexSearch:
             scopes = self._scopes(chunk, 0, NEAREST, run)
             yield RadiusSearch(scopes, chunk.table, radii[chunk.span])
 
+    @default_float_errors
     def counts(self, radius: Any, run: Run) -> Array:
         each = (search.counts(run) for search in self._around(radius, run))
         return np.concatenate([np.empty(0, np.int64), *each])
 
+    @default_float_errors
     def matches(self, radius: Any, run: Run) -> MatchLists:
         found = MatchLists.joined([search.matches(run) for search in self._around(radius, run)])
         self._snapshot.to_indices(found.ids)

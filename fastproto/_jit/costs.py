@@ -38,6 +38,7 @@ class Costs:
     encode_cell: float = 1.9e-9
     integer_encoding_ratio: float = 0.72
     measured_encoding_ratio: float = 1.1  # With a first pass to find the rows' range.
+    embedded_byte: float = 5e-10  # Embedding rows first, in new memory.
 
     # A screened search.
     query: float = 1e-7  # Opening and closing one query's gate.
@@ -54,6 +55,8 @@ class Costs:
     stream_cell: float = 1.1e-10  # and each of its cells.
     single_row: float = 8.9e-10  # The same for a key that is taken with no tile.
     single_cell: float = 6.2e-11
+    product_row: float = 3e-9  # Copying a row for its inner products.
+    product_step_ratio: float = 1.2  # A step of their tile, over `tile_step`.
     stream_query: float = 3e-8  # One query's gate in one run.
     stream_key: float = 5.9e-11
     # With queries across the lanes.

@@ -1,8 +1,8 @@
 """Minus the inner product, so that the nearest prototype has the greatest product.
 
-The screens see it as a Euclidean distance. With M the length of a shard's longest prototype, z is
-embedded as (z / M, sqrt(1 - z.z / M^2)) and x as (x / |x|, 0). Both are unit vectors, so the square
-of their distance is 2 - 2 x.z / (M |x|).
+The stream screens the products themselves. The other screens see a Euclidean distance. With M the
+length of a shard's longest prototype, z is embedded as (z / M, sqrt(1 - z.z / M^2)) and x as
+(x / |x|, 0). Both are unit vectors, so the square of their distance is 2 - 2 x.z / (M |x|).
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import numpy as np
 from numba import types
 
 from fastproto._data.rows import ROW_WIDTHS, Rows, as_rows, read
-from fastproto._data.table import Table, split_rows
+from fastproto._data.table import LARGEST_VALUE, Table, split_rows
 from fastproto._dense.distances import store_columns
 from fastproto._dense.linear_map import LinearMap
 from fastproto._dense.norms import Norm
@@ -29,7 +29,7 @@ from fastproto._metrics.metric import EmbeddedQueries, Metric, MetricDefinition,
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._sparse import overlap
 
-_LARGEST_VALUE = 1e150  # No sum of products of such values overflows.
+_LARGEST_FACTOR = 1e150  # No sum of products of such values overflows.
 _LEAST_SCREENED_LENGTH = 1e-140  # The products of shorter rows may lose digits to underflow.
 # A prototype's added coordinate is dealt over one column for each so many features. Its range is
 # then like theirs, and does not coarsen the integer codes.
@@ -105,6 +105,10 @@ class InnerProduct(Metric):
     may_be_negative = True
 
     @property
+    def is_product(self) -> bool:
+        return True
+
+    @cached_property
     def exact(self) -> Products:
         return Products(np.empty(0))
 
@@ -121,9 +125,11 @@ class InnerProduct(Metric):
         return True
 
     def check_values(self, block: Array) -> None:
-        if block.dtype == np.float64 and max(block.max(), -block.min()) > _LARGEST_VALUE:
+        """A value that no metric takes is left to the table's check, which says where it is."""
+        largest = max(block.max(), -block.min()) if block.dtype == np.float64 else 0.0
+        if _LARGEST_FACTOR < largest <= LARGEST_VALUE:
             raise ValueError(
-                f"metric='inner_product' takes values within ±{_LARGEST_VALUE:g}, since the "
+                f"metric='inner_product' takes values within ±{_LARGEST_FACTOR:g}, since the "
                 "products of larger ones could overflow. Rescale the data."
             )
 

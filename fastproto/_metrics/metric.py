@@ -111,6 +111,11 @@ class Metric:
         return self.norm
 
     @property
+    def is_product(self) -> bool:
+        """Whether `exact` is minus the inner product of the rows as they are."""
+        return False
+
+    @property
     def entry_kind(self) -> int | None:
         """Which distance of `_sparse/overlap.py` it is. Without one, sparse rows are made dense."""
         return None

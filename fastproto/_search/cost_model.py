@@ -7,7 +7,7 @@ from fastproto._jit.run import round_up
 from fastproto._jit.target import Target
 from fastproto._metrics.metric import Metric
 from fastproto._search.codes.operations import Operation
-from fastproto._search.engines.engine import Problem
+from fastproto._search.engines.engine import Problem, SearchPlan
 
 # A screen may waste this share of the fallback's time on a query before it gives the query up.
 WASTE_ALLOWED = 0.3
@@ -30,6 +30,17 @@ def tile_seconds(operation: Operation, width: int, n_prototypes: int, target: Ta
     steps = operation.steps(width) * cost + _STEPS_TO_START_A_TILE * min(cost, 1.0)
     padded = round_up(n_prototypes, operation.panel_lanes(target))
     return padded * steps * COSTS.tile_step / target.lanes
+
+
+def with_embedding(problem: Problem, plan: SearchPlan) -> SearchPlan:
+    """The plan with the time to embed both sides, if its screen sees embedded rows."""
+    seconds = problem.metric.embedded_bytes * COSTS.embedded_byte
+    if not seconds or plan.engine.builds_nothing:
+        return plan
+    return plan._replace(
+        query_seconds=plan.query_seconds + seconds,
+        build_seconds=plan.build_seconds + problem.n_prototypes * seconds,
+    )
 
 
 def python_seconds(problem: Problem, seconds: float) -> float:

@@ -9,6 +9,7 @@ from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
+from fastproto._search import cost_model
 from fastproto._search.engines.catalogue import ENGINES_BY_NAME
 from fastproto._search.engines.engine import Engine, Problem, SearchPlan
 from fastproto._search.overrides import BUILDING, FORCED_ENGINE, Building
@@ -168,7 +169,7 @@ class Planner:
             for plan in engine.estimate(problem, survey):
                 if plan.symmetric and not self._shards.fit_in_one(plan):
                     continue
-                plans.append(plan)
+                plans.append(plan := cost_model.with_embedding(problem, plan))
                 seconds = calls * self._seconds(problem, plan)
                 survey.best_seconds = min(survey.best_seconds, seconds)
                 if engine.is_fallback and not plan.symmetric:

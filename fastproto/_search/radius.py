@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto._data.sampling import spread_indices
-from fastproto._data.table import Table
+from fastproto._data.table import LARGEST_VALUE, Table
 from fastproto._jit.memory import Array, memory_limit_below
 from fastproto._jit.run import Run, even_step
 from fastproto._jit.tuning import TUNING
+from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.sorted_lists import VACANT
 from fastproto._search.collectors.within import (
     BYTES_PER_MATCH,
     MatchLists,
@@ -19,6 +21,7 @@ from fastproto._search.collectors.within import (
 )
 from fastproto._search.filters import LeaveOut
 from fastproto._search.ranking import Scope
+from fastproto._search.shortcut import Shortcut
 
 _SAMPLED_QUERIES, _MOST_SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS = 32, 2048, 64
 _PAIRS_PER_SAMPLED_PAIR = 500
@@ -27,6 +30,32 @@ _UNSAMPLED_MATCHES = 8  # The guess where there is no sample, or it has no match
 # Half the sampled queries having so many matches shows that over an eighth of all the queries do.
 # A random sample would mislead in under one case in a million.
 _TELLING_MATCHES, _SURE_SHARE = 16, 1 / 8
+# The shortcut's lists share this many places, but each has at least the second number.
+_SHORTCUT_PLACES, _SHORTEST_LIST = 2**14, 256
+
+
+def matches_by_shortcut(
+    shortcut: Shortcut | None, queries: Table | None, radius: Any, n_jobs: Any, progress: Any
+) -> MatchLists | None:
+    """By distance and then id, from a public call's own arguments.
+
+    None if the search is long, has a radius for each query, fills a list, or has anything amiss.
+    """
+    radius = radius.item() if isinstance(radius, np.generic) else radius
+    if shortcut is None or queries is None or type(radius) not in (int, float):
+        return None
+    if not -LARGEST_VALUE * shortcut.metric.may_be_negative <= radius <= LARGEST_VALUE:
+        return None
+    n_rows, n_queries = shortcut.n_rows, len(queries) or 1
+    k = min(n_rows, max(_SHORTEST_LIST, _SHORTCUT_PLACES // n_queries))
+    if not (found := shortcut.find(queries, k, NEAREST, n_jobs, progress, ceiling=float(radius))):
+        return None
+    distances, ids = found
+    (places,) = (ids.ravel() != VACANT).nonzero()
+    if n_rows > k and len(places) >= k and ids[:, -1].min() != VACANT:
+        return None
+    offsets = places.searchsorted(np.arange(0, ids.size + 1, k)).astype(np.int64, copy=False)
+    return MatchLists(distances.take(places), ids.take(places), offsets)
 
 
 class _Forecast(NamedTuple):

@@ -12,6 +12,7 @@ KERNEL_TESTS = (
     *SEARCH_TESTS,
     "search/test_shortcut.py",
     "search/test_class_weighted.py",
+    "search/test_products.py",
     "search/test_repeats.py",
     "search/test_bits.py",
     "search/test_terms.py::test_each_tile_against_the_oracle",

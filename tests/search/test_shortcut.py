@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import (
     METRICS,
     PROCESSORS,
+    as_lists,
     assert_same,
     blobs,
     directly,
@@ -37,7 +38,7 @@ def unplanned(monkeypatch):
 
 
 @pytest.mark.parametrize("direction", ["nearest", "furthest"])
-@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("metric", [*METRICS, "inner_product"])
 def test_every_metric(rng, unplanned, metric, direction):
     queries, rows, options = *np.split(rng.normal(size=(53, 7)), [3]), metric_options(metric, 7)
     distances, indices = getattr(reference, direction)(queries, rows, 4, **options)
@@ -126,7 +127,9 @@ def in_general(call, *arguments, **options):
         return message_of(call, *arguments, **options)
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "chebyshev", "cosine", "p=3,w", "W matrix"])
+@pytest.mark.parametrize(
+    "metric", ["euclidean", "chebyshev", "cosine", "p=3,w", "W matrix", "inner_product"]
+)
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -2e300])
 @pytest.mark.parametrize("n_queries", [1, 9, 200])
 def test_a_bad_value_anywhere_is_refused_in_the_same_words(rng, metric, bad, n_queries):
@@ -139,6 +142,7 @@ def test_a_bad_value_anywhere_is_refused_in_the_same_words(rng, metric, bad, n_q
         assert message == in_general(fp.nearest, *sides, **options)
         assert f"column {column}" in message[1]
         assert side or message_of(index.nearest, sides[0]) == message
+        assert message_of(fp.within, *sides, 1.0, **options) == message
 
 
 def test_values_past_the_limit_are_refused_even_if_they_are_close_together():
@@ -217,3 +221,41 @@ def test_an_equal_vote_is_taken_by_the_call_that_searches(seed, n_queries, k, n_
         predicted = model.predict(queries)
     assert launch.call_count == 1
     np.testing.assert_array_equal(predicted, directly(model.predict, queries))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine", "inner_product"])
+def test_a_radius_search_takes_it(rng, unplanned, metric):
+    queries, rows = np.split(rng.normal(size=(403, 5)), [3])
+    radius = np.quantile(fp.pairwise_distances(queries, rows, metric=metric), 0.1)
+    _, indices = reference.within(queries, rows, radius, metric=metric)
+    index = fp.PrototypeIndex(rows, metric=metric)
+    for found in (fp.within(queries, rows, radius, metric=metric), index.within(queries, radius)):
+        assert as_lists(found)[1] == indices
+        assert found.n_prototypes == 400
+    for counts in (
+        fp.count_within(queries, rows, radius, metric=metric),
+        index.count_within(queries, radius),
+    ):
+        assert (counts.dtype, counts.tolist()) == (np.int64, list(map(len, indices)))
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    shape=st.tuples(st.sampled_from([0, 1, 3, 70]), st.sampled_from([1, 9, 256, 257, 9000])),
+    radius=st.sampled_from([0, 1, 2.0, np.float32(3), 99, np.inf]),
+    task_seconds=st.sampled_from([1e-9, 1.0]),
+)
+def test_ties_at_the_radius_and_lists_that_fill(seed, shape, radius, task_seconds):
+    queries, rows = (np.random.default_rng([seed, n]).integers(0, 5, (n, 4)) for n in shape)
+    with tuning.override(task_seconds=task_seconds, shortcut_seconds=1):
+        found = fp.within(queries, rows, radius)
+    assert np.diff(found.offsets).tolist() == (
+        (((queries[:, None] - rows) ** 2).sum(axis=2) <= radius**2).sum(axis=1).tolist()
+    )
+    assert not shape[0] or as_lists(found) == as_lists(directly(fp.within, queries, rows, radius))
+
+
+@pytest.mark.parametrize("radius", [-1, np.nan, True, "1", None, 10**400, [1, 2]])
+def test_a_bad_radius_is_refused_in_the_same_words(radius):
+    arguments = np.zeros((1, 3)), np.ones((4, 3)), radius
+    assert message_of(fp.within, *arguments) == in_general(fp.within, *arguments)

@@ -1,47 +1,17 @@
 """What is particular to the stream engine. test_search.py and test_bounds.py run it too."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
 import pytest
 from hard_data import HARD
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import STREAM_WAYS, assert_same, directly, only_engine
+from verifications import verified_per_query
 
 import fastproto as fp
-from fastproto._data.table import Table
 from fastproto._jit import tuning
-from fastproto._jit.compiling import inline
 from fastproto._jit.parallel import Kernel
-from fastproto._jit.run import Run
-from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.collectors.collector import NEAREST
-from fastproto._search.collectors.top_k import TopK
-from fastproto._search.filters import RowFilter
-from fastproto._search.searcher import Searcher
 from fastproto._search.survey import Survey
-
-
-class Tally(NamedTuple):
-    pairs: Any
-
-    @inline
-    def allows(self, query, row_id):
-        self.pairs[0] += 1
-        return True
-
-
-class CountsVerifications(RowFilter):
-    """The stream asks its filter once for each pair that it verifies."""
-
-    most_hidden = 0
-
-    def __init__(self):
-        self.pairs = np.zeros(1, np.int64)
-
-    def record(self, queries):
-        return Tally(self.pairs)
 
 
 @pytest.fixture(params=["InTiles", "Across"])
@@ -57,16 +27,6 @@ def way(request, monkeypatch):
     with tuning.override(stream_way=request.param):
         yield request.param
     assert taken == {request.param}
-
-
-def verified_per_query(queries, rows, k, ids=None, **tuned):
-    counter, best = CountsVerifications(), TopK.empty(len(queries), k, NEAREST)
-    searcher = Searcher(Table(rows, "rows"), Minkowski(rows.shape[1]), ids=ids, keep=False)
-    with only_engine("stream"), tuning.override(**tuned):
-        searcher.search(Table(queries, "queries"), best, counter, Run(1))
-    by_id = rows if ids is None else rows[np.argsort(ids)]
-    assert_same(best.finish(Minkowski(queries.shape[1])), directly(fp.nearest, queries, by_id, k))
-    return counter.pairs[0] / len(queries)
 
 
 @pytest.mark.parametrize("n_queries", [1, 2, 100])

@@ -86,6 +86,10 @@ class MatchLists(NamedTuple):
     ids: Any
     offsets: Any
 
+    @property
+    def counts(self) -> Array:
+        return self.offsets[1:] - self.offsets[:-1]
+
     @classmethod
     def joined(cls, parts: Sequence["MatchLists"]) -> "MatchLists":
         """The lists of one chunk of queries after another's."""

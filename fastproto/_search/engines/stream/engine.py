@@ -13,6 +13,7 @@ from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
+from fastproto._metrics.inner_product import InnerProduct
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search import cost_model
@@ -48,13 +49,17 @@ def can_encode(norm: Norm) -> bool:
 
 
 @tuning.cached
-def _stand_in(width: int, is_weighted: bool) -> Metric:
+def _stand_in(width: int, is_product: bool, is_weighted: bool) -> Metric:
     """One metric for all that take the same time, so that searches can share their estimates."""
+    if is_product:
+        return InnerProduct(width)
     return Minkowski(width, scale=np.full(width, 2.0) if is_weighted else None)
 
 
 def _by_cost(problem: Problem) -> Problem:
-    return problem._replace(metric=_stand_in(problem.width, problem.metric.exact.weighted))
+    metric = problem.metric
+    is_weighted = metric.norm is not None and metric.norm.weighted
+    return problem._replace(metric=_stand_in(metric.prepared_width, metric.is_product, is_weighted))
 
 
 _estimate = tuning.cached(estimates.screened)
@@ -80,6 +85,8 @@ class Stream(Engine, BuiltEngine):
     step_share = 0.125
 
     def applies(self, metric: Metric) -> bool:
+        if metric.is_product:
+            return metric.width <= WIDEST_ROWS
         return metric.norm is not None and metric.norm.kind == SQUARES and can_encode(metric.norm)
 
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
@@ -88,7 +95,7 @@ class Stream(Engine, BuiltEngine):
             self,
             expected.query_seconds,
             call_seconds=expected.call_seconds + cost_model.python_seconds(problem, COSTS.call),
-            skips_check=problem.metric.is_euclidean,
+            skips_check=problem.metric.is_euclidean or problem.metric.is_product,
         )
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
@@ -119,7 +126,7 @@ class Stream(Engine, BuiltEngine):
         layout = Layout(0, 0, 0, 0, 0, sifts=_sifts(job) or None)
 
         def launch_no_tasks(kernel_job: KernelJob) -> None:
-            for way in estimates.screened_ways(len(job.queries), _sifts(job)):
+            for way in estimates.screened_ways(job.metric, len(job.queries), _sifts(job)):
                 _stream_job(0, 1, kernel_job, layout, way, np.empty(0, np.int32), np.empty(0, bool))
 
         job.run(launch_no_tasks)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fastproto._jit.costs import COSTS
 from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
 from fastproto._search import cost_model
 from fastproto._search.codes.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
 from fastproto._search.engines.engine import Problem
@@ -15,14 +16,17 @@ from fastproto._search.engines.stream.layout import (
     Layout,
     lay_out,
     lay_out_across,
+    lay_out_products,
     packed_rows_for,
+    product_block,
     rows_across,
     run_rows_for,
 )
 from fastproto._search.engines.stream.strips import MINIMA_PER_RANK
-from fastproto._search.engines.stream.ways import Across, InTiles, Singly, Unscreened
+from fastproto._search.engines.stream.ways import Across, ByProducts, InTiles, Singly, Unscreened
 
 _MOST_RANK_ACROSS, _FEWEST_QUERIES_ACROSS = 64, 4
+_STEPS_TO_SUM_THE_LANES = 4  # What that adds to each inner product.
 
 
 class Estimate(NamedTuple):
@@ -39,6 +43,8 @@ class Estimate(NamedTuple):
         rank = int(rank) if rank < problem.n_prototypes else 0
         if isinstance(self.way, Across):
             return lay_out_across(problem, rank, self.seconds(problem), self.tries_integers)
+        if isinstance(self.way, ByProducts):
+            return lay_out_products(problem, rank, self.seconds(problem))
         in_tiles = isinstance(self.way, InTiles)
         return lay_out(problem, rank, self.seconds(problem), self.tries_integers, in_tiles)
 
@@ -94,8 +100,20 @@ def _across(problem: Problem, rank: float, is_integer: bool) -> Estimate:
     return Estimate(Across(), seconds, (count + sampled) * encoding, is_integer)
 
 
-def screened_ways(n_queries: int, sifts: bool = False) -> tuple[Any, ...]:
+def _by_products(problem: Problem) -> Estimate:
+    count, width = problem.n_prototypes, problem.width
+    block = product_block(problem.n_queries, width)
+    n_runs = count / run_rows_for(count, block, problem.k, 0)
+    steps = COSTS.product_step_ratio * (width / problem.target.lanes + _STEPS_TO_SUM_THE_LANES)
+    each_row = steps * COSTS.tile_step + (COSTS.product_row + width * COSTS.single_cell) / block
+    seconds = count * each_row + _picking_seconds(problem, n_runs, False)
+    return Estimate(ByProducts(), seconds, COSTS.stream_screen)
+
+
+def screened_ways(metric: Metric, n_queries: int, sifts: bool = False) -> tuple[Any, ...]:
     """Those that may be taken for up to so many queries. `Across` cannot sift out hidden rows."""
+    if metric.is_product:
+        return (ByProducts(),)
     has_enough = n_queries >= _FEWEST_QUERIES_ACROSS or TUNING.stream_way == "Across"
     return (InTiles(), Singly(), Across()) if has_enough and not sifts else (InTiles(), Singly())
 
@@ -113,8 +131,11 @@ def across(problem: Problem, rank: float) -> Estimate:
 
 def screened(problem: Problem, rank: float, sifts: bool = False) -> Estimate:
     """The quickest way that has a screen, if the best `rank` keys hold every wanted pair."""
+    if problem.metric.is_product:
+        return _by_products(problem)
     ways = [_in_tiles(problem, is_integer) for is_integer in _kinds_of_code()]
-    may_go_across = any(type(way) is Across for way in screened_ways(problem.n_queries, sifts))
+    allowed = screened_ways(problem.metric, problem.n_queries, sifts)
+    may_go_across = any(type(way) is Across for way in allowed)
     if may_go_across and rank < min(problem.n_prototypes, _MOST_RANK_ACROSS):
         ways.append(across(problem, rank))
     if not problem.has_sections:

@@ -9,7 +9,7 @@ from fastproto._jit.compiling import as_int64, inline
 from fastproto._jit.memory import CACHE_LINE, Array
 from fastproto._jit.records import words_as
 from fastproto._jit.run import ceil_div, even_step, round_up
-from fastproto._jit.target import PANEL, TILE_ROWS
+from fastproto._jit.target import LANES, PANEL, TILE_ROWS
 from fastproto._jit.tuning import TUNING
 from fastproto._search.collectors.collector import SPARE_PLACES, Batch
 from fastproto._search.engines.engine import Problem
@@ -22,6 +22,8 @@ _FIRST_LEVEL_SHARE = 8  # A first-level cache holds about `panel_bytes` over thi
 FEW_QUERIES = 48  # So few use each panel only while it is still in the first-level cache.
 _RUN_ROWS_PER_NEIGHBOR = 16
 _CACHES_ACROSS = 3  # In units of `panel_bytes`.
+# A tile of inner products. Its sums and its operands fill 16 vector registers.
+PRODUCT_QUERIES, PRODUCT_ROWS, PRODUCT_LANES = 3, 4, max(8, LANES)
 
 
 class Layout(NamedTuple):
@@ -36,6 +38,7 @@ class Layout(NamedTuple):
     tries_integers: int = 0
     # True if hidden rows must be taken out before keys are ranked. None compiles no code for that.
     sifts: bool | None = None
+    width: int = 0  # of the prepared rows
     # Where each array starts in a worker's scratch, in 32-bit words. The centre comes first.
     scores_at: int = 0
     ids_at: int = 0
@@ -53,7 +56,7 @@ class Layout(NamedTuple):
 class Space(NamedTuple):
     """One worker's scratch."""
 
-    centre: Any
+    centre: Any  # Inner products have none, and keep the lengths of a block's queries here.
     batch: Batch
     marks: Any
     verdict: Any  # The first row of the last keys that were tested for being exact, and the answer.
@@ -123,10 +126,12 @@ def _with_scratch(
 ) -> tuple[Layout, int]:
     """The layout with its scratch, and the threads. `sizes` are those from the minima's on."""
     batch = layout.batch_size + CHUNK + SPARE_PLACES
-    centre = 4 * (problem.width + ROWS_AT_ONCE)  # With room for gains, and for padding.
+    # With room for gains, and for padding.
+    centre = max(4 * (problem.width + ROWS_AT_ONCE), 2 * layout.block_queries)
     marks = 2 * (layout.run_rows // TILE_ROWS + layout.run_rows // CHUNK + 4) + _VERDICT_WORDS
     words = (round_up(size, _LINE_WORDS) for size in (centre, 2 * batch, 4 * batch, marks, *sizes))
     *starts, end = itertools.accumulate(words)
+    layout = layout._replace(width=problem.metric.prepared_width)
     layout = Layout._make([*layout[: -len(starts) - 1], *starts, end + _LINE_WORDS])
     by_memory = max(1, TUNING.slot_bytes // layout.scratch_words)
     return layout, min(workers, layout.n_tasks(problem.n_queries), by_memory)
@@ -189,3 +194,31 @@ def lay_out_across(
     minima = (n_groups + rank + 1 + ceil_div(layout.run_rows, CHUNK)) * PANEL
     groups, strips = n_groups * steps * ROWS_AT_ONCE, n_groups * TILE_ROWS * PANEL
     return _with_scratch(problem, layout, workers, minima, groups, steps * PANEL, strips)
+
+
+def product_block(n_queries: int, width: int) -> int:
+    """The queries that meet each row while it is in float32. Their codes stay in cache."""
+    most = min(FEW_QUERIES, max(PRODUCT_QUERIES, 2 * TUNING.panel_bytes // (4 * width)))
+    return min(n_queries, round_up(even_step(n_queries, most), PRODUCT_QUERIES))
+
+
+def lay_out_products(problem: Problem, rank: int, seconds: float) -> tuple[Layout, int]:
+    """The same for inner products."""
+    workers, width = _workers(problem, seconds), round_up(problem.width, PRODUCT_LANES)
+    shares = _shares(problem, workers)
+    task_queries = _task_queries(problem.n_queries, ceil_div(workers, shares), PRODUCT_QUERIES)
+    block = product_block(task_queries, width)
+    run_rows = run_rows_for(ceil_div(problem.n_prototypes, shares), block, problem.k, 0)
+    stride = round_up(run_rows + PRODUCT_ROWS + CHUNK, _LINE_WORDS)
+    layout = Layout(
+        task_queries=task_queries,
+        shares=shares,
+        run_rows=run_rows,
+        batch_size=2 * problem.k,
+        rank=rank,
+        block_queries=block,
+        strip_stride=stride,
+    )
+    minima = min(MINIMA_PER_RANK * rank, stride) + CHUNK
+    sizes = minima, block * width, PRODUCT_ROWS * width, block * stride
+    return _with_scratch(problem, layout, workers, *sizes)

@@ -30,12 +30,12 @@ class Strip(NamedTuple):
 
 
 @inline
-def _mark(keys: Keys, gate: int, marks: Any) -> tuple[int, int]:
-    return mark_candidates(keys, gate, marks)  # Emitted once, for both callers.
+def mark(keys: Keys, gate: int, marks: Any) -> tuple[int, int]:
+    return mark_candidates(keys, gate, marks)  # Emitted once, for all its callers.
 
 
 @inline
-def _sift(job: KernelJob, strip: Strip, marks: Any, n_marks: int) -> int:
+def sift(job: KernelJob, strip: Strip, marks: Any, n_marks: int) -> int:
     """Unmark the rows that the filter hides, and give them the worst key. Returns their number."""
     keys, n_hidden = strip.keys, 0
     for at in range(n_marks):
@@ -60,15 +60,15 @@ def _screen(
     if worst < math.inf or not can_rank or sifts is not None:
         length = bound.scale * length_of(job.metric, strip.query, abs(worst))
         gate = worst_key(bound, error_scale, sign, length)
-        n_marks, n_passed = _mark(keys, gate, space.marks)
+        n_marks, n_passed = mark(keys, gate, space.marks)
         if sifts is not None:  # A hidden row that failed this gate cannot make a tighter one.
-            n_passed -= _sift(job, strip, space.marks, n_marks)
+            n_passed -= sift(job, strip, space.marks, n_marks)
         if not can_rank or n_passed <= 2 * rank:
             return n_marks, n_passed
     last_key = key_of_rank(keys, rank, space.minima)
     length = worst_length(bound, error_scale, sign, last_key)
     gate = min(gate, worst_key(bound, error_scale, sign, length))
-    n_marks, n_passed = _mark(keys, gate, space.marks)
+    n_marks, n_passed = mark(keys, gate, space.marks)
     is_crowded = strip.is_unscaled and n_passed > 2 * rank + keys.size // PAIRS_PER_CHECK
     if is_crowded and keys_are_exact(
         job.queries, job.prototypes, job.ids, strip.query, strip.first_row, keys.size, space.verdict
@@ -89,8 +89,8 @@ def verify_marked(
 ) -> None:
     batch, count = space.batch, 0
     for at in range(n_marks):
-        worst, mark = cutoff(job.collector, part, query), space.marks[at]
-        start, lanes = first_row + (mark >> CHUNK), mark & (2**CHUNK - 1)
+        worst, entry = cutoff(job.collector, part, query), space.marks[at]
+        start, lanes = first_row + (entry >> CHUNK), entry & (2**CHUNK - 1)
         while lanes:
             row, lanes = start + lowest_bit(lanes), lanes & (lanes - 1)
             score = job.sign * distance(job.metric, job.queries, query, job.prototypes, row)

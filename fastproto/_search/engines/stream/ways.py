@@ -1,6 +1,6 @@
 """One task of a streamed search, which is some queries against a share of the prototypes.
 
-There are four ways to do it. Each is a record, so that only the one taken gets compiled.
+There are five ways to do it. Each is a record, so that only the one taken gets compiled.
 """
 
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from fastproto._jit.records import record_method
 from fastproto._search.engines.stream.across import stream_across
 from fastproto._search.engines.stream.layout import Layout, Space, space_in
 from fastproto._search.engines.stream.picking import verify_marked
+from fastproto._search.engines.stream.products import stream_products
 from fastproto._search.engines.stream.singly import stream_singly
 from fastproto._search.engines.stream.strips import CHUNK
 from fastproto._search.engines.stream.tiled import stream_in_tiles
@@ -58,6 +59,18 @@ class Across(NamedTuple):
         self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
     ) -> bool:
         return stream_across(job, layout, space, queries, share)
+
+
+class ByProducts(NamedTuple):
+    """The only way for the inner product."""
+
+    unused: int = 0
+
+    @inline
+    def search_share(
+        self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
+    ) -> bool:
+        return stream_products(job, layout, space, queries, share)
 
 
 class Unscreened(NamedTuple):
