@@ -67,6 +67,7 @@ def test_only_public_names_and_arrays_are_saved(collection):
     assert saved.check(*Watcher(io.BytesIO(pickle.dumps(collection()))).load())
 
 
+@pytest.mark.slow
 def test_into_a_process_for_another_processor(tmp_path):
     collection = saved.collection()
     joblib.dump(collection, tmp_path / "models.joblib")

@@ -39,6 +39,7 @@ WATCHING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "metric"),
     [

@@ -166,6 +166,7 @@ def test_no_writable_folder(installed):
     assert not installed.cached_files()
 
 
+@pytest.mark.slow
 def test_warm_up_leaves_nothing_to_compile():
     code = """
         import gc, numpy as np, scipy.sparse, fastproto as fp
