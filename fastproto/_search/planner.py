@@ -133,7 +133,8 @@ class Planner:
             source = queries if of_queries else self._shards
             return source.block(spread_indices(len(source), count, skip), run)
 
-        return Survey(problem, sample, is_forced, self._shards.table.can_spare(PROBED_ROWS))
+        may_probe = self._shards.table.can_spare(PROBED_ROWS)
+        return Survey(problem, sample, is_forced, may_probe, self._shards.has_codes)
 
     def _choose(
         self,

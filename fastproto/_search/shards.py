@@ -76,6 +76,10 @@ class Shards:
         is_readable = self.table.is_native or self._keeps_halves
         return is_readable and self._members is None and not self.metric.copies_rows
 
+    @property
+    def has_codes(self) -> bool:
+        return any(not engine.builds_nothing for engine, _ in list(self._built))
+
     def has_built(self, plan: SearchPlan) -> bool:
         return (plan.engine, plan.variant) in self._built
 

@@ -18,11 +18,17 @@ from fastproto._search.probe import PROBED_QUERIES, PROBED_ROWS, Probe
 Sampler = Callable[[bool, int, int], Array]
 
 _MOST_PLANNING_SHARE = 1 / 12  # of the search's own time, for each look at the data
+# Looking may show that codes which are kept already will serve, and the plan is then remembered.
+_MOST_SHARE_WITH_CODES = 1 / 2
 
 
 class Survey:
-    def __init__(self, problem: Problem, sample: Sampler, is_forced: bool, may_probe: bool) -> None:
+    def __init__(
+        self, problem: Problem, sample: Sampler, is_forced: bool, may_probe: bool, has_codes: bool
+    ) -> None:
+        """`has_codes` says that some engine has encoded the prototypes already, and kept them."""
         self._problem, self._sample, self._may_probe = problem, sample, may_probe
+        self._has_codes = has_codes
         # Whether the caller has chosen the engine, which should then offer a plan if it can.
         self.is_forced = is_forced
         # The planner keeps these two up to date with the plans so far.
@@ -51,9 +57,11 @@ class Survey:
     def can_afford(self, seconds: float) -> bool:
         """Whether the search is long enough to repay this much serial work on planning it."""
         problem = self._problem
-        is_small_share = seconds * problem.workers < _MOST_PLANNING_SHARE * self.best_seconds
+        most_share = _MOST_SHARE_WITH_CODES if self._has_codes else _MOST_PLANNING_SHARE
+        is_small_share = seconds * problem.workers < most_share * self.best_seconds
         # Any engine that looks at the data goes on to encode every prototype.
-        can_win = problem.n_prototypes * encoding_seconds(problem.width) < 0.7 * self.best_seconds
+        encoding = problem.n_prototypes * encoding_seconds(problem.width)
+        can_win = self._has_codes or encoding < 0.7 * self.best_seconds
         has_rows = self._may_probe and problem.n_prototypes >= PROBED_ROWS
         return self.is_forced or (is_small_share and can_win and has_rows)
 
