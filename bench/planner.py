@@ -75,7 +75,7 @@ def _scaled(name: str, factor: float) -> Iterator[None]:
 
 
 def _is_emulated(engine: str) -> bool:
-    return engine == "int8" and not TARGET.has_int8_dots
+    return not {"int8": TARGET.has_int8_dots, "matrix": TARGET.has_matrix_unit}.get(engine, True)
 
 
 def _total(plan: SearchPlan, n_queries: int) -> float:
@@ -169,7 +169,8 @@ def check() -> None:
         with fp.record_plans() as plans:
             planned = _seconds_with(None, case)
         (n, d), m, forced = case.data.X.shape, len(case.data.queries), {}
-        hopeless = {"direct": n * m * d > 3e7, "int8": _is_emulated("int8"), "tree": d > 64}
+        hopeless = {"direct": n * m * d > 3e7, "tree": d > 64}
+        hopeless |= {engine: True for engine in fp.ENGINES if _is_emulated(engine)}
         hopeless |= dict.fromkeys(("bits", "terms", "inverted"), True)  # They serve none of these.
         for engine in fp.ENGINES:
             if not hopeless.get(engine) and plans[0].prototypes > n / 2:  # Or it has the repeats.

@@ -129,6 +129,7 @@ def show_config() -> None:
     native = {
         "int16": target.TARGET.has_int16_dots,
         "int8": target.TARGET.has_int8_dots,
+        "matrix": target.TARGET.has_matrix_unit,
         "narrow": target.TARGET.has_narrow_dots,
     }
     facts = {

@@ -30,6 +30,7 @@ SERVED = dict.fromkeys(NORM_ENGINES, METRICS) | {
     "stream": _EUCLIDEAN,
     "int16": _EUCLIDEAN,
     "int8": _EUCLIDEAN,
+    "matrix": _EUCLIDEAN,
     "narrow": (*_EUCLIDEAN, "manhattan", "chebyshev", "p=1,w", "p=inf,w"),
     "projection": _EUCLIDEAN,
 }
@@ -42,6 +43,7 @@ PROCESSORS = {
     "AVX2": Target.of("x86_64", ["ssse3", "avx2"]),
     "AVX-512": Target.of("x86_64", ["ssse3", "avx2", "avx512bw"]),
     "AVX-512 VNNI": Target.of("x86_64", ["ssse3", "avx2", "avx512bw", "avx512vnni"]),
+    "AMX": Target.of("x86_64", ["ssse3", "avx2", "avx512bw", "avx512vnni", "amx-int8"]),
     "Neon": Target.of("aarch64", ["neon"]),
     "Neon with sdot": Target.of("aarch64", ["neon", "dotprod"]),
 }

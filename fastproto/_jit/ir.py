@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -95,6 +95,14 @@ class Value:
     def call(self, name: str, *others: Value) -> Value:
         """Call an LLVM intrinsic that returns this value's type."""
         return call(name, self.raw.type, self, *others)
+
+    def assembly(self, text: str, constraints: str, *others: Value) -> Value:
+        """One instruction that LLVM must leave as it is. Its result has this value's type."""
+        binding.initialize_native_asmparser()
+        operands = [each.raw for each in (self, *others)]
+        signature = ir.FunctionType(self.raw.type, [each.type for each in operands])
+        instruction = ir.InlineAsm(signature, text, constraints)
+        return self._new(self.builder.call(instruction, operands, attrs=("readnone", "nounwind")))
 
     def overloaded(self, name: str, *others: Value) -> Value:
         """Call an LLVM intrinsic whose name ends in its type, such as `llvm.sqrt.v4f64`."""
@@ -310,6 +318,12 @@ class Emitter:
 
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self.builder, ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
+
+    def instruction(self, name: str, *arguments: Value) -> None:
+        """Call an LLVM intrinsic that returns nothing."""
+        signature = ir.FunctionType(ir.VoidType(), [argument.raw.type for argument in arguments])
+        function = compat.declare_function(self.builder.module, signature, name)
+        self.builder.call(function, [argument.raw for argument in arguments])
 
     @contextmanager
     def when(self, condition: Value, *, likely: bool | None = None) -> Iterator[None]:

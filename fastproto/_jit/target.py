@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
 from collections.abc import Collection
@@ -37,6 +38,7 @@ class Target(NamedTuple):
     has_int8_dots: bool  # Adds four 8-bit products in 32 bits: VNNI's vpdpbusd, or Arm's sdot.
     # sdot takes both sides as signed. Every other 8-bit product takes the query's as unsigned.
     int8_dots_are_signed: bool = False
+    has_matrix_unit: bool = False  # Multiplies whole blocks of 8-bit codes: AMX's tdpbusd.
 
     @classmethod
     def of(cls, machine: str, features: Collection[str], vector_bits: int | None = None) -> Target:
@@ -54,6 +56,7 @@ class Target(NamedTuple):
             has_narrow_dots=has_x86_vectors and "ssse3" in features,
             has_int8_dots=has_sdot or (has_x86_vectors and vnni in features),
             int8_dots_are_signed=has_sdot,
+            has_matrix_unit=has_x86_vectors and bits == 512 and "amx-int8" in features,
         )
 
     @property
@@ -79,10 +82,19 @@ def _has_sdot(cpu_name: str, flags: str) -> bool:
     return "sdot" in machine.emit_assembly(binding.parse_assembly(_DOT_PRODUCT))
 
 
+def _may_use_matrix_unit() -> bool:
+    """Linux ends a process that uses AMX without having asked. Other systems are untested."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    is_linux = platform.system() == "Linux"
+    return is_linux and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
 CPU_NAME = compat.CPU_NAME or binding.get_host_cpu_name()
 FEATURES = frozenset(flag[1:] for flag in compat.CPU_FLAGS.split(",") if flag.startswith("+"))
 if platform.machine().lower() in _ARM_MACHINES and _has_sdot(CPU_NAME, compat.CPU_FLAGS):
     FEATURES |= {"dotprod"}
+if "amx-int8" in FEATURES and not _may_use_matrix_unit():
+    FEATURES -= {"amx-int8"}
 # LLVM splits vectors that are too wide, so with this setting any processor can test any tile shape.
 TARGET = Target.of(platform.machine(), FEATURES, int(os.environ.get("FASTPROTO_VECTOR_BITS", 0)))
 DESCRIPTION = f"{platform.system()} {platform.machine()} {CPU_NAME} {compat.CPU_FLAGS} {TARGET}"

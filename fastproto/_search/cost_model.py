@@ -12,6 +12,7 @@ from fastproto._search.engines.engine import Problem, SearchPlan
 # A screen may waste this share of the fallback's time on a query before it gives the query up.
 WASTE_ALLOWED = 0.3
 _STEPS_TO_START_A_TILE = 3  # Adding the biases and comparing with the gates.
+_STEPS_THROUGH_MEMORY = 4  # More for the matrix unit, whose sums must be stored to be compared.
 
 
 def ranking_changes(problem: Problem, n_prototypes: int) -> float:
@@ -28,6 +29,7 @@ def tile_seconds(operation: Operation, width: int, n_prototypes: int, target: Ta
     """One query's share of the tiles over these prototypes."""
     cost = operation.cost(target)
     steps = operation.steps(width) * cost + _STEPS_TO_START_A_TILE * min(cost, 1.0)
+    steps += _STEPS_THROUGH_MEMORY * operation.is_matrix
     padded = round_up(n_prototypes, operation.panel_lanes(target))
     return padded * steps * COSTS.tile_step / target.lanes
 
@@ -48,9 +50,9 @@ def python_seconds(problem: Problem, seconds: float) -> float:
     return seconds * problem.workers
 
 
-def tiled_call_seconds(problem: Problem, query_seconds: float) -> float:
+def tiled_call_seconds(problem: Problem, operation: Operation, query_seconds: float) -> float:
     """A tiled search's fixed cost. A tile takes as long for one query as for a full group."""
-    missing_queries = max(0, problem.target.tile_rows - problem.n_queries)
+    missing_queries = max(0, operation.group_rows(problem.target) - problem.n_queries)
     return python_seconds(problem, COSTS.call) + missing_queries * query_seconds
 
 

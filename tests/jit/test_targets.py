@@ -1,6 +1,7 @@
 """The kernels' tests again, compiled for other processors and tile shapes."""
 
 import re
+import sys
 
 import pytest
 from support import ROOT, run_code, run_python
@@ -65,7 +66,7 @@ def test_the_haswell_run_has_the_instructions_of_a_haswell():
         ("alderlake", "+avx2,+fma,+avxvnni", "ymm"),
     ],
 )
-def test_the_8_bit_tile_compiles_to_vnni_without_spills(name, features, register):
+def test_the_integer_tiles_compile_to_vnni_without_spills(name, features, register):
     code = """
         import numba, numpy as np
         from fastproto._search.codes.tiles import Tile, sweep
@@ -77,6 +78,26 @@ def test_the_8_bit_tile_compiles_to_vnni_without_spills(name, features, register
     """
     assembly = run_code(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=f"+ssse3,{features}")
     blocks = re.split(r"\n\.LBB|\n\tj\w+\t", assembly)
-    loops = [block for block in blocks if len(re.findall(f"vpdpbusd.*{register}", block)) >= 12]
-    assert loops
-    assert not any("(%rsp)" in loop for loop in loops)
+    for pattern in (f"vpdpbusd.*{register}", f"vpdpwssd.*{register}"):
+        loops = [block for block in blocks if len(re.findall(pattern, block)) >= 12]
+        assert loops
+        assert not any("(%rsp)" in loop for loop in loops)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked for the matrix unit")
+def test_a_process_that_is_refused_the_matrix_unit_does_without():
+    """Linux refuses it if some thread's signal stack has no room for its registers."""
+    code = """
+        import ctypes, struct
+        stack = ctypes.create_string_buffer(8192)
+        description = struct.pack("PiN", ctypes.addressof(stack), 0, len(stack))
+        assert ctypes.CDLL(None).sigaltstack(description, None) == 0
+        import numpy as np, fastproto as fp
+        from fastproto._jit.target import TARGET
+        rows = np.random.default_rng(0).random((500, 70))
+        with fp.use_engine("matrix"), fp.record_plans() as plans:
+            found = fp.nearest(rows[:40], rows).indices.ravel().tolist()
+        print(TARGET.has_matrix_unit, plans[0].engine, found == list(range(40)))
+    """
+    assert run_code(code).split() == ["False", "matrix", "True"]

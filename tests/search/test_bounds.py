@@ -93,7 +93,7 @@ def test_a_tile_that_stops_after_its_heads_drops_no_neighbour(rng, monkeypatch, 
     assert all(rest_steps)
 
 
-@pytest.mark.parametrize("processor", ["AVX2", "AVX-512 VNNI"])
+@pytest.mark.parametrize("processor", ["AVX2", "AVX-512 VNNI", "AMX"])
 @pytest.mark.parametrize("search", [fp.nearest, fp.furthest])
 def test_a_projection_allows_for_its_codes_rounding(rng, search, processor):
     """The projection loses nothing here, and neighbours are closer together than codes are."""
@@ -101,6 +101,16 @@ def test_a_projection_allows_for_its_codes_rounding(rng, search, processor):
     rows[:3] *= 4
     with only_engine("projection"), tuning.override(plan_for=PROCESSORS[processor]):
         agrees_with_direct(search, rows[5700:], rows[:5700], 5)
+
+
+@pytest.mark.parametrize("engine", ["matrix"], indirect=True)
+@pytest.mark.parametrize("width", [63, 64, 65, 128, 129])
+def test_blocks_of_every_fill_and_sweeps_that_stop_often(rng, engine, width):
+    rows = rng.normal(size=(700, width))
+    for n_queries, panel_bytes in (1, 2**17), (15, 1), (17, 20_000), (40, 2**17):
+        with tuning.override(panel_bytes=panel_bytes):
+            for search in (fp.nearest, fp.furthest):
+                agrees_with_direct(search, rows[:n_queries], rows[40:], 2)
 
 
 @pytest.mark.parametrize("in_integers", [False, True])

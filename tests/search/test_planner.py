@@ -65,7 +65,13 @@ def test_the_plans_show_when_a_forced_engine_cannot_serve_the_metric(rng, name):
 
 @pytest.mark.parametrize(
     ("processor", "best_scan"),
-    [("SSE2", "int16"), ("AVX2", "int16"), ("AVX-512 VNNI", "int8"), ("Neon", "float32")],
+    [
+        ("SSE2", "int16"),
+        ("AVX2", "int16"),
+        ("AVX-512 VNNI", "int8"),
+        ("AMX", "matrix"),
+        ("Neon", "float32"),
+    ],
 )
 def test_the_choice_follows_the_data_and_the_processor(rng, processor, best_scan):
     low, wide, noise = rng.random((60_000, 2)), flat(rng, 8_000, 900), rng.random((20_000, 200))
@@ -107,6 +113,16 @@ def test_an_index_earns_a_tree_by_being_used(rng):
     assert (plans[0].engine, plans[-1].engine) == ("stream", "tree")
 
 
+def test_a_batch_larger_than_was_prepared_for_still_uses_the_codes(rng):
+    rows = rng.random((60_000, 200), np.float32)
+    with tuning.override(plan_for=PROCESSORS["AVX-512 VNNI"]):
+        index = fp.PrototypeIndex(rows, n_jobs=1).prepare(10, batch_size=1)
+        with fp.record_plans() as plans:
+            index.nearest(rows[:1] + 0.01, 10)
+            index.nearest(rows[:32] + 0.01, 10)
+    assert [plan.engine for plan in plans] == ["int8", "int8"]
+
+
 def test_the_planner_chooses_again_when_codes_turn_out_too_coarse(rng):
     rows = rng.random((20_000, 200))
     with tuning.override(plan_for=PROCESSORS["AVX-512 VNNI"]):
@@ -115,7 +131,7 @@ def test_the_planner_chooses_again_when_codes_turn_out_too_coarse(rng):
         assert planned(rows[:2000] + 0.01, rows)[0].engine in ("int16", "stream")
 
 
-@pytest.mark.parametrize("name", ["int16", "int8", "narrow"])
+@pytest.mark.parametrize("name", ["int16", "int8", "matrix", "narrow"])
 @pytest.mark.parametrize("share", [0.02, 0.9])
 def test_queries_far_outside_go_to_a_plainer_pass(rng, name, share):
     rows = flat(rng, 6000, 100)
@@ -142,7 +158,7 @@ def test_a_screen_that_rules_out_nothing_gives_up(rng, name):
     [
         (name, metric)
         for name, metric in engines_with(["euclidean", "manhattan", "cosine"])
-        if name in ("float32", "int16", "int8", "narrow")
+        if name in ("float32", "int16", "int8", "matrix", "narrow")
     ],
     indirect=["engine"],
 )

@@ -54,7 +54,7 @@ def test_ties_at_the_radius_across_block_boundaries(rng, engine, small_blocks, s
         check(rows[:1] + 1, rows, 2)
 
 
-@pytest.mark.parametrize("name", ["float32", "int16", "int8", "narrow"])
+@pytest.mark.parametrize("name", ["float32", "int16", "int8", "matrix", "narrow"])
 def test_a_self_search_can_be_symmetric(rng, name):
     rows, radii = rng.integers(0, 9, (900, 5)), rng.integers(0, 5, 900)
     with only_engine(name) as plans, tuning.override(symmetric=True, task_seconds=1e-9):

@@ -38,6 +38,12 @@ def _portable_dots(x: Value, z: Value, result: Type, products_per_lane: int) -> 
 def add_int16_dots(total: Value, x: Value, z: Value) -> Value:
     """Add two int16 * int16 products to each int32 lane."""
     x, z = x.view(I16), z.view(I16)
+    if TARGET.has_int16_dots and TARGET.has_int8_dots:
+        # VNNI has one instruction for it. On Intel, LLVM splits that in two to shorten each sum's
+        # chain, which halves the rate of a tile that has many sums.
+        if VECTOR_BITS == 512:
+            return total.assembly("vpdpwssd $3, $2, $0", "=v,0,v,v", x, z)
+        return total.assembly("{vex} vpdpwssd $3, $2, $0", "=x,0,x,x", x, z)
     if TARGET.has_int16_dots:
         return total + call(f"llvm.x86.{_PMADDWD[VECTOR_BITS]}", total.raw.type, x, z)
     return total + _portable_dots(x, z, I32, 2)

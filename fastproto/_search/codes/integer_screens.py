@@ -32,6 +32,7 @@ class IntegerFormat(NamedTuple):
 
 INT16 = IntegerFormat(operations.INT16_PRODUCTS, -32767, 32767, 32767)
 INT8 = IntegerFormat(operations.INT8_PRODUCTS, -128, 127, 32767, centres_ranges=True)
+MATRIX = INT8._replace(operation=operations.MATRIX_PRODUCTS)
 # The processor adds two neighbouring products in int16, which 2 * 180 * 90 just fits.
 NARROW_SQUARES = IntegerFormat(operations.NARROW_PRODUCTS, -90, 90, 181)
 NARROW_ABSOLUTE = IntegerFormat(operations.NARROW_MAXIMA, -32767, 32767, 65534)

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from fastproto._dense.norms import ABSOLUTE, LARGEST, POWER, SQUARES, accumulate
 from fastproto._jit.ir import F32, I16, I32, Type, Value
-from fastproto._jit.run import ceil_div
+from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.target import TARGET, Target
-from fastproto._search.codes import dots
+from fastproto._search.codes import dots, matrix
 from fastproto._search.codes.rough_power import rough_power
 
 LARGEST_WHOLE_POWER = 7
@@ -32,6 +32,8 @@ class Operation(NamedTuple):
     cost: Callable[[Target], float]
     # Some steps have so many instructions that the loop's own are worth halving.
     unrolls: bool = False
+    # Whether matrix.py takes its steps, a block at a time.
+    is_matrix: bool = False
 
     @property
     def is_integer(self) -> bool:
@@ -44,7 +46,12 @@ class Operation(NamedTuple):
 
     def steps(self, width: int) -> int:
         """The steps for rows of this width."""
-        return ceil_div(width * self.cell_bits, 16 if self.is_narrow else 32)
+        steps = ceil_div(width * self.cell_bits, 16 if self.is_narrow else 32)
+        return round_up(steps, matrix.BLOCK_STEPS) if self.is_matrix else steps
+
+    def group_rows(self, target: Target = TARGET) -> int:
+        """The queries in a group."""
+        return target.tile_rows * (2 if self.is_matrix else 1)
 
     def panel_vectors(self, target: Target = TARGET) -> int:
         """A narrow panel has only two, so that a bit for each of its lanes fits 64 bits."""
@@ -132,6 +139,9 @@ INT8_PRODUCTS = Operation(
     code_norm=SQUARES,
     cost=lambda target: 1.0 if target.has_int8_dots else 40.0,
 )
+MATRIX_PRODUCTS = INT8_PRODUCTS._replace(
+    opcode=10, cost=lambda target: 0.38 if target.has_matrix_unit else 40.0, is_matrix=True
+)
 NARROW_PRODUCTS = Operation(
     opcode=6,
     step=lambda total, x, z, p: dots.add_narrow_dots(total, x, z),
@@ -158,6 +168,7 @@ NARROW_LARGEST = Operation(
     cost=lambda target: 0.9,
 )
 
+# Those whose sums stay in vector registers.
 OPERATIONS = {
     operation.opcode: operation
     for operation in (

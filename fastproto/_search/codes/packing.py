@@ -15,6 +15,7 @@ from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.target import LANES
 from fastproto._jit.tuning import rows_per_task
+from fastproto._search.codes.matrix import BLOCK_STEPS
 from fastproto._search.codes.quantizer import Quantizer, float_code, integer_code
 from fastproto._search.codes.screens import Screen
 
@@ -23,8 +24,9 @@ _COPIED_CELLS_PER_TASK = 2**17
 # The share of the longest code that a shrunk one aims for. Shrinking adds to its residual, so the
 # first try leaves room only for rounding.
 _FIRST_AIM, _LATER_AIM = 0.997, 0.99
-# How a code goes into a panel: word by word, in 16-bit halves, or with each half written twice.
-_WORDS, _HALVES, _DOUBLED_HALVES = range(3)
+# How a code goes into a panel: word by word, in 16-bit halves, with each half written twice, or in
+# the blocks that the matrix unit takes.
+_WORDS, _HALVES, _DOUBLED_HALVES, _BLOCKS = range(4)
 _OWN_ORDER = np.empty(0, np.int32)
 
 
@@ -61,7 +63,12 @@ def _place_code(
             value = value.to(I32, unsigned=True) * 0x10001
         panel.row(step).view(value.element).store(lane, value)
 
-    for layout in e.cases(work.layout, (_WORDS, _HALVES, _DOUBLED_HALVES)):
+    for layout in e.cases(work.layout, (_WORDS, _HALVES, _DOUBLED_HALVES, _BLOCKS)):
+        if layout == _BLOCKS:
+            panel.store(lane, words.load())
+            for step in e.loop(1, n_steps, BLOCK_STEPS):
+                panel.row(step).store(lane * BLOCK_STEPS, words.load(step, BLOCK_STEPS))
+            continue
         cells = words if layout == _WORDS else words.view(I16) + 1
         for at in e.loop(0, n_steps - (rest_step < n_steps).bitmask()):
             put(layout, at + (at >= rest_step).bitmask(), cells.load(at))
@@ -126,6 +133,7 @@ def pack(
     operation, count = screen.operation, len(rows.raw)
     n_steps = round_up(1 + operation.steps(rows.width) + bool(screen.head_width), pad_words_to)
     layout = _WORDS if not operation.is_narrow else _DOUBLED_HALVES if queries else _HALVES
+    layout = _BLOCKS if operation.is_matrix and queries else layout
     shape = (ceil_div(count, lanes), n_steps, lanes // 2 if layout == _HALVES else lanes)
     out = Packed(aligned_zeros(shape, np.int32), np.empty(count))
     work = _PackWork(

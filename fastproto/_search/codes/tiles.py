@@ -1,4 +1,4 @@
-"""A screen's register tile: a group of TILE_ROWS queries against a panel of prototypes.
+"""A screen's register tile: a group of queries against a panel of prototypes.
 
 Both sides are packed as int32 (panels, 1 + steps, words), with zeros for padding. Step 0 holds each
 row's bias, and every later step one word of its code. A pair's sum starts at its two biases, and
@@ -11,8 +11,11 @@ that they compare as signed numbers.
 A code may be in two pieces, a *head* and the rest, which divide its bias between them. Heads are no
 further apart than codes, so a nearest search leaves out the rest of a tile whose heads all fail.
 
-The functions here share one int32 scratch array, `state`. It holds the last tile's sums, then each
-query's limit on its sums, and then each query's mask of the lanes that passed.
+A group has TILE_ROWS queries, or twice as many if matrix.py takes the sums.
+
+The functions here share one int32 scratch array, `state`, which starts on a cache line. It holds
+the last tile's sums, room for two tiles from the matrix unit, each query's limit on its sums, each
+query's mask of the lanes that passed, and which panel the unit has already multiplied.
 """
 
 import operator
@@ -24,13 +27,17 @@ from numba import types
 
 from fastproto._dense.norms import LARGEST
 from fastproto._jit.ir import I1, I16, I32, I64, Emitter, Pointer, Type, Value, Variable, emitted
+from fastproto._jit.run import round_up
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
-from fastproto._search.codes.operations import OPERATIONS, Operation
+from fastproto._search.codes import matrix
+from fastproto._search.codes.operations import MATRIX_PRODUCTS, OPERATIONS, Operation
 from fastproto._search.codes.screens import Screen
 
-_LIMITS = TILE_ROWS * PANEL
-_MASKS = _LIMITS + TILE_ROWS
-STATE_SIZE = _MASKS + 2 * TILE_ROWS
+SUMS_SIZE = matrix.GROUP_ROWS * PANEL
+_LIMITS = 3 * SUMS_SIZE
+_MASKS = _LIMITS + matrix.GROUP_ROWS
+_READY = _MASKS + 2 * matrix.GROUP_ROWS  # One more than that panel's number, or 0 for none.
+STATE_SIZE = round_up(_READY + 1, LANES)
 _NARROW_OFFSET = 32768
 
 Sums = list[list[Value]]  # By query, and then by vector of the panel.
@@ -43,12 +50,20 @@ class Tile(NamedTuple):
     p: Any
     furthest: Any
     rest_step: Any = 0
+    rows: Any = TILE_ROWS  # the queries in a group
 
     @classmethod
     def of(cls, screen: Screen, furthest: bool) -> "Tile":
-        operation, rest_step = screen.operation, screen.rest_step
-        lanes = operation.panel_lanes()
-        return cls(operation.opcode, operation.is_narrow, lanes, screen.p, furthest, rest_step)
+        operation = screen.operation
+        return cls(
+            opcode=operation.opcode,
+            is_narrow=operation.is_narrow,
+            lanes=operation.panel_lanes(),
+            p=screen.p,
+            furthest=furthest,
+            rest_step=screen.rest_step,
+            rows=operation.group_rows(),
+        )
 
 
 def _key_layout(narrow: bool) -> tuple[Type, int]:
@@ -167,6 +182,47 @@ def _sweep_heads_first(
                 _stop_if(e, passes, sums, panel, state)
 
 
+def _sweep_matrices(
+    e: Emitter,
+    tile: Tile,
+    group: Pointer,
+    panels: Pointer,
+    first: Value,
+    stop: Value,
+    ignore_gates: Value,
+    state: Pointer,
+) -> None:
+    """The unit works one panel ahead of the comparisons, since its sums take long to arrive."""
+
+    def products_of(panel: Value) -> Pointer:
+        return state + ((panel & 1) + 1) * SUMS_SIZE
+
+    is_ready = state.load(_READY).to(I64).equals(first + 1)
+    state.store(_READY, e.constant(0, I32))
+    for ahead in e.loop(first + is_ready.bitmask(), stop + 1):
+        with e.when(ahead < stop):
+            matrix.emit_products(e, group, panels.row(ahead), products_of(ahead))
+        with e.when(ahead > first):
+            panel, passes = ahead - 1, Variable(ignore_gates)
+            products, rows = products_of(panel), range(matrix.GROUP_ROWS)
+
+            def vectors_of(row: Value | int, products: Pointer = products) -> list[Value]:
+                return [products.load(row * PANEL + v * LANES, LANES) for v in range(TILE_VECTORS)]
+
+            for furthest in e.cases(tile.furthest, (False, True)):
+                # A query's bias is under 2^30, so no sum wraps for the lack of it.
+                best = (reduce(Value.max if furthest else Value.min, vectors_of(r)) for r in rows)
+                sums = [[each + group.load(row)] for row, each in enumerate(best)]
+                limits = [state.load(_LIMITS + row).splat(LANES) for row in rows]
+                passes.value = passes.value | _any_passes(sums, limits, furthest)
+            with e.when(passes.value):
+                for row in e.loop(0, matrix.GROUP_ROWS):
+                    for v, vector in enumerate(vectors_of(row)):
+                        state.store(row * PANEL + v * LANES, vector + group.load(row))
+                state.store(_READY, (ahead < stop).choose(ahead + 1, 0).to(I32))
+                e.return_early(panel)
+
+
 @emitted(types.int64, inline=False)
 def sweep(
     e: Emitter,
@@ -180,12 +236,16 @@ def sweep(
 ) -> Value:
     """Run tiles from panel `first` until one has a pair that passes, and store that one's sums.
 
-    Returns its panel, or `stop` if there is none. With `ignore_gates`, every pair passes.
+    Returns its panel, or `stop` if there is none. With `ignore_gates`, every pair passes. A sweep
+    that has stopped early must go on from the next panel before another starts.
 
     Each operation has a loop of its own, with nothing else alive in it, or LLVM spills the sums.
     """
     with e.when(tile.rest_step > 0):
         _sweep_heads_first(e, tile, group, panels, first, stop, state)
+        e.return_early(stop)
+    with e.when(tile.opcode.equals(MATRIX_PRODUCTS.opcode)):
+        _sweep_matrices(e, tile, group, panels, first, stop, ignore_gates, state)
         e.return_early(stop)
     for opcode in e.cases(tile.opcode, OPERATIONS):
         for panel in e.loop(first, stop):
@@ -206,29 +266,34 @@ def mark_passing(e: Emitter, tile: Tile, prototype_gates: Pointer, state: Pointe
     either one. Otherwise `prototype_gates` is empty.
     """
     masks, queries = (state + _MASKS).view(I64), Variable(e.constant(0))
-    for narrow in e.cases(tile.is_narrow, (False, True)):
-        element, n_vectors = _key_layout(narrow)
-        for furthest in e.cases(tile.furthest, (False, True)):
-            sums = [
-                [state.load(row * PANEL + v * LANES, LANES).view(element) for v in range(n_vectors)]
-                for row in range(TILE_ROWS)
-            ]
-            limits, lanes = _query_limits(state, element), sums[0][0].lanes
-            for symmetric in e.cases(prototype_gates.shape[0] > 0, (False, True)):
-                found = [
-                    _passing_mask(vectors, [limit] * n_vectors, furthest)
-                    for vectors, limit in zip(sums, limits, strict=True)
-                ]
-                if symmetric:
-                    gates = (prototype_gates.load(v * lanes, lanes) for v in range(n_vectors))
-                    theirs = [_limits_from(vector, narrow, tile.furthest) for vector in gates]
-                    found = [
-                        mask | _passing_mask(vectors, theirs, furthest)
-                        for mask, vectors in zip(found, sums, strict=True)
+    for top in e.loop(0, tile.rows, TILE_ROWS):
+        top_sums = state + top * PANEL
+        for narrow in e.cases(tile.is_narrow, (False, True)):
+            element, n_vectors = _key_layout(narrow)
+            for furthest in e.cases(tile.furthest, (False, True)):
+                sums = [
+                    [
+                        top_sums.load(row * PANEL + v * LANES, LANES).view(element)
+                        for v in range(n_vectors)
                     ]
-                for row, mask in enumerate(found):
-                    masks.store(row, mask)
-                    queries.value = queries.value | (~mask.equals(0)).bitmask() << row
+                    for row in range(TILE_ROWS)
+                ]
+                limits, lanes = _query_limits(state + top, element), sums[0][0].lanes
+                for symmetric in e.cases(prototype_gates.shape[0] > 0, (False, True)):
+                    found = [
+                        _passing_mask(vectors, [limit] * n_vectors, furthest)
+                        for vectors, limit in zip(sums, limits, strict=True)
+                    ]
+                    if symmetric:
+                        gates = (prototype_gates.load(v * lanes, lanes) for v in range(n_vectors))
+                        theirs = [_limits_from(vector, narrow, tile.furthest) for vector in gates]
+                        found = [
+                            mask | _passing_mask(vectors, theirs, furthest)
+                            for mask, vectors in zip(found, sums, strict=True)
+                        ]
+                    for row, mask in enumerate(found):
+                        masks.store(top + row, mask)
+                        queries.value = queries.value | (~mask.equals(0)).bitmask() << top + row
     return queries.value
 
 
@@ -238,7 +303,7 @@ def keep_best_sums(e: Emitter, tile: Tile, state: Pointer, is_first: Value, best
     for narrow in e.cases(tile.is_narrow, (False, True)):
         element, n_vectors = _key_layout(narrow)
         for furthest in e.cases(tile.furthest, (False, True)):
-            for row in e.loop(0, TILE_ROWS):
+            for row in e.loop(0, tile.rows):
                 for at in (row * PANEL + v * LANES for v in range(n_vectors)):
                     new, old = (sums.load(at, LANES).view(element) for sums in (state, best))
                     best.store(at, is_first.choose(new, new.max(old) if furthest else new.min(old)))

@@ -4,7 +4,7 @@ from fastproto._search.engines.direct import DIRECT
 from fastproto._search.engines.engine import Engine
 from fastproto._search.engines.inverted.engine import INVERTED
 from fastproto._search.engines.projection.engine import PROJECTION
-from fastproto._search.engines.scan.engines import FLOAT32, INT8, INT16, NARROW
+from fastproto._search.engines.scan.engines import FLOAT32, INT8, INT16, MATRIX, NARROW
 from fastproto._search.engines.stream.engine import STREAM
 from fastproto._search.engines.tree.engine import TREE
 from fastproto._search.engines.two_sums.bits import BITS
@@ -20,6 +20,7 @@ ENGINES_BY_NAME: dict[str, Engine] = {
         FLOAT32,
         INT16,
         INT8,
+        MATRIX,
         NARROW,
         PROJECTION,
         TREE,

@@ -9,7 +9,6 @@ from fastproto._dense.norms import SQUARES, Norm
 from fastproto._jit.blas import one_blas_thread
 from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
-from fastproto._jit.target import Target
 from fastproto._search import cost_model
 from fastproto._search.codes import integer_screens
 from fastproto._search.codes.integer_screens import IntegerFormat
@@ -39,8 +38,12 @@ def _ranks_for(width: int) -> list[int]:
     return [rank for rank in _RANKS if _LEAST_SAVING * rank <= width] or [max(1, width // 2)]
 
 
-def _quickest_format(target: Target) -> IntegerFormat | None:
+def _quickest_format(problem: Problem) -> IntegerFormat | None:
     """The projection's own looseness hides that of coarse codes, so speed alone decides."""
+    target = problem.target
+    # A few queries wait on memory, and do better with codes that have heads.
+    if target.has_matrix_unit and problem.n_queries >= target.tile_rows:
+        return integer_screens.MATRIX
     if target.has_int8_dots:
         return integer_screens.INT8
     if target.has_narrow_dots:
@@ -95,7 +98,7 @@ class Projection(ScreeningEngine):
                 basis=basis._replace(directions=basis.directions[:rank]),
                 has_tail=furthest or tail_share > _LEAST_TAIL_SHARE,
                 serves_furthest=furthest,
-                form=_quickest_format(problem.target),
+                form=_quickest_format(problem),
                 headroom=probe.headroom if probe else 1.0,
                 projects_in_integers=problem.target.has_int16_dots,
             )
@@ -133,7 +136,7 @@ class Projection(ScreeningEngine):
             self,
             seconds,
             build_seconds=setup + count * encoding,
-            call_seconds=cost_model.tiled_call_seconds(problem, seconds),
+            call_seconds=cost_model.tiled_call_seconds(problem, operation, seconds),
             skips_check=problem.metric.is_euclidean,
             extra_candidates=candidates,
             check_seconds=check,

@@ -12,7 +12,6 @@ from fastproto._data.rows import as_rows
 from fastproto._data.sampling import spread_sample
 from fastproto._dense.norms import PLAIN, SQUARED, Norm
 from fastproto._jit.memory import Array
-from fastproto._jit.target import TILE_ROWS
 from fastproto._metrics.metric import EmbeddedQueries
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.codes import integer_screens
@@ -46,8 +45,9 @@ class ProjectionSettings(NamedTuple):
     def head_width(self) -> int:
         """The strongest coordinates, which alone rule out most tiles. 0 if codes have no head."""
         width = len(self.basis.directions) + 1
-        is_coarse = self.form is not None and self.form.is_coarse
-        has_head = is_coarse and not self.serves_furthest and width >= _NARROWEST_WITH_HEAD
+        form = self.form
+        can_stop_early = form is not None and form.is_coarse and not form.operation.is_matrix
+        has_head = can_stop_early and not self.serves_furthest and width >= _NARROWEST_WITH_HEAD
         return min(_WIDEST_HEAD, width // 8 * 4) if has_head else 0  # In whole words.
 
 
@@ -130,7 +130,7 @@ class ProjectedShard(PackedShard):
 
     def _share_out(self, job: Job, plan: SearchPlan, workers: int) -> tuple[int, int]:
         """A part that lacks a query's home has a loose gate, so parts are a last resort."""
-        return job.share_out(plan.query_seconds, workers, least_queries=TILE_ROWS // 2 + 1)
+        return job.share_out(plan.query_seconds, workers, least_queries=self._group_rows // 2 + 1)
 
     def _pack_queries(
         self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, workers: int

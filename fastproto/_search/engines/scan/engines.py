@@ -74,7 +74,7 @@ def _scan_plans(
             engine,
             seconds,
             build_seconds,
-            cost_model.tiled_call_seconds(problem, seconds),
+            cost_model.tiled_call_seconds(problem, operation, seconds),
             symmetric=symmetric,
             extra_candidates=extra_candidates,
             check_seconds=check,
@@ -156,6 +156,8 @@ class IntegerScan(ScreeningEngine):
     def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
         norm, probe = problem.norm, survey.probe
         form = self._formats[norm.kind]
+        if form.operation.is_matrix and not (problem.target.has_matrix_unit or survey.is_forced):
+            return
         # With no look at the data, only 16-bit codes can be trusted to be fine enough.
         crowding, code_range = _Crowding(1.1, 1.2), _CodeRange(_FINE_HEADROOM)
         if probe and (screen := integer_screen(form, norm, probe.extent, probe.headroom)):
@@ -204,6 +206,7 @@ class IntegerScan(ScreeningEngine):
 FLOAT32 = FloatScan()
 INT16 = IntegerScan("int16", {SQUARES: integer_screens.INT16})
 INT8 = IntegerScan("int8", {SQUARES: integer_screens.INT8})
+MATRIX = IntegerScan("matrix", {SQUARES: integer_screens.MATRIX})
 NARROW = IntegerScan(
     "narrow",
     {

@@ -9,8 +9,10 @@ from fastproto._jit.records import address_of, contents_of
 from fastproto._jit.target import TILE_ROWS
 from fastproto._search.candidates import close_slot, offer, open_slot, trust_key, update_gate
 from fastproto._search.codes.bounds import OPEN, SHUT
+from fastproto._search.codes.matrix import close_unit, open_unit
 from fastproto._search.codes.tiles import (
     STATE_SIZE,
+    SUMS_SIZE,
     Tile,
     keep_best_sums,
     key_at,
@@ -26,7 +28,7 @@ from fastproto._search.slots import Gating, Slots, for_worker, has_time_for_task
 
 MOST_PRIMING_RANK = 2 * KEY_BLOCK
 # A worker's scratch: the tile's state, then priming's best sums, and then its best keys.
-SCRATCH_SIZE = 2 * STATE_SIZE + MOST_PRIMING_RANK
+SCRATCH_SIZE = STATE_SIZE + SUMS_SIZE + MOST_PRIMING_RANK
 _N_RINGS = 3
 
 
@@ -74,12 +76,12 @@ def _prime_gates(
     Each lane keeps the best sum that it has had, which takes no branches. Different lanes hold
     different prototypes, so `rank` prototypes are at least as good as the `rank`-th best lane.
     """
-    best_sums, best_keys = state[STATE_SIZE:], state[2 * STATE_SIZE :]
+    best_sums, best_keys = state[STATE_SIZE:], state[STATE_SIZE + SUMS_SIZE :]
     best_keys = best_keys[: KEY_BLOCK if rank <= KEY_BLOCK else MOST_PRIMING_RANK]
     for panel in range(len(panels)):
         _sweep(tile, group, panels, panel, panel + 1, True, state)
         keep_best_sums(tile, state, panel == 0, best_sums)
-    for row in range(TILE_ROWS):
+    for row in range(tile.rows):
         if contents_of(context)[2].gates[slot + row] == OPEN:
             fill_keys(best_keys, OPEN)
             for lane in range(tile.lanes):
@@ -112,9 +114,9 @@ def scan(
     # The worker's slots go first to the groups' queries and then, if symmetric, to the panels'.
     # Adding one of these offsets to a position gives its slot.
     first_slot = worker * (len(gates) // len(work.scratch))
-    panel_slots = first_slot + (stop_group - first_group) * TILE_ROWS
+    panel_slots = first_slot + (stop_group - first_group) * tile.rows
     stop_slot = panel_slots + symmetric * (stop_panel - first_panel) * tile.lanes
-    group_offset = first_slot - first_group * TILE_ROWS
+    group_offset = first_slot - first_group * tile.rows
     panel_offset = panel_slots - first_panel * tile.lanes
     for slot in range(first_slot, stop_slot):
         position = slot - (group_offset if slot < panel_slots else panel_offset)
@@ -122,10 +124,12 @@ def scan(
         if position >= len(order):  # Padding.
             gates[slot] = SHUT
 
+    open_unit(tile.rows > TILE_ROWS, state)
+
     # The last panel is left out of priming, since some of its lanes may be padding.
     primers = panels[first_panel : min(first_panel + work.priming_panels, stop_panel - 1)]
     for group in range(first_group, stop_group if len(primers) else 0):
-        slot = group * TILE_ROWS + group_offset
+        slot = group * tile.rows + group_offset
         if gates[slot] == OPEN:
             _prime_gates(context, tile, groups[group], primers, slot, work.priming_rank, state)
 
@@ -138,9 +142,9 @@ def scan(
         start = start_panel + step * (visit // 2 if visit % 2 == 0 else -(visit + 1) // 2)
         first, stop = max(start, first_panel), min(start + step, stop_panel)
         for group in range(first_group, stop_group if first < stop else 0):
-            top_slot, panel, wanted = group * TILE_ROWS + group_offset, first - 1, 0
-            for row in range(TILE_ROWS):
-                is_due = _is_in_ring(work, group * TILE_ROWS + row, first, stop, ring)
+            top_slot, panel, wanted = group * tile.rows + group_offset, first - 1, 0
+            for row in range(tile.rows):
+                is_due = _is_in_ring(work, group * tile.rows + row, first, stop, ring)
                 gate = gates[top_slot + row] if is_due else SHUT
                 wanted |= (symmetric or gate != SHUT) << row
                 set_gate(tile, state, row, gate)
@@ -158,11 +162,12 @@ def scan(
                         key = key_at(tile, state, row, lane)
                         offer(context, top_slot + row, key, panel * tile.lanes + lane)
                         if symmetric:
-                            offer(context, panel_slot + lane, key, group * TILE_ROWS + row)
+                            offer(context, panel_slot + lane, key, group * tile.rows + row)
                             update_gate(context, panel_slot + lane)
                     update_gate(context, top_slot + row)
                     set_gate(tile, state, row, gates[top_slot + row])
 
+    close_unit(tile.rows > TILE_ROWS)
     for slot in range(first_slot, stop_slot):
         if gates[slot] != SHUT:
             close_slot(context, slot)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto._data.rows import as_rows
-from fastproto._jit.memory import Array, scratch
+from fastproto._jit.memory import CACHE_LINE, Array, aligned_zeros
 from fastproto._jit.run import Run, ceil_div, round_up
-from fastproto._jit.target import TILE_ROWS
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import EmbeddedQueries
 from fastproto._search.codes.packing import pack
@@ -60,6 +59,7 @@ class PackedShard(ScreenedShard):
         self, screen: Screen, rows: Array, workers: int, order: Array | None = None
     ) -> None:
         self._screen, self._lanes = screen, screen.operation.panel_lanes()
+        self._group_rows = screen.operation.group_rows()
         self.order = scattered_order(len(rows), self._lanes) if order is None else order
         self._panels, error_scales = pack(screen, as_rows(rows), self._lanes, workers, self.order)
         self._bound = screen.bound_for(error_scales)
@@ -70,16 +70,18 @@ class PackedShard(ScreenedShard):
             return self._search_symmetrically(job, embedded, plan, run)
         queries = self._pack_queries(job, embedded, plan, run.workers)
         shape = SlotShape.of(job, plan)
-        most_slots = max(TILE_ROWS, TUNING.slot_bytes // shape.n_bytes)
-        blocks, parts = self._share_out(job, plan, min(run.workers, most_slots // TILE_ROWS))
+        most_slots = max(self._group_rows, TUNING.slot_bytes // shape.n_bytes)
+        blocks, parts = self._share_out(job, plan, min(run.workers, most_slots // self._group_rows))
         workers, n_groups = blocks * parts, len(queries.groups)
         by_time = int(TUNING.step_seconds * parts / plan.query_seconds)
-        most_groups = max(1, min(TUNING.block_rows, most_slots // workers, by_time) // TILE_ROWS)
+        most_groups = max(
+            1, min(TUNING.block_rows, most_slots // workers, by_time) // self._group_rows
+        )
         groups_per_task = ceil_div(n_groups, round_up(ceil_div(n_groups, most_groups), blocks))
         tasks = self._tasks(queries, groups_per_task, parts)
         padding = _SLOTS_BETWEEN_WORKERS if shape.capacity < _LARGEST_PADDED_SLOT else 0
-        slots = shape.allocate(workers, groups_per_task * TILE_ROWS + padding)
-        task_seconds = plan.query_seconds * groups_per_task * TILE_ROWS / parts
+        slots = shape.allocate(workers, groups_per_task * self._group_rows + padding)
+        task_seconds = plan.query_seconds * groups_per_task * self._group_rows / parts
 
         def search(kernel_job: KernelJob) -> None:
             self._run_tasks(job, kernel_job, queries, slots, tasks, task_seconds, run)
@@ -87,8 +89,8 @@ class PackedShard(ScreenedShard):
         return job.run(search, parts, queries.gating.flags_if_budgeted())
 
     def _share_out(self, job: Job, plan: SearchPlan, workers: int) -> tuple[int, int]:
-        seconds = plan.query_seconds * max(1, TILE_ROWS / len(job.queries))
-        return job.share_out(seconds, workers, least_queries=4 * TILE_ROWS)
+        seconds = plan.query_seconds * max(1, self._group_rows / len(job.queries))
+        return job.share_out(seconds, workers, least_queries=4 * self._group_rows)
 
     def _search_symmetrically(
         self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run
@@ -102,11 +104,11 @@ class PackedShard(ScreenedShard):
         queries = self._encode(embedded, self.order, plan, workers)
         by_memory = TUNING.slot_bytes // shape.n_bytes // (2 * workers)
         block_rows = max(1, min(TUNING.symmetric_block_rows, by_memory, count // (8 * workers)))
-        block_rows = round_up(block_rows, math.lcm(TILE_ROWS, self._lanes))
+        block_rows = round_up(block_rows, math.lcm(self._group_rows, self._lanes))
         n_blocks = ceil_div(count, block_rows)
         slots = shape.allocate(workers, 2 * block_rows + _SLOTS_BETWEEN_WORKERS)
         starts = np.arange(n_blocks + 1) * block_rows
-        groups = np.minimum(starts // TILE_ROWS, len(queries.groups)).tolist()
+        groups = np.minimum(starts // self._group_rows, len(queries.groups)).tolist()
         panels = np.minimum(starts // self._lanes, len(self._panels)).tolist()
         task_seconds = 2 * plan.query_seconds * block_rows * block_rows / count
 
@@ -126,7 +128,9 @@ class PackedShard(ScreenedShard):
     def _encode(
         self, queries: EmbeddedQueries, order: Array, plan: SearchPlan, workers: int
     ) -> PackedQueries:
-        packed = pack(self._screen, as_rows(queries.rows), TILE_ROWS, workers, order, queries=True)
+        packed = pack(
+            self._screen, as_rows(queries.rows), self._group_rows, workers, order, queries=True
+        )
         gating = Gating.of(
             plan, self._bound.widened(queries.margin), packed.error_scales, self.order
         )
@@ -142,7 +146,7 @@ class PackedShard(ScreenedShard):
         for first_group in range(0, n_groups, groups_per_task):
             stop_group, start = min(first_group + groups_per_task, n_groups), 0
             if len(queries.homes):
-                start = queries.homes[(first_group + stop_group - 1) * TILE_ROWS // 2]
+                start = queries.homes[(first_group + stop_group - 1) * self._group_rows // 2]
             for part in range(parts):
                 first, stop = n_panels * part // parts, n_panels * (part + 1) // parts
                 within = min(max(start, first), stop)
@@ -187,7 +191,7 @@ class PackedShard(ScreenedShard):
                 priming_rank=priming_rank,
                 tasks=some_tasks,
                 is_done=is_done,
-                scratch=scratch(workers, SCRATCH_SIZE, np.int32),
+                scratch=aligned_zeros((workers, round_up(SCRATCH_SIZE, CACHE_LINE)), np.int32),
             )
             scan(len(some_tasks), workers, kernel_job, queries.gating, slots, work)
 
