@@ -80,7 +80,7 @@ def test_the_choice_follows_the_data_and_the_processor(rng, processor, best_scan
         assert planned(low[:30_000], low)[0].engine == "tree"
         assert planned(np.vstack([wide, wide]), wide)[0].engine == "projection"
         assert planned(noise[:2000], noise)[0].engine == best_scan
-        assert planned(None, noise[:4000], 1)[0].symmetric
+        assert planned(None, noise[:6000], 1)[0].symmetric
 
 
 def test_far_outliers_that_the_sample_misses_send_a_search_to_another_engine(rng):
