@@ -132,7 +132,7 @@ class Searcher:
         for span in run.spans(n_queries, step, first_step=_trial_queries(plan, n_queries, run)):
             selection = search.select(span)
             if plan.symmetric:
-                queries = shard.rows
+                queries = shard.as_queries()
             else:
                 block = source.block(selection, run)
                 queries = metric.prepare(block, run.workers, queries=True)

@@ -26,6 +26,10 @@ class Shard(NamedTuple):
     engine: BuiltEngine
     first_row: int
 
+    def as_queries(self) -> Array:
+        """Its own rows, for a symmetric search. Kernels read float16 as prototypes only."""
+        return self.rows.astype(np.float32) if self.rows.dtype == np.float16 else self.rows
+
 
 class Shards:
     """A table's rows, or those of them in `members`.

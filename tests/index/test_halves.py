@@ -45,6 +45,19 @@ def test_the_bits_are_those_of_float64(rng, engine, way, metric):
         assert_same(found, directly(fp.nearest, queries, wide, 4, metric=metric))
 
 
+@pytest.mark.parametrize(
+    ("engine", "metric"),
+    [("narrow", "euclidean"), ("int8", "euclidean"), ("float32", "manhattan")],
+)
+def test_a_symmetric_self_search_has_them_too(rng, engine, metric):
+    rows = rng.normal(size=(700, 21)).astype(np.float16)
+    index, wide = (fp.PrototypeIndex(each, metric=metric) for each in (rows, rows.astype("f8")))
+    with only_engine(engine) as plans, tuning.override(symmetric=True):
+        found = index.nearest(None, 4)
+    assert all(plan.symmetric for plan in plans)
+    assert_same(found, directly(wide.nearest, None, 4))
+
+
 @pytest.mark.parametrize("make", [fp.PrototypeIndex, lambda rows: fp.NearestNeighbors().fit(rows)])
 @pytest.mark.parametrize("engine", [None, "int8"])
 def test_no_wider_copy_is_kept(rng, make, engine):
