@@ -70,7 +70,9 @@ class Matches:
 
         shape = (len(self.offsets) - 1, self.n_prototypes)
         # A copy, since SciPy sorts a row's entries in place when it pleases.
-        return scipy.sparse.csr_array(tuple(self), shape=shape, copy=True)
+        # A matrix takes 32-bit indices if they fit, which SciPy 1.11's graph routines need.
+        matrix = scipy.sparse.csr_matrix(tuple(self), shape=shape, copy=True)
+        return scipy.sparse.csr_array(matrix)
 
 
 class _Call:

@@ -46,7 +46,7 @@ WATCHING = """
         ("random.normal(size=(60_000, 128)).astype('f4')", "euclidean"),
         ("random.normal(size=(30_000, 128))[np.maximum(0, np.arange(-9000, 30_000))]", "cosine"),
         ("random.random((200_000, 3))", "manhattan"),
-        ("scipy.sparse.random_array((9_000, 999), density=0.02, random_state=0).tocsr()", "cosine"),
+        ("scipy.sparse.random(9_000, 999, density=0.02, random_state=0).tocsr()", "cosine"),
     ],
 )
 def test_an_index_never_stalls(rows, metric):

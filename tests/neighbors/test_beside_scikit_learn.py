@@ -228,7 +228,7 @@ def test_transformers(rng, name, mode):
 
 
 def test_a_sparse_array_is_its_dense_copy(rng):
-    X = scipy.sparse.random_array((30, 9), density=0.4, random_state=rng)
+    X = scipy.sparse.coo_array(scipy.sparse.random(30, 9, density=0.4, random_state=rng))
     expected = ours.NearestNeighbors().fit(X.toarray()).kneighbors(X.toarray())
     assert_alike(ours.NearestNeighbors().fit(X).kneighbors(X.tocsc()), expected)
 

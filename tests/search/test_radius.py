@@ -122,6 +122,7 @@ def test_the_sparse_form_stores_zeros_and_shares_nothing():
     found = pickle.loads(pickle.dumps(fp.within(None, [[1], [0], [0], [9]], 1)))
     graph = found.to_sparse()
     assert (graph.shape, graph.indices.tolist()) == ((4, 4), [1, 2, 2, 0, 1, 0])
+    assert graph.indices.dtype == graph.indptr.dtype == np.int32
     graph.sort_indices()
     assert found.distances.tolist() == [1, 1, 0, 1, 0, 1]
 

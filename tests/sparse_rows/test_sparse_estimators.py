@@ -152,10 +152,10 @@ def test_the_other_neighbours_estimators(model):
 
 
 def in_blocks(rows, step):
-    blocks = (rows[start : start + step] for start in range(0, rows.shape[0], step))
-    return da.concatenate(
-        [da.from_delayed(dask.delayed(block), block.shape, meta=block[:0]) for block in blocks]
-    )
+    """Dask 2025.1 cannot concatenate sparse arrays, so each block is made from its row numbers."""
+    numbers = da.arange(rows.shape[0], chunks=step)[:, None]
+    chunks = numbers.chunks[0], (rows.shape[1],)
+    return numbers.map_blocks(lambda at: rows[at.ravel()], chunks=chunks, meta=rows[:0])
 
 
 @pytest.mark.parametrize("width", [60, 10**9])
