@@ -11,7 +11,7 @@ test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # The kernels' tests again: as generic and as Haswell code, and with every array access checked.
-# The other tests that compile everything again run here too.
+# The other slow tests run here too.
 test-targets:
 	$(MAKE) test ARGS="-m slow $(ARGS)"
 

@@ -71,6 +71,7 @@ def test_masses_of_ties_stay_within_memory(engine):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux leaves maps out of RLIMIT_DATA")
+@pytest.mark.slow
 def test_a_2_gb_map_under_a_512_mb_cap(tmp_path):
     code = """
         import resource, sys

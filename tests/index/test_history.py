@@ -33,6 +33,12 @@ SETUPS = {
     "terms": ("terms", "braycurtis", "dense"),
     "inverted": ("inverted", "euclidean", "sparse"),
 }
+SLOW = (
+    "planned, sparse",
+    "bits",
+    "terms",
+    "inverted",
+)  # Each compiles filtered kernels of its own.
 
 
 class History(RuleBasedStateMachine):
@@ -135,7 +141,10 @@ def assert_pairs(found, expected):
     np.testing.assert_allclose(found.distances, expected[..., 0], rtol=1e-14)
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize(
+    "setup",
+    [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in SETUPS],
+)
 def test_any_history(setup):
     engine, metric, kind = SETUPS[setup]
     machine = type("Machine", (History,), {"metric": metric, "kind": kind})

@@ -73,6 +73,7 @@ def test_an_index_never_stalls(rows, metric):
     run_code(WATCHING + code)
 
 
+@pytest.mark.slow
 def test_no_estimator_stalls():
     code = """
     X, y = random.normal(size=(30_000, 32)).astype("f4"), np.arange(30_000) % 3

@@ -68,8 +68,9 @@ def test_the_plans_show_when_a_forced_engine_cannot_serve_the_metric(rng, name):
     [
         ("SSE2", "int16"),
         ("AVX2", "int16"),
-        ("AVX-512 VNNI", "int8"),
-        ("AMX", "matrix"),
+        # A host without these instructions runs their searches in slow portable code.
+        pytest.param("AVX-512 VNNI", "int8", marks=pytest.mark.slow),
+        pytest.param("AMX", "matrix", marks=pytest.mark.slow),
         ("Neon", "float32"),
     ],
 )
