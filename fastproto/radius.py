@@ -70,7 +70,8 @@ class Matches:
 
         shape = (len(self.offsets) - 1, self.n_prototypes)
         # A copy, since SciPy sorts a row's entries in place when it pleases.
-        # A matrix takes 32-bit indices if they fit, which SciPy 1.11's graph routines need.
+        # Unlike csr_array, csr_matrix narrows its indices to 32 bits where they fit. SciPy 1.11's
+        # graph routines refuse wider ones.
         matrix = scipy.sparse.csr_matrix(tuple(self), shape=shape, copy=True)
         return scipy.sparse.csr_array(matrix)
 

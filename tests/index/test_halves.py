@@ -49,7 +49,7 @@ def test_the_bits_are_those_of_float64(rng, engine, way, metric):
     ("engine", "metric"),
     [("narrow", "euclidean"), ("int8", "euclidean"), ("float32", "manhattan")],
 )
-def test_a_symmetric_self_search_has_them_too(rng, engine, metric):
+def test_a_symmetric_self_search_gives_the_bits_of_float64(rng, engine, metric):
     rows = rng.normal(size=(700, 21)).astype(np.float16)
     index, wide = (fp.PrototypeIndex(each, metric=metric) for each in (rows, rows.astype("f8")))
     with only_engine(engine) as plans, tuning.override(symmetric=True):

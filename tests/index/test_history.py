@@ -33,12 +33,8 @@ SETUPS = {
     "terms": ("terms", "braycurtis", "dense"),
     "inverted": ("inverted", "euclidean", "sparse"),
 }
-SLOW = (
-    "planned, sparse",
-    "bits",
-    "terms",
-    "inverted",
-)  # Each compiles filtered kernels of its own.
+# Each of these compiles filtered kernels of its own.
+SLOW_SETUPS = ("planned, sparse", "bits", "terms", "inverted")
 
 
 class History(RuleBasedStateMachine):
@@ -143,7 +139,10 @@ def assert_pairs(found, expected):
 
 @pytest.mark.parametrize(
     "setup",
-    [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in SETUPS],
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name in SLOW_SETUPS else name
+        for name in SETUPS
+    ],
 )
 def test_any_history(setup):
     engine, metric, kind = SETUPS[setup]
