@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numba
+from llvmlite import binding
 from llvmlite.binding import ffi
 from numba.core import (
     cgutils,
@@ -113,6 +114,15 @@ class _UnoptimizedLibrary(codegen.JITCodeLibrary):
             if function.blocks and "alwaysinline" not in function.attributes:
                 function.attributes.add("noinline")
         super().add_ir_module(module)
+
+    def _optimize_functions(self, module: Any) -> None:
+        """Only enough to shrink the code that callers copy. Numba's own passes take far longer."""
+        module.data_layout = self._codegen._data_layout
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, self._codegen._pass_builder())
 
     def _optimize_final_module(self) -> None:
         pass

@@ -27,7 +27,8 @@ MODULES = {
 # Members that compat.py overrides, or reaches through an object rather than a module.
 MEMBERS = {
     "numba.core.codegen.JITCodeLibrary": "add_ir_module _optimize_final_module codegen "
-    "_finalize_final_module get_pointer_to_function has_dynamic_globals",
+    "_optimize_functions _finalize_final_module get_pointer_to_function has_dynamic_globals",
+    "numba.core.registry.cpu_target.target_context._internal_codegen": "_data_layout _pass_builder",
     "numba.core.compiler.Compiler": "compile_extra",
     "numba.core.compiler.CompileResult": "_reduce _rebuild entry_point library fndesc signature",
     "numba.core.cpu.CPUContext": "add_linking_libs call_internal call_internal_no_propagate "
