@@ -87,6 +87,41 @@ def test_each_way_drops_late_ties(way):
     assert verified_per_query(-2 * rows, rows, 3, streams_integers=False) <= 35
 
 
+@pytest.mark.parametrize("n_rows", [40, 600])
+def test_a_panel_verifies_only_the_first_of_the_nearest(n_rows):
+    """Among many rows it finds the first pile that has one, and here no pile has two."""
+    rows = np.tile(np.eye(10, dtype="f4"), (n_rows // 10, 1))
+    tuned = {"stream_way": "Across", "streams_integers": False}
+    assert verified_per_query(3 * rows[:20], rows, 1, **tuned) == 1
+    assert verified_per_query(np.float32(3.1) * rows[:20], rows, 1, **tuned) == n_rows // 10
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    shape=st.tuples(st.integers(4, 70), st.sampled_from([5, 33, 90, 700]), st.integers(1, 9)),
+    step=st.sampled_from([1, 1, 680]),
+    n_inexact=st.sampled_from([0, 0, 2]),
+    n_classes=st.sampled_from([1, 1, 3]),
+    search=st.sampled_from(["nearest", "furthest"]),
+    panel_bytes=st.sampled_from([2000, 2**17]),
+)
+@settings(max_examples=90)
+def test_a_panel_keeps_the_best_among_ties(
+    seed, shape, step, n_inexact, n_classes, search, panel_bytes
+):
+    """With a large step, keys that differ by the least amount all pass the first gate."""
+    (m, n, d), random = shape, np.random.default_rng(seed)
+    rows = random.integers(0, 2, (m + n, d)).astype(float)
+    rows[:m, 0] *= step
+    rows[m:, 0] *= step == 1
+    rows[random.integers(0, m, n_inexact)] += 1e-9 * random.normal(size=(n_inexact, d))
+    find = getattr(fp.PrototypeIndex(rows[m:], np.arange(n) % n_classes), search)
+    tuned = {"stream_way": "Across", "streams_integers": False, "panel_bytes": panel_bytes}
+    with only_engine("stream"), tuning.override(**tuned):
+        found = find(rows[:m], 1, per_class=n_classes > 1)
+    assert_same(found, directly(find, rows[:m], 1, per_class=n_classes > 1))
+
+
 @pytest.mark.parametrize("n_queries", [1, 40])
 def test_ties_of_whole_numbers_are_not_verified(n_queries):
     rows = np.eye(600, dtype="f4")

@@ -7,11 +7,12 @@ import math
 from typing import Any, NamedTuple
 
 from fastproto._data.rows import DOUBLES
-from fastproto._dense.distances import length_of
+from fastproto._dense.distances import distance, length_of
 from fastproto._jit.compiling import as_int64, inline
 from fastproto._jit.target import PANEL, TILE_ROWS
 from fastproto._search.codes.bounds import OPEN, Bound, worst_key
-from fastproto._search.collectors.collector import cutoff
+from fastproto._search.codes.tiles import lowest_bit
+from fastproto._search.collectors.collector import cutoff, keep
 from fastproto._search.engines.stream.coding import (
     ROWS_AT_ONCE,
     Coder,
@@ -25,17 +26,24 @@ from fastproto._search.engines.stream.layout import Layout, Space
 from fastproto._search.engines.stream.picking import PAIRS_PER_CHECK, verify_marked
 from fastproto._search.engines.stream.sheets import (
     Sheet,
+    count_crowded_lanes,
     drop_late_ties_in_lane,
     fill_masks,
     fill_sheet,
+    keep_first_bits,
     mark_lane,
     rank_keys,
     set_gates,
     sheet_in,
 )
-from fastproto._search.engines.stream.ties import LONGEST_EXACT_CODE, keys_are_exact
+from fastproto._search.engines.stream.strips import CHUNK
+from fastproto._search.engines.stream.ties import LONGEST_EXACT_CODE, has_exact_keys
 from fastproto._search.engines.stream.tiled import integer_scale
-from fastproto._search.job import KernelJob, part_stop, share_of_rows
+from fastproto._search.filters import allows
+from fastproto._search.job import KernelJob, id_at, part_stop, share_of_rows
+
+# Ties are looked for once one query in so many has several candidates.
+_CROWDED_ONE_IN = 3
 
 
 class _Piece(NamedTuple):
@@ -67,6 +75,34 @@ def _gate_panel(job: KernelJob, space: Space, sheet: Sheet, bound: Bound, piece:
 
 
 @inline
+def _drop_ties_of_the_best(job: KernelJob, space: Space, sheet: Sheet, piece: _Piece) -> None:
+    """For rank 1. Among exact keys, only the first that equals a query's least can be wanted."""
+    first, stop, n_queries = piece.first, piece.stop, piece.stop_query - piece.first_query
+    if count_crowded_lanes(sheet, first, stop) * _CROWDED_ONE_IN > PANEL and has_exact_keys(
+        job, space, piece.first_query, n_queries, piece.run_start + first, stop - first
+    ):
+        for lane in range(PANEL):
+            sheet.gates[lane] = min(sheet.gates[lane], sheet.best[lane])
+        fill_masks(sheet, first, stop)
+        keep_first_bits(sheet, first, stop)
+
+
+@inline
+def _verify_lone_rows(job: KernelJob, space: Space, sheet: Sheet, piece: _Piece) -> None:
+    """A loop with no batches to fill is so short that the processor overlaps its distances."""
+    batch = space.batch
+    for query in range(piece.first_query, piece.stop_query):
+        lone_row = sheet.lone_rows[query - piece.first_query]
+        if lone_row >= 0:
+            row = piece.run_start + lone_row
+            score = job.sign * distance(job.metric, job.queries, query, job.prototypes, row)
+            batch.scores[0], batch.ids[0] = score, (row_id := id_at(job, row))
+            is_wanted = score <= cutoff(job.collector, piece.part, query)
+            if is_wanted and allows(job.row_filter, query, row_id):
+                keep(job.collector, piece.part, query, batch, as_int64(1))
+
+
+@inline
 def _pick_all(
     job: KernelJob, layout: Layout, space: Space, sheet: Sheet, bound: Bound, piece: _Piece
 ) -> int:
@@ -75,16 +111,21 @@ def _pick_all(
     first_row, size, spare_checks = piece.run_start + piece.first, piece.stop - piece.first, 0
     allowed = size // PAIRS_PER_CHECK + layout.batch_size
     is_unscaled = piece.longest <= LONGEST_EXACT_CODE and not (bound.integer or job.metric.weighted)
+    if is_unscaled and layout.rank == 1:
+        _drop_ties_of_the_best(job, space, sheet, piece)
     for query in range(piece.first_query, piece.stop_query):
         lane = query - piece.first_query
         n_marks, n_passed = mark_lane(sheet, lane, piece.first, piece.stop, space.marks)
-        is_crowded = is_unscaled and n_passed > allowed
-        if is_crowded and keys_are_exact(
-            job.queries, job.prototypes, job.ids, query, first_row, size, space.verdict
-        ):
-            drop_late_ties_in_lane(sheet, lane, space.marks, n_marks)
-        verify_marked(job, layout, space, query, piece.part, piece.run_start, n_marks)
         spare_checks += allowed - n_passed
+        sheet.lone_rows[lane] = -1
+        if n_passed == 1:
+            sheet.lone_rows[lane] = (space.marks[0] >> CHUNK) + lowest_bit(space.marks[0])
+        elif n_passed:
+            is_crowded = is_unscaled and n_passed > allowed
+            if is_crowded and has_exact_keys(job, space, query, as_int64(1), first_row, size):
+                drop_late_ties_in_lane(sheet, lane, space.marks, n_marks)
+            verify_marked(job, layout, space, query, piece.part, piece.run_start, n_marks)
+    _verify_lone_rows(job, space, sheet, piece)
     return spare_checks
 
 

@@ -190,8 +190,8 @@ def lay_out_across(
         tries_integers=int(tries_integers),
     )
     n_groups = ceil_div(layout.run_rows, TILE_ROWS)
-    # A sheet's minima are followed by its best keys, its gates and its masks.
-    minima = (n_groups + rank + 1 + ceil_div(layout.run_rows, CHUNK)) * PANEL
+    # A sheet's minima are followed by its best keys, its gates, its lone rows and its masks.
+    minima = (n_groups + rank + 2 + ceil_div(layout.run_rows, CHUNK)) * PANEL
     groups, strips = n_groups * steps * ROWS_AT_ONCE, n_groups * TILE_ROWS * PANEL
     return _with_scratch(problem, layout, workers, minima, groups, steps * PANEL, strips)
 

@@ -4,13 +4,19 @@ import math
 from typing import Any, NamedTuple
 
 from fastproto._dense.distances import distance, length_of
-from fastproto._jit.compiling import inline
+from fastproto._jit.compiling import as_int64, inline
 from fastproto._search.codes.bounds import OPEN, Bound, worst_key, worst_length
 from fastproto._search.codes.tiles import lowest_bit
 from fastproto._search.collectors.collector import cutoff, keep
 from fastproto._search.engines.stream.layout import Layout, Space
-from fastproto._search.engines.stream.strips import CHUNK, Keys, key_of_rank, mark_candidates
-from fastproto._search.engines.stream.ties import drop_late_ties, keys_are_exact
+from fastproto._search.engines.stream.strips import (
+    CHUNK,
+    MARK_BITS,
+    Keys,
+    key_of_rank,
+    mark_candidates,
+)
+from fastproto._search.engines.stream.ties import drop_late_ties, has_exact_keys
 from fastproto._search.filters import allows
 from fastproto._search.job import KernelJob, id_at
 
@@ -39,7 +45,7 @@ def sift(job: KernelJob, strip: Strip, marks: Any, n_marks: int) -> int:
     """Unmark the rows that the filter hides, and give them the worst key. Returns their number."""
     keys, n_hidden = strip.keys, 0
     for at in range(n_marks):
-        start, lanes = marks[at] >> CHUNK, marks[at] & (2**CHUNK - 1)
+        start, lanes = marks[at] >> CHUNK, marks[at] & MARK_BITS
         while lanes:
             lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
             if not allows(job.row_filter, strip.query, id_at(job, strip.first_row + start + lane)):
@@ -70,8 +76,8 @@ def _screen(
     gate = min(gate, worst_key(bound, error_scale, sign, length))
     n_marks, n_passed = mark(keys, gate, space.marks)
     is_crowded = strip.is_unscaled and n_passed > 2 * rank + keys.size // PAIRS_PER_CHECK
-    if is_crowded and keys_are_exact(
-        job.queries, job.prototypes, job.ids, strip.query, strip.first_row, keys.size, space.verdict
+    if is_crowded and has_exact_keys(
+        job, space, strip.query, as_int64(1), strip.first_row, keys.size
     ):
         n_marks = drop_late_ties(keys, last_key, rank, space.marks, n_marks)
     return n_marks, n_passed
@@ -90,7 +96,7 @@ def verify_marked(
     batch, count = space.batch, 0
     for at in range(n_marks):
         worst, entry = cutoff(job.collector, part, query), space.marks[at]
-        start, lanes = first_row + (entry >> CHUNK), entry & (2**CHUNK - 1)
+        start, lanes = first_row + (entry >> CHUNK), entry & MARK_BITS
         while lanes:
             row, lanes = start + lowest_bit(lanes), lanes & (lanes - 1)
             score = job.sign * distance(job.metric, job.queries, query, job.prototypes, row)

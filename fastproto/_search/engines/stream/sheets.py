@@ -19,7 +19,7 @@ from fastproto._search.codes.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
 from fastproto._search.codes.tiles import emit_sums, lowest_bit, lowest_set_bit
 from fastproto._search.engines.stream.coding import ROWS_AT_ONCE
 from fastproto._search.engines.stream.layout import Layout, Space
-from fastproto._search.engines.stream.strips import CHUNK, MINIMA_PER_RANK
+from fastproto._search.engines.stream.strips import CHUNK, MARK_BITS, MINIMA_PER_RANK
 
 _ROWS_WORTH_A_LOOK = 96  # Looking into a pile takes as long as masking so many rows.
 
@@ -33,6 +33,7 @@ class Sheet(NamedTuple):
     minima: Any  # a row for each pile
     best: Any  # the `rank` least keys, ascending
     gates: Any
+    lone_rows: Any  # each query's only candidate, or -1
     masks: Any  # a row for each CHUNK rows or piles, with a bit for each that passes
 
 
@@ -40,7 +41,8 @@ class Sheet(NamedTuple):
 def sheet_in(space: Space, layout: Layout, n_rows: int) -> Sheet:
     best = space.minima[(n_rows + TILE_ROWS - 1) // TILE_ROWS * PANEL :]
     gates = best[layout.rank * PANEL :]
-    return Sheet(n_rows, layout.rank, space.strips, space.minima, best, gates, gates[PANEL:])
+    lone_rows, masks = gates[PANEL:], gates[2 * PANEL :]
+    return Sheet(n_rows, layout.rank, space.strips, space.minima, best, gates, lone_rows, masks)
 
 
 def _load_row(array: Pointer, row: Value | int) -> list[Value]:
@@ -134,6 +136,34 @@ def fill_masks(e: Emitter, sheet: Sheet, first: Value, stop: Value) -> None:
             _store_row(sheet.masks, (start - first) / CHUNK, (mask.value for mask in masks))
 
 
+def _n_masks(sheet: Sheet, first: Value, stop: Value) -> Value:
+    count = _masks_piles(sheet, first, stop).choose(_n_piles(sheet), stop - first)
+    return (count + (CHUNK - 1)) / CHUNK
+
+
+@emitted(types.int64)
+def count_crowded_lanes(e: Emitter, sheet: Sheet, first: Value, stop: Value) -> Value:
+    """How many queries have more than one bit in their masks."""
+    seen, extra = _filled_row(e, 0), _filled_row(e, 0)
+    for at in e.loop(0, _n_masks(sheet, first, stop)):
+        for earlier, more, mask in zip(seen, extra, _load_row(sheet.masks, at), strict=True):
+            more.value = more.value | earlier.value.equals(0).choose(mask & (mask - 1), mask)
+            earlier.value = earlier.value | mask
+    return reduce(Value.__add__, ((~more.value.equals(0)).bitmask().count_ones() for more in extra))
+
+
+@emitted()
+def keep_first_bits(e: Emitter, sheet: Sheet, first: Value, stop: Value) -> None:
+    """Clear every bit of a query's masks but the first."""
+    seen = _filled_row(e, 0)
+    for at in e.loop(0, _n_masks(sheet, first, stop)):
+        pairs = list(zip(seen, _load_row(sheet.masks, at), strict=True))
+        firsts = (each.value.equals(0).choose(mask & ~(mask - 1), 0) for each, mask in pairs)
+        _store_row(sheet.masks, at, firsts)
+        for earlier, mask in pairs:
+            earlier.value = earlier.value | mask
+
+
 def _look_into_piles(
     e: Emitter, sheet: Sheet, lane: Value, pile_marks: Pointer, count: Value, marks: Pointer
 ) -> tuple[Value, Value]:
@@ -141,7 +171,7 @@ def _look_into_piles(
     n_marks, n_passed = Variable(e.constant(0)), Variable(e.constant(0))
     piles = Variable(e.constant(0))
     for at in e.loop(0, count):
-        first, piles.value = pile_marks.load(at) >> CHUNK, pile_marks.load(at) & 2**CHUNK - 1
+        first, piles.value = pile_marks.load(at) >> CHUNK, pile_marks.load(at) & MARK_BITS
         with e.repeat(lambda: piles.value > 0):
             top = (first + lowest_set_bit(e, piles.value)) * TILE_ROWS
             cells = sheet.keys + (top * PANEL + lane)
@@ -179,7 +209,7 @@ def drop_late_ties_in_lane(sheet: Sheet, lane: int, marks: Array, n_marks: int) 
     """What `drop_late_ties` does for a strip, except that the emptied marks stay."""
     last_key, n_kept = sheet.best[(sheet.rank - 1) * PANEL + lane], 0
     for at in range(n_marks):
-        rows = marks[at] & (2**CHUNK - 1)
+        rows = marks[at] & MARK_BITS
         while rows:
             row, rows = lowest_bit(rows), rows & (rows - 1)
             key = sheet.keys[((marks[at] >> CHUNK) + row) * PANEL + lane]

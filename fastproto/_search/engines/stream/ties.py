@@ -7,16 +7,19 @@ then mean equal distances, and of those only the first few ids can be wanted.
 from numba import types
 
 from fastproto._data.rows import ROW_WIDTHS, Rows, RowTotal, read
+from fastproto._jit.compiling import inline
 from fastproto._jit.ir import I32, Emitter, Pointer, Value, Variable, emitted
 from fastproto._search.codes.quantizer import ROUNDER
+from fastproto._search.engines.stream.layout import Space
 from fastproto._search.engines.stream.strips import CHUNK, Keys, chunk_of
+from fastproto._search.job import KernelJob
 
 # For whole codes that are no longer than this, every partial sum is a multiple of a half, and at
 # most 2^23. So float32 holds it exactly.
 LONGEST_EXACT_CODE = 2048.0
 
 
-def _are_whole(e: Emitter, rows: Rows, first: Value, count: Value | int) -> Value:
+def _are_whole(e: Emitter, rows: Rows, first: Value, count: Value) -> Value:
     worst = RowTotal(e)
     for at, lanes in e.spans(rows.width * count, ROW_WIDTHS):
         cells = read(e, rows, first, at, lanes)
@@ -25,17 +28,18 @@ def _are_whole(e: Emitter, rows: Rows, first: Value, count: Value | int) -> Valu
 
 
 @emitted(types.boolean, inline=False)
-def keys_are_exact(
+def _keys_are_exact(
     e: Emitter,
     queries: Rows,
     prototypes: Rows,
     ids: Pointer,
     query: Value,
+    n_queries: Value,
     first: Value,
     count: Value,
     verdict: Pointer,
 ) -> Value:
-    """Whether the query and so many prototypes are all whole numbers, and their ids ascend.
+    """Whether these queries and prototypes are all whole numbers, and the ids ascend.
 
     `verdict` remembers `first` and what was found of those prototypes, for the next query.
     """
@@ -45,7 +49,17 @@ def keys_are_exact(
             is_exact.value = is_exact.value & (ids.load(at - 1) < ids.load(at))
         verdict.store(0, first)
         verdict.store(1, is_exact.value.bitmask())
-    return (verdict.load(1) > 0) & _are_whole(e, queries, query, 1)
+    return (verdict.load(1) > 0) & _are_whole(e, queries, query, n_queries)
+
+
+@inline
+def has_exact_keys(
+    job: KernelJob, space: Space, query: int, n_queries: int, first_row: int, n_rows: int
+) -> bool:
+    """For queries and rows whose float32 codes are unscaled, and short enough."""
+    return _keys_are_exact(
+        job.queries, job.prototypes, job.ids, query, n_queries, first_row, n_rows, space.verdict
+    )
 
 
 @emitted(types.int64)
