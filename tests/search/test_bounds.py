@@ -1,5 +1,6 @@
 """Data chosen to break each screen's bound. The direct engine, which has none, is the judge."""
 
+import numba
 import numpy as np
 import pytest
 from hard_data import HARD
@@ -18,8 +19,10 @@ from support import (
 
 import fastproto as fp
 from fastproto._jit import tuning
+from fastproto._jit.target import LANES
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.codes import rough_power
+from fastproto._search.codes.dots import byte_squares
 from fastproto._search.codes.tiles import Tile
 from fastproto._search.engines.projection import engine as projection
 from fastproto._search.engines.projection.basis import Basis
@@ -183,3 +186,13 @@ def test_any_two_magnitudes(name, data, seed, width, exponents, search, gives_up
 def test_the_rough_power_keeps_its_stated_error_for_every_mantissa(terms, limit, exact):
     f = np.arange(2**23) / 2**23
     assert np.abs(exact(f, f * (1 - f) * (terms[0] + terms[1] * f))).max() < limit
+
+
+def test_byte_squares_takes_every_cell_as_unsigned_and_leaves_out_the_bias(rng):
+    squares = numba.njit(lambda codes, i, j: byte_squares(codes, i, codes, j))
+    for n_vectors in (1, 2, 13):
+        cells = rng.integers(0, 256, (4, 4 * LANES * n_vectors), dtype=np.uint8)
+        cells[0], cells[1] = 0, 255
+        for i, j in np.ndindex(4, 4):
+            expected = np.sum((cells[i, 4:].astype(int) - cells[j, 4:]) ** 2)
+            assert squares(cells.view(np.int32)[:, :, None], i, j) == expected

@@ -71,16 +71,22 @@ def add_narrow_dots(total: Value, x: Value, z: Value) -> Value:
 def byte_squares(e: Emitter, xs: Pointer, i: Value, zs: Pointer, j: Value) -> Value:
     """The squared distance between two rows that `pack_bytes` made."""
     x, z = xs.row(i).view(I8), zs.row(j).view(I8)
-    is_cell = Variable((e.lane_numbers(LANES) > 0).to(I32).view(I8))  # The first word is the bias.
     totals = [Variable(e.constant(0, I32, LANES)) for _ in range(2)]
-    for start in e.loop(0, xs.shape[1] * 4, 4 * LANES):
-        # With the top bit flipped, unsigned bytes compare correctly as signed ones.
-        a, b = (row.load(start, 4 * LANES) ^ -128 for row in (x, z))
-        gaps, is_cell.value = a.max(b) - a.min(b) & is_cell.value, is_cell.value.like(-1)
+
+    def gaps_at(start: Value | int) -> Value:
+        a, b = x.load(start, 4 * LANES), z.load(start, 4 * LANES)
+        return a.overloaded("llvm.umax", b) - a.overloaded("llvm.umin", b)
+
+    def add_squares(gaps: Value) -> None:
         if TARGET.int8_dots_are_signed:  # It has an unsigned twin.
             totals[0].value = totals[0].value.call("llvm.aarch64.neon.udot.v4i32.v16i8", gaps, gaps)
-            continue
+            return
         pairs = gaps.view(I16)
         for total, half in zip(totals, (pairs & 255, pairs >> 8 & 255), strict=True):
             total.value = add_int16_dots(total.value, half, half)
+
+    is_cell = (e.lane_numbers(LANES) > 0).to(I32).view(I8)  # The first word is the bias.
+    add_squares(gaps_at(0) & is_cell)
+    for start in e.loop(4 * LANES, xs.shape[1] * 4, 4 * LANES):
+        add_squares(gaps_at(start))
     return (totals[0].value + totals[1].value).fold(Value.__add__).to(I64)
