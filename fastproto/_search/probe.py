@@ -20,6 +20,9 @@ _LOCAL_STEEPNESS = 1.4
 _MOST_HEADROOM = 4.0
 _BEYOND_PROBED_QUERIES = 1.03  # So few queries miss the furthest by about this much.
 _MOST_TIES = 8.0
+# Relative gaps between distances. One that float64's rounding could explain is a tie. Other small
+# gaps count as they are, since a query far from all the rows has no larger ones.
+_ROUNDING_GAP, _GAP_OF_A_TIE = 1e-13, 1e-3
 
 
 def _neighbor_lengths(problem: Problem, queries: Array, rows: Array) -> Array:
@@ -63,7 +66,8 @@ class Probe:
         with np.errstate(divide="ignore", invalid="ignore"):
             # The maximum-likelihood estimate, with limits so that ties and zeros cannot ruin it.
             gaps = np.abs(np.log(lengths[:, :-1] / lengths[:, -1:]))
-            self.dimension = float(1 / np.mean(np.nan_to_num(gaps, nan=3.0).clip(1e-3, 3)))
+            gaps = np.nan_to_num(gaps, nan=3.0).clip(max=3)
+        self.dimension = float(1 / np.mean(np.where(gaps < _ROUNDING_GAP, _GAP_OF_A_TIE, gaps)))
         self.ties_per_neighbor = 1 / max(1 / _MOST_TIES, float(np.mean(np.diff(lengths) != 0)))
         self.local_dimension = _LOCAL_STEEPNESS * self.dimension
 

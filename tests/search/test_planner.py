@@ -105,6 +105,14 @@ def test_a_plan_that_fails_on_its_first_queries_is_not_tried_on_the_rest(rng, mo
     assert len(sizes) == 1 + (second.engine == "float32")
 
 
+@pytest.mark.parametrize("scale", [1e3, 1e5, 1e8])
+def test_the_probe_sees_that_coarse_codes_cannot_rank_rows_for_far_queries(rng, scale):
+    rows = rng.normal(size=(8000, 64))
+    with tuning.override(plan_for=PROCESSORS["AVX-512 VNNI"], shortcut_seconds=0):
+        plans = planned(scale * rng.normal(size=(3000, 64)), rows)
+    assert not {"int8", "narrow"} & {plan.engine for plan in plans}
+
+
 def test_an_index_earns_a_tree_by_being_used(rng):
     rows = rng.random((50_000, 2))
     index = fp.PrototypeIndex(rows, n_jobs=1)
