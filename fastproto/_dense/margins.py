@@ -13,6 +13,9 @@ from fastproto._jit.parallel import Kernel, task_rows
 # What a table of scores holds: distances, their squares, or minus twice the log joint densities.
 DISTANCES, SQUARED_DISTANCES, DEVIANCES = range(3)
 _NEGLIGIBLE_DEVIANCE = 80.0  # A class that is this far behind cannot change a sum of odds.
+_SQUARINGS = 6
+# Taylor's series for exp, from the highest power down. It is exact to rounding from -40 / 64 to 0.
+_SERIES = tuple(1 / math.factorial(power) for power in reversed(range(16)))
 
 
 @inline
@@ -27,17 +30,36 @@ def _relative_gap(own: float, other: float) -> float:
 
 
 @inline
-def _probability_gap(scores: Array, own: float, other: float) -> float:
+def _odds(deviance: float) -> float:
+    """exp(-deviance / 2), to about 1e-14. A loop over `math.exp` would not become vector code."""
+    exponent, odds = deviance * (-0.5 / 2**_SQUARINGS), 0.0
+    for power in range(len(_SERIES)):
+        odds = odds * exponent + _SERIES[power]
+    for _ in range(_SQUARINGS):
+        odds *= odds
+    return odds if deviance < _NEGLIGIBLE_DEVIANCE else 0.0
+
+
+@inline
+def _probability_gap(scores: Array, own: float, other: float, odds: Array) -> float:
     least, total = min(own, other), 0.0
     for column in range(len(scores)):
-        if scores[column] - least < _NEGLIGIBLE_DEVIANCE:
-            total += math.exp((least - scores[column]) / 2)
+        odds[column] = _odds(scores[column] - least)
+    for column in range(len(scores)):
+        total += odds[column]
     return math.copysign(math.expm1(-abs(other - own) / 2), other - own) / total
 
 
 @Kernel
 def _score_margins(
-    task: int, worker: int, scores: Array, classes: Array, kind: int, step: int, out: Array
+    task: int,
+    worker: int,
+    scores: Array,
+    classes: Array,
+    kind: int,
+    step: int,
+    odds: Array,
+    out: Array,
 ) -> None:
     for row in task_rows(task, step, len(out)):
         own, other = scores[row, classes[row]], math.inf
@@ -46,7 +68,7 @@ def _score_margins(
         if kind == SQUARED_DISTANCES:
             own, other = math.sqrt(max(own, 0.0)), math.sqrt(max(other, 0.0))
         if kind == DEVIANCES and own != other:
-            out[row] = _probability_gap(scores[row], own, other)
+            out[row] = _probability_gap(scores[row], own, other, odds[worker])
         else:
             out[row] = _relative_gap(own, other)
 
@@ -54,7 +76,8 @@ def _score_margins(
 def score_margins(scores: Array, class_numbers: Array, kind: int, workers: int) -> Array:
     """By distance or, for DEVIANCES, by probability."""
     out, (n_tasks, step) = np.empty(len(scores)), split_rows(scores, workers, passes=8)
-    _score_margins(n_tasks, workers, scores, class_numbers.astype(np.int64), kind, step, out)
+    classes, odds = class_numbers.astype(np.int64), scratch(workers, scores.shape[1])
+    _score_margins(n_tasks, workers, scores, classes, kind, step, odds, out)
     return out
 
 
