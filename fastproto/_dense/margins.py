@@ -13,8 +13,9 @@ from fastproto._jit.parallel import Kernel, task_rows
 # What a table of scores holds: distances, their squares, or minus twice the log joint densities.
 DISTANCES, SQUARED_DISTANCES, DEVIANCES = range(3)
 _NEGLIGIBLE_DEVIANCE = 80.0  # A class that is this far behind cannot change a sum of odds.
+# exp(x) is exp(x / 64) squared six times. Short of a negligible deviance, x / 64 is so near 0 that
+# 16 terms of Taylor's series are exact to rounding. They are listed from the highest power down.
 _SQUARINGS = 6
-# Taylor's series for exp, from the highest power down. It is exact to rounding from -40 / 64 to 0.
 _SERIES = tuple(1 / math.factorial(power) for power in reversed(range(16)))
 
 

@@ -17,7 +17,7 @@ from fastproto._search.codes.tiles import emit_sums
 from fastproto._search.engines.stream.coding import ROWS_AT_ONCE
 
 CHUNK = 32  # The keys that are compared at a time.
-MARK_BITS = 2**CHUNK - 1  # A mark's mask. In compiled code the power would be compiled too.
+MARK_BITS = 2**CHUNK - 1  # The low bits of a mark, which say which of its rows passed.
 MINIMA_PER_RANK = 4  # With this many, few of the best keys share one.
 
 
