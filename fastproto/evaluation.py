@@ -93,7 +93,10 @@ class LeaveOneOutResult(_ResultFields):
 
 
 def result_from(
-    targets: Any, predictions: Array, weights: Array | None, find_margins: Callable[[], Array]
+    targets: Any,
+    predictions: Array,
+    weights: Array | None,
+    find_margins: Callable[[], Array] | None,
 ) -> LeaveOneOutResult:
     """`targets` are `Labels`, and the predictions class numbers, or else both are a regressor's."""
     error = mean_of(losses(targets, predictions), weights)

@@ -53,6 +53,7 @@ class Training(NamedTuple):
     # These two only if the request needs rows.
     table: Table | None = None
     metric: Metric | None = None
+    targets: Array | None = None  # A regressor's. Its rows are all of one class.
 
     def local_means(self) -> LocalMeans:
         assert self.table is not None and self.metric is not None
@@ -63,7 +64,7 @@ class NeighborRule:
     request: Request
 
     def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
-        """(m,) winning class numbers."""
+        """(m,) winning class numbers, or a regressor's predictions."""
         raise NotImplementedError
 
     def judge(

@@ -2,6 +2,7 @@
 
 A classifier's `__fastproto_recipe__` checks its parameters and returns one of these. If it returns
 a `MomentRecipe`, the classifier also has `__fastproto_fit__(summary, columns)`.
+`KNeighborsRegressor` has a recipe too, for leave-one-out.
 """
 
 from typing import Any, NamedTuple

@@ -1,10 +1,11 @@
-"""A classifier's `y`, by scikit-learn's conventions."""
+"""An estimator's `y`, by scikit-learn's conventions."""
 
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
+from fastproto._data.arrays import as_finite_array
 from fastproto._data.joining import appended
 from fastproto._data.labels import (
     Labels,
@@ -72,3 +73,10 @@ def with_batch(old: Labels | None, batch: Labels, classes: Any, were_listed: boo
     if old is None:
         return batch.among(seen)
     return Labels(seen, appended(old.among(seen).class_numbers, batch.among(seen).class_numbers))
+
+
+def as_regression_targets(y: Any, count: int) -> Array:
+    """(count,) or (count, outputs) finite numbers."""
+    if y is None:
+        raise ValueError("This regressor requires y to be passed, but the target y is None.")
+    return as_finite_array(y, "y", (count,), (count, None))

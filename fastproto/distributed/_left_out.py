@@ -5,18 +5,19 @@ from typing import Any
 import dask
 import numpy as np
 
-from fastproto._data.labels import Labels
+from fastproto._data.labels import Labels, class_members
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._metrics.catalogue import estimated_detail
 from fastproto.classifiers._left_out.folds import Exclusion
 from fastproto.classifiers._recipes import MomentRecipe, NeighborRecipe
-from fastproto.classifiers._targets import as_targets
-from fastproto.distributed._blocks import Blocks, opaque
+from fastproto.classifiers._targets import as_regression_targets, as_targets
+from fastproto.distributed._blocks import Blocks, Lazy, opaque
 from fastproto.distributed._left_out_moments import left_out_by_moments
 from fastproto.distributed._models import blocks_for, recipe_of
 from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
 from fastproto.evaluation import LeaveOneOutResult, result_from
+from fastproto.neighbors import KNeighborsRegressor
 
 
 def _computed(blocks: Blocks, data: Any, name: str) -> Any:
@@ -26,26 +27,59 @@ def _computed(blocks: Blocks, data: Any, name: str) -> Any:
     return np.concatenate(dask.compute(*blocks.beside(data, name)[0]))
 
 
+def _cut_like(blocks: Blocks, values: Array) -> list[Lazy]:
+    return [opaque(values[span.start : span.stop]) for span in blocks.spans]
+
+
 def _by_neighbors(
-    recipe: NeighborRecipe, training: TrainingSet, labels: Labels, n_jobs: int
+    recipe: NeighborRecipe, training: TrainingSet, own_classes: Array | None, n_jobs: int
 ) -> Array:
-    """(n, 2) winners and margins."""
-    recipe = recipe._replace(rule=recipe.judging_rule or recipe.rule)
-    blocks, groups = training.blocks, training.groups
+    """Each left-out row's prediction or, given their `own_classes`, (n, 2) winners and margins."""
+
+    def decided(among: TrainingSet, rows: Array | None) -> Array:
+        queries = None if rows is None else training.blocks.subset(rows)
+        owns = None
+        if own_classes is not None:
+            numbers = own_classes if rows is None else own_classes[rows]
+            owns = _cut_like(training.blocks if queries is None else queries, numbers)
+        lazy = neighbor_decisions(recipe, among, queries, owns, n_jobs)
+        return np.concatenate(dask.compute(*lazy))
+
+    groups = training.groups
     if groups is None or estimated_detail(recipe.metric, recipe.metric_params) is None:
-        lazy = neighbor_decisions(recipe, training, None, training.class_numbers, n_jobs)
-        return np.vstack(dask.compute(*lazy))
-    outcome = np.empty((len(labels), 2))
-    weights = np.ones(len(labels)) if training.weights is None else training.weights
-    for group in range(groups.max() + 1):  # Each has a metric of its own, and so a search.
-        rows = np.flatnonzero(groups == group)
-        rest = training._replace(weights=weights * (groups != group), groups=None)
-        queries = blocks.subset(rows)
-        own = [opaque(labels.class_numbers[rows[span]]) for span in queries.spans]
-        outcome[rows] = np.vstack(
-            dask.compute(*neighbor_decisions(recipe, rest, queries, own, n_jobs))
-        )
-    return outcome
+        return decided(training, None)
+    weights = np.ones(len(groups)) if training.weights is None else training.weights
+    members = class_members(groups, 0)
+    outcomes = [  # Each group has a metric of its own, and so a search.
+        decided(training._replace(weights=weights * (groups != group), groups=None), rows)
+        for group, rows in enumerate(members)
+    ]
+    return np.concatenate(outcomes)[np.concatenate(members).argsort()]
+
+
+def _left_out_classes(
+    recipe: NeighborRecipe, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
+) -> LeaveOneOutResult:
+    numbers = _cut_like(blocks, labels.class_numbers)
+    training = TrainingSet(blocks, numbers, opaque(labels.classes), *exclusion[1:])
+    judging = recipe._replace(rule=recipe.judging_rule or recipe.rule)
+
+    def judged() -> Array:
+        return _by_neighbors(judging, training, labels.class_numbers, n_jobs).T
+
+    if recipe.judging_rule is None or exclusion.groups is not None:
+        winners, margins = judged()
+        return result_from(labels, winners.astype(np.int64), exclusion.weights, margins.copy)
+    winners = _by_neighbors(recipe, training, None, n_jobs)
+    return result_from(labels, winners, exclusion.weights, lambda: judged()[1].copy())
+
+
+def _left_out_targets(
+    recipe: NeighborRecipe, blocks: Blocks, targets: Array, exclusion: Exclusion, n_jobs: int
+) -> LeaveOneOutResult:
+    one_class = _cut_like(blocks, np.zeros(len(targets), np.int64))
+    training = TrainingSet(blocks, one_class, opaque(np.zeros(1)), None, exclusion.groups, targets)
+    return result_from(targets, _by_neighbors(recipe, training, None, n_jobs), None, None)
 
 
 @default_float_errors
@@ -63,10 +97,11 @@ def leave_one_out(
     Parameters
     ----------
     estimator : MEDClassifier, KNeighborsClassifier, MICDClassifier or GaussianClassifier
-        It is not changed.
+        Or `KNeighborsRegressor`. It is not changed.
     X : Dask array, Dask frame or array-like of shape (n, d)
     y : Dask array, Dask series or array-like of shape (n,)
-    groups, sample_weight : the same, optional
+        A regressor's may have a column for each output.
+    groups, sample_weight : Dask array, Dask series or array-like of shape (n,), optional
         A group may lie in any number of blocks.
     n_jobs : int, default=1
         The threads in each task.
@@ -91,25 +126,20 @@ def leave_one_out(
     >>> fp.distributed.leave_one_out(fp.KNeighborsClassifier(1), X, X[:, 0] >= 50).error
     0.01
     """
-    recipe, blocks = recipe_of(estimator), blocks_for(estimator, X)
-    labels = as_targets(_computed(blocks, y, "y"), len(blocks.outline))
+    is_regression = isinstance(estimator, KNeighborsRegressor)
+    recipe = estimator.__fastproto_recipe__() if is_regression else recipe_of(estimator)
+    blocks = blocks_for(estimator, X)
+    n_rows = len(blocks.outline)
+    if is_regression:
+        targets: Any = as_regression_targets(dask.compute(y, traverse=False)[0], n_rows)
+    else:
+        targets = as_targets(_computed(blocks, y, "y"), n_rows)
     given = _computed(blocks, groups, "groups"), _computed(blocks, sample_weight, "sample_weight")
-    exclusion = Exclusion.of(estimator, len(labels), *given)
+    exclusion = Exclusion.of(estimator, n_rows, *given)
     if isinstance(recipe, MomentRecipe):
-        winners, margins = left_out_by_moments(recipe, blocks, labels, exclusion, n_jobs).T
-        return result_from(labels, winners.astype(np.int64), exclusion.weights, margins.copy)
+        winners, margins = left_out_by_moments(recipe, blocks, targets, exclusion, n_jobs).T
+        return result_from(targets, winners.astype(np.int64), exclusion.weights, margins.copy)
     if recipe.k_name is not None:
         exclusion.check_k(recipe.rule.request.k, recipe.k_name)
-    numbers = [opaque(labels.class_numbers[span.start : span.stop]) for span in blocks.spans]
-    training = TrainingSet(blocks, numbers, opaque(labels.classes), *exclusion[1:])
-
-    def judged() -> Array:
-        return _by_neighbors(recipe, training, labels, n_jobs).T
-
-    if recipe.judging_rule is None or groups is not None:
-        winners, margins = judged()
-        return result_from(labels, winners.astype(np.int64), exclusion.weights, margins.copy)
-    winners = np.concatenate(
-        dask.compute(*neighbor_decisions(recipe, training, None, None, n_jobs))
-    )
-    return result_from(labels, winners, exclusion.weights, lambda: judged()[1].copy())
+    left_out = _left_out_targets if is_regression else _left_out_classes
+    return left_out(recipe, blocks, targets, exclusion, n_jobs)

@@ -33,8 +33,9 @@ class TrainingSet(NamedTuple):
     blocks: Blocks
     class_numbers: list[Lazy]  # for each block
     classes: Lazy
-    weights: Array | None = None  # These two are for all the rows.
+    weights: Array | None = None  # These three are for all the rows.
     groups: Array | None = None
+    targets: Array | None = None  # a regressor's
 
 
 class _Setting(NamedTuple):
@@ -45,6 +46,7 @@ class _Setting(NamedTuple):
     metric: Metric
     weights: Array | None
     groups: Array | None
+    targets: Array | None
     leaves_out: bool  # Whether the queries are the training rows.
     n_jobs: int
 
@@ -107,11 +109,12 @@ def _results(
 def _decide(
     queries: Table, own: Array | None, span: slice, results: _Results, setting: _Setting, *rows: Any
 ) -> Array:
-    """The winners or, given the queries' `own` classes, (m, 2) winners and margins."""
+    """The rule's decisions or, given the queries' `own` classes, (m, 2) winners and margins."""
     n_classes, metric, run = setting.row_ids.n_classes, setting.metric, Run(setting.n_jobs)
     table = joined_table(metric.allows_nan, *rows) if rows else None
     weights = None if setting.weights is None else setting.weights[results.indices]
-    training = Training(results.class_numbers, n_classes, weights, table, metric)
+    targets = None if setting.targets is None else setting.targets[results.indices]
+    training = Training(results.class_numbers, n_classes, weights, table, metric, targets)
     found = Found(results.distances, results.places, np.arange(n_classes))
     if not setting.rule.request.per_class:
         found = Found(results.distances[:, 0], results.places[:, 0])
@@ -129,11 +132,11 @@ def neighbor_decisions(
     n_jobs: int,
 ) -> list[Lazy]:
     """What `_decide` gives for each block of queries or, without any, of left-out rows."""
-    blocks, class_numbers, classes, weights, groups = training
+    blocks, class_numbers, classes, weights, groups, targets = training
     n_rows, rule = len(blocks.outline), recipe.rule.with_weights(weights)
     counts = np.sign(weights) if weights is not None and recipe.weighs_votes else weights
     metric = lazy_metric(recipe.metric, recipe.metric_params, blocks, n_jobs, counts)
-    rest = metric, opaque(weights), opaque(groups), queries is None, n_jobs
+    rest = metric, opaque(weights), opaque(groups), opaque(targets), queries is None, n_jobs
     setting, request = later(_setting, opaque(rule), n_rows, classes, *rest), rule.request
     training_blocks = list(zip(blocks.tables, class_numbers, strict=True))
     asked = blocks if queries is None else queries

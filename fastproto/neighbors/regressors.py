@@ -1,7 +1,7 @@
 """The mean of the neighbours' targets."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,6 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
-from fastproto._data.arrays import as_finite_array
 from fastproto._data.joining import appended
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
@@ -25,7 +24,10 @@ from fastproto._model import warn_caller
 from fastproto.classifiers._left_out.folds import Folds
 from fastproto.classifiers._left_out.judgements import Judged, Judgement
 from fastproto.classifiers._left_out.refits import by_search
-from fastproto.classifiers._weighting import as_weighting, weigh_matches
+from fastproto.classifiers._neighbor_rules import Found, NeighborRule, Request, Training
+from fastproto.classifiers._recipes import NeighborRecipe
+from fastproto.classifiers._targets import as_regression_targets
+from fastproto.classifiers._weighting import Weighting, as_weighting, weigh_matches
 
 __all__ = ["KNeighborsRegressor", "RadiusNeighborsRegressor"]
 
@@ -33,9 +35,7 @@ _Weighed = tuple[Array, Array, Array]  # Neighbours' weights and indices, and ea
 
 
 def _read_targets(y: Any, count: int) -> Targets:
-    if y is None:
-        raise ValueError("This regressor requires y to be passed, but the target y is None.")
-    return Targets({"targets": as_finite_array(y, "y", (count,), (count, None))})
+    return Targets({"targets": as_regression_targets(y, count)})
 
 
 def _means_of(weighed: _Weighed, targets: Array) -> tuple[Array, Array]:
@@ -43,6 +43,24 @@ def _means_of(weighed: _Weighed, targets: Array) -> tuple[Array, Array]:
     graph = csr_array(weighed, shape=(len(weighed[2]) - 1, len(targets)))
     totals = graph.sum(axis=1)
     return ((graph @ targets).T / np.where(totals, totals, np.nan)).T, totals
+
+
+class _MeanTarget(NeighborRule):
+    """The weighted mean of the k nearest rows' targets."""
+
+    def __init__(self, k: int, weighting: Weighting) -> None:
+        self.request, self._weighting = Request(k), weighting
+
+    def weigh(self, distances: Array, indices: Array) -> _Weighed:
+        """The lists may be longer than k."""
+        k = self.request.k
+        offsets = np.arange(0, len(indices) * k + 1, k)
+        return self._weighting(distances[:, :k]).ravel(), indices[:, :k].ravel(), offsets
+
+    def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
+        ((distances, indices, _),) = found
+        assert training.targets is not None
+        return _means_of(self.weigh(distances, indices), training.targets)[0]
 
 
 class _Regressor(RegressorMixin, NeighborModel):
@@ -208,15 +226,17 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
             raise ValueError(f"y must have shape {wanted}, like the earlier ones, not {new.shape}.")
         return Targets({"targets": appended(earlier, new)})
 
-    def _weigh(self, distances: Array, indices: Array) -> _Weighed:
-        """The lists may be longer than `n_neighbors`."""
-        weighting, k = as_weighting(self.weights, may_be_negative=True), self.n_neighbors
-        offsets = np.arange(0, len(indices) * k + 1, k)
-        return weighting(distances[:, :k]).ravel(), indices[:, :k].ravel(), offsets
+    def _rule(self) -> _MeanTarget:
+        k = check_count(self.n_neighbors, "n_neighbors")
+        return _MeanTarget(k, as_weighting(self.weights, may_be_negative=True))
+
+    def __fastproto_recipe__(self) -> NeighborRecipe:
+        metric, params, _ = self._metric_choice()
+        return NeighborRecipe(self._rule(), metric, params, "n_neighbors")
 
     def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
         for span, found in self._live.finder.nearest_in_chunks(queries, self.n_neighbors, run):
-            yield span, self._weigh(*found)
+            yield span, self._rule().weigh(*found)
 
     # For leave-one-out, these are as a classifier has them.
     _shared_parameters, _k_parameter = ("n_neighbors", "weights"), "n_neighbors"
@@ -232,7 +252,7 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
         longest, targets = max(each.n_neighbors for each in variants), self._saved["targets"]
         for span, found in self._live.finder.nearest_in_chunks(queries, longest, run, groups):
             for at, variant in enumerate(variants):
-                yield at, span, Judgement(_means_of(variant._weigh(*found), targets)[0])
+                yield at, span, Judgement(_means_of(variant._rule().weigh(*found), targets)[0])
 
 
 class RadiusNeighborsRegressor(_Regressor, RadiusSearches):

@@ -209,6 +209,36 @@ def test_on_dask(rng, model, given_):
     np.testing.assert_allclose(found.margins, expected.margins, atol=1e-9)
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "seuclidean"])
+@pytest.mark.parametrize("by_group", [False, True])
+@pytest.mark.parametrize("outputs", [(), (2,)])
+def test_regression_on_dask(rng, metric, by_group, outputs):
+    X, _, groups = grouped(1, metric == "euclidean")
+    y, groups = rng.normal(size=(len(X), *outputs)), groups if by_group else None
+    model = fp.KNeighborsRegressor(3, weights="distance", metric=metric)
+    lazy = da.from_array(X, (20, 2)), da.from_array(y, 7)
+    found = fp.distributed.leave_one_out(model, *lazy, groups)
+    expected = fp.leave_one_out(model, X, y, groups)
+    assert found.predictions.shape == y.shape and found.margins is None
+    np.testing.assert_allclose(found.predictions, expected.predictions, rtol=0, atol=1e-12)
+    assert found.error == pytest.approx(expected.error)
+
+
+@pytest.mark.parametrize("call", [fp.leave_one_out, fp.distributed.leave_one_out])
+@pytest.mark.parametrize(
+    ("k", "y", "weights", "message"),
+    [
+        (1, [0, 1, np.nan, 3], None, "y contains NaN"),
+        (1, [0, 1, 2], None, "y must have shape"),
+        (1, [0, 1, 2, 3], [1, 1, 1, 1], "KNeighborsRegressor takes no sample_weight"),
+        (4, [0, 1, 2, 3], None, "n_neighbors=4"),
+    ],
+)
+def test_errors_in_regression(call, k, y, weights, message):
+    with pytest.raises(ValueError, match=message):
+        call(fp.KNeighborsRegressor(k), column(0, 1, 2, 3), y, None, weights)
+
+
 @pytest.mark.parametrize("names", [["x", "y", "z"], [-1.5, 0.25, 1e9], pd.to_datetime([1, 2, 3])])
 def test_groups_of_any_type(rng, names):
     (X, y), numbers, model = blobs(rng), rng.integers(0, 3, 60), fp.MEDClassifier()

@@ -9,13 +9,13 @@ from sklearn.base import is_classifier
 from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
-from fastproto._data.arrays import as_finite_array, as_table, as_weights
+from fastproto._data.arrays import as_table, as_weights
 from fastproto._data.labels import Labels, as_labels, class_members
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._search.prototypes import check_k
-from fastproto.classifiers._targets import as_targets
+from fastproto.classifiers._targets import as_regression_targets, as_targets
 
 
 class Exclusion(NamedTuple):
@@ -78,13 +78,8 @@ class Folds(NamedTuple):
     def of(cls, estimator: Any, X: Any, y: Any, groups: Any, sample_weight: Any) -> Folds:
         tags = get_tags(estimator).input_tags
         table = as_table(X, "X", allows_nan=tags.allow_nan)
-        if is_classifier(estimator):
-            targets: Any = as_targets(y, count := len(table))
-        elif y is None:
-            raise ValueError("This regressor requires y to be passed, but the target y is None.")
-        else:
-            targets = as_finite_array(y, "y", (count := len(table),), (count, None))
-        exclusion = Exclusion.of(estimator, count, groups, sample_weight)
+        targets = (as_targets if is_classifier(estimator) else as_regression_targets)(y, len(table))
+        exclusion = Exclusion.of(estimator, len(table), groups, sample_weight)
         # In a precomputed graph a stored zero is a neighbour, and a table would drop it.
         return cls(X if tags.pairwise and is_sparse(X) else table, table, targets, exclusion)
 
