@@ -107,7 +107,9 @@ def union_of_classes(
 def class_members(class_numbers: Array, n_classes: int) -> list[Array]:
     """Each class's row indices, ascending."""
     counts = np.bincount(class_numbers, minlength=n_classes)
-    return np.split(np.argsort(class_numbers, kind="stable"), np.cumsum(counts)[:-1])
+    # NumPy sorts integers of up to 16 bits by radix, which is several times quicker.
+    narrow = class_numbers.astype(np.min_scalar_type(len(counts)), copy=False)
+    return np.split(np.argsort(narrow, kind="stable"), np.cumsum(counts)[:-1])
 
 
 def name_classes(classes: Array) -> str:

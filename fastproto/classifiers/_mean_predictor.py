@@ -182,15 +182,18 @@ class MeanPredictor(Predictor):
 
     def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> ByDistances:
         distances = self.distances(chunk, run)
-        every_row, counts = np.arange(len(chunk)), self._moments.weights
+        class_numbers = class_numbers.astype(np.intp)  # Or NumPy would do so for each look-up.
+        # Places in the flattened distances are quicker to look up than pairs of indices.
+        row_starts = np.arange(len(chunk)) * distances.shape[1]
+        own_cells, counts = row_starts + class_numbers, self._moments.weights
         if self.metric.degree is None:
             own = self._to_means_of_others(chunk, class_numbers, run)
         else:  # The mean moves straight away from the row that leaves it.
             growth = (counts / np.maximum(counts - 1, 1)) ** self.metric.degree
-            own = distances[every_row, class_numbers] * growth[class_numbers]
-        distances[every_row, class_numbers] = np.inf
+            own = distances.take(own_cells) * growth[class_numbers]
+        distances.put(own_cells, np.inf)
         rivals = least_column(distances, run.workers)
-        rival = distances[every_row, rivals]
+        rival = distances.take(row_starts + rivals)
 
         # Near a tie, take the distance just as a refit would, so that it rounds the same way.
         doubt = self.doubt_of(own, class_numbers)
@@ -201,6 +204,6 @@ class MeanPredictor(Predictor):
             own[rows] = self._as_refit(chunk, rows, class_numbers[rows], run)
 
         has_others = (counts > 1)[class_numbers]
-        distances[every_row, class_numbers] = np.where(has_others, own, np.inf)
+        distances.put(own_cells, np.where(has_others, own, np.inf))
         beats_rival = (own < rival) | ((own == rival) & (class_numbers < rivals))
         return ByDistances(np.where(has_others & beats_rival, class_numbers, rivals), distances)
