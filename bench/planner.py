@@ -44,7 +44,24 @@ class Case(NamedTuple):
     k: int
 
 
-def cases(seed: int) -> Iterator[Case]:
+def _case(kind: str, data: Data, k: int) -> Case:
+    (n, d), m = data.X.shape, len(data.queries)
+    return Case(f"{kind} {n} x {m} x {d}, k = {k}", data, k)
+
+
+def _with_large_k(seed: int) -> Iterator[Case]:
+    """Shapes whose k is from a tenth of the rows to all of them."""
+    random = np.random.default_rng([seed, 1])
+    for kind in 2 * list(KINDS):
+        n, d = np.exp(random.uniform(np.log([100, 16]), np.log([4000, 1500])))
+        try:
+            data = of_kind(kind, int(n), int(5e5 / n), int(d))
+        except Unavailable:
+            continue
+        yield _case(kind, data, round(len(data.X) * random.uniform(0.1, 1)))
+
+
+def _with_small_k(seed: int) -> Iterator[Case]:
     """Shapes that take from about a millisecond to a few tenths of a second."""
     random = np.random.default_rng(seed)
     for kind in KINDS:
@@ -60,9 +77,14 @@ def cases(seed: int) -> Iterator[Case]:
                 break
             (n, d), m = data.X.shape, len(data.queries)
             if n * m * (d + 8) < 3e10:
-                yield Case(f"{kind} {n} x {m} x {d}, k = {k}", data, k)
+                yield _case(kind, data, k)
                 if (found := found + 1) == _SHAPES_PER_KIND:
                     break
+
+
+def cases(seed: int) -> Iterator[Case]:
+    yield from _with_small_k(seed)
+    yield from _with_large_k(seed)
 
 
 @contextlib.contextmanager
@@ -169,7 +191,7 @@ def check() -> None:
         with fp.record_plans() as plans:
             planned = _seconds_with(None, case)
         (n, d), m, forced = case.data.X.shape, len(case.data.queries), {}
-        hopeless = {"direct": n * m * d > 3e7, "tree": d > 64}
+        hopeless = {"direct": n * m * d > 3e7 and 10 * case.k < n, "tree": d > 64}
         hopeless |= {engine: True for engine in fp.ENGINES if _is_emulated(engine)}
         hopeless |= dict.fromkeys(("bits", "terms", "inverted"), True)  # They serve none of these.
         for engine in fp.ENGINES:

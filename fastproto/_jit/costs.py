@@ -24,6 +24,9 @@ class Costs:
     # Verifying a candidate, whose row must first be fetched: likewise, in distances.
     verification: float = 6.3e-9
     verification_ratio: float = 0.38
+    # What each of the k neighbours adds to that. Estimates count more candidates than are verified,
+    # which makes the ratio above low, but no neighbour escapes its distance.
+    neighbor_ratio: float = 1.0
 
     # Python's part in using a screened engine, for each call and for each build.
     call: float = 2.9e-5
@@ -63,7 +66,7 @@ class Costs:
     across_keys: float = 6e-10  # One comparison of a vector of keys,
     across_query: float = 1e-8  # one query's gate in one run,
     across_pile: float = 8e-9  # and one query's look into a pile.
-    stream_ranking: float = 3.3e-9  # For each candidate, and each doubling of k.
+    stream_ranking: float = 3.3e-9  # For each candidate, and each doubling of a small k.
 
     # Tiles of two sums.
     two_sum_step: float = 6e-10  # One vector of words or cells, for one query.

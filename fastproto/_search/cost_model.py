@@ -25,6 +25,11 @@ def verification_seconds(metric: Metric) -> float:
     return COSTS.verification + COSTS.verification_ratio * metric.seconds_per_distance
 
 
+def neighbor_seconds(problem: Problem) -> float:
+    """For one query. It is what makes a screen a waste once k is a large share of the rows."""
+    return problem.k * COSTS.neighbor_ratio * problem.metric.seconds_per_distance
+
+
 def tile_seconds(operation: Operation, width: int, n_prototypes: int, target: Target) -> float:
     """One query's share of the tiles over these prototypes."""
     cost = operation.cost(target)

@@ -84,6 +84,13 @@ def test_the_choice_follows_the_data_and_the_processor(rng, processor, best_scan
         assert planned(None, noise[:6000], 1)[0].symmetric
 
 
+@pytest.mark.parametrize(("processor", "k"), [("AVX2", 400), ("AVX-512 VNNI", 300)])
+def test_no_screen_is_built_when_most_rows_are_wanted(rng, processor, k):
+    queries, rows = rng.normal(size=(1500, 800)), rng.normal(size=(400, 800))
+    with tuning.override(plan_for=PROCESSORS[processor]):
+        assert planned(queries, rows, k)[0].engine == "direct"
+
+
 def test_far_outliers_that_the_sample_misses_send_a_search_to_another_engine(rng):
     rows = rng.normal(size=(60_000, 3)) @ rng.normal(size=(3, 9))
     rows[12_345] *= 1e5

@@ -60,7 +60,7 @@ def _scan_plans(
     changes = cost_model.ranking_changes(problem, count)
     if not problem.is_ranked:  # Its gates never follow keys.
         crowding = crowding._replace(by_keys=crowding.by_distances)
-    fixed = COSTS.query + encoding + changes * COSTS.ranking
+    fixed = COSTS.query + encoding + changes * COSTS.ranking + cost_model.neighbor_seconds(problem)
     check, extra_candidates = COSTS.candidate + verification, 2 * k * (crowding.by_distances - 1)
     # The more that keys let through, the more often a slot fills and has its best verified.
     per_change = min(crowding.by_keys, _MOST_CROWDING_BY_KEYS * crowding.by_distances)

@@ -9,6 +9,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search import cost_model
 from fastproto._search.codes.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
+from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST
 from fastproto._search.engines.engine import Problem
 from fastproto._search.engines.stream.coding import SAMPLED_ROWS
 from fastproto._search.engines.stream.layout import (
@@ -50,7 +51,8 @@ class Estimate(NamedTuple):
 
 
 def _ranking_seconds(problem: Problem) -> float:
-    return COSTS.stream_ranking * math.log2(2 * problem.k)
+    """For one candidate. Long lists are sorted by buckets, so the cost stops growing with k."""
+    return COSTS.stream_ranking * math.log2(2 * min(problem.k, LONGEST_SHORT_LIST))
 
 
 def _verifying_seconds(problem: Problem, n_runs: float, is_integer: bool) -> float:

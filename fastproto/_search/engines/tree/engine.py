@@ -113,7 +113,7 @@ class Tree(ScreeningEngine):
         leaf = COSTS.leaf + width * COSTS.leaf_feature * (COSTS.leaf_power_ratio if is_power else 1)
         changes = 1.1 * cost_model.ranking_changes(problem, min(count, int(leaves * LEAF)))
         verification = cost_model.verification_seconds(problem.metric)
-        seconds = COSTS.query + encoding + leaves * leaf
+        seconds = COSTS.query + encoding + leaves * leaf + cost_model.neighbor_seconds(problem)
         seconds += ties * (changes * COSTS.ranking + k * verification)
         # A check is a leaf here. Queries vary much, so even a slow tree gets a few times its plan.
         fallback = survey.fallback_seconds
