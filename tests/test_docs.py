@@ -1,4 +1,4 @@
-"""The manual's examples and links, and the demo."""
+"""The manual's examples, links and tables, and the demo."""
 
 import re
 
@@ -27,6 +27,14 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub("[,.`]", "", h).replace(" ", "-") for h in headings], (
                     anchor
                 )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_tables_have_a_header_and_even_rows(page):
+    for table in re.findall(r"(?:^\|.*\n)+", page.read_text("utf-8"), re.MULTILINE):
+        rows = table.splitlines()
+        assert set(rows[1]) == set("| -"), rows[0]
+        assert len({len(re.findall(r"(?<!\\)\|", row)) for row in rows}) == 1, rows[0]
 
 
 def test_the_demo_scores_every_rule():
