@@ -1,6 +1,8 @@
 """Class labels, and the class numbers that stand for them in kernels."""
 
 import dataclasses
+from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -46,14 +48,25 @@ def places_in(classes: Array, labels: Array) -> Array:
     return np.where(classes[places] == labels, places, -1).astype(np.int32)
 
 
+def _listed_labels(data: Sequence[Any]) -> Array:
+    """An array of them, without those of NumPy's conversions that would merge labels."""
+    values = np.asarray(data)
+    if values.dtype.kind in "US":
+        cells = np.array(data, dtype=object)
+        if not all(isinstance(cell, str | bytes) for cell in cells.flat):
+            return cells  # NumPy has turned the numbers and NaN among them into text.
+    elif values.dtype == np.float64 and (np.abs(values) >= 2**53).any():
+        cells = np.array(data, dtype=object)
+        if all(isinstance(cell, Integral) for cell in cells.flat):
+            # Integers become floats if only some need uint64, as 64-bit hashes do.
+            return cells.astype(np.uint64) if values.min() >= 0 else cells
+    return values
+
+
 def label_array(data: Any, name: str, first_row: int = 0) -> Array:
     """The labels as an array, with each one's value and kind as it was given, and none missing."""
     refuse_missing(data, name, first_row=first_row)
-    values = np.asarray(data)
-    if isinstance(data, list | tuple) and values.dtype.kind in "US":
-        cells = np.array(data, dtype=object)
-        if not all(isinstance(cell, str | bytes) for cell in cells.flat):
-            values = cells  # NumPy would have turned the numbers and NaN among them into text.
+    values = _listed_labels(data) if isinstance(data, list | tuple) else np.asarray(data)
     kind, what = values.dtype.kind, "NaN, infinity or a missing value"
     if kind in "fmM":
         refuse_marked(~np.isfinite(values), name, None, first_row, what)

@@ -27,6 +27,8 @@ def _missing_mask(data: Any) -> Any:
     if _is_instance(data, "pandas", "DataFrame"):
         is_plain = all(isinstance(t, np.dtype) and t.kind in "biuf" for t in set(data.dtypes))
         return None if is_plain else data.isna()
+    if _is_instance(data, "pandas", "MultiIndex"):
+        return data.to_frame(allow_duplicates=True).isna().any(axis=1)
     if _is_instance(data, "pandas", "Series", "Index"):
         return sys.modules["pandas"].isna(data.array)
     if _is_instance(data, "pandas.api.extensions", "ExtensionArray"):

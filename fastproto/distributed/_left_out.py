@@ -134,8 +134,8 @@ def leave_one_out(
         targets: Any = as_regression_targets(dask.compute(y, traverse=False)[0], n_rows)
     else:
         targets = as_targets(_computed(blocks, y, "y"), n_rows)
-    given = _computed(blocks, groups, "groups"), _computed(blocks, sample_weight, "sample_weight")
-    exclusion = Exclusion.of(estimator, n_rows, *given)
+    weights = _computed(blocks, sample_weight, "sample_weight")
+    exclusion = Exclusion.of(estimator, n_rows, dask.compute(groups, traverse=False)[0], weights)
     if isinstance(recipe, MomentRecipe):
         winners, margins = left_out_by_moments(recipe, blocks, targets, exclusion, n_jobs).T
         return result_from(targets, winners.astype(np.int64), exclusion.weights, margins.copy)

@@ -73,6 +73,12 @@ def test_labels_come_back_as_given(rng, model, names):
     np.testing.assert_array_equal(predicted, labels)
 
 
+@pytest.mark.parametrize("first", [7, -7, np.int64(7)])
+def test_listed_integers_beyond_int64_stay_distinct(first):
+    X, labels = [[0], [1], [2]], [first, 2**63, 2**63 + 1]
+    assert fp.MEDClassifier().fit(X, labels).predict(X).tolist() == labels
+
+
 @every_classifier
 @pytest.mark.parametrize("names", [["a", "b", "c"], [0, 1, 2]])
 def test_reordered_columns(rng, model, names):

@@ -246,6 +246,34 @@ def test_groups_of_any_type(rng, names):
     assert_same(fp.leave_one_out(model, X, y, groups), fp.leave_one_out(model, X, y, numbers))
 
 
+HOLDERS = {
+    "a frame of one column": lambda numbers: pd.DataFrame({"patient": numbers}),
+    "a MultiIndex": lambda numbers: pd.MultiIndex.from_arrays([numbers // 2, numbers % 2]),
+    "unsigned hashes": lambda numbers: [[7, 2**63, 2**63 + 1][at] for at in numbers],
+    "signed hashes": lambda numbers: [[-7, 2**63, 2**63 + 1][at] for at in numbers],
+}
+
+
+@pytest.mark.parametrize("call", [fp.leave_one_out, fp.distributed.leave_one_out])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_groups_however_they_are_held(rng, call, holder):
+    (X, y), numbers, model = blobs(rng), rng.integers(0, 3, 60), fp.MEDClassifier()
+    found, expected = (call(model, X, y, each) for each in (HOLDERS[holder](numbers), numbers))
+    np.testing.assert_array_equal(found.margins, expected.margins)
+
+
+def test_groups_that_have_no_order_are_refused():
+    groups = pd.Series([frozenset(name) for name in "abab"])
+    with pytest.raises(TypeError, match="groups cannot be sorted"):
+        fp.leave_one_out(fp.MEDClassifier(), column(0, 1, 2, 3), [0, 0, 1, 1], groups)
+
+
+def test_groups_as_a_lazy_column(rng):
+    (X, y), numbers, model = blobs(rng), rng.integers(0, 3, 60), fp.MEDClassifier()
+    found = fp.distributed.leave_one_out(model, X, y, da.from_array(numbers[:, None], 7))
+    np.testing.assert_allclose(found.margins, fp.leave_one_out(model, X, y, numbers).margins)
+
+
 @pytest.mark.parametrize("call", [fp.leave_one_out, fp.distributed.leave_one_out])
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -253,6 +281,10 @@ def test_groups_of_any_type(rng, names):
         ({"groups": [0, 1, 2]}, "groups must have one label for each of the 4 rows"),
         ({"groups": list("aaaa")}, "only one group"),
         ({"groups": ["a", None, "b", "b"]}, "groups contains NaN.* missing value"),
+        (
+            {"groups": pd.MultiIndex.from_arrays([[0, 0, 1, 1], [0, 0, np.nan, 1]])},
+            "groups contains NaN.* row 2",
+        ),
         ({"groups": [0, 0, 0, 1]}, "only 1 prototypes outside the largest group"),
         ({"groups": [0, 0, 1, 1], "sample_weight": [1, 1, 0, 0]}, "one group with any weight"),
         ({"sample_weight": [1, -1, 1, 1]}, "negative"),

@@ -10,12 +10,21 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from fastproto._data.arrays import as_table, as_weights
-from fastproto._data.labels import Labels, as_labels, class_members
+from fastproto._data.labels import Labels, class_members, label_array, number_labels
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._search.prototypes import check_k
 from fastproto.classifiers._targets import as_regression_targets, as_targets
+
+
+def _group_numbers(groups: Any, n_rows: int) -> Array:
+    values = label_array(groups, "groups")
+    labels = number_labels(values[:, 0] if values.shape[1:] == (1,) else values, n_rows, "groups")
+    # Sorting sets, say, raises nothing, but can leave the rows of one group apart.
+    if values.dtype == object and not (labels.classes[:-1] < labels.classes[1:]).all():
+        raise TypeError("The labels in groups cannot be sorted: some are in no order.")
+    return labels.class_numbers.astype(np.int32)
 
 
 class Exclusion(NamedTuple):
@@ -31,9 +40,7 @@ class Exclusion(NamedTuple):
             raise ValueError("Leave-one-out needs at least 2 rows in X, but it has 1 sample.")
         if sample_weight is not None and not has_fit_parameter(estimator, "sample_weight"):
             raise ValueError(f"{type(estimator).__name__} takes no sample_weight.")
-        numbers = None
-        if groups is not None:
-            numbers = as_labels(groups, n_rows, "groups").class_numbers.astype(np.int32)
+        numbers = None if groups is None else _group_numbers(groups, n_rows)
         exclusion = cls(n_rows, as_weights(sample_weight, n_rows), numbers)
         if not exclusion.fewest_remaining:
             what = "row" if groups is None else "group"
