@@ -113,6 +113,8 @@ def test_reliability():
     model = fp.KNeighborsClassifier(4).fit(np.arange(8)[:, None], list("aaaababb"))
     ax = drawn(plot.reliability(model, [[0], [0], [0], [7], [7]], list("abzbb"), n_bins=5))
     assert ax.lines[0].get_xydata().tolist() == [[0.75, 1], [1, 1 / 3]]
+    with pytest.raises(ValueError, match="y has class 0, but the classifier has classes 'a', 'b'"):
+        plot.reliability(model, [[0]], [0])
     with pytest.raises(TypeError, match="CalibratedClassifier"):
         plot.reliability(fp.MEDClassifier(), [[0]], [0])
 

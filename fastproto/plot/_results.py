@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter, ScalarFormatter
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from fastproto._data.labels import as_labels
+from fastproto._data.labels import as_labels, name_classes
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._jit.float_errors import default_float_errors
 from fastproto.evaluation import LeaveOneOutCurve, LeaveOneOutResult
@@ -213,8 +213,14 @@ def reliability(
         kind = type(classifier).__name__
         raise TypeError(f"{kind} has no probabilities. Wrap it in CalibratedClassifier.")
     n_bins, found = check_count(n_bins, "n_bins"), classifier.predict_proba(X)
-    is_right = as_labels(y, len(found), "y").numbers_in(classifier.classes_) == found.argmax(axis=1)
-    sureness = found.max(axis=1)
+    labels = as_labels(y, len(found), "y")
+    class_numbers = labels.numbers_in(classifier.classes_)
+    if (class_numbers < 0).all():
+        raise ValueError(
+            f"y has {name_classes(labels.classes)}, but the classifier has "
+            f"{name_classes(classifier.classes_)}."
+        )
+    is_right, sureness = class_numbers == found.argmax(axis=1), found.max(axis=1)
     bins = np.minimum(sureness * n_bins, n_bins - 1).astype(np.intp)
     counts = np.bincount(bins)
     xs, ys = (
