@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import ParameterGrid
+from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 
 from fastproto._jit.float_errors import default_float_errors
@@ -37,6 +39,34 @@ def _families(model: Any, candidates: list[dict[str, Any]]) -> list[list[int]]:
     return list(families.values())
 
 
+def _column(candidates: list[dict[str, Any]], name: str) -> Array:
+    """A parameter's values, masked where it is not set. Numbers keep a numeric type."""
+    places = [at for at, params in enumerate(candidates) if name in params]
+    values = [candidates[at][name] for at in places]
+    is_numeric = all(isinstance(value, Real | np.bool_) for value in values)
+    column = np.ma.masked_all(len(candidates), np.array(values).dtype if is_numeric else object)
+    for at, value in zip(places, values, strict=True):
+        column[at] = value
+    return column
+
+
+class _Data:
+    """The arguments of `fit`. One metric may take missing values, say, that another refuses."""
+
+    def __init__(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> None:
+        self._given = X, y, groups, sample_weight
+        self._read: dict[tuple[bool, bool], Folds] = {}
+
+    def read_for(self, model: Any, run: Run) -> Folds:
+        """Checked as this model's `fit` would check them."""
+        tags = get_tags(model).input_tags
+        if (kind := (tags.allow_nan, tags.pairwise)) not in self._read:
+            folds = Folds.of(model, *self._given)
+            folds.table.check(run)
+            self._read[kind] = folds
+        return self._read[kind]
+
+
 class _Scores:
     """Each candidate's score, its spread, and the time that it took."""
 
@@ -45,18 +75,19 @@ class _Scores:
         self.table = np.full((len(candidates), 3), np.nan)
         self.failures: dict[int, ValueError] = {}
 
-    def judge(self, family: list[int], folds: Folds, run: Run) -> None:
+    def judge(self, family: list[int], data: _Data, run: Run) -> None:
         """If they fail together, each half is tried, so that one bad setting spoils no other."""
         variants = [copy.copy(self._model).set_params(**self._candidates[at]) for at in family]
         start = time.perf_counter()
         try:
+            folds = data.read_for(variants[0], run)
             answers = answers_of(variants, folds, self._scoring.wanted, run)
         except ValueError as error:
             if len(family) == 1:
                 self.failures[family[0]] = error
                 return
             for half in (family[: len(family) // 2], family[len(family) // 2 :]):
-                self.judge(half, folds, run.without_progress())
+                self.judge(half, data, run.without_progress())
         else:
             self.table[family, :2] = [self._scoring(each) for each in answers]
             self.table[family, 2] = (time.perf_counter() - start) / len(family)
@@ -71,12 +102,8 @@ class _Scores:
 
     def results(self) -> dict[str, Any]:
         """As `GridSearchCV.cv_results_`."""
-        columns: dict[str, Any] = {}
-        for at, params in enumerate(self._candidates):
-            for name, value in params.items():
-                if f"param_{name}" not in columns:
-                    columns[f"param_{name}"] = np.ma.masked_all(len(self._candidates), object)
-                columns[f"param_{name}"][at] = value
+        names = dict.fromkeys(name for params in self._candidates for name in params)
+        columns = {f"param_{name}": _column(self._candidates, name) for name in names}
         scores, spreads, seconds = self.table.T.copy()
         ranks = rankdata(np.where(np.isnan(scores), np.inf, -scores), "min").astype(np.int32)
         summary = {"mean_test_score": scores, "std_test_score": spreads, "rank_test_score": ranks}
@@ -187,18 +214,21 @@ class LeaveOneOutSearch(Wrapper):
             raise ValueError("param_grid has no settings.")
         for params in {tuple(each): each for each in candidates}.values():
             copy.copy(model).set_params(**params)  # It names any that is unknown.
-        first = copy.copy(model).set_params(**candidates[0])
-        folds = Folds.of(first, X, y, groups, fit_params.get("sample_weight"))
-        scores = _Scores(model, candidates, Scoring(self.scoring, model, folds))
+        families = _families(model, candidates)
+        firsts = (copy.copy(model).set_params(**candidates[family[0]]) for family in families)
+        most_lenient = max(firsts, key=lambda first: get_tags(first).input_tags.allow_nan)
+        data = _Data(X, y, groups, fit_params.get("sample_weight"))
         with model._run() as run:
-            folds.table.check(run)
-            families = _families(model, candidates)
+            folds = data.read_for(most_lenient, run)  # What this refuses, every setting would.
+            scores = _Scores(model, candidates, Scoring(self.scoring, model, folds))
             for at in run.steps(len(families)):
-                scores.judge(families[at], folds, run)
-        scores.report_failures()
-        results = scores.results()
-        index = best_of(results["mean_test_score"])
-        best = folds.fit(clone(self.estimator).set_params(**candidates[index]))
+                scores.judge(families[at], data, run)
+            scores.report_failures()
+            results = scores.results()
+            index = best_of(results["mean_test_score"])
+            best = clone(self.estimator).set_params(**candidates[index])
+            folds = data.read_for(best, run)
+        folds.fit(best)
         fitted = {
             "best_params_": candidates[index],
             "best_score_": float(results["mean_test_score"][index]),

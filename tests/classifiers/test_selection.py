@@ -69,6 +69,53 @@ def test_the_curve_with_weights(rng, data, model):
         )
 
 
+@pytest.mark.parametrize(
+    ("model", "scorer", "name"),
+    [
+        (fp.KNeighborsClassifier(), lambda model, X, y: model.score(X, y), "accuracy"),
+        (fp.KNeighborsRegressor(), lambda model, X, y: model.score(X, y), "r2"),
+        (
+            fp.KNeighborsClassifier(),
+            lambda model, X, y: (model.predict(X)[y == 1] == 1).mean(),
+            "recall",
+        ),
+    ],
+)
+def test_a_function_as_scorer(data, model, scorer, name):
+    found, expected = (
+        fp.leave_one_out_curve(model, *data[:2], [1, 5], scoring=each) for each in (scorer, name)
+    )
+    np.testing.assert_allclose(found.scores, expected.scores)
+
+
+def calling(*methods):
+    return lambda model, X, y: sum(np.mean(getattr(model, name)(X)) for name in methods)
+
+
+def test_a_scorer_may_take_predictions_after_probabilities(data):
+    def scores(*methods):
+        model = fp.KNeighborsClassifier()
+        return fp.leave_one_out_curve(model, *data[:2], [1, 5], scoring=calling(*methods)).scores
+
+    np.testing.assert_allclose(scores("predict_proba", "predict"), 0.5 + scores("predict"))
+
+
+@pytest.mark.parametrize(
+    ("scorer", "message"),
+    [
+        (lambda model, X, y: model.predict(X[y == 1]).mean(), "pass X as it is given"),
+        (lambda model, X, y: model.score(X + 1, y), "pass X as it is given"),
+        (calling("predict_proba", "decision_function"), "decision_function after predict_proba"),
+        (calling("predict", "predict_proba"), "predict_proba after predict"),
+        (metrics.f1_score, "metric function rather than a scorer"),
+        (calling("class_distances"), "can use only predict, predict_proba, decision_function"),
+    ],
+)
+def test_a_scorer_that_left_out_answers_cannot_serve_is_refused(data, scorer, message):
+    with pytest.raises(ValueError, match=message):
+        fp.LeaveOneOutSearch(fp.GaussianClassifier(), {}, scorer).fit(*data)
+
+
 def test_a_regressor_with_two_outputs(data):
     X, model = data[0], fp.KNeighborsRegressor(3)
     result = fp.leave_one_out(model, X, X[:, :2])
@@ -103,9 +150,8 @@ def test_it_agrees_with_grid_search_over_equal_folds(data, model, grid):
     found, expected = pd.DataFrame(ours.cv_results_), pd.DataFrame(theirs.cv_results_)
     assert set(found) < set(expected)
     assert found.params.tolist() == expected.params.tolist()
-    assert (
-        found.filter(like="param_").isna().equals(expected[[*found.filter(like="param_")]].isna())
-    )
+    settings = found.filter(like="param_")
+    pd.testing.assert_frame_equal(settings, expected[settings.columns])
     np.testing.assert_allclose(found.mean_test_score, expected.mean_test_score)
     assert ours.best_index_ == found.rank_test_score.argmin() == found.mean_test_score.argmax()
     assert ours.best_score_ == pytest.approx(theirs.best_score_)
@@ -142,6 +188,28 @@ def test_a_setting_that_fails_spoils_no_other(data):
     assert results["rank_test_score"][1] == 3
 
 
+@pytest.mark.parametrize("model", [fp.KNeighborsClassifier(), fp.MEDClassifier()], ids=repr)
+@pytest.mark.parametrize("step", [1, -1])
+def test_missing_values_fail_only_the_metrics_that_refuse_them(data, model, step):
+    X, y, _ = data
+    X[3, 1] = np.nan
+    search = fp.LeaveOneOutSearch(model, {"metric": ["nan_euclidean", "euclidean"][::step]})
+    with pytest.warns(FitFailedWarning, match="1 of 2 settings failed.*NaN.* row 3, column 1"):
+        search.fit(X, y)
+    best = clone(model).set_params(metric="nan_euclidean")
+    expected = [1 - fp.leave_one_out(best, X, y).error, np.nan]
+    np.testing.assert_allclose(search.cv_results_["mean_test_score"], expected[::step])
+    np.testing.assert_array_equal(search.predict(X), best.fit(X, y).predict(X))
+
+
+def test_a_class_that_is_left_out_whole_ranks_last():
+    X, y = [[0], [1], [5], [6], [20], [21], [9]], [0, 0, 1, 1, 2, 2, 3]
+    search = fp.LeaveOneOutSearch(fp.MEDClassifier(), {}, "top_k_accuracy").fit(X, y)
+    assert search.best_score_ == 6 / 7
+    # The lone positive row ranks below every negative one.
+    assert search.set_params(scoring="roc_auc").fit(X, np.equal(y, 3)).best_score_ == 0
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -149,7 +217,7 @@ def test_a_setting_that_fails_spoils_no_other(data):
         ({"param_grid": {"k": [0, -1]}}, "k must be an integer"),
         ({"param_grid": []}, "no settings"),
         ({"scoring": "best"}, "get_scorer_names.*not 'best'"),
-        ({"scoring": "neg_log_loss"}, "needs a method that MEDClassifier lacks"),
+        ({"scoring": "neg_log_loss"}, "can use only predict, decision_function and score"),
     ],
 )
 def test_errors_leave_the_search_as_it_was(data, options, message):

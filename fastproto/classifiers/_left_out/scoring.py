@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, is_classifier
-from sklearn.metrics import get_scorer, get_scorer_names
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.metrics import check_scoring, get_scorer_names
 from sklearn.utils import Tags, get_tags
 
 from fastproto._data.labels import Labels
@@ -41,27 +41,44 @@ def best_of(scores: Array) -> int:
     return int(np.nanargmax(scores))
 
 
+def _without_infinities(scores: Array) -> Array:
+    """In the same order. A class that is left out whole is infinitely far, which scorers refuse."""
+    furthest = np.abs(scores).max(initial=0, where=np.isfinite(scores))
+    beyond = np.nextafter(furthest, np.inf)
+    return scores.clip(-beyond, beyond)
+
+
 class _Asked(Exception):
-    """Tells which method a scorer calls."""
+    """Tells which method a scorer calls first."""
 
 
 class _StandIn(BaseEstimator):
     """Takes an estimator's place before a scorer. `respond` gets the name of the method called."""
 
-    def __init__(self, estimator: Any, targets: Any, respond: Callable[[str], Array]) -> None:
-        self.estimator, self.targets, self.respond = estimator, targets, respond
-        if isinstance(targets, Labels):
-            self.classes_ = targets.classes
+    def __init__(self, estimator: Any, folds: Folds, respond: Callable[[str], Array]) -> None:
+        self.estimator, self.folds, self.respond = estimator, folds, respond
+        self.rows = folds.table.values
+        if isinstance(folds.targets, Labels):
+            self.classes_ = folds.targets.classes
         for name in _WANTED:
             if hasattr(estimator, name):
                 setattr(self, name, self._method(name))
 
     def _method(self, name: str) -> Callable[[Any], Array]:
         def method(X: Any) -> Array:
+            if X is not self.rows:
+                raise ValueError(
+                    "Only the training rows have left-out answers, so the scorer must pass X as "
+                    f"it is given to {name}. To score some of the rows, select from the answers."
+                )
             return self.respond(name)
 
         method.__name__ = name  # scikit-learn goes by this.
         return method
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        kind = ClassifierMixin if is_classifier(self) else RegressorMixin
+        return float(kind.score(self, X, y, sample_weight))
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(self.estimator)
@@ -78,17 +95,16 @@ class Scoring:
                 f"scoring must be one of sklearn.metrics.get_scorer_names(), not {scoring!r}."
             )
         default = "accuracy" if is_classifier(estimator) else "neg_mean_squared_error"
-        self._scorer = None if scoring in (None, default) else get_scorer(scoring)
+        self._scorer = None if scoring in (None, default) else check_scoring(estimator, scoring)
         if self._scorer is not None:
-            self.wanted = _WANTED[self._method_called(scoring)]
+            self._first_method = self._method_called(scoring)
+            self.wanted = _WANTED[self._first_method]
 
     def _apply(self, respond: Callable[[str], Array]) -> float:
-        folds, stand_in = self._folds, _StandIn(self._estimator, self._folds.targets, respond)
+        folds, stand_in = self._folds, _StandIn(self._estimator, self._folds, respond)
         options = {} if folds.weights is None else {"sample_weight": folds.weights}
         assert self._scorer is not None
-        return float(
-            self._scorer(stand_in, folds.table.values, np.asarray(folds.targets), **options)
-        )
+        return float(self._scorer(stand_in, stand_in.rows, np.asarray(folds.targets), **options))
 
     def _method_called(self, scoring: Any) -> str:
         def interrupt(name: str) -> Array:
@@ -99,8 +115,11 @@ class Scoring:
         except _Asked as asked:
             return str(asked)
         except AttributeError as error:
-            kind = type(self._estimator).__name__
-            raise ValueError(f"scoring={scoring!r} needs a method that {kind} lacks.") from error
+            methods = ", ".join(name for name in _WANTED if hasattr(self._estimator, name))
+            raise ValueError(
+                f"scoring={scoring!r} needs something else, but with "
+                f"{type(self._estimator).__name__} a scorer can use only {methods} and score."
+            ) from error
         return "predict"
 
     def __call__(self, answers: Answers) -> tuple[float, float]:
@@ -115,8 +134,13 @@ class Scoring:
         def respond(name: str) -> Array:
             if name == "predict":
                 return targets.classes[answers.predictions] if is_labelled else answers.predictions
-            return (
-                answers.details() if name == "predict_proba" else decision_scores(answers.details())
-            )
+            if name != self._first_method:
+                raise ValueError(
+                    f"The scorer calls {name} after {self._first_method}. It may use only one "
+                    "of predict_proba and decision_function, and must call that one first."
+                )
+            if name == "predict_proba":
+                return answers.details()
+            return _without_infinities(decision_scores(answers.details()))
 
         return self._apply(respond), np.nan
