@@ -49,7 +49,7 @@ def places_in(classes: Array, labels: Array) -> Array:
 
 
 def _listed_labels(data: Sequence[Any]) -> Array:
-    """An array of them, without those of NumPy's conversions that would merge labels."""
+    """A list of labels as an array. Where NumPy's choice of type would merge some, use another."""
     values = np.asarray(data)
     if values.dtype.kind in "US":
         cells = np.array(data, dtype=object)

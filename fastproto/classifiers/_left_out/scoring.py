@@ -42,7 +42,10 @@ def best_of(scores: Array) -> int:
 
 
 def _without_infinities(scores: Array) -> Array:
-    """In the same order. A class that is left out whole is infinitely far, which scorers refuse."""
+    """Replace each infinity by a value just beyond the finite scores, which keeps their ranking.
+
+    A class that is left out whole is infinitely far, and scikit-learn's scorers refuse infinities.
+    """
     furthest = np.abs(scores).max(initial=0, where=np.isfinite(scores))
     beyond = np.nextafter(furthest, np.inf)
     return scores.clip(-beyond, beyond)
