@@ -2,7 +2,8 @@
 
 Numba's own cache watches only the file that defines a function, so it would serve old code after
 an edit to anything that the function calls. Here a file's name is a hash of all that decides the
-machine code, and a file that is there and whole is therefore right.
+machine code: the kernel, whatever it refers to, its argument types and the processor. A file that
+is there and whole is therefore right.
 
 The cache only saves time. A file that is missing or damaged means compiling again, and a folder
 that cannot be written means trying the next one.
@@ -10,11 +11,10 @@ that cannot be written means trying the next one.
 
 import contextlib
 import hashlib
-import importlib.resources
+import sqlite3
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from importlib.resources.abc import Traversable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,47 +24,11 @@ import numpy
 from numba import types
 
 from fastproto._jit import compat
+from fastproto._jit.fingerprint import Unidentifiable, fingerprint
 from fastproto._jit.target import DESCRIPTION
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def _sources(folder: Traversable, prefix: str) -> Iterator[tuple[str, bytes]]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.name.endswith((".py", ".pyc")):
-            yield prefix + entry.name, entry.read_bytes()
-        elif entry.name != "__pycache__" and entry.is_dir():
-            yield from _sources(entry, f"{prefix}{entry.name}/")
-
-
-def _kernel_packages() -> list[Traversable]:
-    """The private subpackages, which hold all of our compiled code."""
-    package = importlib.resources.files("fastproto")
-    private = (entry for entry in package.iterdir() if entry.name.startswith("_"))
-    folders = (entry for entry in private if entry.name != "__pycache__" and entry.is_dir())
-    return sorted(folders, key=lambda entry: entry.name)
-
-
-def _hash_sources() -> str | None:
-    """None if they cannot be read, as while the package is being replaced."""
-    digest = hashlib.sha256()
-    try:
-        for package in _kernel_packages():
-            for name, source in _sources(package, f"{package.name}/"):
-                digest.update(f"{name} {len(source)} ".encode() + source)
-    except Exception:  # A zip file that was replaced can fail in many ways.
-        return None
-    return digest.hexdigest()
-
-
-_SOURCES_AT_IMPORT = _hash_sources()
-_HASHED_MODULES = tuple(f"fastproto.{package.name}." for package in _kernel_packages())
-
-
-def _is_hashed(definition: Any) -> bool:
-    """Whether the hash of the sources, and a name, say all there is to a function or class."""
-    in_package = f"{definition.__module__}.".startswith(_HASHED_MODULES)
-    return in_package and "<locals>" not in definition.__qualname__
+_LONGEST_WAIT_SECONDS = 120  # for another process, which may have been suspended
 
 
 def _record_classes(kinds: Sequence[Any]) -> Iterator[type]:
@@ -84,30 +48,47 @@ def folders() -> list[Path]:
 
 
 class KernelStore:
-    """The saved machine code of one function, with a file for each list of argument types."""
+    """The saved machine code of one function, with a file for each list of argument types.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    `inputs` are what the compiler is given: the function and its options.
+    """
 
-    def _file_name(self, kinds: Sequence[Any]) -> str | None:
-        """None where no name could stand for the code that this process would compile."""
-        definitions: list[Any] = [self._function, *_record_classes(kinds)]
-        if not all(map(_is_hashed, definitions)):
-            return None
-        # After a change on disk, this process may hold old modules, new ones, or some of each.
-        if _SOURCES_AT_IMPORT is None or _hash_sources() != _SOURCES_AT_IMPORT:
-            return None
-        key = (
-            _SOURCES_AT_IMPORT,
-            [f"{each.__module__}.{each.__qualname__}" for each in definitions],
-            self._function.__code__.co_firstlineno,
-            [str(kind) for kind in kinds],
+    def __init__(self, name: str, inputs: Sequence[Any]) -> None:
+        self._name = name
+        self._inputs = inputs
+        self._file_names: dict[tuple[Any, ...], str | None] = {}
+
+    def _key(self, kinds: Sequence[Any]) -> str:
+        return fingerprint(
+            self._inputs,
+            compat.COMPILER_PARTS,
+            [*kinds, *_record_classes(kinds)],
             DESCRIPTION,
-            compat.code_settings(),
+            repr(compat.code_settings()),
             (sys.version, numpy.__version__, numba.__version__, llvmlite.__version__),
         )
-        digest = hashlib.sha256(repr(key).encode()).hexdigest()
-        return f"{self._function.__name__}-{digest[:32]}.kernel"
+
+    def _file_name(self, kinds: Sequence[Any]) -> str | None:
+        """None for code that is not cached, because some of it is from outside the package."""
+        kinds = tuple(kinds)
+        if kinds not in self._file_names:
+            try:
+                self._file_names[kinds] = f"{self._name}-{self._key(kinds)[:32]}.kernel"
+            except Unidentifiable:
+                self._file_names[kinds] = None
+        return self._file_names[kinds]
+
+    @contextlib.contextmanager
+    def lock(self, kinds: Sequence[Any]) -> Iterator[None]:
+        """Make other processes that need this code wait for it, rather than compile it too."""
+        name = self._file_name(kinds)
+        with contextlib.ExitStack() as stack:
+            if name is not None and self.load(kinds) is None:
+                for folder in folders():
+                    with contextlib.suppress(OSError, sqlite3.Error):
+                        stack.enter_context(_file_lock(folder / "locks" / f"lock-{name}.db"))
+                        break
+            yield
 
     def load(self, kinds: Sequence[Any]) -> bytes | None:
         if (name := self._file_name(kinds)) is None:
@@ -127,6 +108,15 @@ class KernelStore:
             with contextlib.suppress(OSError):
                 _write_whole(folder / name, _checksum(name, code) + code)
                 return
+
+
+@contextlib.contextmanager
+def _file_lock(path: Path) -> Iterator[None]:
+    """An empty database is the standard library's one portable lock that ends with its process."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.closing(sqlite3.connect(path, timeout=_LONGEST_WAIT_SECONDS)) as database:
+        database.execute("BEGIN EXCLUSIVE")
+        yield
 
 
 def _checksum(name: str, code: bytes) -> bytes:

@@ -19,6 +19,7 @@ from numba.core import (
     compiler_lock,
     config,
     errors,
+    extending,
     runtime,
     serialize,
     types,
@@ -173,9 +174,8 @@ def jit_entry(
 ) -> Any:
     """`numba.njit` for a function that Python calls, with its machine code kept in `store`.
 
-    `store` has `load(types) -> bytes | None` and `save(types, bytes)`. Only a parallel function
-    gets Numba's runtime. Without it, threads that share an array do not compete for its reference
-    count.
+    `store` is a `KernelStore`. Only a parallel function gets Numba's runtime. Without it, threads
+    that share an array do not compete for its reference count.
     """
     dispatcher = numba.njit(
         function,
@@ -185,7 +185,23 @@ def jit_entry(
         **options,
     )
     dispatcher._cache = _StoreAsCache(store, needs_runtime=uses_threads)
+    load_or_compile = dispatcher.compile
+
+    def under_lock(kinds: Any) -> Any:
+        with store.lock(kinds):
+            return load_or_compile(kinds)
+
+    dispatcher.compile = under_lock
     return dispatcher
+
+
+def definition_of(value: Any) -> tuple[Any, ...] | None:
+    """What a compiled function or an intrinsic was made from. None for any other value."""
+    if isinstance(value, extending._Intrinsic):
+        return (value._defn,)
+    if extending.is_jitted(value):
+        return value.py_func, value.targetoptions, value._compiler.pipeline_class
+    return None
 
 
 def wrap_compiling(dispatcher: Any, wrapper: Callable[..., Any]) -> None:
@@ -213,6 +229,10 @@ class _StoreAsCache:
         # Code that holds an address in this process would be wrong in another.
         if not compiled.library.has_dynamic_globals:
             self._store.save(kinds, serialize.dumps(compiled._reduce()))
+
+
+# No kernel refers to these, but they shape its machine code.
+COMPILER_PARTS = jit_callee, jit_entry
 
 
 def compile_for(dispatcher: Any, kinds: Sequence[Any]) -> Any:

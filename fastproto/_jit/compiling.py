@@ -29,11 +29,11 @@ def inline(function: Function) -> Function:
 
 
 def entry_point(
-    function: Callable[..., Any], cached_as: Callable[..., Any], *, uses_threads: bool = False
+    function: Callable[..., Any], named_after: Callable[..., Any], *, uses_threads: bool = False
 ) -> Any:
     """Compile a function that Python calls, at its first call, or load it from the disk cache.
 
-    `cached_as` is the function whose name and place identify the code in the cache.
+    Its symbol, and its files in the cache, take the name of the function `named_after`.
     """
     if compat.JIT_IS_DISABLED:
         raise RuntimeError(
@@ -41,9 +41,8 @@ def entry_point(
             "code that has no Python form. Unset it."
         )
     # Machine code is linked by symbol name, so no two entry points may share one.
-    line = cached_as.__code__.co_firstlineno
-    function.__qualname__ = f"{cached_as.__module__}.{cached_as.__name__}_{line}"
-    store = KernelStore(cached_as)
+    function.__qualname__ = f"{named_after.__module__}.{named_after.__name__}_entry"
+    store = KernelStore(named_after.__name__, (function, uses_threads, _OPTIONS))
     dispatcher = compat.jit_entry(function, store, uses_threads=uses_threads, **_OPTIONS)
     compat.wrap_compiling(dispatcher, shielded)
     return dispatcher

@@ -60,6 +60,11 @@ class Installation:
     def set_number(self, number):
         (self.added / "callee.py").write_text(textwrap.dedent(CALLEE.format(number=number)))
 
+    def edit(self, file, old, new):
+        path = self.root / "fastproto" / file
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
     def cached_files(self):
         return list(self.root.rglob("*.kernel"))
 
@@ -80,6 +85,73 @@ def test_kernels_of_one_name_survive_a_race_and_notice_an_edit_to_a_callee(insta
     assert installed.run() == "1 101 cached"
     installed.set_number(2)
     assert installed.run() == "2 102 compiled"
+
+
+def test_racing_processes_compile_each_kernel_once(installed):
+    # A slow disk keeps the first process compiling until the others have started.
+    log_saves = (
+        "import pathlib, time; write = pathlib.Path.write_bytes\n"
+        "def slowly(path, data): print('saved'); time.sleep(1); write(path, data)\n"
+        "pathlib.Path.write_bytes = slowly"
+    )
+    with ThreadPoolExecutor() as pool:
+        assert " ".join(pool.map(installed.run, [log_saves] * 3)).count("saved") == 2
+
+
+def test_edits_that_cannot_change_the_code_compile_nothing(installed):
+    installed.run()
+    installed.edit("_data/added/callee.py", "    return", '    """A docstring."""\n\n    return')
+    installed.edit("_data/added/first.py", "@Kernel", "UNUSED = 3  # A comment.\n@Kernel")
+    installed.edit("_data/table.py", "LARGEST_VALUE = 1e300", "LARGEST_VALUE = 1e200")
+    assert installed.run(PYTHONHASHSEED=1) == "1 101 cached"
+
+
+INDIRECT = """
+from typing import NamedTuple
+from numba import types
+from fastproto._data.added import constants
+from fastproto._jit.compiling import inline
+from fastproto._jit.ir import emitted
+from fastproto._jit.records import record_method
+
+@record_method
+def value(record): ...
+
+def adding(step):
+    return emitted(types.int64)(lambda e, start, extra=1000: start + (step + extra))
+
+add = adding(100)
+
+class Record(NamedTuple):
+    start: int = 10
+
+    @inline
+    def value(self):
+        return add(self.start) + constants.TABLE[0]
+
+@inline
+def number():
+    return value(Record(10))
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "answer"),
+    [
+        ("_data/added/constants.py", "(1,", "(2,", 1112),
+        ("_data/added/callee.py", "adding(100)", "adding(200)", 1211),
+        ("_data/added/callee.py", "extra=1000", "extra=2000", 2111),
+        ("_data/added/callee.py", "start) + constants", "start) - constants", 1109),
+        ("_jit/ir.py", '_arithmetic("add"', '_arithmetic("sub"', -1089),
+    ],
+)
+def test_an_edit_is_noticed_however_the_kernel_reaches_it(installed, file, old, new, answer):
+    (installed.added / "constants.py").write_text("TABLE = (1, 5)")
+    (installed.added / "callee.py").write_text(INDIRECT)
+    assert installed.run() == "1111 1211 compiled"
+    assert len(installed.cached_files()) == 2
+    installed.edit(file, old, new)
+    assert installed.run() == f"{answer} {answer + 100} compiled"
 
 
 def test_an_edit_after_the_import_does_not_poison_the_cache(installed):
@@ -177,6 +249,9 @@ def test_warm_up_leaves_nothing_to_compile():
         fp.warm_up(["inner_product", "haversine", "jaccard"], sparse=True)
         before = signatures()
         assert all(before.values()), [name for name in before if not before[name]]
+        for kernel in (each for each in gc.get_objects() if type(each) is Kernel):
+            store = kernel.launcher._cache._store
+            assert all(map(store.load, kernel.launcher.signatures)), f"{kernel.name} is not cached"
         X, y = np.random.default_rng(0).normal(size=(3000, 5)).astype("f4"), np.arange(3000) % 2
         X.flags.writeable = False
         fp.furthest(None, X[:, ::2], 3, metric="minkowski", p=3)

@@ -17,6 +17,7 @@ MODULES = {
     "compiler": "numba.core.compiler",
     "compiler_lock": "numba.core.compiler_lock",
     "errors": "numba.core.errors",
+    "extending": "numba.core.extending",
     "runtime": "numba.core.runtime",
     "parallel": "numba.np.ufunc.parallel",
     "config": "numba.core.config",
