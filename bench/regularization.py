@@ -16,9 +16,11 @@ from timing import markdown
 
 import fastproto as fp
 from fastproto._data.table import Table
+from fastproto._dense.linalg import has_full_rank
 from fastproto._jit.run import Run
-from fastproto.classifiers._quadratic_predictor import QuadraticPredictor
-from fastproto.classifiers._ridge import AUTO, Amounts, Spread
+from fastproto.classifiers._quadratic_predictor import QuadraticPredictor, Regularized
+from fastproto.classifiers._ridge import AUTO, Amounts
+from fastproto.classifiers._singular import auto_ridges
 
 SETS = ("mnist", "usps", "optdigits", "dna", "monk1", "embeddings")
 CANDIDATES = [Amounts(*pair) for pair in itertools.product((0.1, 0.3, 1), (0.02, 0.05, 0.1))]
@@ -30,11 +32,13 @@ def cross_validated_errors(X: Any, y: Any) -> list[float]:
     recipe, mistakes = fp.GaussianClassifier().__fastproto_recipe__(), []
     for train, held_out in StratifiedKFold(5, shuffle=True, random_state=0).split(X, y):
         summary = recipe.summarize(Table(X[train], "X"), y[train], None, Run())
-        spread, wrong = Spread.of_each_class(summary.moments).of_all(), []
+        moments, wrong = summary.moments, []
+        varying = np.flatnonzero(moments.overall_variances)
+        covariances = moments.covariances[:, varying][:, :, varying]
+        singular = np.flatnonzero([not has_full_rank(each) for each in covariances])
         for amounts in CANDIDATES:
-            predictor = QuadraticPredictor(
-                summary.classes, summary.moments, recipe.settings, spread.ridge(amounts)
-            )
+            held = Regularized(varying, auto_ridges(moments, varying, singular, amounts))
+            predictor = QuadraticPredictor(summary.classes, moments, recipe.settings, held)
             winners = predictor.predict(Table(X[held_out], "X"), Run())
             wrong.append(summary.classes[winners] != y[held_out])
         mistakes += list(np.transpose(wrong))

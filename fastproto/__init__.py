@@ -1,7 +1,6 @@
 """Exact, fast distance-based search and classification."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from fastproto import metrics as metrics
@@ -55,11 +54,6 @@ if TYPE_CHECKING:
     from fastproto.whitener import Whitener as Whitener
 
 __version__ = "0.1.0"
-
-# A `Plan` that an earlier release pickled names this module.
-sys.modules["fastproto._engines"] = sys.modules["fastproto._engines.plans"] = sys.modules[
-    Plan.__module__
-]
 
 # These need scikit-learn, which the functions above do without.
 _LAZY = {

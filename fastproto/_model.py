@@ -11,6 +11,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastproto import _saving
 from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.files import MappedFile, RunOnFiles, check_files
+from fastproto._data.names import columns_by_name
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
@@ -27,6 +29,29 @@ def warn_caller(message: str, category: type[Warning]) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith("fastproto."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+# Our classes that take the place of scikit-learn's, where the names differ.
+_COUNTERPARTS = {
+    "NearestCentroid": "MEDClassifier",
+    "GaussianNB": "GaussianClassifier",
+    "LinearDiscriminantAnalysis": "GaussianClassifier",
+    "QuadraticDiscriminantAnalysis": "GaussianClassifier",
+}
+
+
+def describe_foreign(estimator: Any) -> str:
+    """The end of a sentence that refuses an estimator: whose class it is, and what to import."""
+    if isinstance(estimator, type):
+        return f"the class {estimator.__name__} itself. Pass an instance: {estimator.__name__}()."
+    name, library = type(estimator).__name__, type(estimator).__module__.partition(".")[0]
+    if library != "sklearn":
+        return f"{library}'s {name}."
+    if name.startswith(("KNeighbors", "RadiusNeighbors")) or name in _COUNTERPARTS:
+        return (
+            f"scikit-learn's {name}. Use `from fastproto import {_COUNTERPARTS.get(name, name)}`."
+        )
+    return f"scikit-learn's {name}."
 
 
 def _names(columns: Array | None) -> Array | None:
@@ -46,6 +71,7 @@ class Model(BaseEstimator):
     n_features_in_: int
     _saved: dict[str, Any]
     _live: Any
+    _files: tuple[MappedFile, ...] = ()  # Those that hold rows which were too large to copy.
 
     @property
     def _allows_nan(self) -> bool:
@@ -62,7 +88,16 @@ class Model(BaseEstimator):
         raise NotImplementedError
 
     def _run(self) -> Run:
+        if self._files:
+            return RunOnFiles(self.n_jobs, self.progress, self._files)
         return Run(self.n_jobs, self.progress)
+
+    def _start(self) -> None:
+        """Make the parts of a fitted model that are never saved."""
+        self._live = self._make_live()
+        self.__dict__.pop("_files", None)
+        if files := _saving.mapped_files(self.__dict__):
+            self._files = files
 
     def _draft(
         self, width: int, columns: Array | None, saved: dict[str, Any], **fitted: Any
@@ -73,7 +108,7 @@ class Model(BaseEstimator):
         draft.__dict__.update(fitted, n_features_in_=width, _saved=saved | {"columns": columns})
         if (names := _names(columns)) is not None:
             draft.feature_names_in_ = names.copy()
-        draft._live = draft._make_live()
+        draft._start()
         return draft
 
     def _adopt(self, draft: Self) -> Self:
@@ -90,12 +125,23 @@ class Model(BaseEstimator):
     def _queries(self, X: Any) -> Table:
         """New rows, which must have the features of the fit."""
         self._require_fit()
+        if self._files:
+            check_files(self._files)
         table = as_table(X, "X", allows_nan=self._allows_nan)
         names, known = _names(table.columns), getattr(self, "feature_names_in_", None)
         if names is not None and known is not None and not np.array_equal(names, known):
             validate_data(self, X, reset=False, skip_check_array=True)  # It lists the differences.
-        check_same_features(table, self.n_features_in_, self._saved["columns"], type(self).__name__)
+        self.__fastproto_check_features__(table)
         return table
+
+    def __fastproto_check_features__(self, table: Table) -> None:
+        """Raise unless the model is fitted, to the columns that this table has."""
+        self._require_fit()
+        check_same_features(table, self.n_features_in_, self._saved["columns"], type(self).__name__)
+
+    def _in_fitted_order(self, y: Any) -> Any:
+        """A `y` whose columns have names, with them in the order that the fit had."""
+        return columns_by_name(y, self._saved.get("outputs"), "y", "the model's outputs")
 
     def _example_rows(self) -> Any:
         """Rows that are like the queries to come, or None if there is nothing to prepare."""
@@ -135,6 +181,7 @@ class Model(BaseEstimator):
         ['a']
         """
         self._require_fit()
+        check_files(self._files)
         batch_size = check_count(batch_size, "batch_size")
         if (rows := self._example_rows()) is not None:
             rehearse(self._rehearse, rows, batch_size, Run(self.n_jobs))
@@ -147,10 +194,12 @@ class Model(BaseEstimator):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return _saving.stamped({key: value for key, value in vars(self).items() if key != "_live"})
+        check_files(self._files)
+        state = {key: value for key, value in vars(self).items() if key not in ("_live", "_files")}
+        return _saving.stamped(state)
 
     @default_float_errors
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_saving.opened(state))
         if self.__sklearn_is_fitted__():
-            self._live = self._make_live()
+            self._start()

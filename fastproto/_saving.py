@@ -1,24 +1,34 @@
 """The format number that every saved model carries."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from fastproto._data.files import MappedFile, is_large_file, memmap_behind, must_stay_mapped
 from fastproto._data.sparse_formats import is_sparse
 
 # Format 2 added each class's lows and highs to its moments, and keeps one scatter for a pooled
 # model. `Moments` reads both formats, so a state from format 1 needs no change.
 # Format 3 added sparse rows and sums. They are saved as plain arrays, under the key `_CSR`.
 # Format 4 saves an index as segments. `_index/saving.py` reads the earlier form too.
-FORMAT = 4
+# Format 5 added optional keys: the names of priors and of outputs, calibration weights, and the
+# setting that tells today's "auto" regulariser from the one that older models keep.
+FORMAT = 5
+# Format 1 names the index's class by this module.
+_MOVED_CLASSES = {("fastproto.search", "PrototypeIndex"): "fastproto.index"}
 _CSR = "CSR data, indices, indptr and shape"
 
 
 def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A state after `change` has been applied to it, and to each thing in its dicts and tuples."""
+    """A state after `change` has been applied to it, and to each thing in its containers."""
     value = change(value)
     if type(value) is dict:
         return {key: _changed(each, change) for key, each in value.items()}
-    return tuple(_changed(each, change) for each in value) if type(value) is tuple else value
+    if type(value) in (tuple, list):
+        return type(value)(_changed(each, change) for each in value)
+    return value
 
 
 def _as_arrays(value: Any) -> Any:
@@ -36,6 +46,12 @@ def _from_arrays(value: Any) -> Any:
     return value
 
 
+def _off_the_file(value: Any) -> Any:
+    """`joblib.load` may map arrays from the saved file, which the next `dump` overwrites."""
+    is_mapped = isinstance(value, np.ndarray) and memmap_behind(value) is not None
+    return np.array(value) if is_mapped and not must_stay_mapped(value, value.itemsize) else value
+
+
 def stamped(state: dict[str, Any]) -> dict[str, Any]:
     return {"format": FORMAT, **_changed(state, _as_arrays)}
 
@@ -47,4 +63,29 @@ def opened(state: dict[str, Any]) -> dict[str, Any]:
             f"This model was saved in format {state['format']}, and this release of fastproto "
             f"reads formats up to {FORMAT}. Upgrade fastproto to open it."
         )
-    return {key: _changed(value, _from_arrays) for key, value in state.items() if key != "format"}
+    state = {key: value for key, value in state.items() if key != "format"}
+    return _changed(_changed(state, _off_the_file), _from_arrays)
+
+
+def mapped_files(state: dict[str, Any]) -> tuple[MappedFile, ...]:
+    """A watch on the file behind each array that has stayed mapped."""
+    files = []
+
+    def note(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.ndim == 2 and is_large_file(value):
+            files.append(MappedFile(value))
+        return value
+
+    _changed(state, note)
+    return tuple(files)
+
+
+def finder_of_moved_classes(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for a module in which saved models look for a class that has since moved."""
+
+    def find(name: str) -> Any:
+        if (module, name) not in _MOVED_CLASSES:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_MOVED_CLASSES[module, name]), name)
+
+    return find

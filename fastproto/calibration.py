@@ -1,40 +1,46 @@
 """Probabilities, p-values and prediction sets, from any classifier's class distances."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import ClassifierMixin, clone
-from sklearn.utils import _safe_indexing
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils.metadata_routing import MetadataRouter
+from sklearn.utils.validation import check_is_fitted
 
+from fastproto._data.arrays import as_weights
+from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_number
-from fastproto._data.sampling import spread_indices
+from fastproto._data.sampling import spread_sample
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
-from fastproto.classifiers._base import DistanceClassifier
+from fastproto._model import Model, warn_caller
+from fastproto.classifiers._base import AccuracyMixin, DistanceClassifier
 from fastproto.classifiers._left_out.answers import unfitted_copy
-from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._left_out.folds import Folds, takes_weights
+from fastproto.classifiers._left_out.refits import distances_by_refits
 from fastproto.classifiers._odds import Odds
-from fastproto.classifiers._weighted_classifier import WeightedClassifier
 from fastproto.classifiers._wrapper import Wrapper
-from fastproto.classifiers.prototype import PrototypeClassifier
 
 __all__ = ["CalibratedClassifier"]
 
-_N_FOLDS = 5
 _MOST_FITTED_CELLS = 2**19  # Three coefficients need no more distances than this.
 
 
 class _HonestDistances:
     """By models that had not seen the rows: each row's to its own class, and a sample's to all."""
 
-    def __init__(self, class_numbers: Array, n_classes: int) -> None:
-        self.class_numbers, self.own = class_numbers, np.empty(len(class_numbers))
-        self.sampled = spread_indices(len(self.own), max(1000, _MOST_FITTED_CELLS // n_classes))
-        self.sample = np.empty((len(self.sampled), n_classes))
+    def __init__(self, labels: Labels, weights: Array | None) -> None:
+        self.class_numbers = labels.class_numbers
+        self.own = np.empty(len(labels))
+        present = np.arange(len(labels)) if weights is None else np.flatnonzero(weights)
+        self.sampled = spread_sample(present, max(1000, _MOST_FITTED_CELLS // len(labels.classes)))
+        self.sample = np.empty((len(self.sampled), len(labels.classes)))
 
     def take(self, rows: slice | Array, distances: Array) -> None:
         rows = np.arange(*rows.indices(len(self.own))) if isinstance(rows, slice) else rows
@@ -42,15 +48,6 @@ class _HonestDistances:
         places = np.searchsorted(self.sampled, rows).clip(max=len(self.sampled) - 1)
         is_sampled = self.sampled[places] == rows
         self.sample[places[is_sampled]] = distances[is_sampled]
-
-
-def _fold_numbers(folds: Folds) -> Array:
-    """Each class's rows, or else the groups from the largest down, are dealt out in turn."""
-    random = np.random.default_rng(0)
-    keys = folds.targets.class_numbers if folds.groups is None else -np.bincount(folds.groups)
-    numbers = np.empty(len(keys), np.int64)
-    numbers[np.lexsort((random.permutation(len(keys)), keys))] = np.arange(len(keys)) % _N_FOLDS
-    return numbers if folds.groups is None else numbers[folds.groups]
 
 
 def _rescaled(distances: Array, final: Array, class_numbers: Array) -> Array:
@@ -63,21 +60,38 @@ def _rescaled(distances: Array, final: Array, class_numbers: Array) -> Array:
     is_usable = (ratios > 0) & (ratios < np.inf)
     is_usable[np.arange(len(ratios)), class_numbers] = False
     columns = (column[usable] for column, usable in zip(ratios.T, is_usable.T, strict=True))
-    return distances * [np.median(column) if len(column) else 1.0 for column in columns]
+    with np.errstate(over="ignore"):
+        return distances * [np.median(column) if len(column) else 1.0 for column in columns]
 
 
-class CalibratedClassifier(ClassifierMixin, Wrapper):
+def _calibration_from(honest: _HonestDistances, weights: Array | None) -> dict[str, Any]:
+    """What a fitted model saves: the odds, and each class's own distances in ascending order."""
+    numbers, sampled = honest.class_numbers, honest.sampled
+    odds = Odds.fit(honest.sample, numbers[sampled], None if weights is None else weights[sampled])
+    order = np.lexsort((honest.own, numbers))
+    return {
+        "odds": tuple(odds),
+        "own_distances": honest.own[order],
+        "own_weights": None if weights is None else weights[order],
+        "class_sizes": np.bincount(numbers, minlength=honest.sample.shape[1]),
+    }
+
+
+class CalibratedClassifier(AccuracyMixin, Wrapper):
     """Adds probabilities, p-values and prediction sets to a classifier that has `class_distances`.
 
-    It learns from the training rows' leave-one-out distances. For CDW, `PrototypeClassifier` and
-    other libraries' classifiers those would be optimistic, so it fits five more models, each
-    without a fifth of the rows. The predictions stay those of the estimator, fitted to all the
-    rows.
+    It learns from each training row's distances under a model that has not seen that row: by
+    leave-one-out or, for an estimator that has no such shortcut, by refitting on folds. The
+    predictions stay those of the estimator, fitted to all the rows.
 
     Parameters
     ----------
     estimator : a classifier that has `class_distances`
-        It need not be fitted, and is not changed.
+        It need not be fitted, and is not changed. A `FrozenEstimator` is used as it is, so the rows
+        given to `fit` must then be ones that it has not seen.
+    folds : int, default=10
+        How many seeded, stratified folds are refitted for CDW, `PrototypeClassifier`,
+        `LeaveOneOutSearch` and other libraries' classifiers. Groups go whole into folds.
     n_jobs, progress : optional
         For the leave-one-out. By default the estimator's own.
 
@@ -105,46 +119,89 @@ class CalibratedClassifier(ClassifierMixin, Wrapper):
     """
 
     estimator_: Any
+    __metadata_request__fit = {"groups": True, "sample_weight": True}
 
     def __init__(
-        self, estimator: Any, *, n_jobs: int | None = None, progress: bool | None = None
+        self,
+        estimator: Any,
+        *,
+        folds: int = 10,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
     ) -> None:
-        self.estimator, self.n_jobs, self.progress = estimator, n_jobs, progress
+        self.estimator, self.folds = estimator, folds
+        self.n_jobs, self.progress = n_jobs, progress
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Where scikit-learn's metadata routing sends metadata: here, and to the estimator's `fit`.
+
+        Returns
+        -------
+        MetadataRouter
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> router = fp.CalibratedClassifier(fp.MEDClassifier()).get_metadata_routing()
+        >>> router.consumes("fit", ["sample_weight"])
+        {'sample_weight'}
+        """
+        return self._router()
 
     def _make_live(self) -> Any:
         return self.estimator_
 
-    def _leave_out(self, folds: Folds, honest: _HonestDistances) -> Any:
-        """Returns the estimator, fitted to all the rows."""
+    def _estimator_weights(self, fit_params: dict[str, Any]) -> Any:
+        """The weights that the estimator is fitted with, which need not be the calibration's."""
+        routed, weights = self._routed("fit", fit_params), fit_params.get("sample_weight")
+        if isinstance(self.estimator, FrozenEstimator):
+            return None
+        if routed is not None:
+            passed = dict(routed["estimator"]["fit"])
+            weights = passed.pop("sample_weight", None)
+            if passed:
+                raise TypeError(f"Only sample_weight is passed on to fit, not {min(passed)!r}.")
+        elif weights is not None and not takes_weights(self.estimator):
+            name = type(self.estimator).__name__
+            warn_caller(
+                f"{name} takes no sample_weight, so only the calibration uses it.", UserWarning
+            )
+            return None
+        return weights
+
+    def _by_leave_one_out(self, folds: Folds, honest: _HonestDistances) -> Any:
+        """This and the next two fill in `honest`, and return the estimator that will predict."""
         model = unfitted_copy(self.estimator, self.n_jobs, self.progress)
         with model._run() as run:
             for _, rows, judgement in model._left_out([model], folds, run):
                 honest.take(rows, judgement.class_distances(run))
-        if folds.groups is not None:  # The model may have been left without the last group.
+        if not model.__sklearn_is_fitted__():  # Copies of it were fitted, each without a group.
             return folds.fit(clone(self.estimator))
         return model.set_params(n_jobs=self.estimator.n_jobs, progress=self.estimator.progress)
 
-    def _hold_out(self, X: Any, final: Any, folds: Folds, honest: _HonestDistances) -> None:
-        numbers, labels = _fold_numbers(folds), np.asarray(folds.targets)
-        X = folds.table.values if folds.table.columns is None else X  # Other libraries want names.
-        has_choices = isinstance(final, PrototypeClassifier)
-        with Run(self.n_jobs, self.progress) as run:
-            for fold in run.steps(numbers.max() + 1):
-                held, rest = np.flatnonzero(numbers == fold), np.flatnonzero(numbers != fold)
-                rows = _safe_indexing(X, held)
-                model = final._with_same_choices() if has_choices else clone(self.estimator)
-                distances = np.full((len(held), len(final.classes_)), np.inf)
-                if len(np.unique(honest.class_numbers[rest])) > 1:
-                    model.fit(_safe_indexing(X, rest), labels[rest])
-                    present = np.searchsorted(final.classes_, model.classes_)
-                    distances[:, present] = model.class_distances(rows)
-                if not has_choices:
-                    own = honest.class_numbers[held]
-                    distances = _rescaled(distances, final.class_distances(rows), own)
-                honest.take(held, distances)
+    def _by_refits(self, folds: Folds, honest: _HonestDistances) -> Any:
+        final, model = folds.fit(clone(self.estimator)), clone(self.estimator)
+        if isinstance(model, Model) and self.n_jobs is not None:
+            model.set_params(n_jobs=self.n_jobs)
+        with self._run() as run:
+            for rows, distances in distances_by_refits(model, folds, folds.dealt(self.folds), run):
+                seen = final.class_distances(folds.take(rows).X)
+                honest.take(rows, _rescaled(distances, seen, honest.class_numbers[rows]))
+        return final
+
+    def _as_frozen(self, folds: Folds, honest: _HonestDistances) -> Any:
+        with self._run() as run:
+            folds.table.check(run)
+            row_bytes = 8 * max(len(folds.targets.classes), folds.table.entries_per_row)
+            for span in run.spans(len(folds.table), int(TUNING.chunk_bytes / row_bytes)):
+                rows = np.arange(span.start, span.stop)
+                honest.take(rows, self.estimator.class_distances(folds.take(rows).X))
+        return self.estimator
 
     @default_float_errors
-    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None, **fit_params: Any
+    ) -> Self:
         """Fit the estimator, and learn how far its rows lie from their classes and from others.
 
         Parameters
@@ -153,6 +210,9 @@ class CalibratedClassifier(ClassifierMixin, Wrapper):
         y : array-like of shape (n,)
         groups : array-like of shape (n,), optional
             As for `leave_one_out`. A row's distances are then taken without its whole group.
+        **fit_params
+            `sample_weight`. It goes to the estimator, and a row of weight w counts as w rows in the
+            probabilities and the p-values.
 
         Returns
         -------
@@ -172,25 +232,33 @@ class CalibratedClassifier(ClassifierMixin, Wrapper):
         >>> model.fit([[0], [2], [10], [12]], list("aabb")).estimator_.means_.tolist()
         [[1.0], [11.0]]
         """
-        if not hasattr(self.estimator, "class_distances"):
+        if not hasattr(inner := self.estimator, "class_distances"):
+            while isinstance(inner, Wrapper | FrozenEstimator) and not hasattr(
+                inner.estimator, "class_distances"
+            ):
+                inner = inner.estimator
             raise TypeError(
-                f"estimator must have class_distances, which {type(self.estimator).__name__} lacks."
+                f"estimator must have class_distances, which {type(inner).__name__} lacks."
                 " In place of kNN, try MEDClassifier('k_nearest')."
             )
-        folds, final = Folds.of(self, X, y, groups, None), clone(self.estimator)
-        labels = folds.targets
-        honest = _HonestDistances(labels.class_numbers, len(labels.classes))
-        if isinstance(final, DistanceClassifier) and not isinstance(final, WeightedClassifier):
-            final = self._leave_out(folds, honest)
-        else:
-            self._hold_out(X, final.fit(X, np.asarray(labels)), folds, honest)
-        odds = Odds.fit(honest.sample, labels.class_numbers[honest.sampled])
-        saved = {
-            "odds": tuple(odds),
-            "own_distances": honest.own[np.lexsort((honest.own, labels.class_numbers))],
-            "class_sizes": np.bincount(labels.class_numbers),
-        }
+        folds = Folds.of(self, X, y, groups, self._estimator_weights(fit_params), self.folds)
         table = folds.table
+        weights = as_weights(fit_params.get("sample_weight"), len(table))
+        if not isinstance(self.estimator, Model):  # Other libraries take no `Table`.
+            folds = folds._replace(X=table.values if table.columns is None else X)
+        if isinstance(self.estimator, FrozenEstimator):
+            check_is_fitted(self.estimator)
+            classes = np.asarray(self.estimator.classes_)
+            if (numbers := folds.targets.numbers_in(classes)).min() < 0:
+                raise ValueError("y has a class that the frozen estimator was not fitted to.")
+            folds, judge = folds._replace(targets=Labels(classes, numbers)), self._as_frozen
+        elif isinstance(self.estimator, DistanceClassifier) and not self.estimator._needs_refits:
+            judge = self._by_leave_one_out
+        else:
+            judge = self._by_refits
+        honest = _HonestDistances(folds.targets, weights)
+        final = judge(folds, honest)
+        saved = _calibration_from(honest, weights)
         return self._adopt(self._draft(table.width, table.columns, saved, estimator_=final))
 
     def _from_distances(self, X: ArrayLike, convert: Callable[[Array], Array]) -> Array:
@@ -228,12 +296,17 @@ class CalibratedClassifier(ClassifierMixin, Wrapper):
         return self._from_distances(X, Odds(*self._saved["odds"]).probabilities)
 
     def _ranked(self, distances: Array) -> Array:
-        by_class = np.split(
-            self._saved["own_distances"], np.cumsum(self._saved["class_sizes"])[:-1]
-        )
-        pairs = zip(by_class, distances.T, strict=True)
-        counts = [1 + len(own) - np.searchsorted(own, column) for own, column in pairs]
-        return np.column_stack(counts) / (1 + self._saved["class_sizes"])
+        own, weights = self._saved["own_distances"], self._saved.get("own_weights")
+        starts = np.append(0, np.cumsum(self._saved["class_sizes"]))
+        p_values = np.empty(distances.shape)
+        for number, (start, stop) in enumerate(itertools.pairwise(starts)):
+            n_further = stop - start - np.searchsorted(own[start:stop], distances[:, number])
+            if weights is None:
+                p_values[:, number] = (1 + n_further) / (1 + stop - start)
+            else:
+                totals = np.append(0, np.cumsum(weights[start:stop][::-1]))
+                p_values[:, number] = (1 + totals[n_further]) / (1 + totals[-1])
+        return p_values
 
     @default_float_errors
     def p_values(self, X: ArrayLike) -> Array:
@@ -293,4 +366,6 @@ class CalibratedClassifier(ClassifierMixin, Wrapper):
         """
         if check_number(confidence, "confidence", positive=True) >= 1:
             raise ValueError(f"confidence must be between 0 and 1, not {confidence!r}.")
-        return self.p_values(X) > 1 - confidence
+        # 1 - 0.9 rounds to less than 0.1, and a p-value of exactly a tenth is not above it.
+        rounding = np.finfo(np.float32 if isinstance(confidence, np.float32) else np.float64).eps
+        return self.p_values(X) > 1 - float(confidence) + float(rounding)

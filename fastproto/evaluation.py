@@ -1,4 +1,4 @@
-"""Leave-one-out evaluation, by single rows or by groups, without refitting."""
+"""Leave-one-out evaluation, by single rows or by groups, refitting only what must be."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -8,14 +8,16 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
+from fastproto._data.files import check_files
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_count
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto.classifiers._left_out.answers import MARGINS, answers_of, unfitted_copy
-from fastproto.classifiers._left_out.folds import Folds
-from fastproto.classifiers._left_out.scoring import Scoring, best_of, losses, mean_of
+from fastproto.classifiers._left_out.folds import Exclusion, Folds
+from fastproto.classifiers._left_out.scoring import Scoring, best_of, losses, unrouted_params
+from fastproto.classifiers._targets import mean_of
 
 __all__ = ["LeaveOneOutCurve", "LeaveOneOutResult", "leave_one_out", "leave_one_out_curve"]
 
@@ -30,7 +32,7 @@ class _ResultFields(NamedTuple):
 class LeaveOneOutResult(_ResultFields):
     """What `leave_one_out` found. As a named tuple it has the first four of these.
 
-    For a regressor the last three are None.
+    For a regressor `confusion`, `classes` and `margins` are None.
 
     Attributes
     ----------
@@ -46,6 +48,8 @@ class LeaveOneOutResult(_ResultFields):
         How far each row's own class was ahead of the best other, from -1 to 1. The lowest are the
         likeliest wrong labels. For kNN and the Gaussian classifier it is a difference of
         probabilities, and otherwise (other - own) / (other + own) of the class distances.
+    folds : int or None
+        How many groups or folds were left out in turn. None if each row was left out alone.
 
     Examples
     --------
@@ -54,6 +58,8 @@ class LeaveOneOutResult(_ResultFields):
     >>> result.confusion.tolist(), int(result.margins.argmin())
     ([[1, 1], [0, 2]], 1)
     """
+
+    folds: int | None = None
 
     @cached_property
     def margins(self) -> Any:
@@ -84,7 +90,7 @@ class LeaveOneOutResult(_ResultFields):
 
     def __reduce__(self) -> Any:
         fields = self.predictions, self.error, super().confusion, self.classes
-        return type(self), fields, {"margins": self.margins}
+        return type(self), fields, {"margins": self.margins, "folds": self.folds}
 
     def __repr__(self) -> str:
         is_brief = self.classes is None or len(self.classes) <= 1000
@@ -95,18 +101,21 @@ class LeaveOneOutResult(_ResultFields):
 def result_from(
     targets: Any,
     predictions: Array,
-    weights: Array | None,
+    exclusion: Exclusion,
     find_margins: Callable[[], Array] | None,
 ) -> LeaveOneOutResult:
     """`targets` are `Labels`, and the predictions class numbers, or else both are a regressor's."""
+    weights = exclusion.weights
     error = mean_of(losses(targets, predictions), weights)
-    if not isinstance(targets, Labels):
-        return LeaveOneOutResult(predictions, error, None, None)
-    counts = np.ones(len(targets), np.int64) if weights is None else weights
-    classes, cells = targets.classes, (targets.class_numbers, predictions)
-    confusion = scipy.sparse.coo_array((counts, cells), (len(classes),) * 2)
-    result = LeaveOneOutResult(classes[predictions], error, confusion, classes)
-    vars(result)["_find_margins"] = find_margins
+    if isinstance(targets, Labels):
+        counts = np.ones(len(targets), np.int64) if weights is None else weights
+        classes, cells = targets.classes, (targets.class_numbers, predictions)
+        confusion = scipy.sparse.coo_array((counts, cells), (len(classes),) * 2)
+        result = LeaveOneOutResult(classes[predictions], error, confusion, classes)
+        vars(result)["_find_margins"] = find_margins
+    else:
+        result = LeaveOneOutResult(predictions, error, None, None)
+    result.folds = exclusion.n_groups
     return result
 
 
@@ -129,6 +138,8 @@ class LeaveOneOutCurve(_CurveFields):
         Each k's score. By default it is the accuracy, or minus the mean squared error.
     is_regression : bool
         Whether the errors are mean squared errors, rather than shares.
+    folds : int or None
+        As for `LeaveOneOutResult`.
 
     Examples
     --------
@@ -139,6 +150,7 @@ class LeaveOneOutCurve(_CurveFields):
     """
 
     is_regression = False
+    folds: int | None = None
 
     @cached_property
     def scores(self) -> Array:
@@ -154,13 +166,17 @@ def leave_one_out(
     groups: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     *,
+    folds: int = 10,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> LeaveOneOutResult:
     """Predict each row as a fit to all the other rows would, at about the cost of one `predict`.
 
-    Without `groups`, an estimated `V` or `VI`, the regulariser and CDW's weights keep their
-    full-data values. With them, nothing does.
+    No row is judged by a model that learned from its label. So CDW and `PrototypeClassifier`,
+    from which a row cannot be taken out, are refitted on folds.
+
+    Where rows are left out alone, an estimated `V` or `VI` and the regulariser keep their
+    full-data values.
 
     Parameters
     ----------
@@ -173,13 +189,16 @@ def leave_one_out(
         `LeaveOneGroupOut`. Fold numbers give k-fold cross-validation.
     sample_weight : array-like of shape (n,), optional
         As for the estimator's `fit`. It also weighs the error and the confusion matrix.
+    folds : int, default=10
+        How many seeded, stratified folds an estimator is refitted on, if it must be and there are
+        no `groups`.
     n_jobs, progress : optional
         By default the estimator's own.
 
     Returns
     -------
     LeaveOneOutResult
-        With `predictions`, `error`, `confusion`, `classes` and `margins`.
+        With `predictions`, `error`, `confusion`, `classes`, `margins` and `folds`.
 
     Raises
     ------
@@ -199,10 +218,16 @@ def leave_one_out(
     0.75
     """
     model = unfitted_copy(estimator, n_jobs, progress)
-    folds = Folds.of(model, X, y, groups, sample_weight)
+    data = Folds.of(model, X, y, groups, sample_weight, folds)
     with model._run() as run:
-        (answers,) = answers_of([model], folds, MARGINS, run)
-    return result_from(folds.targets, answers.predictions, folds.weights, answers.details)
+        (answers,) = answers_of([model], data, MARGINS, run)
+    files = model._files  # The margins may be found from the model's rows, later on.
+
+    def find_margins() -> Array:
+        check_files(files)
+        return answers.details()
+
+    return result_from(data.targets, answers.predictions, data.exclusion, find_margins)
 
 
 @default_float_errors
@@ -215,6 +240,7 @@ def leave_one_out_curve(
     sample_weight: ArrayLike | None = None,
     scoring: Any = None,
     *,
+    folds: int = 10,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> LeaveOneOutCurve:
@@ -231,6 +257,8 @@ def leave_one_out_curve(
         As for `leave_one_out`.
     scoring : str or scorer, optional
         One of scikit-learn's, such as "f1_macro". It scores all the rows' answers together.
+    folds : int, default=10
+        As for `leave_one_out`.
     n_jobs, progress : optional
         By default the estimator's own.
 
@@ -263,12 +291,14 @@ def leave_one_out_curve(
         )
     ascending, places = np.unique(asked, return_inverse=True)
     variants = [copy.copy(model).set_params(**{model._k_parameter: k}) for k in ascending.tolist()]
-    folds = Folds.of(model, X, y, groups, sample_weight)
-    score = Scoring(scoring, model, folds)
+    data = Folds.of(model, X, y, groups, sample_weight, folds)
+    score = Scoring(scoring, model, data, unrouted_params(scoring, model, data.weights))
     with model._run() as run:
-        answers = answers_of(variants, folds, score.wanted, run)
-    errors = [mean_of(losses(folds.targets, each.predictions), folds.weights) for each in answers]
+        answers = answers_of(variants, data, score.wanted, run)
+    errors = [mean_of(losses(data.targets, each.predictions), data.weights) for each in answers]
     scores = np.array([score(each)[0] for each in answers])
     curve = LeaveOneOutCurve(asked, np.array(errors)[places], int(ascending[best_of(scores)]))
-    vars(curve).update(scores=scores[places], is_regression=not isinstance(folds.targets, Labels))
+    vars(curve)["scores"] = scores[places]
+    curve.is_regression = not isinstance(data.targets, Labels)
+    curve.folds = data.exclusion.n_groups
     return curve

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastproto import _saving
 from fastproto._data.arrays import as_queries, as_table, check_same_features
+from fastproto._data.files import RunOnFiles, check_files
 from fastproto._data.joining import stored_like
 from fastproto._data.labels import as_labels
 from fastproto._data.parameters import check_count
@@ -44,8 +45,8 @@ class PrototypeIndex:
     Parameters
     ----------
     prototypes : array-like of shape (n, d)
-        They are copied, unless they are a `np.memmap` of more than 2^24 cells. That file must then
-        not change.
+        They are copied, unless they are a `np.memmap` that would take over a quarter of the memory.
+        If that file changes, every later call raises `ValueError`.
     labels : array-like of shape (n,), optional
         A class for each prototype, for `per_class`, `same_label` and `other_label`.
     metric : str or function, default="euclidean"
@@ -145,7 +146,7 @@ class PrototypeIndex:
         >>> index.nearest([[6]]).indices.tolist()
         [[2]]
         """
-        schema, run = self._snapshot.schema, self._run()
+        schema, run = self._current().schema, self._run()
         outline = schema.outline
         table = as_table(rows, "rows", may_be_empty=True, allows_nan=outline.allows_nan)
         check_same_features(table, outline.width, outline.columns, "the index")
@@ -186,7 +187,7 @@ class PrototypeIndex:
         """
         run = self._run()
         with self._writing():
-            chosen = as_choice(indices, self._snapshot.n_given, "indices")
+            chosen = as_choice(indices, self._current().n_given, "indices")
             chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
             self._publish(self._snapshot.removing(chosen, run), run)
 
@@ -222,7 +223,7 @@ class PrototypeIndex:
         """
         demand = Demand(check_count(k, "k"), check_count(batch_size, "batch_size"))
         with self._writing(), self._run() as run:
-            prepare_all(self._snapshot, demand, run)
+            prepare_all(self._current(), demand, run)
             self._demands = tuple({*self._demands, demand})
         return self
 
@@ -251,8 +252,9 @@ class PrototypeIndex:
         where : array-like of bools or of ints, optional
             The rows that may be found: a bool for each index that has ever been given out, or some
             indices. Removed rows are never found.
-        same_label, other_label : array-like of shape (m,), optional
-            A label for each query, which sees only the rows that have it, or only the others.
+        same_label, other_label : label, or array-like of shape (m,), optional
+            One label, or one for each query. A query sees only the rows that have it, or only the
+            others.
         pad : bool, default=False
             Where there are fewer than k rows to find, give index -1 and distance inf, not an error.
         n_jobs, progress : optional
@@ -361,7 +363,7 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).within([[2]], 2).indices.tolist()
         [1, 0]
         """
-        snapshot, filters = self._snapshot, (where, same_label, other_label)
+        snapshot, filters = self._current(), (where, same_label, other_label)
         asked = as_queries(queries, snapshot.schema.outline)
         if found := self._within_by_shortcut(snapshot, asked, radius, filters, n_jobs, progress):
             snapshot.to_indices(found.ids)
@@ -403,7 +405,7 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).count_within(None, 4).tolist()
         [1, 2, 1]
         """
-        snapshot, filters = self._snapshot, (where, same_label, other_label)
+        snapshot, filters = self._current(), (where, same_label, other_label)
         asked = as_queries(queries, snapshot.schema.outline)
         if found := self._within_by_shortcut(snapshot, asked, radius, filters, n_jobs, progress):
             return found.counts
@@ -429,7 +431,16 @@ class PrototypeIndex:
 
     def _run(self, n_jobs: int | None = None, progress: bool | None = None) -> Run:
         n_jobs = self.n_jobs if n_jobs is None else n_jobs
-        return Run(n_jobs, self.progress if progress is None else progress)
+        progress = self.progress if progress is None else progress
+        files = self._snapshot.files
+        return RunOnFiles(n_jobs, progress, files) if files else Run(n_jobs, progress)
+
+    def _current(self) -> Snapshot:
+        """The snapshot, for a call that reads its rows."""
+        snapshot = self._snapshot
+        if snapshot.files:
+            check_files(snapshot.files)
+        return snapshot
 
     def _find(
         self,
@@ -444,14 +455,14 @@ class PrototypeIndex:
     ) -> Neighbors:
         n_jobs = self.n_jobs if n_jobs is None else n_jobs
         progress = self.progress if progress is None else progress
-        snapshot, (where, same_label, other_label) = self._snapshot, filters
+        snapshot, (where, same_label, other_label) = self._current(), filters
         asked = as_queries(queries, snapshot.schema.outline)
         is_plain = where is None and same_label is None and other_label is None and not per_class
         if is_plain and asked is not None and snapshot.shortcut is not None:
             found = snapshot.shortcut.find(asked, k, sign, n_jobs, progress)
             if found is not None:
                 return Neighbors._make((found[0], snapshot.to_indices(found[1])))
-        search, run = IndexSearch(snapshot, asked, *filters), Run(n_jobs, progress)
+        search, run = IndexSearch(snapshot, asked, *filters), self._run(n_jobs, progress)
         is_prepared = sign == NEAREST and not per_class and self._is_prepared_for(asked, k)
         with run, building(Building.NEVER) if is_prepared else contextlib.nullcontext():
             return Neighbors._make(
@@ -479,7 +490,7 @@ class PrototypeIndex:
     def __getstate__(self) -> dict[str, Any]:
         own = ("_snapshot", "_demands", "_locks")
         state = {key: value for key, value in vars(self).items() if key not in own}
-        return _saving.stamped(state | saved_snapshot(self._snapshot))
+        return _saving.stamped(state | saved_snapshot(self._current()))
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         state = _saving.opened(saved)

@@ -63,7 +63,7 @@ def pairwise_distances(
     ----------
     X : array-like of shape (m, d)
     Y : array-like of shape (n, d), optional
-        By default `X`.
+        By default `X`. Even a row of zeros is then at a cosine distance of 0 from itself.
     metric : str or function, default="euclidean"
         Any that `fastproto.nearest` takes.
     dtype : {float32, float64}, optional
@@ -128,4 +128,6 @@ def pairwise_distances(
                     result[rows, columns] = piece
                 if may_overflow:
                     resolved.refuse_overflow(result[rows, columns])
+    if Y is None and metric in ("cosine", "correlation"):
+        np.fill_diagonal(result, 0)  # A row that has no direction is at 1 from the others only.
     return result

@@ -1,11 +1,11 @@
 """Exact nearest and furthest search, for prototypes that are searched once."""
 
-import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fastproto import _saving
 from fastproto._data.arrays import as_queries, as_table
 from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
@@ -16,7 +16,7 @@ from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
 from fastproto._search.shortcut import Shortcut
 
-__all__ = ["Neighbors", "PrototypeIndex", "furthest", "nearest"]  # noqa: F822
+__all__ = ["Neighbors", "furthest", "nearest"]
 
 
 class Neighbors(NamedTuple):
@@ -209,7 +209,4 @@ def furthest(
     return _search_once(queries, prototypes, k, FURTHEST, metric, params, n_jobs, progress)
 
 
-def __getattr__(name: str) -> Any:
-    if name == "PrototypeIndex":  # Programs may import it from here.
-        return importlib.import_module("fastproto.index").PrototypeIndex
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = _saving.finder_of_moved_classes(__name__)

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from scipy.stats import rankdata
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
-from sklearn.metrics import check_scoring
 from sklearn.model_selection import ParameterGrid
 from sklearn.utils import get_tags
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 
 from fastproto._jit.float_errors import default_float_errors
@@ -22,7 +22,7 @@ from fastproto._jit.run import Run
 from fastproto._model import warn_caller
 from fastproto.classifiers._left_out.answers import answers_of, unfitted_copy
 from fastproto.classifiers._left_out.folds import Folds
-from fastproto.classifiers._left_out.scoring import Scoring, best_of
+from fastproto.classifiers._left_out.scoring import Scoring, as_scorer, best_of, unrouted_params
 from fastproto.classifiers._wrapper import Wrapper
 
 __all__ = ["LeaveOneOutSearch"]
@@ -53,8 +53,8 @@ def _column(candidates: list[dict[str, Any]], name: str) -> Array:
 class _Data:
     """The arguments of `fit`. One metric may take missing values, say, that another refuses."""
 
-    def __init__(self, X: Any, y: Any, groups: Any, sample_weight: Any) -> None:
-        self._given = X, y, groups, sample_weight
+    def __init__(self, X: Any, y: Any, groups: Any, sample_weight: Any, n_folds: Any) -> None:
+        self._given = X, y, groups, sample_weight, n_folds
         self._read: dict[tuple[bool, bool], Folds] = {}
 
     def read_for(self, model: Any, run: Run) -> Folds:
@@ -115,7 +115,7 @@ def _estimator_has(name: str) -> Callable[[Any], bool]:
 
 
 class LeaveOneOutSearch(Wrapper):
-    """`GridSearchCV` for our estimators, by leave-one-out or by groups, without refitting.
+    """`GridSearchCV` for our estimators, by leave-one-out or by groups.
 
     Settings that differ only in k, the vote's weights or the tie rule share one search. Those that
     differ only in the regulariser or the priors share one set of moments.
@@ -128,6 +128,8 @@ class LeaveOneOutSearch(Wrapper):
     scoring : str or scorer, optional
         One of scikit-learn's. It scores all the rows' answers together, not group by group. By
         default it is the accuracy, or minus the mean squared error.
+    folds : int, default=10
+        As for `leave_one_out`. Every setting is judged on the same folds.
     n_jobs, progress : optional
         For the search. By default the estimator's own.
 
@@ -157,6 +159,7 @@ class LeaveOneOutSearch(Wrapper):
     """
 
     best_estimator_: Any
+    __metadata_request__fit = {"groups": True}
 
     def __init__(
         self,
@@ -164,11 +167,32 @@ class LeaveOneOutSearch(Wrapper):
         param_grid: Any,
         scoring: Any = None,
         *,
+        folds: int = 10,
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
         self.estimator, self.param_grid, self.scoring = estimator, param_grid, scoring
+        self.folds = folds
         self.n_jobs, self.progress = n_jobs, progress
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Where scikit-learn's metadata routing sends metadata: as `GridSearchCV` has it.
+
+        Returns
+        -------
+        MetadataRouter
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> search = fp.LeaveOneOutSearch(fp.MEDClassifier(), {"k": [1]})
+        >>> search.get_metadata_routing().consumes("fit", ["groups"])
+        {'groups'}
+        """
+        scorer = as_scorer(self.scoring, self.estimator)
+        mapping = MethodMapping().add(caller="fit", callee="score")
+        mapping.add(caller="score", callee="score")
+        return self._router().add(scorer=scorer, method_mapping=mapping)
 
     def _make_live(self) -> Any:
         return self.best_estimator_
@@ -186,7 +210,8 @@ class LeaveOneOutSearch(Wrapper):
         groups : array-like of shape (n,), optional
             As for `leave_one_out`.
         **fit_params
-            `sample_weight`, if the estimator takes it. It also weighs the scores.
+            `sample_weight`, if the estimator takes it. It also weighs the scores. With metadata
+            routing, the estimator and the scorer each get what they request.
 
         Returns
         -------
@@ -207,9 +232,13 @@ class LeaveOneOutSearch(Wrapper):
         >>> search.fit([[0], [1], [3], [10], [12]], list("aabbb")).best_score_
         0.8
         """
-        if unknown := set(fit_params) - {"sample_weight"}:
-            raise TypeError(f"fit takes no argument {min(unknown)!r}.")
         model = unfitted_copy(self.estimator, self.n_jobs, self.progress)
+        if (routed := self._routed("fit", fit_params)) is None:
+            weights = fit_params.get("sample_weight")
+            score_params = unrouted_params(self.scoring, model, weights)
+        else:
+            weights = routed["estimator"]["fit"].get("sample_weight")
+            score_params = dict(routed["scorer"]["score"])
         if not (candidates := list(ParameterGrid(self.param_grid))):
             raise ValueError("param_grid has no settings.")
         for params in {tuple(each): each for each in candidates}.values():
@@ -217,10 +246,10 @@ class LeaveOneOutSearch(Wrapper):
         families = _families(model, candidates)
         firsts = (copy.copy(model).set_params(**candidates[family[0]]) for family in families)
         most_lenient = max(firsts, key=lambda first: get_tags(first).input_tags.allow_nan)
-        data = _Data(X, y, groups, fit_params.get("sample_weight"))
+        data = _Data(X, y, groups, weights, self.folds)
         with model._run() as run:
             folds = data.read_for(most_lenient, run)  # What this refuses, every setting would.
-            scores = _Scores(model, candidates, Scoring(self.scoring, model, folds))
+            scores = _Scores(model, candidates, Scoring(self.scoring, model, folds, score_params))
             for at in run.steps(len(families)):
                 scores.judge(families[at], data, run)
             scores.report_failures()
@@ -260,9 +289,30 @@ class LeaveOneOutSearch(Wrapper):
         0.5
         """
         best = self.__fastproto_fitted__()
-        if self.scoring is None:
-            return float(best.score(X, y, **params))
-        return float(check_scoring(best, self.scoring)(best, X, y, **params))
+        if (routed := self._routed("score", params)) is not None:
+            params = routed["scorer"]["score"]
+        return float(as_scorer(self.scoring, best)(best, X, y, **params))
+
+    @available_if(_estimator_has("class_distances"))
+    def class_distances(self, X: ArrayLike) -> Array:
+        """The best estimator's distance from each row to each class.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m, C)
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> search = fp.LeaveOneOutSearch(fp.MEDClassifier(), {"prototype": ["mean", "nearest"]})
+        >>> search.fit([[0], [2], [10], [12]], list("aabb")).class_distances([[4]]).tolist()
+        [[3.0, 7.0]]
+        """
+        return self.__fastproto_fitted__().class_distances(X)
 
     @available_if(_estimator_has("predict_proba"))
     def predict_proba(self, X: ArrayLike) -> Array:

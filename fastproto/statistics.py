@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastproto._data.arrays import as_finite_array, as_table, check_same_features
+from fastproto._data.names import entries_by_name, named_values
 from fastproto._data.parameters import check_count, check_number
 from fastproto._dense import moments
+from fastproto._dense.linalg import Spectrum
 from fastproto._dense.measuring import measure
 from fastproto._dense.quadratic import QuadraticForms
 from fastproto._jit.float_errors import default_float_errors
@@ -32,6 +34,14 @@ from fastproto._dense.linalg import as_semidefinite, inverse_factor, principal_a
 def _moments(X: ArrayLike, detail: int, n_jobs: Any, progress: Any) -> moments.Moments:
     with Run(n_jobs, progress) as run:
         return measure(as_table(X, "X"), run, detail)
+
+
+def _as_normal(mean: Any, covariance: Any, columns: Array | None) -> tuple[Array, Array, Spectrum]:
+    """A caller's mean and covariance, in the order of these columns or else of the mean's names."""
+    if columns is None and (named := named_values(mean)) is not None:
+        columns = np.fromiter(named[0], object)
+    centre = as_finite_array(entries_by_name(mean, columns, "mean"), "mean", (None,))
+    return centre, *as_semidefinite(covariance, "covariance", len(centre), columns)
 
 
 @default_float_errors
@@ -143,9 +153,9 @@ def gaussian_density(
     >>> fp.gaussian_density([[0], [1]], mean=[0], covariance=[[1]]).round(3).tolist()
     [0.399, 0.242]
     """
-    table, centre = as_table(X, "X", may_be_empty=True), as_finite_array(mean, "mean", (None,))
+    table = as_table(X, "X", may_be_empty=True)
+    centre, matrix, parts = _as_normal(mean, covariance, table.columns)
     check_same_features(table, len(centre), None, "mean")
-    matrix, parts = as_semidefinite(covariance, "covariance", len(centre))
     if parts.is_singular:
         raise ValueError("covariance is singular, so there is no density.")
     factor, out = inverse_factor(matrix), np.empty(len(table))
@@ -328,6 +338,6 @@ def equiprobability_contour(
     >>> fp.equiprobability_contour([0, 0], [[9, 0], [0, 1]], n_std=2).radii.round(3).tolist()
     [6.0, 2.0]
     """
-    centre = as_finite_array(mean, "mean", (None,))
-    axes, variances = principal_axes(as_semidefinite(covariance, "covariance", len(centre))[1])
+    centre, _, parts = _as_normal(mean, covariance, None)
+    axes, variances = principal_axes(parts)
     return Ellipsoid(centre, axes, check_number(n_std, "n_std", positive=True) * np.sqrt(variances))

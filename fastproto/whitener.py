@@ -159,7 +159,11 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         """
         self._require_fit()
         table = as_table(X, "X")
-        check_same_features(table, self.n_features_in_, None, type(self).__name__)
+        own_names = self.get_feature_names_out()  # Any other names say nothing of the order.
+        is_ours = table.columns is not None and set(table.columns) == set(own_names)
+        check_same_features(
+            table, self.n_features_in_, own_names if is_ours else None, type(self).__name__
+        )
         out = self._mapped(table, self._live[1])
         out += self.mean_
         return out

@@ -46,3 +46,9 @@ def small_blocks():
         kept_shortcut_seconds=0,
     ):
         yield
+
+
+@pytest.fixture
+def little_memory(monkeypatch):
+    """No large mapped file fits in memory, so models leave its rows on disk."""
+    monkeypatch.setattr("fastproto._data.files.memory_limit_below", lambda n_bytes: 1)

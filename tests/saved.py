@@ -121,7 +121,11 @@ def composite_collection():
     X, y = blobs(np.random.default_rng(0), 60, apart=0.5)
     queries, labels = np.random.default_rng(1).normal(size=(6, 3)), np.array(["a", "b", "c"])[y]
     models = [*composite_classifiers(), fp.CDWClassifier(batch_size=20, max_iter=6)]
-    return queries, [(model.fit(X, labels), answers(model, queries)) for model in models]
+    models += [fp.GaussianClassifier(priors={"c": 0.6, "a": 0.3, "b": 0.1})]
+    models = [model.fit(X, labels) for model in models]
+    weights = np.arange(60) % 4
+    models += [fp.CalibratedClassifier(fp.MEDClassifier()).fit(X, labels, sample_weight=weights)]
+    return queries, [(model, answers(model, queries)) for model in models]
 
 
 COLLECTIONS = {

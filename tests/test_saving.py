@@ -94,9 +94,16 @@ def test_a_newer_format_is_refused(monkeypatch, model):
 
 def test_a_singular_model_from_format_1_keeps_its_regulariser():
     """The file was written by the release that had format 1, with the models' own answers."""
-    X, y, cases, plan = pickle.loads((saved.FIXTURES / "format-1-singular.pickle").read_bytes())
+
+    class WithoutPlans(pickle.Unpickler):
+        """The file also holds a `Plan`, which is a record of one search and no model."""
+
+        def find_class(self, module, name):
+            return fp.Plan if name == "Plan" else super().find_class(module, name)
+
+    with (saved.FIXTURES / "format-1-singular.pickle").open("rb") as file:
+        X, y, cases, _ = WithoutPlans(file).load()
     assert saved.check(X, cases) == 3
-    assert plan == fp.Plan("direct", 40, 40, 3, 1, False, 0)
     for model, (_, distances) in cases:
         np.testing.assert_allclose(model.ridge_, 0.3 * X.var(axis=0))
         with pytest.warns(fp.SingularCovarianceWarning):

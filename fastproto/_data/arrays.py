@@ -14,6 +14,7 @@ from fastproto._data.missing import (
     refuse_marked,
     refuse_missing,
 )
+from fastproto._data.names import column_names, is_pandas
 from fastproto._data.sparse_formats import as_canonical, as_scipy, is_sparse
 from fastproto._data.sparse_table import SparseTable
 from fastproto._data.table import Table
@@ -22,24 +23,50 @@ from fastproto._jit.memory import Array
 _NUMBER = numbers.Real | Decimal | np.bool_
 
 
+def _is_number(kind: type) -> bool:
+    """NumPy counts its durations as integers."""
+    return issubclass(kind, _NUMBER) and kind is not np.timedelta64
+
+
+def _temporal_error(name: str, column: str, kind: Any) -> TypeError:
+    return TypeError(f"{name} has type {kind} in column {column!r}. Convert it to numbers.")
+
+
+def _refuse_temporal_columns(data: Any, name: str) -> None:
+    """Beside numbers, Polars would give dates and durations as counts of some unit of its own."""
+    polars, arrow = sys.modules.get("polars"), sys.modules.get("pyarrow")
+    if arrow is not None and isinstance(data, arrow.Table | arrow.RecordBatch):
+        for field in data.schema:
+            if arrow.types.is_temporal(field.type):
+                raise _temporal_error(name, field.name, field.type)
+    if polars is None or not isinstance(data, polars.DataFrame | polars.Series):
+        return
+    waiting = [*data.schema.items()] if hasattr(data, "schema") else [(data.name, data.dtype)]
+    for column, kind in waiting:
+        if kind.is_temporal():
+            raise _temporal_error(name, column, kind)
+        waiting += [(column, field.dtype) for field in getattr(kind, "fields", ())]
+        waiting += [(column, kind.inner)] if hasattr(kind, "inner") else []
+
+
 def _from_objects(
     cells: Array, name: str, columns: Array | None, first_row: int, allows_nan: bool
 ) -> Array:
     if allows_nan and cells.dtype == object:
         cells = np.where(missing_objects(cells), np.nan, cells)
-    if all(issubclass(kind, _NUMBER) for kind in set(map(type, cells.flat))):
+    if all(map(_is_number, set(map(type, cells.flat)))):
         refuse_marked(None if allows_nan else missing_objects(cells), name, columns, first_row)
         try:
             return cells.astype(np.float64)
         except OverflowError as error:
             raise ValueError(f"{name} holds a number that is too large for float64.") from error
-    index, cell = next(each for each in np.ndenumerate(cells) if not isinstance(each[1], _NUMBER))
+    index, cell = next(each for each in np.ndenumerate(cells) if not _is_number(type(each[1])))
     place = describe_place(index, columns, first_row)
     if np.ma.is_masked(cell) or (np.ndim(cell) == 0 and missing_objects(np.array([cell], object))):
         raise ValueError(f"{name} contains NaN or a missing value at {place}.")
     if isinstance(cell, str | bytes):
         raise ValueError(f"{name} contains text, {cell[:40]!r}, at {place}. Convert it to numbers.")
-    if isinstance(cell, numbers.Complex):
+    if isinstance(cell, complex | np.complexfloating):
         raise ValueError(f"Complex data not supported: {name} has {cell} at {place}.")
     # The last words are the ones that scikit-learn's estimator checks look for.
     raise TypeError(
@@ -61,6 +88,7 @@ def as_real_array(
     pandas = sys.modules.get("pandas")
     if is_sparse(data):
         raise TypeError(f"{name} is sparse, and dense data is required. Use {name}.toarray().")
+    _refuse_temporal_columns(data, name)
     data = missing_as_nan(data) if allows_nan else data
     refuse_missing(data, name, columns, first_row)
     if pandas and isinstance(data, pandas.DataFrame):
@@ -74,6 +102,8 @@ def as_real_array(
         raise ValueError(
             f"{name} is not a rectangular array: its rows differ in length."
         ) from error
+    if values.dtype.type.__module__ == "ml_dtypes" and np.can_cast(values.dtype, np.float32):
+        return values.astype(np.float32)  # It holds every bfloat16 and float8 exactly.
     if values.dtype.kind in "biuf":
         return values
     if values.dtype.kind in "mMV":
@@ -98,10 +128,9 @@ def as_table(
         return Table(data, name, None, first_row)
     if isinstance(data, Table):
         return data
-    columns = None
-    if hasattr(data, "columns"):
-        labels = getattr(data, "column_names", None) if not hasattr(data, "dtypes") else None
-        columns = np.fromiter(labels or data.columns, dtype=object)
+    if isinstance(data, list | tuple) and data and all(is_pandas(row, "Series") for row in data):
+        data = sys.modules["pandas"].DataFrame(list(data))  # It matches their entries by name.
+    columns = column_names(data)
     matrix = as_scipy(data)
     values = as_real_array(data, name, columns, first_row, allows_nan) if matrix is None else matrix
     # The sentences that start "Found array" are the ones that users of scikit-learn match on.

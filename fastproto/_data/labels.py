@@ -1,13 +1,18 @@
-"""Class labels, and the class numbers that stand for them in kernels."""
+"""Class labels, and the class numbers that stand for them in kernels.
 
+Two labels are equal if Python says that their values are. NumPy's own promotion would merge some
+that are not, so wherever two arrays of labels meet, `in_common_type` converts them first.
+"""
+
+import contextlib
 import dataclasses
-from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from fastproto._data.missing import missing_objects, refuse_marked, refuse_missing
+from fastproto._data.names import column_names
 from fastproto._jit.memory import Array
 
 
@@ -27,7 +32,7 @@ class Labels:
         """The same labels, numbered by sorted classes that include these."""
         if len(classes) == len(self.classes):
             return Labels(classes, self.class_numbers)
-        numbering = np.searchsorted(classes, self.classes).astype(np.min_scalar_type(len(classes)))
+        numbering = places_in(classes, self.classes).astype(np.min_scalar_type(len(classes)))
         return Labels(classes, numbering[self.class_numbers])
 
     def take(self, rows: Array) -> "Labels":
@@ -42,31 +47,92 @@ class Labels:
         return places_in(classes, self.classes)[self.class_numbers]
 
 
+def _as_objects(labels: Array) -> Array:
+    """As objects that compare exactly. NumPy's numbers do not: they promote as arrays do."""
+    if labels.dtype.kind in "mM":  # `astype` would turn nanoseconds into plain integers.
+        return np.fromiter(labels.flat, object, labels.size).reshape(labels.shape)
+    cells = labels.astype(object, copy=False)
+    if labels.dtype != object or not any(map(_is_numpy_number, set(map(type, cells.flat)))):
+        return cells
+    plain = (cell.item() if _is_numpy_number(type(cell)) else cell for cell in cells.flat)
+    return np.fromiter(plain, object, cells.size).reshape(cells.shape)
+
+
+def _is_numpy_number(kind: type) -> bool:
+    return issubclass(kind, np.number) and kind is not np.timedelta64
+
+
+def _casts_exactly(labels: Array, dtype: np.dtype[Any]) -> bool:
+    with np.errstate(invalid="ignore"):
+        cast = labels.astype(dtype)
+        return bool(((cast.astype(labels.dtype) == labels) & (cast == labels)).all())
+
+
+def in_common_type(first: Array, second: Array) -> tuple[Array, Array]:
+    """Two arrays of labels in one type, which has changed the value of none."""
+    if first.dtype == second.dtype != object:
+        return first, second
+    kinds = {first.dtype.kind, second.dtype.kind}
+    candidates: list[np.dtype[Any]] = []
+    if kinds == {"i", "u"} and np.result_type(first, second).kind == "f":
+        candidates = [np.dtype(np.int64), np.dtype(np.uint64)]
+    elif "O" not in kinds and (len(kinds) == 1 or kinds <= set("biuf")):
+        with contextlib.suppress(TypeError):  # Months and seconds, say, have no common unit.
+            candidates = [np.result_type(first, second)]
+    for dtype in candidates:
+        if _casts_exactly(first, dtype) and _casts_exactly(second, dtype):
+            return first.astype(dtype, copy=False), second.astype(dtype, copy=False)
+    return _as_objects(first), _as_objects(second)
+
+
+def are_equal(first: Array, second: Array) -> Array:
+    """Whether labels are equal, element by element."""
+    return np.equal(*in_common_type(first, second))
+
+
+def are_same_classes(first: Array, second: Array) -> bool:
+    return first.shape == second.shape and bool(are_equal(first, second).all())
+
+
 def places_in(classes: Array, labels: Array) -> Array:
     """int32: where each label is among some sorted classes, or -1 if it is not."""
-    places = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
+    classes, labels = in_common_type(classes, labels)
+    try:
+        places = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
+    except TypeError:  # Labels of another kind, such as numbers beside text, equal no class.
+        return np.full(labels.shape, -1, np.int32)
     return np.where(classes[places] == labels, places, -1).astype(np.int32)
 
 
-def _listed_labels(data: Sequence[Any]) -> Array:
-    """A list of labels as an array. Where NumPy's choice of type would merge some, use another."""
+def _as_given(data: Any) -> Array:
+    """A container's labels as objects, with no cast that could have merged any."""
+    if (names := column_names(data)) is not None:
+        return np.column_stack([_as_given(data[name]) for name in names])
+    to_list = getattr(data, "to_pylist", None) or getattr(data, "to_list", None)
+    return _as_objects(np.array(to_list() if to_list else data, dtype=object))
+
+
+def _without_merging(data: Any) -> Array:
+    """An array in the type that NumPy chooses, unless that changes some label.
+
+    It turns numbers beside text into text, a member of a `str` enumeration into part of its name,
+    and integers into floats if only some of them need uint64, as 64-bit hashes do.
+    """
     values = np.asarray(data)
-    if values.dtype.kind in "US":
-        cells = np.array(data, dtype=object)
-        if not all(isinstance(cell, str | bytes) for cell in cells.flat):
-            return cells  # NumPy has turned the numbers and NaN among them into text.
-    elif values.dtype == np.float64 and (np.abs(values) >= 2**53).any():
-        cells = np.array(data, dtype=object)
-        if all(isinstance(cell, Integral) for cell in cells.flat):
-            # Integers become floats if only some need uint64, as 64-bit hashes do.
-            return cells.astype(np.uint64) if values.min() >= 0 else cells
-    return values
+    is_text = values.dtype.kind in "US"
+    may_have_rounded = values.dtype.kind == "f" and (np.abs(values) >= 2**53).any()
+    if isinstance(data, np.ndarray) or not (is_text or may_have_rounded):
+        return values
+    cells = _as_given(data)
+    if may_have_rounded and all(isinstance(cell, Integral) for cell in cells.flat):
+        return cells.astype(np.uint64) if 0 <= cells.min() <= cells.max() < 2**64 else cells
+    return values if (values.astype(object) == cells).all() else cells
 
 
 def label_array(data: Any, name: str, first_row: int = 0) -> Array:
     """The labels as an array, with each one's value and kind as it was given, and none missing."""
     refuse_missing(data, name, first_row=first_row)
-    values = _listed_labels(data) if isinstance(data, list | tuple) else np.asarray(data)
+    values = _without_merging(data)
     kind, what = values.dtype.kind, "NaN, infinity or a missing value"
     if kind in "fmM":
         refuse_marked(~np.isfinite(values), name, None, first_row, what)
@@ -75,6 +141,19 @@ def label_array(data: Any, name: str, first_row: int = 0) -> Array:
             missing_objects(values.astype(object, copy=False)), name, None, first_row, what
         )
     return values
+
+
+def one_label(label: Any) -> Array:
+    """An array of just this label, even if the label is a tuple."""
+    if isinstance(label, tuple | list):
+        return np.fromiter([label], object)
+    return _without_merging([label])
+
+
+def place_of(label: Any, classes: Array) -> int:
+    """Where one label of any type is among some classes, or -1 if it is not."""
+    is_equal = are_equal(classes, one_label(label))
+    return int(is_equal.argmax()) if is_equal.any() else -1
 
 
 def as_labels(data: Any, count: int, name: str) -> Labels:
@@ -99,7 +178,11 @@ def number_labels(values: Array, count: int, name: str) -> Labels:
         has_gaps = len(classes) < len(present)
         return Labels(classes, numbering[values] if has_gaps else values.astype(numbering.dtype))
     try:
+        values = _as_objects(values) if kind == "O" else values
         classes, class_numbers = np.unique(values, return_inverse=True)
+        # Sorting sets, say, raises nothing, but can leave the rows of one class apart.
+        if kind == "O" and not (classes[:-1] < classes[1:]).all():
+            raise TypeError("some are in no order, as sets are. Use sorted tuples, or text")
     except TypeError as error:
         raise TypeError(f"The labels in {name} cannot be sorted: {error}.") from error
     return Labels(classes, class_numbers.astype(np.min_scalar_type(len(classes))))
@@ -109,10 +192,7 @@ def union_of_classes(
     old: Array, new: Array, name: str = "this batch and the earlier ones"
 ) -> Array:
     """The sorted classes of two batches. It is `old` itself if `new` adds none."""
-    kinds = {old.dtype.kind, new.dtype.kind}
-    # NumPy would turn numbers into text, or large integers into floats.
-    exact = len(kinds) == 1 or np.result_type(old, new).kind in "iuO" or kinds == {"i", "f"}
-    both = np.concatenate([old, new], dtype=None if exact else object)
+    both = np.concatenate(in_common_type(old, new))
     classes = as_labels(both, len(both), name).classes
     return old if len(classes) == len(old) else classes
 

@@ -50,7 +50,13 @@ def missing_as_nan(data: Any) -> Any:
         data = np.ma.array(data)
     mask = np.ma.getmask(data) if np.ma.isMaskedArray(data) else _missing_mask(data)
     if mask is not None and np.any(mask := np.asarray(mask, bool)):
-        data = np.where(mask, np.nan, np.asarray(data))
+        values = np.asarray(data)
+        if values.shape[: mask.ndim] != mask.shape:  # Polars has spread a column over several.
+            return data
+        mask = mask.reshape(
+            mask.shape + (1,) * (values.ndim - mask.ndim)
+        )  # It may mark whole rows.
+        data = np.where(mask, np.nan, values)
     return data
 
 

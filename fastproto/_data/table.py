@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from numba import types
 
 from fastproto._data.entries import Entries
+from fastproto._data.files import is_large_file, must_stay_mapped
 from fastproto._data.rows import (
     DOUBLES,
     NATIVE_TYPES,
@@ -99,19 +100,6 @@ def in_range(block: Array, workers: int) -> bool:
 def native_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The narrowest type that kernels read and that holds what a float64 copy would."""
     return next((t for t in NATIVE_TYPES if np.can_cast(dtype, t)), NATIVE_TYPES[-1])
-
-
-def is_large_file(values: Array) -> bool:
-    """Whether an array is a memory map that is too large to copy as a matter of course.
-
-    Only a `np.memmap` is known to be a file's. Other mapped memory may be closed at any time.
-    """
-    if 8 * values.size <= TUNING.shard_bytes:
-        return False
-    owner: Any = values
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    return isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap)
 
 
 def describe_cell(row: int, column: int, columns: Array | None) -> str:
@@ -203,6 +191,8 @@ class Table:
     def is_same(self, other: Table) -> bool:
         """Whether both view the same cells."""
         mine, theirs = self.values, other.values
+        if not isinstance(theirs, np.ndarray):
+            return False
         return mine.shape == theirs.shape and mine.__array_interface__ == theirs.__array_interface__
 
     def shares_memory(self, array: Array) -> bool:
@@ -215,6 +205,12 @@ class Table:
     def take(self, rows: Array) -> Table:
         """A copy of these rows of a checked table, in the type that they have."""
         return self.holding(self.values[rows])
+
+    def named(self, columns: Array | None) -> Table:
+        """The same rows under these column labels."""
+        twin = copy.copy(self)
+        twin.columns = columns
+        return twin
 
     def holding(self, values: Any) -> Table:
         """A table like this one, of other rows that are checked and are stored in the same way."""
@@ -268,10 +264,13 @@ class Table:
     def owned(self, run: Run) -> Table:
         """A checked table that later edits to the caller's array cannot reach.
 
-        A large memory map stays on disk instead, since it may be larger than memory.
+        A memory map that does not fit well in memory stays on disk instead. Whoever keeps it must
+        then watch it, with a `MappedFile`.
         """
         self.check(run)
-        return self if self.is_on_disk else self.copied(run)
+        cell_bytes = 2 if self.values.dtype == np.float16 else self.dtype.itemsize
+        stays = not self.is_sparse and must_stay_mapped(self.values, cell_bytes)
+        return self if stays else self.copied(run)
 
     def copied(self, run: Run) -> Table:
         """A checked copy, in float16 or in a type that kernels read."""

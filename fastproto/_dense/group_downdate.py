@@ -30,6 +30,7 @@ class ClassScatter(NamedTuple):
     weights: Any  # (C,)
     means: Any  # (C, d), about any one origin
     bands: Any  # each class's scatter or, if it is pooled, the one that they share
+    ridges: Any  # one for each band, to which each group adds its own
     is_pooled: Any
     with_determinant: Any
 
@@ -134,7 +135,9 @@ def _score_group(
             weight += remaining[number]
             if 0.0 < remaining[number] < model.weights[number]:
                 _subtract_outer(band, pulls[number], 1.0 / remaining[number])
-        determinant, share = _factorise(band, model.bands[first], groups.ridges[group], weight)
+        for column in range(width):
+            vector[column] = model.ridges[first, column] + groups.ridges[group, column]
+        determinant, share = _factorise(band, model.bands[first], vector, weight)
         out.least_shares[group] = min(out.least_shares[group], share)
         for number in classes:
             for row in range(rows.start, rows.stop if share and remaining[number] > 0.0 else 0):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.arrays import as_finite_array
+from fastproto._data.names import square_by_name
 from fastproto._jit.memory import Array
 
 # How far below zero rounding can leave an eigenvalue of a matrix that has a unit diagonal.
@@ -119,9 +120,11 @@ def _noise_candidates(matrix: Array) -> Iterator[Array]:
             yield (dropped := is_noise)
 
 
-def as_semidefinite(data: Any, name: str, width: int | None = None) -> tuple[Array, Spectrum]:
-    """A caller's covariance or its inverse, checked and made exactly symmetric."""
-    matrix = as_finite_array(data, name, (width, width))
+def as_semidefinite(
+    data: Any, name: str, width: int | None = None, columns: Array | None = None
+) -> tuple[Array, Spectrum]:
+    """A caller's covariance or its inverse, for these columns, checked and exactly symmetric."""
+    matrix = as_finite_array(square_by_name(data, columns, name), name, (width, width))
     if matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"{name} must be square, not of shape {matrix.shape}.")
     for is_noise in _noise_candidates(matrix):

@@ -53,6 +53,11 @@ class Moments(NamedTuple):
         return self.totals / _divisor(self.weights, 2)
 
     @property
+    def mean_offsets(self) -> Array:
+        """The means, about the heaviest class's anchor, so that a common offset rounds nothing."""
+        return self.anchors - self.anchors[self.weights.argmax()] + self.shifts
+
+    @property
     def scatter_weights(self) -> Array:
         """The weight of the rows behind each entry of `scatter`."""
         return self.weights.sum(keepdims=True) if self.is_pooled else self.weights
@@ -72,7 +77,7 @@ class Moments(NamedTuple):
     def overall_variances(self) -> Array:
         """(d,), of all classes together. A feature that never varies gets exactly 0."""
         shares = (self.weights / self.weights.sum())[:, None]
-        offsets = (self.anchors - self.anchors[shares.argmax()] + self.shifts) * (shares > 0)
+        offsets = self.mean_offsets * (shares > 0)
         gaps = (offsets - (shares * offsets).sum(axis=0)) * (shares > 0)
         with np.errstate(over="ignore"):
             variances = (shares * (self.variances + gaps**2)).sum(axis=0)

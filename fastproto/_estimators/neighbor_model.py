@@ -1,9 +1,10 @@
 """The base of the estimators that keep their training rows, and take scikit-learn's arguments."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+import sklearn.neighbors
 from scipy.sparse import csr_array, csr_matrix, issparse
 from sklearn import get_config
 from sklearn.base import BaseEstimator
@@ -11,7 +12,9 @@ from sklearn.neighbors import BallTree, KDTree
 from sklearn.utils import Tags, check_array
 
 from fastproto._data.arrays import as_radii, as_table, check_same_features
+from fastproto._data.files import check_files
 from fastproto._data.joining import appended, appended_weights, stored_like
+from fastproto._data.names import entries_by_name, is_pandas
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.sparse_formats import checked
 from fastproto._data.table import Table
@@ -38,6 +41,7 @@ from fastproto._metrics.catalogue import (
 )
 from fastproto._model import CHANGED_PARAMETERS, Model, warn_caller
 
+Class = TypeVar("Class", bound=type)
 _GRAPH_MODES = ("connectivity", "distance")
 
 
@@ -81,6 +85,11 @@ def _training_rows(X: Any, choice: MetricChoice) -> tuple[Table, Any]:
     if choice.metric == PRECOMPUTED and len(table) != table.width:
         table.check(Run())  # Scikit-learn reports a bad value first.
         raise ValueError(f"Precomputed distances must be square, not {table.values.shape}.")
+    is_frame = choice.metric == PRECOMPUTED and is_pandas(X, "DataFrame")
+    if is_frame and set(X.index) == set(X.columns) and not X.index.equals(X.columns):
+        raise ValueError(
+            "The precomputed distances list their rows and columns in different orders."
+        )
     return table, copy
 
 
@@ -99,6 +108,12 @@ def as_sparse_graph(values: Array, indices: Array, offsets: Array, n_columns: in
     return kind((values, indices, offsets), shape=(len(offsets) - 1, n_columns))
 
 
+def stands_in_for_scikit_learn(cls: Class) -> Class:
+    """Make `isinstance` take a class for scikit-learn's of that name, as other libraries ask."""
+    getattr(sklearn.neighbors, cls.__name__).register(cls)
+    return cls
+
+
 class NeighborModel(Model):
     algorithm: str
     leaf_size: int
@@ -110,11 +125,13 @@ class NeighborModel(Model):
     effective_metric_: Any
     effective_metric_params_: dict[str, Any]
     _live: Live
-    # Code that was written for scikit-learn's classes reads this and `_fit_X`.
+    # Code that was written for scikit-learn's classes reads these and `_fit_X`.
     _fit_method = "brute"
+    _tree = None
 
     @property
     def _fit_X(self) -> Any:
+        check_files(self._files)
         return self._saved["rows"]
 
     @property
@@ -167,6 +184,10 @@ class NeighborModel(Model):
             self._queries(table if table.columns is None else X)
             before = self._saved
         earlier, columns = before["rows"], before["columns"]
+        table = table.named(columns)
+        if not choice.is_ours and "w" in choice.params:  # Our own metrics match theirs by name.
+            w = entries_by_name(choice.params["w"], columns, "w")
+            choice = choice._replace(params=choice.params | {"w": w})
         n_earlier, targets = 0 if earlier is None else earlier.shape[0], read_targets(len(table))
         weights = appended_weights(before["weights"], n_earlier, sample_weight, len(table))
         # Scikit-learn's brute force accepts such rows, and refuses them only at a search.
@@ -213,12 +234,16 @@ class NeighborModel(Model):
         if type(X) is np.ndarray:
             return self._queries(X)
         self._require_fit()
+        if X is None:
+            check_files(self._files)
+            return None
         if not issparse(X):
-            return None if X is None else self._queries(X)
+            return self._queries(X)
         if self.algorithm in TREES and not issparse(self._fit_X):  # As in scikit-learn.
             raise ValueError(f"algorithm={self.algorithm!r} takes no sparse queries. Use 'auto'.")
         if not self._live.finder.takes_sparse:
             return self._queries(X)
+        check_files(self._files)
         rows = _sparse_rows(X, self.effective_metric_)
         check_same_features(_outline(rows), self.n_features_in_, None, type(self).__name__)
         return rows

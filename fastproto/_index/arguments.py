@@ -27,8 +27,11 @@ def as_choice(data: Any, n_given: int, name: str) -> Array:
     if least < 0 or greatest >= n_given:
         unknown = least if least < 0 else greatest
         raise ValueError(f"{name} has the unknown index {unknown}. They are 0 to {n_given - 1}.")
-    if values.shape == (n_given,) and n_given > 2 and greatest <= 1:
-        raise ValueError(f"{name} has a 0 or a 1 for each index. If it is a mask, make it bool.")
+    if values.size > 2 and greatest <= 1:
+        raise ValueError(
+            f"{name} has only 0s and 1s. If it is a mask, make it bool. If those are indices, list "
+            "each once."
+        )
     indices = values.astype(np.int64).ravel()
     return indices if (indices[1:] > indices[:-1]).all() else np.unique(indices)
 
@@ -43,6 +46,26 @@ def as_labels_for(schema: Schema, data: Any, count: int, name: str) -> Labels:
     return labels
 
 
+def _as_where(data: Any, n_given: int, n_queries: int) -> Array:
+    is_nested = isinstance(data, list | tuple) and any(map(np.ndim, data[:1]))
+    # One column, as `np.argwhere` gives, is one set of rows, unless it has a row for each query.
+    is_column = getattr(data, "shape", ())[1:] == (1,) and len(data) != n_queries
+    if (is_nested or getattr(data, "ndim", 1) > 1) and len(data) != 1 and not is_column:
+        raise ValueError(
+            "where is one set of rows for all the queries, so it must have one dimension. To give "
+            "each query its own rows, use same_label, or search for each query in turn."
+        )
+    return as_choice(data, n_given, "where")
+
+
+def _as_query_labels(schema: Schema, data: Any, n_queries: int, name: str) -> Labels:
+    """From a label for each query, or from one for them all."""
+    if isinstance(data, list | tuple) or np.ndim(data):
+        return as_labels_for(schema, data, n_queries, name)
+    single = as_labels_for(schema, [data], 1, name)
+    return Labels(single.classes, np.zeros(n_queries, np.uint8))
+
+
 class Filters(NamedTuple):
     """What a search's `where`, `same_label` and `other_label` ask for."""
 
@@ -53,9 +76,9 @@ class Filters(NamedTuple):
 
     @classmethod
     def of(cls, snapshot: Snapshot, n_queries: int, where: Any, same: Any, other: Any) -> "Filters":
-        chosen = None if where is None else as_choice(where, snapshot.n_given, "where")
+        chosen = None if where is None else _as_where(where, snapshot.n_given, n_queries)
         wanted, refused = (
-            None if data is None else as_labels_for(snapshot.schema, data, n_queries, name)
+            None if data is None else _as_query_labels(snapshot.schema, data, n_queries, name)
             for data, name in ((same, "same_label"), (other, "other_label"))
         )
         if wanted is None or refused is None or not n_queries:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastproto._data.files import MappedFile
 from fastproto._data.labels import Labels
 from fastproto._data.sparse_table import StoredEntries
 from fastproto._data.table import Table
@@ -46,6 +47,7 @@ class Segment:
         # The count before the latest removal, and the positions that it stamped.
         self._latest: tuple[int, Array] = 0, np.empty(0, np.int64)
         self._box: Box | None = None
+        self.file = MappedFile(table.values) if table.is_on_disk else None
         stored = StoredEntries(table) if table.is_sparse else table
         self.row_bytes = stored.row_bytes + _BOOKKEEPING_BYTES
 

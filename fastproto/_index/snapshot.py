@@ -67,6 +67,7 @@ class Snapshot:
     def __init__(self, schema: Schema, parts: Sequence[LiveRows], n_given: int) -> None:
         self.schema, self.parts, self.n_given = schema, parts, n_given
         self.n_rows = sum(part.n_rows for part in parts)
+        self.files = [part.segment.file for part in parts if part.segment.file is not None]
         self._with_gaps = [part.segment for part in parts if part.segment.has_gaps]
         self.is_one_whole_segment = len(parts) == 1 and not parts[0].n_removed
         self.shortcut = parts[0].segment.ranker.shortcut if self.is_one_whole_segment else None

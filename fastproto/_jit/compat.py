@@ -246,6 +246,11 @@ def unchecked_entry(dispatcher: Any, arguments: Sequence[Any]) -> Callable[..., 
     return compile_for(dispatcher, [*map(numba.typeof, arguments)]).entry_point
 
 
+def fixed_signatures(dispatcher: Any) -> list[tuple[Any, ...]]:
+    """The argument types of a function that was declared with signatures, and takes no others."""
+    return [] if dispatcher._can_compile else dispatcher.signatures
+
+
 def return_type(compiled: Any) -> Any:
     return compiled.signature.return_type
 

@@ -37,7 +37,7 @@ def _width(element: Type) -> int:
 def _arithmetic(integer: str, real: str = "") -> Callable[[Value, Value | float], Value]:
     def apply(self: Value, other: Value | float) -> Value:
         instruction = getattr(self.builder, real if self.is_real else integer)
-        return self._new(instruction(self.raw, self.like(other).raw))
+        return self._new(instruction(*self._operands(other)))
 
     return apply
 
@@ -45,7 +45,7 @@ def _arithmetic(integer: str, real: str = "") -> Callable[[Value, Value | float]
 def _comparison(symbol: str) -> Callable[[Value, Value | float], Value]:
     def apply(self: Value, other: Value | float) -> Value:
         compare = self.builder.fcmp_ordered if self.is_real else self.builder.icmp_signed
-        return self._new(compare(symbol, self.raw, self.like(other).raw))
+        return self._new(compare(symbol, *self._operands(other)))
 
     return apply
 
@@ -61,6 +61,16 @@ class Value:
 
     def _new(self, raw: Any) -> Value:
         return Value(self.builder, raw)
+
+    def _operands(self, other: Value | float) -> tuple[Any, Any]:
+        """This value and another, as the two sides of one instruction.
+
+        An int32 beside an int64 is widened, since NumPy 1's default integer is int32 on Windows.
+        """
+        left, right = self, self.like(other)
+        if {left.element, right.element} == {I32, I64}:
+            left, right = left.to(I64), right.to(I64)
+        return left.raw, right.raw
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
@@ -119,7 +129,7 @@ class Value:
 
     def choose(self, if_true: Value, if_false: Value | float) -> Value:
         """`np.where(self, if_true, if_false)`."""
-        return self._new(self.builder.select(self.raw, if_true.raw, if_true.like(if_false).raw))
+        return self._new(self.builder.select(self.raw, *if_true._operands(if_false)))
 
     def min(self, other: Value | float) -> Value:
         return (self < other).choose(self, other)
@@ -372,7 +382,7 @@ class Emitter:
 
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """Like `range`."""
-        index = Variable(self.constant(0).like(start))
+        index = Variable(self.constant(0) + start)
         with self.repeat(lambda: index.value < stop):
             yield index.value
             index.value = index.value + step

@@ -96,7 +96,10 @@ if platform.machine().lower() in _ARM_MACHINES and _has_sdot(CPU_NAME, compat.CP
 if "amx-int8" in FEATURES and not _may_use_matrix_unit():
     FEATURES -= {"amx-int8"}
 # LLVM splits vectors that are too wide, so with this setting any processor can test any tile shape.
-TARGET = Target.of(platform.machine(), FEATURES, int(os.environ.get("FASTPROTO_VECTOR_BITS", 0)))
+_CHOSEN_BITS = os.environ.get("FASTPROTO_VECTOR_BITS", "").strip() or "0"
+if _CHOSEN_BITS not in ("0", "128", "256", "512"):
+    raise ValueError(f"FASTPROTO_VECTOR_BITS must be 128, 256 or 512, not {_CHOSEN_BITS!r}.")
+TARGET = Target.of(platform.machine(), FEATURES, int(_CHOSEN_BITS))
 DESCRIPTION = f"{platform.system()} {platform.machine()} {CPU_NAME} {compat.CPU_FLAGS} {TARGET}"
 
 CONVERTS_HALVES = "f16c" in FEATURES or platform.machine().lower() in _ARM_MACHINES

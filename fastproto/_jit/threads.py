@@ -1,8 +1,10 @@
 """Numba's threads: how many a call may use, and when it is safe to use them at all."""
 
+import ctypes
 import functools
 import multiprocessing
 import os
+import sys
 import threading
 from numbers import Integral
 from pathlib import Path
@@ -57,8 +59,17 @@ def start() -> None:
         multiprocessing.set_start_method(None, force=True)
 
 
-def _openmp_has_started() -> bool:
-    return compat.threads_have_started() and numba.threading_layer() == "omp"
+def _openmp_may_have_started() -> bool:
+    """Whether Numba would use OpenMP threads that it, or another library, may have started."""
+    if compat.threads_have_started():
+        return numba.threading_layer() == "omp"
+    if sys.platform != "linux":
+        return False
+    try:  # The runtime that Numba would link to. Wheels that bundle their own rename it.
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return hasattr(ctypes.CDLL(None), "GOMP_parallel")
+    return True
 
 
 def _is_forked() -> bool:
@@ -72,13 +83,13 @@ def _is_forked() -> bool:
 
 def _after_fork() -> None:
     # If another thread was in a launch, the child has a copy of that launch and stays serial too.
-    if _openmp_has_started():
+    if _openmp_may_have_started():
         in_use.acquire(blocking=False)
 
 
-# GNU OpenMP kills a forked child that uses threads which its parent started. The fork may have come
-# before this import, and then nothing says which process started them.
-if _openmp_has_started() and _is_forked():
+# Under GNU OpenMP a forked child dies or hangs if it uses threads that its parent started. The fork
+# may have come before this import, and then nothing says which process started them.
+if _openmp_may_have_started() and _is_forked():
     in_use.acquire()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -20,6 +20,8 @@ class Tuning:
     # What an engine builds at a time, when it is used once and when it is kept.
     shard_bytes: int = 128 * MB
     kept_shard_bytes: int = 512 * MB
+    # A model copies the rows of a mapped file if they take no more than this share of the memory.
+    copied_file_share: float = 1 / 4
     # Candidates that wait to be verified, over all threads.
     slot_bytes: int = 32 * MB
     # Packed prototypes that stay in a core's own cache, and the queries that share a pass on them.

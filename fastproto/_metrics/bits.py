@@ -21,6 +21,9 @@ from fastproto._jit.run import ceil_div
 from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
 from fastproto._sparse import overlap
 
+# Float64 rounds the integers in this range, which takes in 64-bit hashes and UUIDs.
+_LEAST_ROUNDED_ID, _LARGEST_ID = 2.0**53, 2.0**128
+
 
 @emitted(types.UniTuple(types.int64, 2))
 def _count_bits(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
@@ -115,12 +118,15 @@ class OnBits(BitMetric):
     def check_values(self, block: Array) -> None:
         if not self.is_packed or block.dtype == np.uint8:
             return
-        if len(others := block[block != block.clip(0, 255).round()]):
+        if len(others := block[block != block.clip(-128, 255).round()]):
             raise ValueError(f"packed=True takes bytes, as np.packbits gives, not {others[0]:g}.")
 
     def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
         self.check_values(block)
-        return block.astype(np.uint8, copy=False) if self.is_packed else np.packbits(block != 0, 1)
+        if not self.is_packed:
+            return np.packbits(block != 0, 1)
+        # A negative value is a byte that came as int8, and has the same bits in two's complement.
+        return block if block.dtype == np.uint8 else block.astype(np.int16).astype(np.uint8)
 
     def as_bits(self, prepared: Array) -> Array:
         return prepared
@@ -153,6 +159,17 @@ class Hamming(BitMetric):
     @property
     def seconds_per_distance(self) -> float:
         return COSTS.distance + self.width * COSTS.vector_term
+
+    def check_values(self, block: Array) -> None:
+        """Under other metrics rounding moves a distance a little. Here it decides equality."""
+        if block.dtype != np.float64 or max(block.max(), -block.min()) < _LEAST_ROUNDED_ID:
+            return
+        sizes = np.abs(block)
+        if len(ids := block[(sizes >= _LEAST_ROUNDED_ID) & (sizes <= _LARGEST_ID)]):
+            raise ValueError(
+                f"metric='hamming' cannot tell integers beyond 2^53 apart, such as {ids[0]:.6g}. "
+                "Number the distinct values first, as np.unique(..., return_inverse=True) does."
+            )
 
     def as_bits(self, prepared: Array) -> Array | None:
         if prepared.dtype == np.uint8:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -57,6 +58,8 @@ DEFINITIONS: dict[str, MetricDefinition] = {
     **{alias: definition for definition in BUILT_IN for alias in definition.aliases},
 }
 _WIDEST_REMEMBERED = 2**14
+_OWN_P = {"manhattan": 1, "chebyshev": math.inf}
+_INDEX_ARGUMENTS = ("where", "same_label", "other_label", "per_class", "pad", "labels")
 
 
 def definition_of(name: Any, params: Mapping[str, Any]) -> MetricDefinition:
@@ -66,6 +69,11 @@ def definition_of(name: Any, params: Mapping[str, Any]) -> MetricDefinition:
     else:
         definition = DEFINITIONS[check_choice(name, "metric", DEFINITIONS)]
     for key in params:
+        if key in _INDEX_ARGUMENTS:
+            raise TypeError(
+                f"Unexpected argument {key!r}. Labels and filters belong to an index and its "
+                "searches: PrototypeIndex(prototypes, labels).nearest(queries, other_label=y)."
+            )
         if key not in definition.parameters:
             takes = " and ".join(definition.parameters) or "no parameters"
             raise TypeError(
@@ -89,6 +97,15 @@ def estimator_params(name: Any, p: Any, metric_params: Any) -> dict[str, Any]:
     elif p is not None:
         minkowski.check_p(p)
     return params
+
+
+def refuse_unused_p(name: Any, p: Any, params: Mapping[str, Any]) -> None:
+    """Raise if an estimator's `p` is not its default, and is not what the metric will use."""
+    definition = definition_of(name, {})
+    used = params.get("p", _OWN_P.get(definition.name))
+    if p not in (None, 2, used):
+        advice = "Use metric='minkowski'" if "p" not in params else "metric_params has another p"
+        raise ValueError(f"p={p!r} would be ignored under metric={definition.name!r}. {advice}.")
 
 
 def estimated_detail(name: Any, params: Mapping[str, Any]) -> int | None:

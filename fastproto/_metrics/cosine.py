@@ -155,7 +155,7 @@ def _cosine(data: MetricData, w: Any = None, is_centred: bool = False) -> Cosine
     if w is None and not is_centred:
         return Cosine(width)
     data.prototypes.require_dense_rows()
-    weights = np.ones(width) if w is None else as_feature_weights(w, width)
+    weights = np.ones(width) if w is None else as_feature_weights(w, data.prototypes)
     if not weights.any():
         raise ValueError("w is zero for every feature.")
     return AdjustedCosine(width, weights=weights / weights.max(), is_centred=is_centred)

@@ -5,9 +5,13 @@ Kernels call it by address, so they are compiled once for all such functions, an
 
 import dataclasses
 import functools
+import hashlib
 import inspect
 import math
 import time
+from collections.abc import Hashable
+from numbers import Number
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numba
@@ -34,11 +38,67 @@ def _name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def _frozen(value: Any, seen: tuple[Any, ...] = (), names: tuple[str, ...] = ()) -> Hashable:
+    """What Numba would compile into a function that refers to this value, as a key."""
+    if any(value is each for each in seen):
+        return None
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
+    if isinstance(value, tuple):
+        return type(value), *(_frozen(each, seen, names) for each in value)
+    if inspect.ismodule(value):
+        attributes = tuple(vars(value)[name] for name in names if name in vars(value))
+        return value, _frozen(attributes, (*seen, value), names)
+    if isinstance(value, Number):
+        return type(value), repr(value)
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return sum(map(_names_in, inner), code.co_names)
+
+
+_DISPATCHERS: dict[Hashable, Any] = {}
+
+
+def _as_dispatcher(function: Any) -> Any:
+    """A plain function is compiled once, and again only if a variable that it reads has changed."""
+    if is_jitted(function):
+        return function
+    names = _names_in(function.__code__)
+    variables = (
+        *(function.__globals__.get(name) for name in names),
+        *(cell.cell_contents for cell in function.__closure__ or ()),
+        function.__defaults__,
+    )
+    key = function.__code__, _frozen(variables, names=names)
+    if key not in _DISPATCHERS:
+        dispatcher = numba.njit(function)
+        _callback(dispatcher)  # Now, while the variables have the values that the key records.
+        _DISPATCHERS[key] = dispatcher
+    return _DISPATCHERS[key]
+
+
+def _declared_type(function: Any) -> np.dtype[Any] | None:
+    """The type of row that a function with its own signatures takes, if it takes no float64."""
+    rows = (each[0] for each in compat.fixed_signatures(function) if each)
+    declared = [np.dtype(str(row.dtype)) for row in rows if isinstance(row, types.Array)]
+    if not declared or np.float64 in declared:
+        return None
+    return max(declared, key=lambda each: (each.kind == "f", each.itemsize))
+
+
 @functools.cache  # The machine code lasts only as long as this object does.
 def _callback(function: Any) -> Any:
+    if (declared := _declared_type(function)) is None:
+        as_row = numba.njit(lambda cells, width: numba.carray(cells, width))
+    else:
+        as_row = numba.njit(lambda cells, width: numba.carray(cells, width).astype(declared))
+
     def distance(x: Any, z: Any, width: int) -> float:
         try:
-            return function(numba.carray(x, width), numba.carray(z, width))
+            return function(as_row(x, width), as_row(z, width))
         except Exception:  # It could not pass through the kernel.
             return math.nan
 
@@ -91,8 +151,20 @@ class UsersFunction(Metric):
     def seconds_per_distance(self) -> float:
         return self.seconds
 
+    def check_values(self, block: Array) -> None:
+        declared = _declared_type(self.function)
+        if declared is None or np.can_cast(block.dtype, declared):
+            return
+        with np.errstate(all="ignore"):
+            if not np.array_equal(block.astype(declared), block):
+                raise ValueError(
+                    f"The metric {_name_of(self.function)} is declared for {declared} rows, which "
+                    "cannot hold these values. Convert the rows, or drop its signature."
+                )
+
     def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
         """A copy, which keeps the caller's rows out of the function's reach."""
+        self.check_values(block)
         return np.array(block, np.float64)
 
 
@@ -116,6 +188,6 @@ def definition_for(function: Any) -> MetricDefinition:
         )
 
     def make(data: MetricData) -> UsersFunction:
-        return _timed(function if is_jitted(function) else numba.njit(function), data)
+        return _timed(_as_dispatcher(function), data)
 
     return MetricDefinition(_name_of(function), make, reads_prototypes=True, may_be_negative=True)

@@ -28,7 +28,17 @@ from fastproto._metrics.minkowski import Minkowski
 _LIMITS = ("latitude", "π/2", math.pi / 2), ("longitude", "2π", 2 * math.pi)
 _FLOAT32_ROUNDING = 1e-6  # A pole in float32 is a little beyond the pole.
 _MARGIN = 2.0**-44
+_LEAST_SAFE_SQUARE = 1e-290
+_NEAR_ANTIPODE = 0.99
 _CHORDS = Minkowski(3).norm
+
+
+@inline
+def _exact_difference(a: float, b: float) -> tuple[float, float]:
+    """The rounded a - b, and its rounding error, by Knuth's two-sum."""
+    difference = a - b
+    part = difference - a
+    return difference, (a - (difference - part)) - (b + part)
 
 
 class Arcs(NamedTuple):
@@ -37,10 +47,20 @@ class Arcs(NamedTuple):
     @inline
     def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
         first, second = cell(xs, i, 0), cell(zs, j, 0)
+        weight = math.cos(first) * math.cos(second)
         north = math.sin(0.5 * (first - second))
-        east = math.sin(0.5 * (cell(xs, i, 1) - cell(zs, j, 1)))
-        haversine = north * north + math.cos(first) * math.cos(second) * east * east
-        return 2.0 * math.asin(math.sqrt(min(max(haversine, 0.0), 1.0)))
+        gap, lost = _exact_difference(cell(xs, i, 1), cell(zs, j, 1))
+        east = math.sin(0.5 * gap)
+        if abs(gap) > math.pi:  # Across the date line, what rounding lost may be most of the gap.
+            east += 0.5 * lost * math.cos(0.5 * gap)
+        haversine = north * north + weight * east * east
+        if haversine < _LEAST_SAFE_SQUARE:
+            return 2.0 * math.hypot(north, math.sqrt(max(weight, 0.0)) * east)
+        if haversine < _NEAR_ANTIPODE:
+            return 2.0 * math.asin(math.sqrt(haversine))
+        # The arcsine loses half its digits near 1, so measure from the antipode.
+        north, east = math.sin(0.5 * (first + second)), math.cos(0.5 * gap)
+        return math.pi - 2.0 * math.asin(math.sqrt(max(north * north + weight * east * east, 0.0)))
 
     @inline
     def length_of(self, query: int, reported: float) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastproto._data.arrays import as_finite_array
+from fastproto._data.names import columns_by_name, entries_by_name
 from fastproto._data.table import in_range
 from fastproto._dense.linalg import as_semidefinite, spectrum
 from fastproto._dense.linear_map import LinearMap
@@ -59,7 +60,8 @@ def _mapped_by(matrix: Array, data: MetricData) -> Mapped:
 def _weighted(data: MetricData, W: Any = None) -> Minkowski:
     if W is None:
         raise ValueError("metric='weighted' needs W, a vector or a matrix.")
-    width = data.prototypes.width
+    width, columns = data.prototypes.width, data.prototypes.columns
+    W = columns_by_name(entries_by_name(W, columns, "W"), columns, "W")
     weights = as_finite_array(W, "W", (width,), (None, width))
     if weights.ndim == 1:
         return Minkowski(width, scale=np.abs(weights))
@@ -72,12 +74,12 @@ def _mahalanobis(data: MetricData, VI: Any = None, V: Any = None) -> Mapped:
             raise ValueError(
                 "metric='mahalanobis' takes a covariance V or its inverse VI, not both."
             )
-        _, given = as_semidefinite(V, "V", data.prototypes.width)
+        _, given = as_semidefinite(V, "V", data.prototypes.width, data.prototypes.columns)
         if given.is_singular:
             raise ValueError("V is singular, so it has no inverse. Pass a pseudo-inverse as VI.")
         return _mapped_by(given.inverse_root(), data)
     if data.moments is None:
-        _, inverse = as_semidefinite(VI, "VI", data.prototypes.width)
+        _, inverse = as_semidefinite(VI, "VI", data.prototypes.width, data.prototypes.columns)
         return _mapped_by(inverse.root(), data)
     covariance = spectrum(data.moments.covariances[0])
     if covariance.is_singular:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from fastproto._data.arrays import as_finite_array
+from fastproto._data.names import entries_by_name
+from fastproto._data.table import Table
 from fastproto._dense.moments import DIAGONAL
 from fastproto._dense.norm_matrix import NormMatrix
 from fastproto._dense.norms import (
@@ -104,8 +106,13 @@ def check_p(p: Any) -> float:
     return float(p)
 
 
-def as_feature_weights(w: Any, width: int) -> Array:
-    weights = as_finite_array(w, "w", (width,))
+def as_feature_values(data: Any, name: str, table: Table) -> Array:
+    """A parameter that has a number for each of a table's columns."""
+    return as_finite_array(entries_by_name(data, table.columns, name), name, (table.width,))
+
+
+def as_feature_weights(w: Any, table: Table) -> Array:
+    weights = as_feature_values(w, "w", table)
     if (weights < 0).any():
         raise ValueError(f"w is negative at position {np.argmax(weights < 0)}.")
     return weights
@@ -115,7 +122,7 @@ def _minkowski(data: MetricData, p: Any = 2.0, w: Any = None, report: int = PLAI
     p, width = check_p(p), data.prototypes.width
     if w is None:
         return Minkowski(width, p, report)
-    weights = as_feature_weights(w, width)
+    weights = as_feature_weights(w, data.prototypes)
     with np.errstate(over="ignore"):
         scale = np.where(weights > 0, weights ** (1 / p), 0.0)
     if not np.isfinite(scale).all() or (scale[weights > 0] < 1e-300).any():
@@ -125,7 +132,7 @@ def _minkowski(data: MetricData, p: Any = 2.0, w: Any = None, report: int = PLAI
 
 def _seuclidean(data: MetricData, V: Any = None) -> Minkowski:
     if data.moments is None:
-        variances, source = as_finite_array(V, "V", (data.prototypes.width,)), "V"
+        variances, source = as_feature_values(V, "V", data.prototypes), "V"
     else:
         variances = data.moments.covariances[0]
         source = f"V, estimated from {data.prototypes.name},"

@@ -7,21 +7,57 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 
+from fastproto._data.labels import place_of
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._model import Model
+from fastproto._model import Model, describe_foreign
 from fastproto.classifiers._left_out.folds import Folds
 from fastproto.classifiers._left_out.judgements import Judged
 from fastproto.classifiers._predictor import Predictor, in_chunks
 from fastproto.classifiers._recipes import Recipe
+from fastproto.classifiers._targets import accuracy
 
 
-class Classifier(ClassifierMixin, Model):
+class AccuracyMixin(ClassifierMixin):
+    """Scikit-learn's own `score` refuses many kinds of label that our `fit` takes."""
+
+    def score(
+        self, X: ArrayLike | None, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """The share of the rows that are predicted rightly.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+        y : array-like of shape (m,), or (m, outputs)
+            With several columns, a row counts only if all of them are right.
+        sample_weight : array-like of shape (m,), optional
+
+        Returns
+        -------
+        float
+
+        Raises
+        ------
+        ValueError
+            If an argument is bad, or `y` has labels of another kind than the classes.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.MEDClassifier().fit([[0], [10]], [0.5, 1.5]).score([[1], [2]], [0.5, 1.5])
+        0.5
+        """
+        return accuracy(self.predict(X), self._in_fitted_order(y), sample_weight)
+
+
+class Classifier(AccuracyMixin, Model):
     classes_: Any
     # Settings that differ only in these can share one search, or one summary of the rows.
     _shared_parameters: tuple[str, ...] = ()
     _k_parameter: str | None = None  # The one of those that is a number of neighbours.
+    _needs_refits = False  # Whether a row can be left out only by fitting again without it.
 
     def __fastproto_recipe__(self) -> Recipe | None:
         """How this classifier learns, or None if it can be trained on one machine only."""
@@ -48,8 +84,9 @@ def decision_scores(distances: Array) -> Array:
 
 def require_classifier(estimator: Any) -> Classifier:
     if not isinstance(estimator, Classifier):
-        kind = type(estimator).__name__
-        raise TypeError(f"estimator must be a fastproto classifier, not {kind}.")
+        raise TypeError(
+            f"estimator must be a fastproto classifier, not {describe_foreign(estimator)}"
+        )
     return estimator
 
 
@@ -139,10 +176,10 @@ class DistanceClassifier(Classifier):
 
     def _two_class_numbers(self, a: Any, b: Any, present: Array) -> tuple[int, int]:
         """The numbers of two different classes, both of which must be among those `present`."""
-        known = {self.classes_[at]: int(at) for at in np.flatnonzero(present)}
-        for label in (a, b):
-            if label not in known:
+        first, second = (place_of(label, self.classes_) for label in (a, b))
+        for label, number in (a, first), (b, second):
+            if number < 0 or not present[number]:
                 raise ValueError(f"{label!r} is not a class that this model has seen.")
-        if known[a] == known[b]:
+        if first == second:
             raise ValueError(f"A boundary needs two different classes, not {a!r} twice.")
-        return known[a], known[b]
+        return first, second

@@ -34,8 +34,8 @@ class CovarianceRecipe(MomentRecipe):
         predictor = QuadraticPredictor(summary.classes, summary.moments, self.settings)
         if predictor.singular and warn:
             warn_caller(
-                f"{predictor.singular}, so `ridge_` was added to the diagonal of every class's "
-                "covariance. Set `regularization` to choose an amount yourself.",
+                f"{predictor.singular}, so `class_ridges_` was added to the covariances' "
+                "diagonals. Set `regularization` to choose an amount yourself.",
                 SingularCovarianceWarning,
             )
         return predictor
@@ -73,7 +73,7 @@ class CovarianceClassifier(MomentClassifier):
         kind = check_choice(self.covariance, "covariance", ("full", "diagonal", "pooled"))
         if isinstance(self.regularization, str):
             check_choice(self.regularization, "regularization, if not a number,", ("auto",))
-            return Settings(kind, 0.0, AUTO.of_variance)
+            return Settings(kind, 0.0, AUTO.of_variance, is_selective=True)
         return Settings(kind, check_number(self.regularization, "regularization"), 0.0)
 
     def _moment_recipe(self) -> CovarianceRecipe:
@@ -112,20 +112,17 @@ class CovarianceClassifier(MomentClassifier):
         """
         table = as_table(X, "X")
         summary = self._summarize(table, as_targets(y, len(table)), sample_weight)
-        return self.__fastproto_fit__(summary, table.columns)
+        return self.__fastproto_fit__(summary)
 
     def _draft_from(
-        self,
-        summary: Summary,
-        columns: Array | None,
-        *,
-        final: bool,
-        settings: Settings | None = None,
+        self, summary: Summary, *, final: bool, settings: Settings | None = None
     ) -> Self:
         settings = settings or self._settings()
         saved = summary.saved() | {"settings": settings._asdict(), "final": final}
         means = summary.means
-        draft = self._draft(means.shape[1], columns, saved, classes_=summary.classes, means_=means)
+        draft = self._draft(
+            means.shape[1], summary.columns, saved, classes_=summary.classes, means_=means
+        )
         if final:
             draft._live.get(warn=True)
         return draft
@@ -156,8 +153,13 @@ class CovarianceClassifier(MomentClassifier):
 
     @property
     def ridge_(self) -> Array:
-        """What was added to the diagonal of every class's covariance, (d,)."""
-        return self._predictor().ridge.copy()
+        """The most that was added to each feature's variance in any class, (d,)."""
+        return self._predictor().ridges.max(axis=0)
+
+    @property
+    def class_ridges_(self) -> Array:
+        """What was added to the diagonal of each class's covariance, (C, d)."""
+        return np.broadcast_to(self._predictor().ridges, self.means_.shape).copy()
 
     @default_float_errors
     def decision_boundary(self, a: Any, b: Any) -> Quadric:

@@ -36,17 +36,15 @@ class MomentClassifier(DistanceClassifier):
     def _moment_recipe(self) -> MomentRecipe:
         raise NotImplementedError
 
-    def _draft_from(self, summary: Summary, columns: Array | None, *, final: bool) -> Self:
+    def _draft_from(self, summary: Summary, *, final: bool) -> Self:
         """A fitted copy. Unless the summary is `final`, too few rows so far is not yet an error."""
         raise NotImplementedError
 
-    def __fastproto_fit__(
-        self, summary: Summary, columns: Array | None, *, final: bool = True
-    ) -> Self:
-        """Fit to the rows that a summary stands for, whose column labels are `columns`."""
+    def __fastproto_fit__(self, summary: Summary, *, final: bool = True) -> Self:
+        """Fit to the rows that a summary stands for."""
         if not summary.moments.weights.any():
             raise ValueError("sample_weight is zero for every row.")
-        return self._adopt(self._draft_from(summary, columns, final=final))
+        return self._adopt(self._draft_from(summary, final=final))
 
     def _summarize(self, table: Table, y: Any, sample_weight: Any) -> Summary:
         with self._run() as run:
@@ -62,7 +60,7 @@ class MomentClassifier(DistanceClassifier):
         folds.table.checked = True  # The fit has seen to that.
         for at in run.steps(len(variants)):
             # A copy, so that only one variant's matrices are held at a time.
-            model = copy.copy(variants[at]).__fastproto_fit__(summary, None) if at else self
+            model = copy.copy(variants[at]).__fastproto_fit__(summary) if at else self
             if folds.groups is None and folds.weights is None:
                 found = model._left_out_singly(folds.table, folds.targets.class_numbers, run)
             else:
@@ -116,10 +114,10 @@ class MomentClassifier(DistanceClassifier):
     def _add_batch(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
         if not self.__sklearn_is_fitted__():
             table = as_table(X, "X", allows_nan=get_tags(self).input_tags.allow_nan)
-            summary, columns = self._summarize(table, y, sample_weight), table.columns
+            summary = self._summarize(table, y, sample_weight)
         elif "moments" in self._saved:
             batch = self._summarize(self._queries(X), y, sample_weight)
-            summary, columns = Summary.from_saved(self._saved).merged(batch), self._saved["columns"]
+            summary = Summary.from_saved(self._saved).merged(batch)
         else:
             raise ValueError(CHANGED_PARAMETERS)
-        return self.__fastproto_fit__(summary.with_listed(classes), columns, final=False)
+        return self.__fastproto_fit__(summary.with_listed(classes), final=False)

@@ -44,8 +44,8 @@ class Odds(NamedTuple):
     coefficients: Array
 
     @classmethod
-    def fit(cls, distances: Array, class_numbers: Array) -> "Odds":
-        """By maximum likelihood. One more row of doubt keeps it finite if no row is wrong."""
+    def fit(cls, distances: Array, class_numbers: Array, weights: Array | None) -> "Odds":
+        """By maximum likelihood. Label smoothing of 1 / (n + 2) keeps it finite with no errors."""
         is_usable = np.isfinite(distances[np.arange(len(distances)), class_numbers])
         distances, class_numbers = distances[is_usable], class_numbers[is_usable]
         gaps, _ = _gaps(distances)
@@ -61,11 +61,17 @@ class Odds(NamedTuple):
             np.isfinite(behind), (gaps == behind[:, None]).argmax(axis=1), class_numbers
         )
         targets[np.arange(len(targets)), runners_up] += doubt
+        row_weights = np.ones((len(targets), 1))
+        if weights is not None:
+            row_weights[:, 0] = weights[is_usable] / weights[is_usable].max()
+        total = row_weights.sum()
 
         def loss(coefficients: Array) -> tuple[float, Array]:
             logs = _log_probabilities(measures, is_far, coefficients)
-            slopes = np.einsum("mc,mcj->j", targets - np.exp(logs), measures)
-            return -(targets * np.where(is_far, 0, logs)).sum() / len(logs), slopes / len(logs)
+            slopes = np.einsum("mc,mcj->j", row_weights * (targets - np.exp(logs)), measures)
+            return -(
+                row_weights * targets * np.where(is_far, 0, logs)
+            ).sum() / total, slopes / total
 
         bounds = [(_LEAST_COEFFICIENT, None)] * 3
         return cls(unit, minimize(loss, np.ones(3), jac=True, method="L-BFGS-B", bounds=bounds).x)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp
 
-from fastproto._data.labels import name_classes
+from fastproto._data.labels import name_classes, places_in
 from fastproto._data.table import Table
 from fastproto._dense.downdate import add_pooled_downdate, diagonal_downdate, full_downdate
 from fastproto._dense.linalg import has_full_rank, inverse_factor
@@ -29,6 +30,7 @@ from fastproto.classifiers._left_out.judgements import UNDECIDED, ByDistances
 from fastproto.classifiers._mean_predictor import MeanPredictor
 from fastproto.classifiers._predictor import Predictor
 from fastproto.classifiers._ridge import Spread
+from fastproto.classifiers._singular import auto_ridges
 
 # A downdate that leaves less than this share of some variance has lost too many digits.
 LEAST_TRUSTED_REMAINDER = 1e-6
@@ -46,18 +48,41 @@ class Settings(NamedTuple):
     fallback: float  # Unless it is 0, "auto" takes over if some covariance is singular.
     gaussian: bool = False
     log_priors: Array | None = None
+    prior_classes: Array | None = None  # The class of each prior, unless they are in sorted order.
+    # False in models from before format 5, whose "auto" gives one ridge to every class.
+    is_selective: bool = False
+
+    def for_classes(self, classes: Array) -> Settings:
+        """With the priors in the order of these classes. Those of any others are shared out."""
+        if self.prior_classes is None or self.log_priors is None:
+            return self
+        places = places_in(classes, self.prior_classes)
+        counts = np.bincount(places[places >= 0], minlength=len(classes))
+        if (counts != 1).any():
+            raise ValueError(f"priors needs one entry for {name_classes(classes[counts != 1])}.")
+        log_priors = np.empty(len(classes))
+        log_priors[places[places >= 0]] = self.log_priors[places >= 0]
+        if (places < 0).any() and np.isfinite(log_priors).any():
+            log_priors -= logsumexp(log_priors)
+        return self._replace(log_priors=log_priors, prior_classes=None)
 
     @property
     def detail(self) -> int:
         return {"diagonal": DIAGONAL, "full": FULL, "pooled": POOLED}[self.covariance]
 
 
+class Regularized(NamedTuple):
+    varying: Array  # The features that are not ignored.
+    ridges: Array  # What is added to the diagonal of each covariance: (C, d) or, pooled, (1, d).
+
+
 class QuadraticPredictor(Predictor):
-    """`ridge`, if given, is added to the diagonals in place of what the settings would add."""
+    """`held`, if given, takes the place of what the settings would add to the diagonals."""
 
     def __init__(
-        self, classes: Array, moments: Moments, settings: Settings, ridge: Array | None = None
+        self, classes: Array, moments: Moments, settings: Settings, held: Regularized | None = None
     ) -> None:
+        settings = settings.for_classes(classes)
         self._is_pooled = settings.covariance == "pooled"
         moments = moments.pooled() if self._is_pooled else moments
         self._classes, self.moments, self.settings = classes, moments, settings
@@ -65,14 +90,14 @@ class QuadraticPredictor(Predictor):
         self._present = moments.weights > 0
         self.regularization = settings.regularization
         self.singular = ""  # Says which covariances are, if that is why it regularises.
-        if ridge is None:
+        if held is None:
             variances = moments.overall_variances
             self.varying = np.flatnonzero(variances)
-            self.ridge = self.regularization * variances
+            self.ridges = np.tile(self.regularization * variances, (len(moments.scatter), 1))
             if not self.regularization:
                 self._mend_if_singular(variances)
         else:
-            self.varying, self.ridge = np.flatnonzero(ridge), ridge
+            self.varying, self.ridges = held
         self._factors = self._factors_over(moments.scatter_weights)
         # What each class adds to its quadratic form.
         self._determinants = np.where(self._present, self._log_determinants(self._factors), np.inf)
@@ -82,14 +107,28 @@ class QuadraticPredictor(Predictor):
 
     def __reduce__(self) -> Any:
         """Packed arrays suit one processor only, so another process makes its own."""
-        return type(self), (self._classes, self.moments, self.settings, self._held_ridge)
+        return type(self), (self._classes, self.moments, self.settings, self._held_ridges)
 
     def with_moments(self, moments: Moments) -> QuadraticPredictor:
-        return QuadraticPredictor(self._classes, moments, self.settings, self._held_ridge)
+        held = self._held_ridges
+        if held is not None and self.settings.fallback and not self._still_mends(moments):
+            held = None
+        return QuadraticPredictor(self._classes, moments, self.settings, held)
 
     @property
-    def _held_ridge(self) -> Array | None:
-        return self.ridge if self.ridge.any() else None
+    def _held_ridges(self) -> Regularized | None:
+        return Regularized(self.varying, self.ridges) if self.ridges.any() else None
+
+    def _still_mends(self, moments: Moments) -> bool:
+        """Whether these other moments have full rank under this model's ridges."""
+        moments = moments.pooled() if self._is_pooled else moments
+        has_gaps = (self.ridges[:, self.varying] == 0).any(axis=1) & (moments.scatter_weights > 0)
+        for number in np.flatnonzero(has_gaps):
+            scatter = moments.scatter[number][np.ix_(*[self.varying] * (moments.scatter.ndim - 1))]
+            ridge = moments.scatter_weights[number] * self.ridges[number, self.varying]
+            if not has_full_rank(scatter + (ridge if scatter.ndim == 1 else np.diag(ridge))):
+                return False
+        return True
 
     def _covariances(self, counts: Array) -> tuple[Array, Array]:
         """(class numbers, covariances over the features that vary). A pooled one is class 0's."""
@@ -109,16 +148,19 @@ class QuadraticPredictor(Predictor):
         if not self.settings.fallback:
             raise ValueError(f"{self.singular}. Use regularization='auto', or a number above 0.")
         self.regularization = self.settings.fallback
-        if self.moments.lows is None:  # A model from format 1 keeps the meaning that "auto" had.
-            self.ridge = self.regularization * overall_variances
+        # A saved model keeps the meaning that "auto" had in its format.
+        if self.moments.lows is None:
+            self.ridges[:] = self.regularization * overall_variances
+        elif not self.settings.is_selective:
+            self.ridges[:] = Spread.of_each_class(self.moments).of_all().uncapped_ridge()
         else:
-            self.ridge = Spread.of_each_class(self.moments).of_all().ridge()
+            self.ridges = auto_ridges(self.moments, self.varying, singular)
 
     def _factors_over(self, counts: Array) -> Array:
         """F with F'F = inverse of (scatter / count + ridge); zero for ignored features."""
-        varying, ridge = self.varying, self.ridge[self.varying]
-        factors = np.zeros(self.moments.scatter.shape)
+        varying, factors = self.varying, np.zeros(self.moments.scatter.shape)
         for number, covariance in zip(*self._covariances(counts), strict=True):
+            ridge = self.ridges[number, varying]
             if covariance.ndim == 1:
                 factors[number, varying] = (covariance + ridge) ** -0.5
                 continue
@@ -297,7 +339,7 @@ class QuadraticPredictor(Predictor):
         Most such rows alone give their class some direction, so a class has at most about d.
         """
         table, settings = Table(rows, "X"), self.settings
-        if settings.detail == DIAGONAL and settings.fallback and self._held_ridge is None:
+        if settings.detail == DIAGONAL and settings.fallback:
             for places, judgement in self._refit_diagonal(table, class_numbers, decided, run):
                 yield indices[places], judgement
             return
@@ -314,7 +356,7 @@ class QuadraticPredictor(Predictor):
     ) -> Iterator[tuple[Array, ByDistances]]:
         """The same, for one row of every class at a time."""
         is_waiting, (other_priors, own_priors) = np.ones(len(table), bool), self._prior_terms()
-        refits = DiagonalRefits(self.moments, self.settings.gaussian)
+        refits = DiagonalRefits(self.moments, self.ridges, self.settings.gaussian)
         while len(waiting := np.flatnonzero(is_waiting)):
             _, firsts = np.unique(class_numbers[waiting], return_index=True)
             chosen = waiting[firsts[: max(1, TUNING.chunk_bytes // (24 * self.n_classes))]]

@@ -1,7 +1,7 @@
 """How a classifier learns, apart from the estimator: all that Dask needs to train it on blocks.
 
 A classifier's `__fastproto_recipe__` checks its parameters and returns one of these. If it returns
-a `MomentRecipe`, the classifier also has `__fastproto_fit__(summary, columns)`.
+a `MomentRecipe`, the classifier also has `__fastproto_fit__(summary)`.
 `KNeighborsRegressor` has a recipe too, for leave-one-out.
 """
 
@@ -50,7 +50,7 @@ class MomentRecipe:
         moments, overall = self._measure(table, labels, weights, run), None
         if self.overall_detail is not None:
             overall = measure(table, run.without_progress(), self.overall_detail, weights=weights)
-        return Summary(labels.classes, moments, overall)
+        return Summary(labels.classes, moments, overall, columns=table.columns)
 
     def predictor(self, summary: Summary, *, warn: bool = True) -> Predictor:
         raise NotImplementedError

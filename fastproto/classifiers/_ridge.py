@@ -1,4 +1,4 @@
-"""What `regularization="auto"` adds to the diagonal of every class's covariance.
+"""How much `regularization="auto"` adds to a feature's variance, where it adds any.
 
 It is worked out for each feature alone, from the spread *within* classes. So it is free of units,
 and does not grow with the distance between classes. docs/maths.md has the formula.
@@ -27,6 +27,14 @@ _SHARE_OF_POOLED, _SHARE_OF_SQUARED_RANGE = 1 / 5, 1 / 100
 # Keeps a covariance clear of singular: a share of the squared range within a class or, if the
 # feature is constant in each, of its squared range overall.
 _FLOOR_WITHIN, _FLOOR_OVERALL = 1e-6, 1e-9
+# Two classes are separated in a feature if their means are over this many times the sum of their
+# deviations apart. The ridge is then at most the given share of that gap's square.
+_SEPARATION, _SHARE_OF_SQUARED_GAP = 2.0, 1 / 16
+# No class of fewer than five rows has a variance as low as this share of its squared range.
+_SHARE_WITH_MANY_ROWS = 1 / 10
+# A redundant feature gets this share of the ridge: enough to factorise, and too little to matter.
+_REDUNDANT_SHARE = 1e-6
+_LEAST_SHARE_OF_SQUARED_RANGE = 1e-11  # Less would be lost in the rounding of the widest class.
 
 
 def _all_but_each(rows: Array, merge: np.ufunc, nothing: float) -> Array:
@@ -89,7 +97,7 @@ class Spread(NamedTuple):
         fields = zip(self, other, _MERGES, strict=True)
         return Spread(*(merge(mine, theirs) for mine, theirs, (merge, _) in fields))
 
-    def ridge(self, amounts: Amounts = AUTO) -> Array:
+    def uncapped_ridge(self, amounts: Amounts = AUTO) -> Array:
         # A geometric mean, so that one wide class cannot blur the narrow ones into each other.
         has_variance = self.varying_weight > 0
         typical = np.exp(self.log_scatter / np.where(has_variance, self.varying_weight, 1.0))
@@ -99,6 +107,36 @@ class Spread(NamedTuple):
         range_share = np.where(is_nearly_constant, amounts.of_range, _FLOOR_WITHIN)
         ridge = amounts.of_variance * typical + range_share * self.widest_range**2
         return np.where(has_variance, ridge, _FLOOR_OVERALL * (self.high - self.low) ** 2)
+
+    def ridge(self, cap: Array, amounts: Amounts = AUTO) -> Array:
+        return np.maximum(np.minimum(self.uncapped_ridge(amounts), cap), self._least_ridge())
+
+    def ridge_if_redundant(self, cap: Array) -> Array:
+        small = _REDUNDANT_SHARE * self.ridge(cap, AUTO._replace(of_range=0.0))
+        return np.maximum(small, self._least_ridge())
+
+    def _least_ridge(self) -> Array:
+        return _LEAST_SHARE_OF_SQUARED_RANGE * self.widest_range**2
+
+
+def ridge_cap(moments: Moments) -> Array:
+    """(d,): the most that each feature can be given, and still tell apart the classes that it does.
+
+    Classes of very few rows do not count, since they are often separated by chance.
+    """
+    ranges = np.where(moments.weights[:, None] > 0, moments.highs - moments.lows, 0.0)
+    counts = ((ranges > 0) & (moments.variances <= _SHARE_WITH_MANY_ROWS * ranges**2)).any(axis=1)
+    means = moments.mean_offsets[counts]
+    reaches = _SEPARATION * np.sqrt(moments.variances[counts])
+    lows, highs = means - reaches, means + reaches
+    gaps = np.full(moments.width, np.inf)
+    for j in np.flatnonzero(lows.max(axis=0, initial=-np.inf) > highs.min(axis=0, initial=np.inf)):
+        order = np.argsort(lows[:, j])
+        # For each class, the least mean among the classes that lie wholly above it.
+        least_means = np.append(np.minimum.accumulate(means[order[::-1], j])[::-1], np.inf)
+        above = np.searchsorted(lows[order, j], highs[:, j], "right")
+        gaps[j] = (least_means[above] - means[:, j]).min()
+    return _SHARE_OF_SQUARED_GAP * gaps**2
 
 
 # How each of `Spread`'s fields combines, and its value for no classes.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._data.labels import union_of_classes
+from fastproto._data.labels import places_in, union_of_classes
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._dense.moments import FULL, POOLED, Moments
 from fastproto._jit.memory import Array
@@ -25,12 +25,15 @@ class Summary(NamedTuple):
     moments: Any  # `Moments` or `SparseMoments`
     overall: Moments | None = None  # Of all classes together, for a metric to be estimated from.
     closed: bool = False  # Whether the caller has listed every class.
+    columns: Array | None = None  # The rows' column labels.
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Summary:
         overall = saved["overall"] and Moments(*saved["overall"])
         kind = SparseMoments if is_sparse(saved["moments"][1]) else Moments
-        return cls(saved["classes"], kind(*saved["moments"]), overall, saved["closed"])
+        return cls(
+            saved["classes"], kind(*saved["moments"]), overall, saved["closed"], saved["columns"]
+        )
 
     def saved(self) -> dict[str, Any]:
         """As plain tuples, so that a pickle names none of our private classes."""
@@ -48,7 +51,7 @@ class Summary(NamedTuple):
         return np.where(self.moments.weights[:, None] > 0, means, np.nan)
 
     def _moments_among(self, classes: Array) -> Any:
-        return self.moments.placed(np.searchsorted(classes, self.classes), len(classes))
+        return self.moments.placed(places_in(classes, self.classes), len(classes))
 
     def merged(self, other: Summary) -> Summary:
         if other.moments.detail == POOLED and self.moments.detail == FULL:
@@ -69,11 +72,11 @@ class Summary(NamedTuple):
             mine, theirs = (
                 m.dense() if isinstance(m, SparseMoments) else m for m in (mine, theirs)
             )
-        return Summary(classes, mine.merged(theirs), overall, self.closed)
+        return self._replace(classes=classes, moments=mine.merged(theirs), overall=overall)
 
     def with_listed(self, classes: Any) -> Summary:
         """With the classes that the caller lists, some of which may still be empty."""
         if classes is None:
             return self
         listed = as_listed_classes(classes, self.classes, self.closed)
-        return Summary(listed, self._moments_among(listed), self.overall, closed=True)
+        return self._replace(classes=listed, moments=self._moments_among(listed), closed=True)

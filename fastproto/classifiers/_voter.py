@@ -10,7 +10,7 @@ from fastproto._estimators.neighbor_model import NeighborModel, Targets
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto.classifiers._base import Classifier
 from fastproto.classifiers._neighbor_rules import Training
-from fastproto.classifiers._targets import as_batch_targets, as_targets, with_batch
+from fastproto.classifiers._targets import as_batch_targets, as_targets, output_names, with_batch
 
 ADVICE = "Pass the rows in batches."
 
@@ -21,7 +21,7 @@ def _columns_of(y: Any) -> list[Any]:
     return list(y.T) if isinstance(y, np.ndarray) and y.ndim == 2 and y.shape[1] > 1 else [y]
 
 
-def _as_targets(outputs: list[Labels], **saved: Any) -> Targets:
+def _as_targets(outputs: list[Labels], /, **saved: Any) -> Targets:
     classes, has_columns = [output.classes for output in outputs], len(outputs) > 1
     return Targets(
         {"codes": [output.class_numbers for output in outputs], **saved},
@@ -30,7 +30,8 @@ def _as_targets(outputs: list[Labels], **saved: Any) -> Targets:
 
 
 def read_labels(y: Any, count: int) -> Targets:
-    return _as_targets([as_targets(column, count) for column in _columns_of(y)])
+    columns = [as_targets(column, count) for column in _columns_of(y)]
+    return _as_targets(columns, outputs=output_names(y))
 
 
 class Voter(Classifier, NeighborModel):
@@ -48,9 +49,12 @@ class Voter(Classifier, NeighborModel):
 
     def _labels_with_batch(self, y: Any, classes: Any, count: int) -> Targets:
         """`read_labels`, for `partial_fit`. With several columns, `classes` has a list for each."""
+        is_fitted = self.__sklearn_is_fitted__()
+        names = self._saved.get("outputs") if is_fitted else output_names(y)
+        y = self._in_fitted_order(y) if is_fitted else y
         batches = [as_batch_targets(column, count) for column in _columns_of(y)]
         earlier: list[Any] = [None] * len(batches)
-        if is_fitted := self.__sklearn_is_fitted__():
+        if is_fitted:
             earlier = list(map(Labels, self._classes_by_output(), self._saved["codes"]))
         listed = [classes] * len(batches) if classes is None or len(batches) == 1 else classes
         if not len(batches) == len(earlier) == len(listed):
@@ -60,7 +64,7 @@ class Voter(Classifier, NeighborModel):
         were_listed = is_fitted and self._saved.get("closed", False)
         each = zip(earlier, batches, listed, strict=True)
         outputs = [with_batch(old, new, own, were_listed) for old, new, own in each]
-        return _as_targets(outputs, closed=were_listed or classes is not None)
+        return _as_targets(outputs, outputs=names, closed=were_listed or classes is not None)
 
     def _live_targets(self) -> list[Training]:
         outputs = zip(self._saved["codes"], self._classes_by_output(), strict=True)

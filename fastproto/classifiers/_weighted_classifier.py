@@ -46,6 +46,7 @@ class WeightedClassifier(DistanceClassifier):
     sigma_: Array
     prototypes_: Array
     prototype_labels_: Array
+    _needs_refits = True
 
     def _make_live(self) -> WeightedPredictor:
         rows = np.require(self.prototypes_, requirements=["C", "A"])
@@ -56,5 +57,6 @@ class WeightedClassifier(DistanceClassifier):
 
     def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
         """What they learn cannot be taken out again, so they are fitted once for each group."""
-        for rows, distances in distances_by_refits(self, folds, run):
+        assert folds.groups is not None
+        for rows, distances in distances_by_refits(self, folds, folds.groups, run):
             yield 0, rows, ByDistances.of(distances, run)

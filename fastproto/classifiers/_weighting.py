@@ -15,7 +15,14 @@ from fastproto._search.collectors.within import MatchLists
 Weighting = Callable[[Array], Array]  # From (m, k) ascending distances to each neighbour's weight.
 
 
+def _has_vote(distances: Array, closest: Array) -> Array:
+    """A row that is infinitely far has none, unless even the closest is."""
+    return (distances < np.inf) | (closest == np.inf)
+
+
 def equal_weights(distances: Array) -> Array:
+    if distances.size and distances[:, -1].max() == np.inf:
+        return _has_vote(distances, distances[:, :1]).astype(np.float64)
     weights = np.empty(distances.shape)
     weights.fill(1)  # In a third of the time that `np.ones` takes for one query.
     return weights
@@ -38,8 +45,10 @@ def inverse_distances(distances: Array) -> Array:
     return _inverse(distances, distances[:, :1])
 
 
-def _checked(weights: Array, queries: Array, may_be_negative: bool) -> Array:
+def _checked(weights: Array, queries: Array, has_vote: Array, may_be_negative: bool) -> Array:
     """`queries` has each weight's query. Any of its weights that are infinite share all of it."""
+    if weights.shape == has_vote.shape:
+        weights = np.where(has_vote, weights, 0.0)
     if (
         weights.shape != queries.shape
         or not (weights > -np.inf if may_be_negative else weights >= 0).all()
@@ -54,7 +63,7 @@ def _checked(weights: Array, queries: Array, may_be_negative: bool) -> Array:
 def _users_weights(function: Weighting, may_be_negative: bool, distances: Array) -> Array:
     queries = np.broadcast_to(np.arange(len(distances))[:, None], distances.shape)
     given = np.array(function(distances.copy()), np.float64, order="C")
-    weights = _checked(given, queries, may_be_negative)
+    weights = _checked(given, queries, _has_vote(distances, distances[:, :1]), may_be_negative)
     if not weights.any(axis=1).all():
         raise ValueError(
             "All neighbors of some sample is getting zero weights. Please modify 'weights' to "
@@ -76,11 +85,15 @@ def as_weighting(weights: Any, *, may_be_negative: bool = False) -> Weighting:
 def weigh_matches(weights: Any, found: MatchLists, *, may_be_negative: bool = False) -> Array:
     """The same for lists of any lengths, which a function gets as an array of arrays."""
     distances, counts = found.distances, np.diff(found.offsets)
-    if not len(distances) or as_weighting(weights) is equal_weights:
-        return equal_weights(distances)
-    if callable(weights):
-        given = np.concatenate([*weights(by_query(distances.copy(), found.offsets))])
-        queries = np.repeat(np.arange(len(counts)), counts)
-        return _checked(given.astype(np.float64), queries, may_be_negative)
+    is_uniform = as_weighting(weights) is equal_weights
+    if not len(distances) or (is_uniform and distances.max() < np.inf):
+        return np.ones(len(distances))
     closest = np.minimum.reduceat(distances, found.offsets[:-1][counts > 0])
-    return _inverse(distances, np.repeat(closest, counts[counts > 0]))
+    closest = np.repeat(closest, counts[counts > 0])
+    if is_uniform:
+        return _has_vote(distances, closest).astype(np.float64)
+    if not callable(weights):
+        return _inverse(distances, closest)
+    given = np.concatenate([*weights(by_query(distances.copy(), found.offsets))]).astype(np.float64)
+    queries = np.repeat(np.arange(len(counts)), counts)
+    return _checked(given, queries, _has_vote(distances, closest), may_be_negative)

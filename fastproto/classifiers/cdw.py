@@ -1,7 +1,6 @@
 """The nearest prototype under learned class-dependent weights."""
 
 import math
-from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,21 +9,18 @@ from scipy.special import log_softmax
 from sklearn.utils import check_random_state
 
 from fastproto._data.arrays import as_table
-from fastproto._data.labels import Labels
+from fastproto._data.files import check_files
+from fastproto._data.labels import Labels, are_same_classes
 from fastproto._data.parameters import check_choice, check_count, check_number
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, Moments
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run, ceil_div
-from fastproto._search.collectors.collector import NEAREST
+from fastproto._jit.run import ceil_div
 from fastproto.boundaries import Quadric
-from fastproto.classifiers._cdw_objective import Objective, to_others
+from fastproto.classifiers._cdw_objective import Objective
 from fastproto.classifiers._cdw_training import Schedule, cluster, descend
 from fastproto.classifiers._class_weights import feature_scales
-from fastproto.classifiers._left_out.folds import Folds
-from fastproto.classifiers._left_out.judgements import ByDistances, Judged
-from fastproto.classifiers._neighbor_rules import ExtremeMember
 from fastproto.classifiers._quadratic_predictor import Settings
 from fastproto.classifiers._summary import Summary
 from fastproto.classifiers._targets import as_targets
@@ -62,7 +58,8 @@ class CDWClassifier(WeightedClassifier):
     """The nearest prototype wins, each measured with learned class-dependent weights (CDW).
 
     The weights kept are those of the step with the least leave-one-out error. That error is
-    optimistic, since the weights were fitted to the same rows.
+    optimistic, since the weights were fitted to the same rows. `fastproto.leave_one_out` refits
+    on folds, and gives an honest one.
 
     Parameters
     ----------
@@ -186,7 +183,7 @@ class CDWClassifier(WeightedClassifier):
         if not (self.warm_start and self.__sklearn_is_fitted__()):
             return False
         self._queries(X)
-        same_classes = np.array_equal(labels.classes, self.classes_)
+        same_classes = are_same_classes(labels.classes, self.classes_)
         if not same_classes or self._saved["prototypes"] != self.prototypes:
             raise ValueError("warm_start needs the same classes and `prototypes` as the last fit.")
         return True
@@ -260,22 +257,6 @@ class CDWClassifier(WeightedClassifier):
         saved = {"owners": prototype_classes, "start": start, "prototypes": self.prototypes}
         return self._adopt(self._draft(table.width, table.columns, saved, **fitted))
 
-    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
-        """Single rows are left out as they are in training, under the weights of all the rows."""
-        if folds.groups is not None:
-            yield from super()._left_out(variants, folds, run)
-            return
-        predictor, numbers = folds.fit(self)._live, folds.targets.class_numbers
-        if self._kind() == "all":
-            yield from predictor.judge_by([ExtremeMember(NEAREST)], None, None, run)
-            return
-        is_alone, growth = to_others(numbers, self._kind())
-        for span in run.spans(len(numbers), predictor.chunk_rows(folds.table)):
-            distances = predictor.distances(folds.table.chunk(span), run)
-            own = np.arange(len(distances)), numbers[span]
-            distances[own] = np.where(is_alone[span], np.inf, distances[own] * growth[span])
-            yield 0, span, ByDistances.of(distances, run)
-
     @default_float_errors
     def to_mixture(self) -> Mixture:
         """The same rule as a Gaussian mixture that is scored by its best component.
@@ -292,6 +273,7 @@ class CDWClassifier(WeightedClassifier):
         [[1.0], [11.0]]
         """
         self._require_fit()
+        check_files(self._files)
         sigma = self.sigma_[self._saved["owners"]]
         return Mixture(
             means=self.prototypes_.astype(np.float64),
@@ -332,9 +314,10 @@ class CDWClassifier(WeightedClassifier):
         gaussian = GaussianClassifier(
             "diagonal", 0.0, np.exp(log_priors), n_jobs=self.n_jobs, progress=self.progress
         )
-        summary = Summary(classes, Moments(np.ones(len(means)), means, 0 * means, variances))
+        moments = Moments(np.ones(len(means)), means, 0 * means, variances)
+        summary = Summary(classes, moments, columns=self._saved["columns"])
         settings = Settings("diagonal", 0.0, 0.0, True, log_priors)  # The priors may underflow.
-        return gaussian._draft_from(summary, self._saved["columns"], final=True, settings=settings)
+        return gaussian._draft_from(summary, final=True, settings=settings)
 
     @default_float_errors
     def decision_boundary(self, a: Any, b: Any) -> Quadric:

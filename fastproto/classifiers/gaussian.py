@@ -1,10 +1,14 @@
 """The Gaussian classifier."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
 from fastproto._data.arrays import as_finite_array
+from fastproto._data.names import is_numbered, named_values
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto.classifiers._covariance import CovarianceClassifier
@@ -25,8 +29,9 @@ class GaussianClassifier(CovarianceClassifier):
         A covariance for each class, only its diagonal, or one for all the classes.
     regularization : "auto" or float, default="auto"
         As for `MICDClassifier`.
-    priors : array-like of shape (C,), optional
-        One for each class in sorted order, summing to 1. By default, the class frequencies.
+    priors : array-like of shape (C,), dict or pandas Series, optional
+        They sum to 1. A dict or a Series gives them by class, and an array in the classes' sorted
+        order. By default they are the class frequencies.
     n_jobs : int, optional
         Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
@@ -35,7 +40,7 @@ class GaussianClassifier(CovarianceClassifier):
 
     Attributes
     ----------
-    classes_, means_, covariances_, regularization_, ridge_
+    classes_, means_, covariances_, regularization_, class_ridges_, ridge_
         As for `MICDClassifier`.
     priors_ : ndarray of shape (C,)
         The priors in use.
@@ -53,7 +58,7 @@ class GaussianClassifier(CovarianceClassifier):
         self,
         covariance: str = "full",
         regularization: float | str = "auto",
-        priors: ArrayLike | None = None,
+        priors: ArrayLike | Mapping[Any, float] | None = None,
         *,
         n_jobs: int | None = None,
         progress: bool | None = None,
@@ -65,7 +70,10 @@ class GaussianClassifier(CovarianceClassifier):
         settings = super()._settings()._replace(gaussian=True)
         if self.priors is None:
             return settings
-        priors = as_finite_array(self.priors, "priors", (None,))
+        names, values = named_values(self.priors) or (None, self.priors)
+        if names is not None and (isinstance(self.priors, Mapping) or not is_numbered(names)):
+            settings = settings._replace(prior_classes=np.fromiter(names, object))
+        priors = as_finite_array(values, "priors", (None,))
         if (priors < 0).any() or abs(priors.sum() - 1) > 1e-5:
             raise ValueError("priors must be at least 0 and sum to 1.")
         with np.errstate(divide="ignore"):

@@ -11,6 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.table import Table
 from fastproto._estimators.finder import Queries
+from fastproto._estimators.neighbor_model import stands_in_for_scikit_learn
 from fastproto._estimators.options import MetricChoice
 from fastproto._estimators.searches import NearestSearches
 from fastproto._jit.float_errors import default_float_errors
@@ -27,6 +28,7 @@ from fastproto.classifiers._weighting import as_weighting
 __all__ = ["KNeighborsClassifier"]
 
 
+@stands_in_for_scikit_learn
 class KNeighborsClassifier(NearestSearches, Voter):
     """Exact k-nearest neighbours (kNN): the `n_neighbors` nearest training rows vote.
 
@@ -91,7 +93,7 @@ class KNeighborsClassifier(NearestSearches, Voter):
         return Vote(k, as_weighting(self.weights), tie_break == "nearest")
 
     def _check_options(self, choice: MetricChoice) -> None:
-        """Released programs may pass any metric with any `algorithm`, so that is not refused."""
+        """It takes any metric with any `algorithm`, which changes no search."""
         self._vote()
 
     def __fastproto_recipe__(self) -> NeighborRecipe:

@@ -24,6 +24,7 @@ from fastproto._metrics.catalogue import (
     estimated_detail,
     estimator_params,
     kept_rows,
+    refuse_unused_p,
     resolve,
     restore,
     save,
@@ -92,7 +93,8 @@ class _MeanRecipe(MomentRecipe):
         return gapped_means(summary.moments) if allows_nan(self._metric) else summary.means
 
     def metric_for(self, summary: Summary) -> Metric:
-        means = checked_table(self.means(summary)[np.flatnonzero(summary.moments.weights)], "X")
+        present = np.flatnonzero(summary.moments.weights)
+        means = checked_table(self.means(summary)[present], "X", summary.columns)
         return resolve(self._metric, self._metric_params, means, Run(1), summary.overall)
 
     def predictor(self, summary: Summary, *, warn: bool = True) -> MeanPredictor:
@@ -144,7 +146,7 @@ class MEDClassifier(MomentClassifier):
     metric : str or function, default="euclidean"
         Any that `fastproto.nearest` takes.
     p : float, default=2
-        For "minkowski".
+        For "minkowski". With a metric that would ignore it, any other value is an error.
     metric_params : dict, optional
         The metric's other parameters. An omitted `V` or `VI` is estimated from the training rows.
     n_jobs : int, optional
@@ -186,6 +188,7 @@ class MEDClassifier(MomentClassifier):
 
     def _metric_params(self) -> dict[str, Any]:
         params = estimator_params(self.metric, self.p, self.metric_params)
+        refuse_unused_p(self.metric, self.p, params)
         if params.get("packed") and self.prototype in ("mean", "k_nearest"):
             raise ValueError(
                 f"prototype={self.prototype!r} takes means, which packed bits do not have. Unpack "
@@ -276,13 +279,14 @@ class MEDClassifier(MomentClassifier):
         labels = as_targets(y, len(table))
         if self.prototype == "mean":
             summary = self._summarize(table, labels, sample_weight)
-            return self.__fastproto_fit__(summary, table.columns)
+            return self.__fastproto_fit__(summary)
         saved |= {"weights": as_weights(sample_weight, len(table)), "columns": table.columns}
         return self._keep_rows(table, labels, saved)
 
     def _keep_rows(self, table: Table, labels: Labels, saved: dict[str, Any]) -> Self:
         """`saved` has the rule, the weights, the columns, and any rows of earlier batches."""
         params, weights, earlier = self._metric_params(), saved["weights"], saved.get("rows")
+        table = table.named(saved["columns"])
         with self._run() as run:
             rows, metric = kept_rows(self.metric, params, table, weights, run, earlier)
         saved = saved | {"rows": rows, "metric": save(metric), "codes": labels.class_numbers}
@@ -306,7 +310,7 @@ class MEDClassifier(MomentClassifier):
         changed = {"weights": weights, "closed": were_listed or classes is not None}
         return self._keep_rows(table, labels, saved | rule | changed)
 
-    def _draft_from(self, summary: Summary, columns: Array | None, *, final: bool) -> Self:
+    def _draft_from(self, summary: Summary, *, final: bool) -> Self:
         saved, means = self._rule_params() | summary.saved(), self._moment_recipe().means(summary)
         try:
             saved["metric"] = save(self._moment_recipe().metric_for(summary))
@@ -314,7 +318,9 @@ class MEDClassifier(MomentClassifier):
             if final:
                 raise
             saved["unready"] = str(error)
-        return self._draft(means.shape[1], columns, saved, classes_=summary.classes, means_=means)
+        return self._draft(
+            means.shape[1], summary.columns, saved, classes_=summary.classes, means_=means
+        )
 
     def _make_live(self) -> Predictor:
         saved = self._saved

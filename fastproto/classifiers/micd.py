@@ -18,7 +18,7 @@ class MICDClassifier(CovarianceClassifier):
     regularization : "auto" or float, default="auto"
         The multiple of each feature's overall variance to add to the diagonal. With 0, a singular
         covariance is an error. "auto" adds nothing unless a covariance is singular. It then warns,
-        and adds a share of each feature's spread within the classes.
+        and adds a share of a feature's spread within the classes, where that is needed.
     n_jobs : int, optional
         Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
@@ -33,8 +33,10 @@ class MICDClassifier(CovarianceClassifier):
         Before regularisation. They divide by N.
     regularization_ : float
         The multiple of each feature's variance that was added, or 0.
+    class_ridges_ : ndarray of shape (C, d)
+        What was added to the diagonal of each class's covariance.
     ridge_ : ndarray of shape (d,)
-        All that was added to the diagonal.
+        The most that any class got. With a number as `regularization`, they all got that.
 
     See Also
     --------

@@ -1,12 +1,10 @@
 """A few learned prototypes in place of the training rows."""
 
 import math
-from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import clone
 from sklearn.utils import check_random_state
 
 from fastproto._data.arrays import as_table, as_weights
@@ -16,8 +14,6 @@ from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
 from fastproto.classifiers._distinct_rows import DistinctRows
 from fastproto.classifiers._kmeans import refine
-from fastproto.classifiers._left_out.folds import Folds
-from fastproto.classifiers._left_out.judgements import Judged
 from fastproto.classifiers._prototype_descent import Codebook, Settings, descend, standing
 from fastproto.classifiers._prototype_trials import Choice, Options, choose, start_for
 from fastproto.classifiers._targets import as_targets
@@ -122,8 +118,6 @@ class PrototypeClassifier(WeightedClassifier):
     ((30, 64), True)
     """
 
-    _choice: Choice | None = None  # If it is set, a fit takes no trials.
-
     def __init__(
         self,
         n_prototypes: int | str = "auto",
@@ -200,7 +194,7 @@ class PrototypeClassifier(WeightedClassifier):
             refuse_oversized((count, table.width), 8 * 8, advice)  # Trials hold several sets.
             options = options._replace(n_prototypes=count)
             with run.stage(0.5):
-                choice = self._choice or choose(rows, options, run)
+                choice = choose(rows, options, run)
             with run.stage(0.5):
                 book, history = _train(rows, choice, options, run)
         owners, sigma = present[book.owners], np.tile(choice.scales, (len(labels.classes), 1))
@@ -221,17 +215,3 @@ class PrototypeClassifier(WeightedClassifier):
         }
         saved = {"owners": owners, "start": choice.scales}
         return self._adopt(self._draft(table.width, table.columns, saved, **fitted))
-
-    def _with_same_choices(self) -> Self:
-        """An unfitted copy that will learn as this model did, so that their distances compare."""
-        twin = clone(self).set_params(n_prototypes=len(self.prototypes_))
-        twin._choice = Choice(self._saved["start"], Settings(**self.best_params_), {})
-        return twin
-
-    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
-        if folds.groups is None:
-            raise ValueError(
-                "A row cannot be taken out of learned prototypes. Pass fold numbers as groups, and "
-                "PrototypeClassifier is fitted once without each."
-            )
-        return super()._left_out(variants, folds, run)

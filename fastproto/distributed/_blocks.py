@@ -3,123 +3,102 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
-from dask.sizeof import sizeof
 from scipy.sparse import csr_array, issparse, vstack
 
 from fastproto._data.arrays import as_table, check_same_features
-from fastproto._data.labels import label_array
+from fastproto._data.files import MappedFile, must_stay_mapped
+from fastproto._data.labels import in_common_type, label_array
+from fastproto._data.names import column_names
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.sparse_table import checked_table
-from fastproto._data.table import Table, is_large_file
-from fastproto._jit.float_errors import default_float_errors
+from fastproto._data.table import Table
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._metrics.metric import Metric
-from fastproto._model import Model
-from fastproto._search.collectors.top_k import TopK
-from fastproto.classifiers._predictor import Predictor
+from fastproto.distributed._partitions import Partitions, partitioned
+from fastproto.distributed._tasks import Lazy, later, opaque, spans_of
 
-Lazy = Any  # A dask.delayed value.
-_MERGED_AT_ONCE = 8
 _ENTRIES_PER_BLOCK = 2**23
 
 
-@sizeof.register((Table, TopK, Metric, Model, Predictor))
-def _size_with_arrays(holder: Any) -> int:
-    """The scheduler moves whichever of a task's inputs it believes to be smallest."""
-    return sum(map(sizeof, vars(holder).values()))
+class _MappedRows:
+    """A block of a file that is too large to copy. It is read only if the file has not changed."""
+
+    def __init__(self, rows: Array, file: MappedFile) -> None:
+        self._rows, self._file = rows, file
+
+    def read(self) -> Array:
+        self._file.check_status()
+        return self._rows
+
+    def __reduce__(self) -> Any:
+        return np.asarray, (np.asarray(self.read()),)
 
 
-@default_float_errors
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
-
-
-def later(function: Callable[..., Any], *arguments: Any) -> Lazy:
-    key = f"{function.__name__.lstrip('_')}-{uuid.uuid4()}"
-    return dask.delayed(_call)(function, *arguments, dask_key_name=key)
-
-
-def opaque(value: Any) -> Lazy:
-    """One node of the graph, which Dask neither hashes nor looks inside."""
-    return dask.delayed(value, traverse=False)
-
-
-def _fold(combine: Callable[[Any, Any], Any], *parts: Any) -> Any:
-    return functools.reduce(combine, parts)
-
-
-def merged(combine: Callable[[Any, Any], Any], parts: list[Lazy]) -> Lazy:
-    """Combine the parts in order, in a tree of tasks."""
-    while len(parts) > 1:
-        starts = range(0, len(parts), _MERGED_AT_ONCE)
-        parts = [later(_fold, combine, *parts[at : at + _MERGED_AT_ONCE]) for at in starts]
-    return parts[0]
-
-
-def _as_dask(data: Any, name: str) -> Any:
-    if hasattr(data, "to_dask_array"):  # A series. pandas says what is missing before it is cast.
-        from dask.dataframe.utils import make_meta  # It needs pandas, which arrays do without.
-
-        dtype = (
-            data.dtype if isinstance(data.dtype, np.dtype) else np.asarray(make_meta(data)).dtype
+def _require_length(length: int, span: range, name: str) -> None:
+    if length != len(span):
+        raise ValueError(
+            f"A block of {name} has {length} rows, where {len(span)} were expected. If it differs "
+            "each time that it is computed, call persist() on it first."
         )
-        partitions = zip(data.to_delayed(), _partition_spans(data), strict=True)
-        return da.concatenate(
-            [
-                da.from_delayed(later(label_array, part, name, span.start), (len(span),), dtype)
-                for part, span in partitions
-            ]
-        )
-    if np.isnan(data.shape).any():
-        raise ValueError(f"{name} has chunks of unknown size. Call {name}.compute_chunk_sizes().")
-    return data
 
 
-def _table(block: Any, name: str, columns: Array | None, first_row: int, allows_nan: bool) -> Table:
-    table = as_table(block, name, first_row=first_row, allows_nan=allows_nan)
+def _table(block: Any, name: str, columns: Array | None, span: range, allows_nan: bool) -> Table:
+    block = block.read() if isinstance(block, _MappedRows) else block
+    table = as_table(block, name, first_row=span.start, allows_nan=allows_nan)
+    _require_length(len(table), span, name)
     # Every block must be searched in the same way, or equal rows might not tie.
     table.columns, table.is_mostly_zeros = columns, table.is_sparse
     return table
 
 
-def _spans(sizes: Sequence[int]) -> list[range]:
-    stops = itertools.accumulate(sizes)
-    return [range(stop - size, stop) for stop, size in zip(stops, sizes, strict=True)]
+def _values(block: Any, name: str, span: range) -> Array:
+    values = label_array(block, name, span.start)
+    _require_length(len(values), span, name)
+    return values
 
 
-def _partition_spans(frame: Any) -> list[range]:
-    return _spans(frame.map_partitions(len).compute().tolist())
+def joined_values(*pieces: Array) -> Array:
+    """Consecutive blocks of labels or numbers, in a type that changes none of them."""
+    if len({piece.dtype for piece in pieces}) == 1:
+        return np.concatenate(pieces)
+    return functools.reduce(lambda a, b: np.concatenate(in_common_type(a, b)), pieces)
 
 
-def _cut(data: Any, name: str) -> tuple[list[Lazy], list[range], tuple[int, ...]]:
-    """An array or a Dask collection, as (blocks of whole rows, their spans, its shape)."""
-    if isinstance(data, np.ndarray):
-        # `da.from_array` would copy even a large file. The copy shields a lazy result from edits.
-        rows = data if is_large_file(data) else data.copy()
-        spans = _spans(da.core.normalize_chunks(("auto", -1), rows.shape, dtype=rows.dtype)[0])
-        return [opaque(rows[span.start : span.stop]) for span in spans], spans, rows.shape
+def _recut(source: Partitions, name: str, spans: list[range]) -> list[Lazy]:
+    """A collection's values, in blocks that have these rows."""
+    pairs = zip(source.parts, source.spans, strict=True)
+    held = [(later(_values, part, name, opaque(span)), span) for part, span in pairs if span]
+    stops, blocks = [span.stop for _, span in held], []
+    for wanted in spans:
+        first, last = np.searchsorted(stops, [wanted.start, wanted.stop - 1], "right")
+        pieces = [
+            values[max(0, wanted.start - span.start) : wanted.stop - span.start]
+            for values, span in held[first : last + 1]
+        ]
+        blocks.append(later(joined_values, *pieces))
+    return blocks
+
+
+def _cut_locally(data: Any) -> Partitions:
+    """An array that this process holds. A copy shields a lazy result from later edits to it."""
     if is_sparse(data):
         step = max(1, _ENTRIES_PER_BLOCK * data.shape[0] // max(1, data.nnz))
-        spans = _spans(da.core.normalize_chunks(step, data.shape[:1])[0])
-        return [opaque(data[span.start : span.stop].copy()) for span in spans], spans, data.shape
-    if hasattr(data, "columns"):  # A frame stays one, so that pandas can say what is missing in it.
-        spans = _partition_spans(data)
-        return data.to_delayed(), spans, (spans[-1].stop, len(data.columns))
-    array = _as_dask(data, name)
-    if array.ndim != 2:
-        return [], [], array.shape
-    array = array.rechunk({1: -1})
-    return list(array.to_delayed().ravel()), _spans(array.chunks[0]), array.shape
+        chunks = da.core.normalize_chunks(step, data.shape[:1])
+    else:
+        chunks = da.core.normalize_chunks(("auto", -1), data.shape, dtype=data.dtype)
+    spans = spans_of(chunks[0])
+    blocks = (data[span.start : span.stop] for span in spans)
+    if not is_sparse(data) and must_stay_mapped(data, data.itemsize):
+        file = MappedFile(data)
+        return Partitions([opaque(_MappedRows(rows, file)) for rows in blocks], spans, data.shape)
+    return Partitions([opaque(rows.copy()) for rows in blocks], spans, data.shape)
 
 
 def gather(table: Table, indices: Array) -> Any:
@@ -141,23 +120,57 @@ def joined_table(allows_nan: bool, *pieces: Any) -> Table:
     return table
 
 
+def _has_rows(value: Any) -> bool:
+    """False for None, and for one number that stands for every row."""
+    return isinstance(value, list | tuple) or getattr(value, "ndim", hasattr(value, "__len__")) > 0
+
+
+def _require_one_each(shape: tuple[int, ...], count: int, name: str) -> None:
+    if shape != (count,):
+        raise ValueError(
+            f"{name} must have one value for each of the {count} rows, not shape {shape}."
+        )
+
+
+def label_type(labels: Any) -> np.dtype[Any]:
+    """The type of array that some labels will make, without computing them."""
+    if not dask.is_dask_collection(labels):
+        return label_array(labels, "y").dtype
+    if isinstance(labels.dtype, np.dtype):
+        return labels.dtype
+    from dask.dataframe.utils import make_meta  # It needs pandas, which arrays do without.
+
+    return np.asarray(make_meta(labels)).dtype
+
+
 class Blocks(NamedTuple):
     """A 2-D array, cut into blocks of whole rows."""
 
     tables: list[Lazy]  # A `Table` for each block that has any rows.
     spans: list[range]  # The rows of each of those.
     outline: Table  # Has the shape and the column names, and zeros for values.
+    # By name, the Dask collections that have a value for each row. They are cut as the rows are.
+    companions: Mapping[str, list[Lazy]] = {}
 
     @classmethod
     def of(
-        cls, data: Any, name: str, *, may_be_empty: bool = False, allows_nan: bool = False
+        cls,
+        data: Any,
+        name: str,
+        *,
+        may_be_empty: bool = False,
+        allows_nan: bool = False,
+        **companions: Any,
     ) -> Blocks:
-        if dask.is_dask_collection(data):
-            columns = np.fromiter(data.columns, object) if hasattr(data, "columns") else None
+        """`companions` are all the arguments that have a value for each row, such as `y`."""
+        given = {key: value for key, value in companions.items() if _has_rows(value)}
+        cut = partitioned({name: data, **given})
+        if name in cut:
+            columns, (blocks, spans, shape) = column_names(data), cut.pop(name)
         else:
             table = as_table(data, name, may_be_empty=may_be_empty, allows_nan=allows_nan)
             data, columns = table.values, table.columns
-        blocks, spans, shape = _cut(data, name)
+            blocks, spans, shape = _cut_locally(data)
         meta = meta_from_array(data) if isinstance(data, da.Array) else data
         has_sparse_blocks = len(shape) == 2 and (
             is_sparse(meta) or hasattr(meta, "to_scipy_sparse")
@@ -166,11 +179,14 @@ class Blocks(NamedTuple):
         outline = as_table(zeros, name, may_be_empty=may_be_empty)
         outline.columns, outline.allows_nan = columns, allows_nan
         tables = [
-            later(_table, block, name, opaque(columns), span.start, allows_nan)
+            later(_table, block, name, opaque(columns), opaque(span), allows_nan)
             for block, span in zip(blocks, spans, strict=True)
             if span
         ]
-        return cls(tables, [span for span in spans if span], outline)
+        spans = [span for span in spans if span]
+        for key, source in cut.items():
+            _require_one_each(source.shape[:1], len(outline), key)
+        return cls(tables, spans, outline, {key: _recut(cut[key], key, spans) for key in cut})
 
     def by_block(self, indices: Array) -> list[Array]:
         """Ascending row indices, cut where the blocks are."""
@@ -185,28 +201,29 @@ class Blocks(NamedTuple):
     def subset(self, indices: Array) -> Blocks:
         """These ascending rows, which stay in the blocks that they are in."""
         pieces = [own for own in self.by_block(indices) if len(own)]
-        return Blocks(list(map(self.take, pieces)), _spans(list(map(len, pieces))), self.outline)
+        return Blocks(list(map(self.take, pieces)), spans_of(list(map(len, pieces))), self.outline)
 
-    def like(self, data: Any, name: str) -> Blocks:
+    def like(self, data: Any, name: str, **companions: Any) -> Blocks:
         """Other rows, which must have the same features."""
         outline = self.outline
-        other = Blocks.of(data, name, may_be_empty=True, allows_nan=outline.allows_nan)
+        other = Blocks.of(
+            data, name, may_be_empty=True, allows_nan=outline.allows_nan, **companions
+        )
         check_same_features(other.outline, outline.width, outline.columns, outline.name)
         return other
 
-    def beside(self, data: Any, name: str) -> tuple[list[Lazy], np.dtype[Any]]:
-        """One value for each row, cut where the rows are, and the values' type."""
-        if not dask.is_dask_collection(data):
-            data = da.from_array(label_array(data, name), chunks=-1, name=False)
-        array, count = _as_dask(data, name), len(self.outline)
-        if array.shape != (count,):
-            raise ValueError(
-                f"{name} must have one value for each of the {count} rows, not shape {array.shape}."
-            )
-        blocks = zip(
-            array.rechunk((tuple(map(len, self.spans)),)).to_delayed(), self.spans, strict=True
-        )
-        return [later(label_array, block, name, span.start) for block, span in blocks], array.dtype
+    def beside(self, data: Any, name: str) -> list[Lazy]:
+        """One of the companions that `of` was given, with one value for each row, in blocks."""
+        if name in self.companions:
+            if data.ndim != 1:
+                raise ValueError(f"{name} must have one value for each row, not several columns.")
+            return self.companions[name]
+        values = label_array(data, name)
+        _require_one_each(values.shape, len(self.outline), name)
+        return self.cut_like(values.copy())
+
+    def cut_like(self, values: Array) -> list[Lazy]:
+        return [opaque(values[span.start : span.stop]) for span in self.spans]
 
     def joined(self, parts: Sequence[Lazy], columns: tuple[int, ...], dtype: Any) -> Any:
         """A Dask array from one lazy result for each block."""

@@ -1,34 +1,58 @@
 """Leave-one-out over blocks."""
 
+import contextlib
 from typing import Any
 
 import dask
 import numpy as np
 
 from fastproto._data.labels import Labels, class_members
+from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._metrics.catalogue import estimated_detail
 from fastproto.classifiers._left_out.folds import Exclusion
-from fastproto.classifiers._recipes import MomentRecipe, NeighborRecipe
+from fastproto.classifiers._recipes import MomentRecipe, NeighborRecipe, Recipe
 from fastproto.classifiers._targets import as_regression_targets, as_targets
-from fastproto.distributed._blocks import Blocks, Lazy, opaque
+from fastproto.distributed._blocks import Blocks, joined_values
 from fastproto.distributed._left_out_moments import left_out_by_moments
 from fastproto.distributed._models import blocks_for, recipe_of
 from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
+from fastproto.distributed._partitions import has_no_fixed_order
+from fastproto.distributed._tasks import later, opaque
 from fastproto.evaluation import LeaveOneOutResult, result_from
 from fastproto.neighbors import KNeighborsRegressor
 
 
-def _computed(blocks: Blocks, data: Any, name: str) -> Any:
-    """One value for each row. They take no more room than the result will."""
-    if not dask.is_dask_collection(data):
-        return data
-    return np.concatenate(dask.compute(*blocks.beside(data, name)[0]))
+class _RowsMoved(ValueError):
+    """A collection has given its rows in another order than it did before."""
 
 
-def _cut_like(blocks: Blocks, values: Array) -> list[Lazy]:
-    return [opaque(values[span.start : span.stop]) for span in blocks.spans]
+def _if_unmoved(table: Table, expected: list[Array], *found: Array) -> Table:
+    if not all(map(np.array_equal, expected, found)):
+        raise _RowsMoved("The rows are in another order each time that they are computed.")
+    return table
+
+
+def _with_companions_computed(blocks: Blocks) -> tuple[Blocks, dict[str, Array]]:
+    """The companions take no more room than the result will.
+
+    The rows are read again later, in several passes. Each of those checks that the companions are
+    still as they were, and so that they still belong to the rows.
+    """
+    if not blocks.companions:
+        return blocks, {}
+    by_name = dask.compute(dict(blocks.companions))[0]
+    expected = zip(*by_name.values(), strict=True)
+    each = zip(blocks.tables, expected, *blocks.companions.values(), strict=True)
+    tables = [later(_if_unmoved, table, opaque([*own]), *lazy) for table, own, *lazy in each]
+    return blocks._replace(tables=tables), {key: joined_values(*by_name[key]) for key in by_name}
+
+
+def _persisted(blocks: Blocks) -> Blocks:
+    """Computed together and kept, so that every pass finds the rows in the same order."""
+    tables, companions = dask.persist(blocks.tables, dict(blocks.companions), optimize_graph=False)
+    return blocks._replace(tables=tables, companions=companions)
 
 
 def _by_neighbors(
@@ -41,7 +65,7 @@ def _by_neighbors(
         owns = None
         if own_classes is not None:
             numbers = own_classes if rows is None else own_classes[rows]
-            owns = _cut_like(training.blocks if queries is None else queries, numbers)
+            owns = (training.blocks if queries is None else queries).cut_like(numbers)
         lazy = neighbor_decisions(recipe, among, queries, owns, n_jobs)
         return np.concatenate(dask.compute(*lazy))
 
@@ -60,7 +84,7 @@ def _by_neighbors(
 def _left_out_classes(
     recipe: NeighborRecipe, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
 ) -> LeaveOneOutResult:
-    numbers = _cut_like(blocks, labels.class_numbers)
+    numbers = blocks.cut_like(labels.class_numbers)
     training = TrainingSet(blocks, numbers, opaque(labels.classes), *exclusion[1:])
     judging = recipe._replace(rule=recipe.judging_rule or recipe.rule)
 
@@ -69,17 +93,34 @@ def _left_out_classes(
 
     if recipe.judging_rule is None or exclusion.groups is not None:
         winners, margins = judged()
-        return result_from(labels, winners.astype(np.int64), exclusion.weights, margins.copy)
+        return result_from(labels, winners.astype(np.int64), exclusion, margins.copy)
     winners = _by_neighbors(recipe, training, None, n_jobs)
-    return result_from(labels, winners, exclusion.weights, lambda: judged()[1].copy())
+    return result_from(labels, winners, exclusion, lambda: judged()[1].copy())
 
 
 def _left_out_targets(
     recipe: NeighborRecipe, blocks: Blocks, targets: Array, exclusion: Exclusion, n_jobs: int
 ) -> LeaveOneOutResult:
-    one_class = _cut_like(blocks, np.zeros(len(targets), np.int64))
+    one_class = blocks.cut_like(np.zeros(len(targets), np.int64))
     training = TrainingSet(blocks, one_class, opaque(np.zeros(1)), None, exclusion.groups, targets)
-    return result_from(targets, _by_neighbors(recipe, training, None, n_jobs), None, None)
+    return result_from(targets, _by_neighbors(recipe, training, None, n_jobs), exclusion, None)
+
+
+def _left_out(
+    estimator: Any, recipe: Recipe, blocks: Blocks, given: dict[str, Any], n_jobs: int
+) -> LeaveOneOutResult:
+    blocks, computed = _with_companions_computed(blocks)
+    given, n_rows = given | computed, len(blocks.outline)
+    is_regression = isinstance(estimator, KNeighborsRegressor)
+    targets: Any = (as_regression_targets if is_regression else as_targets)(given["y"], n_rows)
+    exclusion = Exclusion.of(estimator, n_rows, given["groups"], given["sample_weight"])
+    if isinstance(recipe, MomentRecipe):
+        winners, margins = left_out_by_moments(recipe, blocks, targets, exclusion, n_jobs).T
+        return result_from(targets, winners.astype(np.int64), exclusion, margins.copy)
+    if recipe.k_name is not None:
+        exclusion.check_k(recipe.rule.request.k, recipe.k_name)
+    left_out = _left_out_targets if is_regression else _left_out_classes
+    return left_out(recipe, blocks, targets, exclusion, n_jobs)
 
 
 @default_float_errors
@@ -93,6 +134,9 @@ def leave_one_out(
     n_jobs: int = 1,
 ) -> LeaveOneOutResult:
     """`fastproto.leave_one_out`, over Dask arrays, computed now.
+
+    It reads the rows several times. If their order is not the same each time, as after a shuffle,
+    it persists them.
 
     Parameters
     ----------
@@ -128,18 +172,9 @@ def leave_one_out(
     """
     is_regression = isinstance(estimator, KNeighborsRegressor)
     recipe = estimator.__fastproto_recipe__() if is_regression else recipe_of(estimator)
-    blocks = blocks_for(estimator, X)
-    n_rows = len(blocks.outline)
-    if is_regression:
-        targets: Any = as_regression_targets(dask.compute(y, traverse=False)[0], n_rows)
-    else:
-        targets = as_targets(_computed(blocks, y, "y"), n_rows)
-    weights = _computed(blocks, sample_weight, "sample_weight")
-    exclusion = Exclusion.of(estimator, n_rows, dask.compute(groups, traverse=False)[0], weights)
-    if isinstance(recipe, MomentRecipe):
-        winners, margins = left_out_by_moments(recipe, blocks, targets, exclusion, n_jobs).T
-        return result_from(targets, winners.astype(np.int64), exclusion.weights, margins.copy)
-    if recipe.k_name is not None:
-        exclusion.check_k(recipe.rule.request.k, recipe.k_name)
-    left_out = _left_out_targets if is_regression else _left_out_classes
-    return left_out(recipe, blocks, targets, exclusion, n_jobs)
+    given = {"y": y, "groups": groups, "sample_weight": sample_weight}
+    blocks = blocks_for(estimator, X, **given)
+    if not has_no_fixed_order(X):
+        with contextlib.suppress(_RowsMoved):
+            return _left_out(estimator, recipe, blocks, given, n_jobs)
+    return _left_out(estimator, recipe, _persisted(blocks), given, n_jobs)

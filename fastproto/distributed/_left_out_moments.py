@@ -29,7 +29,8 @@ from fastproto.classifiers._left_out.folds import Exclusion, Folds
 from fastproto.classifiers._left_out.judgements import UNDECIDED
 from fastproto.classifiers._recipes import MomentRecipe
 from fastproto.classifiers._summary import Summary
-from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
+from fastproto.distributed._blocks import Blocks
+from fastproto.distributed._tasks import Lazy, later, merged, opaque
 
 
 class _Piece(NamedTuple):

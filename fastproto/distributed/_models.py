@@ -4,11 +4,10 @@ import copy
 from typing import Any
 
 import numpy as np
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils import get_tags
-from sklearn.utils.validation import check_is_fitted
 
-from fastproto._data.arrays import check_same_features
-from fastproto._data.labels import number_labels, union_of_classes
+from fastproto._data.labels import number_labels, places_in, union_of_classes
 from fastproto._data.table import Table
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
@@ -20,8 +19,9 @@ from fastproto.classifiers._recipes import MomentRecipe, Recipe
 from fastproto.classifiers._summary import Summary
 from fastproto.classifiers._targets import refuse_continuous
 from fastproto.classifiers._wrapper import Wrapper
-from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
+from fastproto.distributed._blocks import Blocks, label_type
 from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
+from fastproto.distributed._tasks import Lazy, later, merged, opaque
 
 
 def recipe_of(estimator: Any) -> Recipe:
@@ -32,9 +32,9 @@ def recipe_of(estimator: Any) -> Recipe:
     return recipe
 
 
-def blocks_for(estimator: Any, X: Any, *, may_be_empty: bool = False) -> Blocks:
+def blocks_for(estimator: Any, X: Any, *, may_be_empty: bool = False, **companions: Any) -> Blocks:
     allows_nan = get_tags(estimator).input_tags.allow_nan
-    return Blocks.of(X, "X", may_be_empty=may_be_empty, allows_nan=allows_nan)
+    return Blocks.of(X, "X", may_be_empty=may_be_empty, allows_nan=allows_nan, **companions)
 
 
 def _summarize(recipe: MomentRecipe, table: Table, y: Any, weights: Any, n_jobs: int) -> Summary:
@@ -92,12 +92,12 @@ def fit(estimator: Any, X: Any, y: Any, sample_weight: Any = None, *, n_jobs: in
     >>> fp.distributed.fit(fp.MEDClassifier(), X, X[:, 0] >= 50).means_.tolist()
     [[24.5], [74.5]]
     """
-    recipe, training = recipe_of(estimator), blocks_for(estimator, X)
-    if not isinstance(recipe, MomentRecipe):
+    if not isinstance(recipe := recipe_of(estimator), MomentRecipe):
         raise TypeError(f"{estimator!r} keeps every training row. Use classify instead of fit.")
-    weights = None if sample_weight is None else training.beside(sample_weight, "sample_weight")[0]
-    summary = lazy_summary(recipe, training, training.beside(y, "y")[0], weights, n_jobs).compute()
-    return estimator.__fastproto_fit__(summary, training.outline.columns)
+    training = blocks_for(estimator, X, y=y, sample_weight=sample_weight)
+    weights = None if sample_weight is None else training.beside(sample_weight, "sample_weight")
+    summary = lazy_summary(recipe, training, training.beside(y, "y"), weights, n_jobs).compute()
+    return estimator.__fastproto_fit__(summary)
 
 
 def _predict(model: Any, table: Table) -> Array:
@@ -136,13 +136,12 @@ def predict(estimator: Any, X: Any, *, n_jobs: int = 1) -> Any:
     >>> fp.distributed.predict(model, da.arange(4, chunks=2)[:, None]).compute().tolist()
     ['low', 'low', 'high', 'high']
     """
-    if isinstance(estimator, Wrapper):
-        estimator = estimator.__fastproto_fitted__()
+    while isinstance(estimator, Wrapper | FrozenEstimator):
+        is_ours = isinstance(estimator, Wrapper)
+        estimator = estimator.__fastproto_fitted__() if is_ours else estimator.estimator
     model = copy.copy(require_classifier(estimator)).set_params(n_jobs=n_jobs, progress=False)
     queries = blocks_for(model, X, may_be_empty=True)
-    check_is_fitted(model)
-    names = getattr(model, "feature_names_in_", None)
-    check_same_features(queries.outline, model.n_features_in_, names, type(model).__name__)
+    model.__fastproto_check_features__(queries.outline)
     shared = opaque(model)
     parts = [later(_predict, shared, table) for table in queries.tables]
     if getattr(model, "outputs_2d_", False):
@@ -158,7 +157,7 @@ def _numbered(labels: list[Lazy], n_rows: int) -> tuple[Lazy, list[Lazy]]:
     """All the classes, and each block's class numbers."""
     classes = merged(union_of_classes, [later(_classes_of, block) for block in labels])
     classes = later(refuse_continuous, classes, n_rows)
-    return classes, [later(np.searchsorted, classes, block) for block in labels]
+    return classes, [later(places_in, classes, block) for block in labels]
 
 
 def _winners(predictor: Predictor, table: Table, n_jobs: int) -> Array:
@@ -199,8 +198,8 @@ def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -
     >>> lazy.compute().tolist()
     [False, True]
     """
-    recipe, training = recipe_of(estimator), blocks_for(estimator, X)
-    asked, (labels, dtype) = training.like(queries, "queries"), training.beside(y, "y")
+    recipe, training = recipe_of(estimator), blocks_for(estimator, X, y=y)
+    asked, labels = training.like(queries, "queries"), training.beside(y, "y")
     if isinstance(recipe, MomentRecipe):
         summary = lazy_summary(recipe, training, labels, None, n_jobs)
         classes, predictor = summary.classes, later(type(recipe).predictor, opaque(recipe), summary)
@@ -211,4 +210,4 @@ def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -
             check_k(recipe.rule.request.k, len(training.outline), False, recipe.k_name)
         labelled = TrainingSet(training, class_numbers, classes)
         winners = neighbor_decisions(recipe, labelled, asked, None, n_jobs)
-    return asked.joined([later(np.take, classes, block) for block in winners], (), dtype)
+    return asked.joined([later(np.take, classes, block) for block in winners], (), label_type(y))

@@ -22,8 +22,9 @@ from fastproto._search.prototypes import RowIds
 from fastproto._search.ranking import Ranker
 from fastproto.classifiers._neighbor_rules import Found, NeighborRule, Training
 from fastproto.classifiers._recipes import NeighborRecipe
-from fastproto.distributed._blocks import Blocks, Lazy, gather, joined_table, later, opaque
+from fastproto.distributed._blocks import Blocks, gather, joined_table
 from fastproto.distributed._search import all_pairs, finished, lazy_metric
+from fastproto.distributed._tasks import Lazy, later, opaque
 
 _GATHERED_CELLS = 2**22  # The neighbours' cells that one task is sent, for each class.
 _SPARSE_ROW_CELLS = 512  # A guess, since no block has been read when the tasks are made.

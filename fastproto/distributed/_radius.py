@@ -17,8 +17,9 @@ from fastproto._search.collectors.within import MatchLists, refuse_matches
 from fastproto._search.filters import NO_FILTER, LeaveOut
 from fastproto._search.radius import RadiusSearch
 from fastproto._search.ranking import Ranker, Scope
-from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
+from fastproto.distributed._blocks import Blocks
 from fastproto.distributed._search import lazy_metric
+from fastproto.distributed._tasks import Lazy, later, merged, opaque
 from fastproto.radius import Matches
 
 
@@ -37,20 +38,32 @@ def _search_block(
     return search.counts(run) if settings.only_counts else search.matches(run)
 
 
+def _block_radii(radii: Array, is_signed: bool) -> Array:
+    return as_radii(radii, len(radii), may_be_negative=is_signed)
+
+
 def _search_blocks(
     queries: Any, prototypes: Any, radius: Any, name: MetricName, params: Any, settings: _Settings
 ) -> tuple[Blocks, int, list[list[Lazy]]]:
     """The queries, the number of prototypes, and the results by block of each."""
-    held = Blocks.of(prototypes, "prototypes", allows_nan=allows_nan(name))
-    asked = held if queries is None else held.like(queries, "queries")
-    radii = as_radii(
-        radius, len(asked.outline), may_be_negative=definition_of(name, params).may_be_negative
+    own_radius = {"radius": radius}  # It goes with the queries.
+    held = Blocks.of(
+        prototypes,
+        "prototypes",
+        allows_nan=allows_nan(name),
+        **(own_radius if queries is None else {}),
     )
+    asked = held if queries is None else held.like(queries, "queries", **own_radius)
+    is_signed = definition_of(name, params).may_be_negative
+    if "radius" in asked.companions:
+        radii = [later(_block_radii, own, is_signed) for own in asked.beside(radius, "radius")]
+    else:
+        radii = asked.cut_like(as_radii(radius, len(asked.outline), may_be_negative=is_signed))
     shared = lazy_metric(name, params, held, settings.n_jobs), opaque(settings)
-    results = []
-    for table, span in zip(asked.tables, asked.spans, strict=True):
-        own = opaque(radii[span.start : span.stop])
-        results.append([later(_search_block, table, own, each, *shared) for each in held.tables])
+    results = [
+        [later(_search_block, table, own, each, *shared) for each in held.tables]
+        for table, own in zip(asked.tables, radii, strict=True)
+    ]
     return asked, len(held.outline), results
 
 

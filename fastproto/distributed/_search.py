@@ -26,7 +26,8 @@ from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import NO_FILTER, LeaveOut
 from fastproto._search.prototypes import check_k
 from fastproto._search.ranking import Ranker
-from fastproto.distributed._blocks import Blocks, Lazy, later, merged, opaque
+from fastproto.distributed._blocks import Blocks
+from fastproto.distributed._tasks import Lazy, later, merged, opaque
 from fastproto.search import Neighbors
 
 
@@ -36,9 +37,14 @@ def _moments(table: Table, detail: int, weights: Array | None, n_jobs: int) -> M
 
 
 def _resolve(
-    name: MetricName, params: Any, leading: Table, source: str, overall: Moments | None
+    name: MetricName,
+    params: Any,
+    leading: Table,
+    source: str,
+    columns: Array | None,
+    overall: Moments | None,
 ) -> Metric:
-    rows = as_table(leading.native_values(), source)
+    rows = as_table(leading.native_values(), source).named(columns)
     return resolve(name, params, rows, Run(1), overall)
 
 
@@ -61,7 +67,8 @@ def lazy_metric(
             return opaque(metric)
     first = np.arange(min(CENTRE_ROWS, len(prototypes.outline)))
     leading = prototypes.take(first if weights is None else np.flatnonzero(weights)[:CENTRE_ROWS])
-    return later(_resolve, name, opaque(params), leading, prototypes.outline.name, overall)
+    source, columns = prototypes.outline.name, opaque(prototypes.outline.columns)
+    return later(_resolve, name, opaque(params), leading, source, columns, overall)
 
 
 def all_pairs(

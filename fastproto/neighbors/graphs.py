@@ -8,7 +8,11 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.parameters import check_count
-from fastproto._estimators.neighbor_model import NeighborModel, check_mode
+from fastproto._estimators.neighbor_model import (
+    NeighborModel,
+    check_mode,
+    stands_in_for_scikit_learn,
+)
 from fastproto._estimators.searches import NearestSearches, RadiusSearches
 from fastproto._jit.float_errors import default_float_errors
 from fastproto.neighbors.unsupervised import NearestNeighbors
@@ -222,6 +226,7 @@ class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Neigh
         return self._graph(self.fit(X)._fit_X)
 
 
+@stands_in_for_scikit_learn
 class KNeighborsTransformer(_GraphTransformer, NearestSearches):
     """Turns rows into a sparse graph of their nearest neighbours among the fitted rows.
 
@@ -271,6 +276,7 @@ class KNeighborsTransformer(_GraphTransformer, NearestSearches):
         return self.kneighbors_graph(X, count, self.mode)
 
 
+@stands_in_for_scikit_learn
 class RadiusNeighborsTransformer(_GraphTransformer, RadiusSearches):
     """Turns rows into a sparse graph of the fitted rows within a radius of them.
 

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
+from fastproto._data.labels import in_common_type, one_label, place_of
 from fastproto._data.table import Table
 from fastproto._estimators.finder import Queries
-from fastproto._estimators.neighbor_model import Targets
+from fastproto._estimators.neighbor_model import Targets, stands_in_for_scikit_learn
 from fastproto._estimators.searches import RadiusSearches
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
@@ -28,7 +29,7 @@ __all__ = ["RadiusNeighborsClassifier"]
 
 def _suits(label: Any, classes: Array) -> bool:
     """Whether it is one label, of the kind that the classes are."""
-    kinds = np.asarray(label).dtype.kind + classes.dtype.kind
+    kinds = ("U" if isinstance(label, str) else np.asarray(label).dtype.kind) + classes.dtype.kind
     is_alike = kinds[0] == kinds[1] or kinds[1] == "O" or kinds in ("iu", "ui", "if", "uf", "UT")
     return np.ndim(label) == 0 and is_alike
 
@@ -55,11 +56,9 @@ def _outlier_labels(given: Any, by_output: list[Array], numbers: list[Array]) ->
 
 def _with_label(classes: Array, label: Any) -> Array:
     """The classes, and then the label if it is not among them."""
-    if (classes == label).any():
+    if place_of(label, classes) >= 0:
         return classes
-    names = np.empty(len(classes) + 1, np.result_type(classes, np.min_scalar_type(label)))
-    names[:-1], names[-1] = classes, label
-    return names
+    return np.concatenate(in_common_type(classes, one_label(label)))
 
 
 def _of_other_groups(found: MatchLists, query_groups: Array, groups: Array) -> MatchLists:
@@ -68,6 +67,7 @@ def _of_other_groups(found: MatchLists, query_groups: Array, groups: Array) -> M
     return MatchLists(found.distances[is_kept], found.ids[is_kept], offsets)
 
 
+@stands_in_for_scikit_learn
 class RadiusNeighborsClassifier(RadiusSearches, Voter):
     """The training rows within a radius vote. A tie goes to the earlier class in `classes_`.
 
@@ -183,7 +183,7 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         """Its number, which is one past the last if the label is not among the classes."""
         assert self.outlier_label_ is not None
         classes, label = self._classes_by_output()[output], self.outlier_label_[output]
-        return int(np.argmax(np.append(classes == label, True)))
+        return place_of(label, classes) % (len(classes) + 1)
 
     def _warn_of_new_labels(self, outputs: set[int]) -> None:
         """For the columns of y in which outliers have been given their label."""

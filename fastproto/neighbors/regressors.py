@@ -15,7 +15,7 @@ from fastproto._data.joining import appended
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
 from fastproto._estimators.finder import Queries
-from fastproto._estimators.neighbor_model import NeighborModel, Targets
+from fastproto._estimators.neighbor_model import NeighborModel, Targets, stands_in_for_scikit_learn
 from fastproto._estimators.searches import NearestSearches, RadiusSearches
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
@@ -26,7 +26,7 @@ from fastproto.classifiers._left_out.judgements import Judged, Judgement
 from fastproto.classifiers._left_out.refits import by_search
 from fastproto.classifiers._neighbor_rules import Found, NeighborRule, Request, Training
 from fastproto.classifiers._recipes import NeighborRecipe
-from fastproto.classifiers._targets import as_regression_targets
+from fastproto.classifiers._targets import as_regression_targets, output_names
 from fastproto.classifiers._weighting import Weighting, as_weighting, weigh_matches
 
 __all__ = ["KNeighborsRegressor", "RadiusNeighborsRegressor"]
@@ -35,7 +35,7 @@ _Weighed = tuple[Array, Array, Array]  # Neighbours' weights and indices, and ea
 
 
 def _read_targets(y: Any, count: int) -> Targets:
-    return Targets({"targets": as_regression_targets(y, count)})
+    return Targets({"targets": as_regression_targets(y, count), "outputs": output_names(y)})
 
 
 def _means_of(weighed: _Weighed, targets: Array) -> tuple[Array, Array]:
@@ -141,7 +141,33 @@ class _Regressor(RegressorMixin, NeighborModel):
             warn_caller(message, UserWarning)
         return means
 
+    def score(
+        self, X: ArrayLike | None, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """The coefficient of determination, R^2, of the predictions.
 
+        Parameters
+        ----------
+        X : array-like of shape (m, d), or None
+        y : array-like of shape (m,) or (m, outputs)
+            Columns that have names are matched to those of the fit.
+        sample_weight : array-like of shape (m,), optional
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> fp.KNeighborsRegressor(1).fit([[0], [9]], [1, 5]).score([[1], [8]], [1, 5])
+        1.0
+        """
+        self._require_fit()
+        return float(super().score(X, self._in_fitted_order(y), sample_weight))
+
+
+@stands_in_for_scikit_learn
 class KNeighborsRegressor(_Regressor, NearestSearches):
     """Predicts the mean target of the `n_neighbors` nearest training rows.
 
@@ -217,14 +243,14 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
         return self._fit(X, functools.partial(self._targets_with_batch, y), adds=True)
 
     def _targets_with_batch(self, y: Any, count: int) -> Targets:
-        batch = _read_targets(y, count)
         if not self.__sklearn_is_fitted__():
-            return batch
-        earlier, new = self._saved["targets"], batch.saved["targets"]
+            return _read_targets(y, count)
+        earlier = self._saved["targets"]
+        new = as_regression_targets(self._in_fitted_order(y), count)
         if earlier.shape[1:] != new.shape[1:]:
             wanted = (count, *earlier.shape[1:])
             raise ValueError(f"y must have shape {wanted}, like the earlier ones, not {new.shape}.")
-        return Targets({"targets": appended(earlier, new)})
+        return Targets({"targets": appended(earlier, new), "outputs": self._saved.get("outputs")})
 
     def _rule(self) -> _MeanTarget:
         k = check_count(self.n_neighbors, "n_neighbors")
@@ -255,6 +281,7 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
                 yield at, span, Judgement(_means_of(variant._rule().weigh(*found), targets)[0])
 
 
+@stands_in_for_scikit_learn
 class RadiusNeighborsRegressor(_Regressor, RadiusSearches):
     """Predicts the mean target of the training rows within a radius.
 

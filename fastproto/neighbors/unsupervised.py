@@ -4,12 +4,14 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
+from fastproto._estimators.neighbor_model import stands_in_for_scikit_learn
 from fastproto._estimators.searches import NearestSearches, RadiusSearches
 from fastproto._jit.float_errors import default_float_errors
 
 __all__ = ["NearestNeighbors"]
 
 
+@stands_in_for_scikit_learn
 class NearestNeighbors(NearestSearches, RadiusSearches):
     """Exact search for the k nearest rows, or for those within a radius.
 

@@ -96,7 +96,8 @@ def decision_regions(
     check_is_fitted(classifier)
     rows, names = _plane(X)
     labels, classes = as_labels(y, len(rows), "y"), classifier.classes_
-    if not np.isin(labels.classes, classes).all():
+    owners = labels.numbers_in(classes)
+    if (owners < 0).any():
         raise ValueError("y has a class that the classifier was not fitted to.")
     classifier.predict(X[:1])  # type: ignore[index]  # Refuses other columns than it was fitted to.
     margin = np.where(np.ptp(rows, axis=0) > 0, 0.1 * np.ptp(rows, axis=0), 1.0)
@@ -106,7 +107,6 @@ def decision_regions(
     ax, colours = axes_for(ax), _colours(len(classes))
     tints = (0.75 + 0.25 * colours)[regions.reshape(resolution, resolution)]
     ax.imshow(tints, origin="lower", extent=(left, right, bottom, top), aspect="auto")
-    owners = np.searchsorted(classes, labels.classes)[labels.class_numbers]
     dots = [
         ax.scatter(*rows[owners == at].T, s=9, color=colour) for at, colour in enumerate(colours)
     ]

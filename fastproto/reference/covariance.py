@@ -53,14 +53,30 @@ def whitening_matrix(matrix: Any) -> Matrix:
     ]
 
 
-def auto_ridge(X: Any, y: Any) -> Vector:
-    """What "auto" adds to the diagonal when a class's full or diagonal covariance is singular."""
+def _gap_between_separated(classes: list[Matrix], j: int) -> float:
+    """The least gap in feature j between the means of two classes that it separates."""
+
+    def has_many_rows(rows: Matrix) -> bool:
+        each = enumerate(zip(*rows, strict=True))
+        return any(0 < covariance(rows)[i][i] <= (max(c) - min(c)) ** 2 / 10 for i, c in each)
+
+    counted = filter(has_many_rows, classes)
+    normals = [(mean(rows)[j], math.sqrt(covariance(rows)[j][j])) for rows in counted]
+    pairs = itertools.combinations(normals, 2)
+    return min(
+        (abs(a - b) for (a, s), (b, t) in pairs if abs(a - b) > 2 * (s + t)), default=math.inf
+    )
+
+
+def feature_ridges(X: Any, y: Any, range_share: float = 0.05) -> Vector:
+    """What "auto" adds to each feature's variance, in a class that needs it."""
     classes, ridge = list(by_class(X, y).values()), []
     for j, column in enumerate(zip(*floats(X), strict=True)):
         variances = [covariance([[row[j]] for row in rows])[0][0] for rows in classes]
         ranges = [max(row[j] for row in rows) - min(row[j] for row in rows) for rows in classes]
         if not any(ranges):
-            ridge.append(1e-9 * (max(column) - min(column)) ** 2)
+            amount = 1e-9 * (max(column) - min(column)) ** 2
+            ridge.append(min(amount, _gap_between_separated(classes, j) ** 2 / 16))
             continue
         each = list(zip(classes, variances, ranges, strict=True))
         pooled = sum(len(rows) * v for rows, v, _ in each) / len(column)
@@ -70,19 +86,52 @@ def auto_ridge(X: Any, y: Any) -> Vector:
             for rows, v, r in each
         )
         typical = math.exp(sum(logarithms) / len(logarithms))
-        ridge.append(0.3 * typical + (0.05 if is_nearly_constant else 1e-6) * max(ranges) ** 2)
+        amount = 0.3 * typical + (range_share if is_nearly_constant else 1e-6) * max(ranges) ** 2
+        ridge.append(min(amount, _gap_between_separated(classes, j) ** 2 / 16))
     return ridge
 
 
+def _null_leverages(matrix: Matrix, units: Vector) -> Vector:
+    """Each feature's squared entries in the eigenvectors that have no variance."""
+    scaled = [
+        [a / u / v for a, v in zip(row, units, strict=True)]
+        for row, u in zip(matrix, units, strict=True)
+    ]
+    null = [axis for value, axis in zip(*eigen(scaled), strict=True) if value < 1e-11]
+    return [sum(axis[j] ** 2 for axis in null) for j in range(len(units))]
+
+
+def auto_ridges(X: Any, y: Any, kind: str = "full") -> dict[Any, Vector]:
+    """What "auto" adds to each class's full or diagonal covariance. No feature may be constant."""
+    pooled, overall = next(iter(class_covariances(X, y, "pooled").values())), covariance(X)
+    units = [math.sqrt(pooled[j][j] or overall[j][j]) for j in range(len(pooled))]
+    redundancy = _null_leverages(pooled, units) if kind == "full" else [0.0] * len(units)
+    needs = {}
+    for c, matrix in class_covariances(X, y, kind).items():
+        own = minus(_null_leverages(matrix, units), redundancy)
+        is_bad = round(sum(own)) * len(own) >= 256
+        needs[c] = [is_bad or part > 1e-7 or not matrix[j][j] for j, part in enumerate(own)]
+    ridge, small = feature_ridges(X, y), [1e-6 * each for each in feature_ridges(X, y, 0)]
+    is_common = [sum(needs[c][j] for c in y) >= len(y) / 5 for j in range(len(units))]
+    return {
+        c: [
+            ridge[j] if need or is_common[j] else small[j] * (redundancy[j] > 1e-7)
+            for j, need in enumerate(own)
+        ]
+        for c, own in needs.items()
+    }
+
+
 def class_covariances(X: Any, y: Any, kind: str = "full", ridge: Any = None) -> dict[Any, Matrix]:
-    """`ridge` lists what is added to the diagonal."""
+    """`ridge` lists what is added to the diagonal, or has such a list for each class."""
     classes = by_class(X, y)
     residuals = [minus(row, mean(rows)) for rows in classes.values() for row in rows]
     result = {c: covariance(residuals if kind == "pooled" else rows) for c, rows in classes.items()}
-    for matrix in result.values():
+    for c, matrix in result.items():
+        added = ridge[c] if isinstance(ridge, dict) else ridge
         for i, row in enumerate(matrix):
             row[:] = [a * (kind != "diagonal" or i == j) for j, a in enumerate(row)]
-            row[i] += 0 if ridge is None else ridge[i]
+            row[i] += 0 if added is None else added[i]
     return result
 
 
@@ -95,7 +144,7 @@ def micd_distances(X: Any, y: Any, x: Any, **options: Any) -> dict[Any, float]:
     x : one query
     **options
         `kind`, which is "full", "diagonal" or "pooled"; and `ridge`, which lists what is added to
-        the diagonal.
+        the diagonal, or is a dict with such a list for each class.
 
     Returns
     -------

@@ -62,11 +62,13 @@ def solve(matrix: Any, b: Vector) -> Vector:
 
 def haversine(x: Vector, z: Vector) -> float:
     north, east = (math.sin(gap / 2) ** 2 for gap in minus(x, z))
-    return 2 * math.asin(math.sqrt(min(1, north + math.cos(x[0]) * math.cos(z[0]) * east)))
+    weight = math.cos(x[0]) * math.cos(z[0])
+    to_antipode = math.sin((x[0] + z[0]) / 2) ** 2 + weight * math.cos((x[1] - z[1]) / 2) ** 2
+    return 2 * math.atan2(*(math.sqrt(max(0, h)) for h in (north + weight * east, to_antipode)))
 
 
 def unpacked(x: Vector, packed: bool = False) -> Vector:
-    return [float(bit) for byte in x for bit in f"{int(byte):08b}"] if packed else x
+    return [float(bit) for byte in x for bit in f"{int(byte) % 256:08b}"] if packed else x
 
 
 def hamming(x: Vector, z: Vector) -> float:
@@ -180,7 +182,11 @@ def pairwise_distances(X: Any, Y: Any = None, metric: Any = "euclidean", **param
     [[0.0, 3.0], [3.0, 0.0]]
     """
     others = floats(X if Y is None else Y)
-    return [[distance(x, z, metric, **params) for z in others] for x in floats(X)]
+    matrix = [[distance(x, z, metric, **params) for z in others] for x in floats(X)]
+    if Y is None and metric in ("cosine", "correlation"):  # Even a zero row is at 0 from itself.
+        for at, row in enumerate(matrix):
+            row[at] = 0.0
+    return matrix
 
 
 def _search(

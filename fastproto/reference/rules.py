@@ -97,7 +97,7 @@ def med_predict(X: Any, y: Any, x: Any, **options: Any) -> Any:
 def weight_of(d: float, distances: Vector, weights: str) -> float:
     """One neighbour's, among those at these distances."""
     if weights == "uniform" or min(distances) == math.inf:
-        return 1.0
+        return float(d < math.inf or min(distances) == math.inf)
     return float(d == 0) if 0 in distances else 1 / d
 
 

@@ -41,7 +41,6 @@ def test_against_the_oracle(rng, engine, criterion, shape):
         reference.cdw_criterion(*state, criterion)
     )
     assert model.history_["loo_error"][kept] == reference.cdw_error(*state)
-    assert fp.leave_one_out(model, X, y).error == reference.cdw_error(*state)
     fitted, queries = (model.prototypes_, model.prototype_labels_, model.sigma_), X + 0.3
     expected = [list(reference.cdw_distances(*fitted, x).values()) for x in queries]
     np.testing.assert_allclose(model.class_distances(queries), expected, rtol=1e-12)

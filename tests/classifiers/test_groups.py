@@ -299,8 +299,6 @@ def test_what_an_estimator_cannot_do(rng):
     X, y = blobs(rng)
     with pytest.raises(ValueError, match="CDWClassifier takes no sample_weight"):
         fp.leave_one_out(fp.CDWClassifier(), X, y, sample_weight=np.ones(60))
-    with pytest.raises(ValueError, match="fold numbers as groups"):
-        fp.leave_one_out(fp.PrototypeClassifier(), X, y)
     X[y == 0, 0] *= np.arange(60)[y == 0] < 30
     with pytest.raises(ValueError, match="Without the group of row 0: .* singular"):
         fp.leave_one_out(fp.MICDClassifier(regularization=0), X, y, np.arange(60) // 30)

@@ -36,7 +36,7 @@ def test_byte_queries_are_never_copied_whole(rng, metric):
 
 
 @pytest.mark.parametrize("dtype", ["f4", ">f8", "f2"])
-def test_maps_stream(rng, tmp_path, dtype):
+def test_maps_stream(rng, tmp_path, little_memory, dtype):
     X, y = blobs(rng, 60_000, 64)
     X = X.astype(dtype)
     on_disk = mapped(tmp_path, X)
@@ -132,7 +132,7 @@ def test_an_index_owns_rows_that_are_not_a_large_file(tmp_path):
     assert run_code(code, tmp_path / "rows.npy").split() == list("77111") * 2
 
 
-def test_dask_does_not_copy_a_large_map(tmp_path):
+def test_dask_does_not_copy_a_large_map(tmp_path, little_memory):
     rows = mapped(tmp_path, np.zeros((20_000, 100)))
     with tuning.override(shard_bytes=MB):
         assert peak_bytes(lambda: fp.distributed.nearest(rows[:5], rows)) < rows.nbytes / 10

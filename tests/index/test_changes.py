@@ -262,7 +262,7 @@ def test_added_columns_must_be_the_same():
         index.add(pd.DataFrame({"b": [0], "a": [1]}))
 
 
-def test_a_large_file_stays_on_disk_until_little_of_it_is_left(tmp_path):
+def test_a_large_file_stays_on_disk_until_little_of_it_is_left(tmp_path, little_memory):
     np.save(tmp_path / "rows.npy", np.arange(4000.0).reshape(-1, 2))
     with tuning.override(shard_bytes=8000):
         index = fp.PrototypeIndex(np.load(tmp_path / "rows.npy", mmap_mode="r")).prepare(2)

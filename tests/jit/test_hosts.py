@@ -1,5 +1,6 @@
 """Threads, forks, interrupts, limits and the host's settings."""
 
+import ctypes.util
 import io
 import sys
 
@@ -10,6 +11,7 @@ from sklearn.base import clone
 from support import blobs, classifiers, run_code
 
 import fastproto as fp
+from fastproto._dense.gradient import Pairs, add_pulls
 from fastproto._jit import memory, run
 
 every_layer = pytest.mark.parametrize("layer", ["workqueue", "omp"])
@@ -266,3 +268,35 @@ def test_when_a_bar_shows(monkeypatch, small_blocks, progress, terminal, delay, 
     monkeypatch.setattr(run, "BAR_DELAY_SECONDS", delay)
     fp.nearest(None, np.arange(900.0).reshape(-1, 3), progress=progress)
     assert ("100%" in screen.getvalue()) == shown == bool(screen.getvalue())
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs the system's GNU OpenMP")
+@pytest.mark.parametrize("imported", ["import fastproto", "pass"])
+def test_a_fork_after_another_library_has_used_openmp(imported):
+    code = f"""
+        import ctypes, os, signal
+        {imported}
+        work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda data: None)
+        ctypes.CDLL("libgomp.so.1").GOMP_parallel(work, None, 2, 0)
+        if (child := os.fork()) == 0:
+            signal.alarm(200)
+            import numpy as np, fastproto as fp
+            os._exit(int(fp.sample_mean(np.ones((500_000, 8)), n_jobs=2).sum() != 8))
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_code(code, NUMBA_NUM_THREADS=2).strip() == "0"
+
+
+def test_an_empty_setting_is_as_if_unset():
+    code = "from fastproto._jit.target import TARGET; print(TARGET)"
+    assert run_code(code, FASTPROTO_VECTOR_BITS="") == run_code(code, FASTPROTO_VECTOR_BITS=0)
+
+
+def test_kernels_take_int32_indices_as_numpy_1_makes_them_on_windows(rng):
+    rows, centres = rng.normal(size=(2, 5, 3))
+    found = []
+    for dtype in (np.int32, np.int64):
+        indices, pulls = np.arange(5, dtype=dtype), np.zeros((5, 3))
+        add_pulls(rows, centres, Pairs(indices, indices, 0 * indices), np.ones(5), pulls, 1)
+        found.append(pulls)
+    np.testing.assert_array_equal(found, [rows - centres] * 2)

@@ -2,13 +2,17 @@
 
 import numpy as np
 import pytest
+import sklearn.neighbors
+from imblearn import over_sampling, under_sampling
 from imblearn.over_sampling import SMOTE
 from sklearn import neighbors as theirs
+from sklearn.base import clone
 from sklearn.cluster import DBSCAN
 from sklearn.manifold import TSNE, Isomap
 from sklearn.pipeline import make_pipeline
-from support import blobs
+from support import assert_same, blobs
 
+import fastproto as fp
 from fastproto import neighbors as ours
 
 
@@ -68,3 +72,49 @@ def test_smote(rng):
     )
     assert len(found) == 340
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "argument", "name", "k"),
+    [
+        (
+            under_sampling.CondensedNearestNeighbour(random_state=0),
+            "n_neighbors",
+            "KNeighborsClassifier",
+            1,
+        ),
+        (
+            under_sampling.OneSidedSelection(random_state=0),
+            "n_neighbors",
+            "KNeighborsClassifier",
+            1,
+        ),
+        (
+            under_sampling.NeighbourhoodCleaningRule(
+                edited_nearest_neighbours=under_sampling.EditedNearestNeighbours()
+            ),
+            "n_neighbors",
+            "KNeighborsClassifier",
+            3,
+        ),
+        (under_sampling.EditedNearestNeighbours(), "n_neighbors", "NearestNeighbors", 4),
+        (under_sampling.AllKNN(), "n_neighbors", "NearestNeighbors", 4),
+        (under_sampling.NearMiss(), "n_neighbors", "NearestNeighbors", 3),
+        (over_sampling.ADASYN(random_state=0), "n_neighbors", "NearestNeighbors", 6),
+        (over_sampling.BorderlineSMOTE(random_state=0), "m_neighbors", "NearestNeighbors", 11),
+    ],
+)
+def test_imbalanced_learns_samplers(rng, sampler, argument, name, k):
+    X, y = rng.normal(size=(120, 3)), (np.arange(120) % 4 == 0).astype(int)
+    ours, theirs = (
+        clone(sampler)
+        .set_params(**{argument: getattr(module, name)(n_neighbors=k)})
+        .fit_resample(X, y)
+        for module in (fp, sklearn.neighbors)
+    )
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("name", [name for name in fp.neighbors.__all__ if name[0].isupper()])
+def test_isinstance_takes_ours_for_scikit_learns(name):
+    assert isinstance(getattr(fp, name)(), getattr(sklearn.neighbors, name))

@@ -71,7 +71,7 @@ def test_the_plans_show_when_a_forced_engine_cannot_serve_the_metric(rng, name):
         # A host without these instructions runs their searches in slow portable code.
         pytest.param("AVX-512 VNNI", "int8", marks=pytest.mark.slow),
         pytest.param("AMX", "matrix", marks=pytest.mark.slow),
-        ("Neon", "float32"),
+        ("Neon", "stream"),  # With no integer products, building codes first gains nothing.
     ],
 )
 def test_the_choice_follows_the_data_and_the_processor(rng, processor, best_scan):

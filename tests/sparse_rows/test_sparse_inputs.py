@@ -33,8 +33,8 @@ def in_format(rows, name, kind="array"):
 def test_any_format_type_and_metric(name, seed, metric, kind, dtype):
     rows = in_format(table("counts", 30, seed=seed).astype(dtype), name, kind)
     dense, before = rows.toarray().astype(float), pickle.dumps(rows)
-    found = fp.pairwise_distances(rows, metric=metric, dtype="f8")
-    assert_near(found, fp.pairwise_distances(dense, metric=metric), tolerance(metric, dense, dense))
+    found = fp.pairwise_distances(rows, rows, metric, dtype="f8")
+    assert_near(found, fp.pairwise_distances(dense, dense, metric), tolerance(metric, dense, dense))
     assert_same([fp.nearest(rows, rows, 3, metric=metric).distances], [np.sort(found)[:, :3]])
     assert pickle.dumps(rows) == before
 

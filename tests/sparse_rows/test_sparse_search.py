@@ -106,7 +106,7 @@ def test_each_way_really_runs(launches, way):
 @pytest.mark.parametrize("way", ["summed", "swept"])
 def test_self_search_classes_and_small_shards(small_blocks, metric, way):
     rows, labels = table("counts", 300), np.arange(300) % 3
-    distances = fp.pairwise_distances(rows, metric=metric)
+    distances = fp.pairwise_distances(rows, rows, metric)
     index = pickle.loads(pickle.dumps(fp.PrototypeIndex(rows, labels, metric=metric)))
     with only_way(way) as plans:
         found, by_class = index.nearest(None, 4), index.nearest(rows[:20], 2, per_class=True)

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 
 from fastproto._data.labels import Labels
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
+from fastproto._model import describe_foreign
 from fastproto.classifiers._left_out.folds import Folds
 from fastproto.classifiers._left_out.judgements import Judgement
 
@@ -52,10 +54,15 @@ class Answers:
 
 def unfitted_copy(estimator: Any, n_jobs: int | None, progress: bool | None) -> Any:
     """With these in place of its own, unless they are None."""
-    if not hasattr(estimator, "_left_out"):
+    if isinstance(estimator, FrozenEstimator):
+        raise TypeError(
+            "A FrozenEstimator cannot be fitted again, so no row can be left out of it. Pass the "
+            "estimator inside it, or call its score on rows that it has not seen."
+        )
+    if isinstance(estimator, type) or not hasattr(estimator, "_left_out"):
         raise TypeError(
             "estimator must be a fastproto classifier that wraps no other, or KNeighborsRegressor, "
-            f"not {type(estimator).__name__}. For any other, use "
+            f"not {describe_foreign(estimator)} For any other, use "
             "sklearn.model_selection.cross_val_predict with cv=LeaveOneOut()."
         )
     given = {"n_jobs": n_jobs, "progress": progress}

@@ -20,14 +20,13 @@ class CovarianceSubtraction(Subtraction):
 
     def __init__(self, predictor: QuadraticPredictor, changes_ridge: bool) -> None:
         self._predictor, moments, varying = predictor, predictor.moments, predictor.varying
-        self._changes_ridge, self._origin = changes_ridge, moments.weights.argmax()
+        self._changes_ridge = changes_ridge
         scatter = moments.scatter[:, varying]
-        # About one class's anchor, so that a common offset cancels before anything is rounded.
-        means = (moments.anchors - moments.anchors[self._origin] + moments.shifts)[:, varying]
         self._model = ClassScatter(
             weights=moments.weights.copy(),
-            means=np.array(means, order="C"),
+            means=np.array(moments.mean_offsets[:, varying], order="C"),
             bands=as_bands(scatter if scatter.ndim == 2 else scatter[:, :, varying]),
+            ridges=np.array(predictor.ridges[:, varying] * (not changes_ridge), order="C"),
             is_pooled=bool(moments.is_pooled),
             with_determinant=bool(predictor.settings.gaussian),
         )
@@ -45,11 +44,11 @@ class CovarianceSubtraction(Subtraction):
         return np.where((scoring < _REFIT_SECONDS) | (sizes == 1), loads, np.inf)
 
     def _ridges(self, batch: GroupBatch, residuals: Array) -> tuple[Array, Array]:
-        """Each group's, and whether it can be trusted."""
+        """What each group adds to the model's own ridges, and whether that can be trusted."""
         predictor, (weights, means, *_), firsts = self._predictor, self._model, batch.starts[:-1]
-        ridge = predictor.ridge[predictor.varying]
+        ridge = predictor.ridges[0, predictor.varying]
         if not self._changes_ridge:
-            return np.tile(ridge, (len(firsts), 1)), np.ones(len(firsts), bool)
+            return np.zeros((len(firsts), len(ridge))), np.ones(len(firsts), bool)
         centred = residuals + (means - np.average(means, 0, weights))[batch.class_numbers]
         weighted = centred * batch.weights[:, None]
         sums, squares = (np.add.reduceat(each, firsts) for each in (weighted, weighted * centred))

@@ -6,25 +6,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.utils import get_tags
+from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from fastproto._data.arrays import as_table, as_weights
-from fastproto._data.labels import Labels, class_members, label_array, number_labels
+from fastproto._data.labels import Labels, label_array, number_labels
+from fastproto._data.parameters import check_count
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
 from fastproto._jit.memory import Array
+from fastproto._model import Model
 from fastproto._search.prototypes import check_k
 from fastproto.classifiers._targets import as_regression_targets, as_targets
+from fastproto.classifiers._wrapper import Wrapper
 
 
 def _group_numbers(groups: Any, n_rows: int) -> Array:
     values = label_array(groups, "groups")
     labels = number_labels(values[:, 0] if values.shape[1:] == (1,) else values, n_rows, "groups")
-    # Sorting sets, say, raises nothing, but can leave the rows of one group apart.
-    if values.dtype == object and not (labels.classes[:-1] < labels.classes[1:]).all():
-        raise TypeError("The labels in groups cannot be sorted: some are in no order.")
     return labels.class_numbers.astype(np.int32)
+
+
+def takes_weights(estimator: Any) -> bool:
+    if isinstance(estimator, Wrapper):
+        return takes_weights(estimator.estimator)
+    return has_fit_parameter(estimator, "sample_weight")
 
 
 class Exclusion(NamedTuple):
@@ -38,7 +44,7 @@ class Exclusion(NamedTuple):
     def of(cls, estimator: Any, n_rows: int, groups: Any, sample_weight: Any) -> Exclusion:
         if n_rows < 2:
             raise ValueError("Leave-one-out needs at least 2 rows in X, but it has 1 sample.")
-        if sample_weight is not None and not has_fit_parameter(estimator, "sample_weight"):
+        if sample_weight is not None and not takes_weights(estimator):
             raise ValueError(f"{type(estimator).__name__} takes no sample_weight.")
         numbers = None if groups is None else _group_numbers(groups, n_rows)
         exclusion = cls(n_rows, as_weights(sample_weight, n_rows), numbers)
@@ -47,6 +53,10 @@ class Exclusion(NamedTuple):
             having = "" if sample_weight is None else " with any weight"
             raise ValueError(f"There is only one {what}{having}, so nothing is left without it.")
         return exclusion
+
+    @property
+    def n_groups(self) -> int | None:
+        return None if self.groups is None else int(self.groups.max()) + 1
 
     @property
     def n_present(self) -> int:
@@ -69,11 +79,6 @@ class Exclusion(NamedTuple):
                 f"largest group (n_samples = {self.n_rows})."
             )
 
-    def members(self) -> list[Array]:
-        """Each group's rows."""
-        assert self.groups is not None
-        return class_members(self.groups, 0)
-
 
 class Folds(NamedTuple):
     X: Any  # as `fit` takes it
@@ -82,13 +87,33 @@ class Folds(NamedTuple):
     exclusion: Exclusion
 
     @classmethod
-    def of(cls, estimator: Any, X: Any, y: Any, groups: Any, sample_weight: Any) -> Folds:
+    def of(
+        cls, estimator: Any, X: Any, y: Any, groups: Any, sample_weight: Any, n_folds: Any
+    ) -> Folds:
+        """Without `groups`, an estimator that must be refitted gets `n_folds` as its groups."""
+        n_folds = check_count(n_folds, "folds", 2)
         tags = get_tags(estimator).input_tags
         table = as_table(X, "X", allows_nan=tags.allow_nan)
         targets = (as_targets if is_classifier(estimator) else as_regression_targets)(y, len(table))
         exclusion = Exclusion.of(estimator, len(table), groups, sample_weight)
         # In a precomputed graph a stored zero is a neighbour, and a table would drop it.
-        return cls(X if tags.pairwise and is_sparse(X) else table, table, targets, exclusion)
+        folds = cls(X if tags.pairwise and is_sparse(X) else table, table, targets, exclusion)
+        if groups is None and getattr(estimator, "_needs_refits", False):
+            return folds._replace(exclusion=exclusion._replace(groups=folds.dealt(n_folds)))
+        return folds
+
+    def dealt(self, n_folds: int) -> Array:
+        """A seeded fold number for each row. Folds are stratified, or else hold whole groups."""
+        if self.groups is None:
+            keys = [self.targets.class_numbers]
+            keys += [] if self.weights is None else [self.weights == 0]
+        else:
+            keys = [-np.bincount(self.groups)]  # The largest first, to even out the folds.
+        count = len(keys[0])
+        numbers = np.empty(count, np.int32)
+        order = np.lexsort((np.random.default_rng(0).permutation(count), *keys))
+        numbers[order] = np.arange(count) % min(n_folds, count)
+        return numbers if self.groups is None else numbers[self.groups]
 
     @property
     def weights(self) -> Array | None:
@@ -99,8 +124,11 @@ class Folds(NamedTuple):
         return self.exclusion.groups
 
     def fit(self, model: Any) -> Any:
-        weights = () if self.weights is None else (self.weights,)
-        return model.fit(self.X, self.targets, *weights)
+        options: dict[str, Any] = {} if self.weights is None else {"sample_weight": self.weights}
+        if isinstance(model, Wrapper):  # It leaves rows out too, as it is fitted.
+            options["groups"] = self.groups
+        y = self.targets if isinstance(model, Model) else np.asarray(self.targets)
+        return model.fit(self.X, y, **options)
 
     def take(self, rows: Array) -> Folds:
         """A copy of these rows of a checked table, under the same class numbers."""
@@ -110,4 +138,5 @@ class Folds(NamedTuple):
         else:
             targets = targets[rows]
         weights, groups = (each if each is None else each[rows] for each in self.exclusion[1:])
-        return Folds(table, table, targets, Exclusion(len(rows), weights, groups))
+        X = table if isinstance(self.X, Table) else _safe_indexing(self.X, rows)
+        return Folds(X, table, targets, Exclusion(len(rows), weights, groups))

@@ -4,30 +4,45 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from sklearn.base import clone
 
+from fastproto._data.labels import class_members, places_in
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
+from fastproto._model import Model
 from fastproto.classifiers._left_out.folds import Folds
 from fastproto.classifiers._left_out.judgements import Judged
 
 
-def _each_split(model: Any, folds: Folds, run: Run) -> Iterator[tuple[Array, Folds]]:
-    """Each group's rows, and all the others."""
+def _each_split(folds: Folds, numbers: Array, run: Run) -> Iterator[tuple[Array, Folds]]:
+    """The rows that have each of these fold numbers, and all the others."""
     folds.table.check(run)
-    model.set_params(progress=False)  # Each fit would show a bar of its own.
-    members = folds.exclusion.members()
-    for group in run.steps(len(members)):
-        yield members[group], folds.take(np.flatnonzero(folds.groups != group))
+    members = class_members(numbers, 0)
+    for fold in run.steps(len(members)):
+        yield members[fold], folds.take(np.flatnonzero(numbers != fold))
 
 
-def distances_by_refits(model: Any, folds: Folds, run: Run) -> Iterator[tuple[Array, Array]]:
-    """Each group's rows and their class distances, which are inf for a class that it took away."""
+def _new_copy(estimator: Any) -> Any:
+    """Nothing that one fold taught it may reach the next, as it would under `warm_start`."""
+    model = clone(estimator)
+    # Each fit would show a bar of its own.
+    return model.set_params(progress=False) if isinstance(model, Model) else model
+
+
+def distances_by_refits(
+    estimator: Any, folds: Folds, numbers: Array, run: Run
+) -> Iterator[tuple[Array, Array]]:
+    """Each fold's rows and their class distances, which are inf for a class that it took away."""
     classes = folds.targets.classes
-    for rows, rest in _each_split(model, folds, run):
-        rest._replace(targets=rest.targets.take(slice(None))).fit(model)
+    for rows, rest in _each_split(folds, numbers, run):
+        labels = rest.targets.take(slice(None))
         distances = np.full((len(rows), len(classes)), np.inf)
-        present = np.searchsorted(classes, model.classes_)
-        distances[:, present] = model.class_distances(folds.table.take(rows))
+        if len(labels.classes) == 1:  # It wins at any distance, and there is nothing to learn.
+            distances[:, places_in(classes, labels.classes)] = np.finfo(np.float64).max
+        else:
+            model = rest._replace(targets=labels).fit(_new_copy(estimator))
+            present = places_in(classes, np.asarray(model.classes_))
+            distances[:, present] = model.class_distances(folds.take(rows).X)
         yield rows, distances
 
 
@@ -42,7 +57,7 @@ def by_search(
     if folds.groups is None or not estimates_metric:
         yield from folds.fit(model)._judge(variants, None, folds.groups, run)
         return
-    for rows, rest in _each_split(model, folds, run):
-        queries = folds.table.take(rows)
-        for at, span, judgement in rest.fit(model)._judge(variants, queries, None, run):
+    for rows, rest in _each_split(folds, folds.groups, run):
+        queries, refit = folds.table.take(rows), rest.fit(_new_copy(model))
+        for at, span, judgement in refit._judge(variants, queries, None, run):
             yield at, rows[span], judgement

@@ -1,18 +1,22 @@
 """Scoring left-out answers, by the error or by one of scikit-learn's scorers."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.base import BaseEstimator, RegressorMixin, is_classifier
 from sklearn.metrics import check_scoring, get_scorer_names
 from sklearn.utils import Tags, get_tags
 
+from fastproto._data.arrays import as_weights
 from fastproto._data.labels import Labels
 from fastproto._jit.memory import Array
+from fastproto._model import warn_caller
 from fastproto.classifiers._base import decision_scores
 from fastproto.classifiers._left_out.answers import Answers
 from fastproto.classifiers._left_out.folds import Folds
+from fastproto.classifiers._targets import accuracy, mean_of
 
 # For each method that a scorer may call, what `Answers` must hold beside the predictions.
 _WANTED = {
@@ -27,11 +31,6 @@ def losses(targets: Any, predictions: Array) -> Array:
     if isinstance(targets, Labels):
         return predictions != targets.class_numbers
     return np.square(predictions - targets).reshape(len(targets), -1).mean(axis=1)
-
-
-def mean_of(values: Array, weights: Array | None) -> float:
-    """The weights may be of any size."""
-    return float(np.average(values, weights=None if weights is None else weights / weights.max()))
 
 
 def best_of(scores: Array) -> int:
@@ -80,34 +79,64 @@ class _StandIn(BaseEstimator):
         return method
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        kind = ClassifierMixin if is_classifier(self) else RegressorMixin
-        return float(kind.score(self, X, y, sample_weight))
+        if is_classifier(self):
+            return accuracy(self.predict(X), y, sample_weight)
+        return float(RegressorMixin.score(self, X, y, sample_weight))
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(self.estimator)
 
 
-class Scoring:
-    """Higher is better. With no `scoring` it is the accuracy, or minus the mean squared error."""
+def as_scorer(scoring: Any, estimator: Any) -> Any:
+    is_named = isinstance(scoring, str) and scoring in get_scorer_names()
+    if not (is_named or scoring is None or callable(scoring)):
+        raise ValueError(
+            f"scoring must be one of sklearn.metrics.get_scorer_names(), not {scoring!r}."
+        )
+    return check_scoring(estimator, scoring)
 
-    def __init__(self, scoring: Any, estimator: Any, folds: Folds) -> None:
-        self._estimator, self._folds, self.wanted = estimator, folds, None
-        is_named = isinstance(scoring, str) and scoring in get_scorer_names()
-        if not (is_named or scoring is None or callable(scoring)):
-            raise ValueError(
-                f"scoring must be one of sklearn.metrics.get_scorer_names(), not {scoring!r}."
+
+def unrouted_params(scoring: Any, estimator: Any, sample_weight: Any) -> dict[str, Any]:
+    """What a scorer gets without metadata routing: the weights, if it takes any."""
+    if sample_weight is None:
+        return {}
+    if scoring is not None:
+        scorer = as_scorer(scoring, estimator)
+        # A scorer from `make_scorer` accepts weights, even if the function inside it does not.
+        parameters = inspect.signature(getattr(scorer, "_score_func", scorer)).parameters.values()
+        if not any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters):
+            message = (
+                f"The scoring {scoring!r} does not support sample_weight, so it is unweighted."
             )
+            warn_caller(message, UserWarning)
+            return {}
+    return {"sample_weight": sample_weight}
+
+
+class Scoring:
+    """Higher is better. With no `scoring` it is the accuracy, or minus the mean squared error.
+
+    `params` are the scorer's keyword arguments, such as `sample_weight`.
+    """
+
+    def __init__(self, scoring: Any, estimator: Any, folds: Folds, params: dict[str, Any]) -> None:
+        self._estimator, self._folds, self.wanted = estimator, folds, None
+        self._weights = as_weights(params.get("sample_weight"), len(folds.table))
+        self._params = (
+            params if self._weights is None else params | {"sample_weight": self._weights}
+        )
         default = "accuracy" if is_classifier(estimator) else "neg_mean_squared_error"
-        self._scorer = None if scoring in (None, default) else check_scoring(estimator, scoring)
+        self._scorer = None if scoring in (None, default) else as_scorer(scoring, estimator)
         if self._scorer is not None:
             self._first_method = self._method_called(scoring)
             self.wanted = _WANTED[self._first_method]
 
     def _apply(self, respond: Callable[[str], Array]) -> float:
         folds, stand_in = self._folds, _StandIn(self._estimator, self._folds, respond)
-        options = {} if folds.weights is None else {"sample_weight": folds.weights}
         assert self._scorer is not None
-        return float(self._scorer(stand_in, stand_in.rows, np.asarray(folds.targets), **options))
+        return float(
+            self._scorer(stand_in, stand_in.rows, np.asarray(folds.targets), **self._params)
+        )
 
     def _method_called(self, scoring: Any) -> str:
         def interrupt(name: str) -> Array:
@@ -127,7 +156,7 @@ class Scoring:
 
     def __call__(self, answers: Answers) -> tuple[float, float]:
         """The score and, if it is a mean over the rows, their standard deviation. Otherwise NaN."""
-        targets, weights = self._folds.targets, self._folds.weights
+        targets, weights = self._folds.targets, self._weights
         is_labelled = isinstance(targets, Labels)
         if self._scorer is None:
             each = is_labelled - losses(targets, answers.predictions).astype(np.float64)

@@ -73,7 +73,7 @@ def _picking_seconds(problem: Problem, n_runs: float, is_integer: bool) -> float
 def _in_tiles(problem: Problem, is_integer: bool) -> Estimate:
     count, n_queries, width = problem.n_prototypes, problem.n_queries, problem.width
     encoding = COSTS.stream_row + width * COSTS.stream_cell
-    packed_rows = packed_rows_for(n_queries, width)
+    packed_rows = packed_rows_for(n_queries, width, FLOAT_PRODUCTS.panel_lanes(problem.target))
     n_runs = count / run_rows_for(count, n_queries, problem.k, packed_rows)
     seconds = _picking_seconds(problem, n_runs, is_integer) + n_runs * encoding
     operation = INT16_PRODUCTS if is_integer else FLOAT_PRODUCTS
@@ -89,7 +89,7 @@ def _across(problem: Problem, rank: float, is_integer: bool) -> Estimate:
     count, width, target = problem.n_prototypes, problem.width, problem.target
     operation = INT16_PRODUCTS if is_integer else FLOAT_PRODUCTS
     encoding, lanes = COSTS.stream_row + width * COSTS.stream_cell, operation.panel_lanes(target)
-    run_rows = rows_across(count, width)
+    run_rows = rows_across(count, width, lanes)
     n_runs, run_piles = count / run_rows, ceil_div(run_rows, target.tile_rows)
     tiles = run_piles * target.tile_rows * cost_model.tile_seconds(operation, width, lanes, target)
     by_piles = run_piles > (rank - 1) * MINIMA_PER_RANK and not problem.has_sections

@@ -91,15 +91,15 @@ def run_rows_for(n_rows: int, n_queries: int, k: int, packed_rows: int) -> int:
     return even_step(n_rows, max(wanted, _RUN_ROWS_PER_NEIGHBOR * k))
 
 
-def packed_rows_for(n_queries: int, width: int) -> int:
+def packed_rows_for(n_queries: int, width: int, panel: int = PANEL) -> int:
     is_few = n_queries <= FEW_QUERIES
     n_bytes = TUNING.panel_bytes // _FIRST_LEVEL_SHARE if is_few else 2 * TUNING.panel_bytes
-    return round_up(n_bytes // (4 + 4 * width) + 1, PANEL)
+    return round_up(n_bytes // (4 + 4 * width) + 1, panel)
 
 
-def rows_across(n_rows: int, width: int) -> int:
+def rows_across(n_rows: int, width: int, panel: int = PANEL) -> int:
     """The rows in a run whose codes and whose sheet of keys stay in cache."""
-    return even_step(n_rows, _CACHES_ACROSS * TUNING.panel_bytes // (4 * (width + PANEL)))
+    return even_step(n_rows, _CACHES_ACROSS * TUNING.panel_bytes // (4 * (width + panel)))
 
 
 def _shares(problem: Problem, workers: int) -> int:
