@@ -12,7 +12,7 @@ from sklearn.utils.metadata_routing import MetadataRouter
 from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.arrays import as_weights
-from fastproto._data.labels import Labels
+from fastproto._data.labels import Labels, class_members
 from fastproto._data.parameters import check_number
 from fastproto._data.sampling import spread_sample
 from fastproto._jit.float_errors import default_float_errors
@@ -23,13 +23,20 @@ from fastproto._model import Model, warn_caller
 from fastproto.classifiers._base import AccuracyMixin, DistanceClassifier
 from fastproto.classifiers._left_out.answers import unfitted_copy
 from fastproto.classifiers._left_out.folds import Folds, takes_weights
-from fastproto.classifiers._left_out.refits import distances_by_refits
+from fastproto.classifiers._left_out.refits import refit_each_fold
 from fastproto.classifiers._odds import Odds
 from fastproto.classifiers._wrapper import Wrapper
 
 __all__ = ["CalibratedClassifier"]
 
 _MOST_FITTED_CELLS = 2**19  # Three coefficients need no more distances than this.
+_ROWS_FOR_QUANTILES = 500  # of each class
+_FAR = np.finfo(np.float64).max
+
+
+def _own(distances: Array, class_numbers: Array) -> Array:
+    """Each row's distance to its own class."""
+    return distances[np.arange(len(distances)), class_numbers]
 
 
 class _HonestDistances:
@@ -44,7 +51,7 @@ class _HonestDistances:
 
     def take(self, rows: slice | Array, distances: Array) -> None:
         rows = np.arange(*rows.indices(len(self.own))) if isinstance(rows, slice) else rows
-        self.own[rows] = distances[np.arange(len(rows)), self.class_numbers[rows]]
+        self.own[rows] = _own(distances, self.class_numbers[rows])
         places = np.searchsorted(self.sampled, rows).clip(max=len(self.sampled) - 1)
         is_sampled = self.sampled[places] == rows
         self.sample[places[is_sampled]] = distances[is_sampled]
@@ -62,6 +69,25 @@ def _rescaled(distances: Array, final: Array, class_numbers: Array) -> Array:
     columns = (column[usable] for column, usable in zip(ratios.T, is_usable.T, strict=True))
     with np.errstate(over="ignore"):
         return distances * [np.median(column) if len(column) else 1.0 for column in columns]
+
+
+def _some_of_each_class(class_numbers: Array, weights: Array | None) -> Array:
+    present = np.arange(len(class_numbers)) if weights is None else np.flatnonzero(weights)
+    members = class_members(class_numbers[present], 0)
+    return present[np.concatenate([spread_sample(own, _ROWS_FOR_QUANTILES) for own in members])]
+
+
+def _by_quantile(distances: Array, by_fold: Array, by_final: Array) -> Array | None:
+    """A fold model's distances to a class, on the final model's scale.
+
+    The map matches the two models' quantiles, on members that both were fitted to. None if those
+    say nothing, as where each member is its own prototype.
+    """
+    is_usable = (by_fold > 0) & (by_fold < _FAR) & (by_final > 0) & (by_final < _FAR)
+    if 2 * np.count_nonzero(is_usable) <= len(is_usable):
+        return None
+    source, target = np.sort(by_fold[is_usable]), np.sort(by_final[is_usable])
+    return distances * np.interp(distances, source, target / source)
 
 
 def _calibration_from(honest: _HonestDistances, weights: Array | None) -> dict[str, Any]:
@@ -184,9 +210,28 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         if isinstance(model, Model) and self.n_jobs is not None:
             model.set_params(n_jobs=self.n_jobs)
         with self._run() as run:
-            for rows, distances in distances_by_refits(model, folds, folds.dealt(self.folds), run):
-                seen = final.class_distances(folds.take(rows).X)
-                honest.take(rows, _rescaled(distances, seen, honest.class_numbers[rows]))
+            fold_numbers = folds.dealt(self.folds)
+            class_numbers = honest.class_numbers
+            shared = _some_of_each_class(class_numbers, folds.weights)
+            shared_by_final = _own(
+                final.class_distances(folds.take(shared).X), class_numbers[shared]
+            )
+            for rows, distances_of in refit_each_fold(model, folds, fold_numbers, run):
+                held_out = distances_of(rows)
+                by_final = final.class_distances(folds.take(rows).X)
+                honest.take(rows, _rescaled(held_out, by_final, class_numbers[rows]))
+                shared_by_fold = _own(distances_of(shared), class_numbers[shared])
+                was_seen = fold_numbers[shared] != fold_numbers[rows[0]]
+                for number in np.unique(class_numbers[rows]):
+                    is_pair = was_seen & (class_numbers[shared] == number)
+                    is_member = class_numbers[rows] == number
+                    mapped = _by_quantile(
+                        held_out[is_member, number],
+                        shared_by_fold[is_pair],
+                        shared_by_final[is_pair],
+                    )
+                    if mapped is not None:
+                        honest.own[rows[is_member]] = mapped
         return final
 
     def _as_frozen(self, folds: Folds, honest: _HonestDistances) -> Any:

@@ -29,7 +29,7 @@ def memmap_behind(values: Any) -> Any:
 
 
 def is_large_file(values: Array) -> bool:
-    """Whether an array is a memory map that is too large to copy for the sake of one call."""
+    """Whether an array is a memory map whose float64 copy would be larger than a shard."""
     return 8 * values.size > TUNING.shard_bytes and memmap_behind(values) is not None
 
 
@@ -41,7 +41,7 @@ def must_stay_mapped(values: Array, cell_bytes: int) -> bool:
 
 
 class MappedFile:
-    """Notices any change to the file behind some mapped rows, from now on.
+    """Detects changes to the file behind some mapped rows, from now on.
 
     The file's size and time tell of ordinary writes. A write through a map may not show in those,
     so a checksum is kept too: of every row if this map is writable, and otherwise of a sample.

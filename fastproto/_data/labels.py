@@ -182,7 +182,7 @@ def number_labels(values: Array, count: int, name: str) -> Labels:
         classes, class_numbers = np.unique(values, return_inverse=True)
         # Sorting sets, say, raises nothing, but can leave the rows of one class apart.
         if kind == "O" and not (classes[:-1] < classes[1:]).all():
-            raise TypeError("some are in no order, as sets are. Use sorted tuples, or text")
+            raise TypeError("some are in no order, as sets are. Use strings, or text")
     except TypeError as error:
         raise TypeError(f"The labels in {name} cannot be sorted: {error}.") from error
     return Labels(classes, class_numbers.astype(np.min_scalar_type(len(classes))))

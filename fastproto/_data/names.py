@@ -1,6 +1,7 @@
 """Matching a parameter that has names, such as a pandas Series, to the columns of a table.
 
-A parameter without names goes by position. So does one with names, if the table has none.
+A parameter without names goes by position. The columns of a table without names count as 0, 1, 2
+and so on, and a Series that has other names than those goes by position too.
 """
 
 import sys
@@ -64,9 +65,8 @@ def entries_by_name(data: Any, columns: Array | None, name: str) -> Any:
     order = _order(names, columns, name, "the columns")
     if order is not None:
         return [values[at] for at in order] if isinstance(values, list) else values.iloc[order]
-    if isinstance(data, Mapping) and names != (
-        [*range(len(names))] if columns is None else [*columns]
-    ):
+    are_in_order = is_numbered(names) or (columns is not None and names == [*columns])
+    if isinstance(data, Mapping) and not are_in_order:
         raise ValueError(f"The keys of {name} must be the columns' names, or else their positions.")
     return values
 

@@ -1,7 +1,7 @@
 """How much `regularization="auto"` adds to a feature's variance, where it adds any.
 
 It is worked out for each feature alone, from the spread *within* classes. So it is free of units,
-and does not grow with the distance between classes. docs/maths.md has the formula.
+and its two main terms do not grow with the distance between classes. docs/maths.md has the formula.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ _FLOOR_WITHIN, _FLOOR_OVERALL = 1e-6, 1e-9
 # Two classes are separated in a feature if their means are over this many times the sum of their
 # deviations apart. The ridge is then at most the given share of that gap's square.
 _SEPARATION, _SHARE_OF_SQUARED_GAP = 2.0, 1 / 16
-# No class of fewer than five rows has a variance as low as this share of its squared range.
+# Moments hold weights, not counts. But a variance as low as this share of the squared range proves
+# that a class has at least five rows.
 _SHARE_WITH_MANY_ROWS = 1 / 10
 # A redundant feature gets this share of the ridge: enough to factorise, and too little to matter.
 _REDUNDANT_SHARE = 1e-6
@@ -38,7 +39,7 @@ _LEAST_SHARE_OF_SQUARED_RANGE = 1e-11  # Less would be lost in the rounding of t
 
 
 def _all_but_each(rows: Array, merge: np.ufunc, nothing: float) -> Array:
-    """For each row, all the others merged: its partner, and all the other pairs."""
+    """For each row, the reduction of all the other rows. It goes pairwise, and never subtracts."""
     others = np.full(rows.shape, nothing)
     if len(rows) > 1:
         half = len(rows) // 2
@@ -58,8 +59,8 @@ class Spread(NamedTuple):
     weight: Any
     scatter: Any  # Each variance times its class's weight.
     varying_weight: Any  # The same two over the classes in which the feature varies,
-    log_scatter: Any  # but of the variance's logarithm.
-    least_peaked_variance: Any  # Among classes where it is small beside the squared range.
+    weighted_log_variance: Any  # but of the variance's logarithm.
+    least_variance_where_peaked: Any  # Among classes where it is small beside the squared range.
     widest_range: Any  # within a class
     low: Any
     high: Any
@@ -76,8 +77,8 @@ class Spread(NamedTuple):
             weight=np.broadcast_to(weights, ranges.shape),
             scatter=weights * variances,
             varying_weight=weights * varies,
-            log_scatter=weights * np.log(np.where(varies, variances, 1.0)),
-            least_peaked_variance=np.where(is_peaked, variances, np.inf),
+            weighted_log_variance=weights * np.log(np.where(varies, variances, 1.0)),
+            least_variance_where_peaked=np.where(is_peaked, variances, np.inf),
             widest_range=ranges,
             low=moments.lows,
             high=moments.highs,
@@ -100,9 +101,11 @@ class Spread(NamedTuple):
     def uncapped_ridge(self, amounts: Amounts = AUTO) -> Array:
         # A geometric mean, so that one wide class cannot blur the narrow ones into each other.
         has_variance = self.varying_weight > 0
-        typical = np.exp(self.log_scatter / np.where(has_variance, self.varying_weight, 1.0))
+        typical = np.exp(
+            self.weighted_log_variance / np.where(has_variance, self.varying_weight, 1.0)
+        )
         is_nearly_constant = (
-            self.least_peaked_variance < _SHARE_OF_POOLED * self.scatter / self.weight
+            self.least_variance_where_peaked < _SHARE_OF_POOLED * self.scatter / self.weight
         )
         range_share = np.where(is_nearly_constant, amounts.of_range, _FLOOR_WITHIN)
         ridge = amounts.of_variance * typical + range_share * self.widest_range**2
@@ -125,9 +128,11 @@ def ridge_cap(moments: Moments) -> Array:
     Classes of very few rows do not count, since they are often separated by chance.
     """
     ranges = np.where(moments.weights[:, None] > 0, moments.highs - moments.lows, 0.0)
-    counts = ((ranges > 0) & (moments.variances <= _SHARE_WITH_MANY_ROWS * ranges**2)).any(axis=1)
-    means = moments.mean_offsets[counts]
-    reaches = _SEPARATION * np.sqrt(moments.variances[counts])
+    is_counted = ((ranges > 0) & (moments.variances <= _SHARE_WITH_MANY_ROWS * ranges**2)).any(
+        axis=1
+    )
+    means = moments.mean_offsets[is_counted]
+    reaches = _SEPARATION * np.sqrt(moments.variances[is_counted])
     lows, highs = means - reaches, means + reaches
     gaps = np.full(moments.width, np.inf)
     for j in np.flatnonzero(lows.max(axis=0, initial=-np.inf) > highs.min(axis=0, initial=np.inf)):

@@ -1,7 +1,8 @@
 """Which classes and features `regularization="auto"` gives a ridge to.
 
-A singular covariance lacks some directions. Only the features that take part in those get a ridge,
-and only in that class, so that a redundant column or a tiny class blurs nothing else.
+Only the features that take part in a singular covariance's null space get a ridge. If such classes
+hold little of the weight, the other classes get none. So a redundant column or a tiny class blurs
+nothing else.
 """
 
 import numpy as np
@@ -15,7 +16,7 @@ from fastproto.classifiers._ridge import AUTO, Amounts, Spread, ridge_cap
 # are badly estimated too, as with pixels. Every feature of that class gets the ridge.
 _MANY_MISSING_ENTRIES = 256
 # If the classes that need a feature's ridge hold this share of the weight, all classes get it.
-# Otherwise their determinants would differ by the ridge more than by the data.
+# Without this rule, the ridge would dominate the differences between their log-determinants.
 COMMON_SHARE = 1 / 5
 _LEAST_LEVERAGE = 1e-7
 
@@ -33,7 +34,7 @@ def _null_leverages(covariance: Array, units: Array) -> Array:
     return np.square(np.linalg.qr(in_units)[0]).sum(axis=1) if null.size else np.zeros(len(units))
 
 
-def _wider_covariance(moments: Moments, varying: Array) -> tuple[Array, Array]:
+def _reference_covariance(moments: Moments, varying: Array) -> tuple[Array, Array]:
     """A covariance that lacks only the directions of redundant features, and each feature's unit.
 
     It is the pooled one or, for a pooled model, one with the same null space as that of all rows.
@@ -45,7 +46,7 @@ def _wider_covariance(moments: Moments, varying: Array) -> tuple[Array, Array]:
         return pooled, units
     offsets = moments.mean_offsets[moments.weights > 0][:, varying]
     gaps = offsets - offsets[0]
-    # Shortened, or a distant class would leave the other directions to rounding.
+    # Scale down large gaps, so that their rounding does not swamp the other directions.
     gaps /= np.maximum(1, np.abs(gaps / units).max(axis=1, keepdims=True))
     return pooled + gaps.T @ gaps, units
 
@@ -59,8 +60,8 @@ def _features_in_need(moments: Moments, varying: Array, singular: Array) -> tupl
     is_redundant = np.zeros(width, bool)
     # Constant features often settle the matter, which saves the eigenvectors of wide matrices.
     if moments.detail != DIAGONAL and shares[is_bad].sum() < COMMON_SHARE:
-        wider, units = _wider_covariance(moments, varying)
-        redundancy = _null_leverages(wider, units)
+        reference, units = _reference_covariance(moments, varying)
+        redundancy = _null_leverages(reference, units)
         is_redundant = redundancy > _LEAST_LEVERAGE
         for number in singular[~is_bad[singular]]:
             scatter = moments.scatter[number][np.ix_(varying, varying)]

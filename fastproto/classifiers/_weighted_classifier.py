@@ -15,7 +15,7 @@ from fastproto._search.collectors.collector import NEAREST
 from fastproto.classifiers._base import DistanceClassifier
 from fastproto.classifiers._left_out.folds import Folds
 from fastproto.classifiers._left_out.judgements import ByDistances, Judged
-from fastproto.classifiers._left_out.refits import distances_by_refits
+from fastproto.classifiers._left_out.refits import refit_each_fold
 from fastproto.classifiers._neighbor_predictor import NeighborPredictor
 from fastproto.classifiers._neighbor_rules import ExtremeMember, NearestRow, Training
 from fastproto.classifiers._predictor import in_chunks
@@ -58,5 +58,5 @@ class WeightedClassifier(DistanceClassifier):
     def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
         """What they learn cannot be taken out again, so they are fitted once for each group."""
         assert folds.groups is not None
-        for rows, distances in distances_by_refits(self, folds, folds.groups, run):
-            yield 0, rows, ByDistances.of(distances, run)
+        for rows, distances_of in refit_each_fold(self, folds, folds.groups, run):
+            yield 0, rows, ByDistances.of(distances_of(rows), run)

@@ -2,8 +2,9 @@
 
 Dask optimises each collection alone. It moves the choice of columns ahead of a shuffle, so X and y
 each get a shuffle of their own, and its disk and peer-to-peer shuffles order the rows differently
-at every run. Fusing tasks likewise runs a user's function once for each collection. So here nothing
-is fused, and nothing that has a shuffle is optimised: the collections then share those tasks.
+at every run. Fusing tasks likewise runs a user's function once for each collection. So when a call
+has several inputs, nothing is fused, and nothing that has a shuffle is optimised. The collections
+then share those tasks.
 """
 
 import re
@@ -59,17 +60,17 @@ def _require_one_order(inputs: Mapping[str, Any]) -> None:
             )
 
 
-def _parts_of(data: Any, name: str, *, is_alone: bool) -> list[Lazy]:
+def _parts_of(data: Any, name: str, *, is_only_input: bool) -> list[Lazy]:
     if isinstance(data, da.Array):
         if np.isnan(data.shape).any():
             raise ValueError(
                 f"{name} has chunks of unknown size. Call {name}.compute_chunk_sizes()."
             )
         whole_rows = data.rechunk(dict.fromkeys(range(1, data.ndim), -1))
-        return list(np.ravel(whole_rows.to_delayed(optimize_graph=is_alone)))
-    if not (is_alone or _task_names(data, _ANY_SHUFFLE)):
+        return list(np.ravel(whole_rows.to_delayed(optimize_graph=is_only_input)))
+    if not (is_only_input or _task_names(data, _ANY_SHUFFLE)):
         data = data.simplify()  # So that only the columns which are wanted are read.
-    return data.to_delayed(optimize_graph=is_alone)
+    return data.to_delayed(optimize_graph=is_only_input)
 
 
 def partitioned(inputs: Mapping[str, Any]) -> dict[str, Partitions]:
@@ -80,7 +81,9 @@ def partitioned(inputs: Mapping[str, Any]) -> dict[str, Partitions]:
     if len(inputs) > 1:
         _require_one_order(inputs)
     lazy = {name: data for name, data in inputs.items() if dask.is_dask_collection(data)}
-    parts = {name: _parts_of(data, name, is_alone=len(inputs) == 1) for name, data in lazy.items()}
+    parts = {
+        name: _parts_of(data, name, is_only_input=len(inputs) == 1) for name, data in lazy.items()
+    }
     frames = [name for name, data in lazy.items() if not isinstance(data, da.Array)]
     (lengths,) = dask.compute({name: [later(len, part) for part in parts[name]] for name in frames})
     found = {}

@@ -127,3 +127,29 @@ def test_errors(rng):
     for confidence in (0, 1, 95, np.nan, "high"):
         with pytest.raises(ValueError, match="confidence"):
             model.predict_set(X, confidence)
+
+
+class _DependsOnItsFit(ClassifierMixin, BaseEstimator):
+    """Distances to the means, raised to a power that differs between a fold and the final fit."""
+
+    def fit(self, X, y):
+        self.inner_ = fp.MEDClassifier().fit(X, y)
+        self.classes_ = self.inner_.classes_
+        self.power_ = 1.0 if len(X) == 2000 else 0.5
+        return self
+
+    def class_distances(self, X):
+        return self.inner_.class_distances(X) ** self.power_
+
+    def predict(self, X):
+        return self.inner_.predict(X)
+
+
+def test_sets_cover_where_the_folds_models_have_another_shape_than_the_final_one(rng):
+    X, y = blobs(rng, 6000, apart=3)
+    sets = (
+        fp.CalibratedClassifier(_DependsOnItsFit())
+        .fit(X[:2000], y[:2000])
+        .predict_set(X[2000:], 0.9)
+    )
+    assert sets[np.arange(4000), y[2000:]].mean() == pytest.approx(0.9, abs=0.025)

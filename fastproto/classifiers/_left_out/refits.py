@@ -1,6 +1,7 @@
 """Really fitting a model without each group, where no shortcut gives the same answers."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,21 +30,28 @@ def _new_copy(estimator: Any) -> Any:
     return model.set_params(progress=False) if isinstance(model, Model) else model
 
 
-def distances_by_refits(
-    estimator: Any, folds: Folds, numbers: Array, run: Run
-) -> Iterator[tuple[Array, Array]]:
-    """Each fold's rows and their class distances, which are inf for a class that it took away."""
+def _class_distances(model: Any, present: Array, folds: Folds, rows: Array) -> Array:
+    """They are inf for a class that is not among those `present` in the model's training rows."""
     classes = folds.targets.classes
+    distances = np.full((len(rows), len(classes)), np.inf)
+    if model is None:  # An only class wins at any distance.
+        distances[:, places_in(classes, present)] = np.finfo(np.float64).max
+    else:
+        distances[:, places_in(classes, present)] = model.class_distances(folds.take(rows).X)
+    return distances
+
+
+def refit_each_fold(
+    estimator: Any, folds: Folds, numbers: Array, run: Run
+) -> Iterator[tuple[Array, Callable[[Array], Array]]]:
+    """Each fold's rows, and the class distances of any rows under a model fitted without it."""
     for rows, rest in _each_split(folds, numbers, run):
         labels = rest.targets.take(slice(None))
-        distances = np.full((len(rows), len(classes)), np.inf)
-        if len(labels.classes) == 1:  # It wins at any distance, and there is nothing to learn.
-            distances[:, places_in(classes, labels.classes)] = np.finfo(np.float64).max
-        else:
+        model = None
+        if len(labels.classes) > 1:
             model = rest._replace(targets=labels).fit(_new_copy(estimator))
-            present = places_in(classes, np.asarray(model.classes_))
-            distances[:, present] = model.class_distances(folds.take(rows).X)
-        yield rows, distances
+        present = labels.classes if model is None else np.asarray(model.classes_)
+        yield rows, functools.partial(_class_distances, model, present, folds)
 
 
 def by_search(
