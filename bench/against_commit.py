@@ -2,7 +2,7 @@
 
 Name sections after the commit to run only those:
 
-bits      every engine, metric and classifier must give the same bits as before
+bits      every result of bits.py must have the same bits as before
 speed     each workload of workloads.py, in alternating rounds
 memory    the peak beyond inputs and result
 start_up  a new process, with a cold cache and a warm one
@@ -10,9 +10,7 @@ start_up  a new process, with a cold cache and a warm one
 Each side runs in a process of its own, and uses only the public API.
 """
 
-import hashlib
 import io
-import itertools
 import multiprocessing
 import subprocess
 import sys
@@ -20,7 +18,7 @@ import tempfile
 import time
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -42,57 +40,10 @@ def _enter(tree: Path) -> None:
     assert Path(fastproto.__file__).is_relative_to(tree)
 
 
-def _metric_options(width: int) -> Iterator[dict[str, Any]]:
-    random = np.random.default_rng(width)
-    vector, matrix = random.uniform(0.2, 3, width), random.normal(size=(width + 1, width))
-    for name in ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "cosine"):
-        yield {"metric": name}
-    for p in (0.5, 1.5, 3, 40):
-        yield {"metric": "minkowski", "p": p}
-    for p in (1, 2, 3, np.inf):
-        yield {"metric": "minkowski", "p": p, "w": vector}
-    yield from ({"metric": "weighted", "W": W} for W in (vector, matrix[: width // 2 + 1]))
-    yield from ({"metric": name} for name in ("seuclidean", "mahalanobis"))
-    yield {"metric": "mahalanobis", "VI": matrix.T @ matrix}
-
-
-def _results() -> Iterator[tuple[str, Any]]:
-    import fastproto as fp
-
-    for width, dtype in (3, "f8"), (21, "f4"), (100, "u1"):
-        rows = (128 + 25 * np.random.default_rng(0).normal(size=(1560, width))).astype(dtype)
-        X, queries, y = rows[60:], rows[:60], np.arange(1500) % 3
-        for at, options in enumerate(_metric_options(width)):
-            name = f"{dtype}, metric {at} ({options['metric']})"
-            yield f"{name}, pairwise", [fp.pairwise_distances(queries, X, **options)]
-            for engine, search in itertools.product(fp.ENGINES, (fp.nearest, fp.furthest)):
-                with fp.use_engine(engine):
-                    found = *search(queries, X, 7, **options), *search(None, X[:300], 2, **options)
-                yield f"{name}, {engine} {search.__name__}", found
-            params = {"metric": options.pop("metric"), "metric_params": options}
-            for kind in ("mean", "nearest", "furthest", "k_nearest"):
-                model = fp.MEDClassifier(kind, **params).fit(X[:300], y[:300])
-                left_out = fp.leave_one_out(model, X[:300], y[:300]).predictions
-                yield f"{name}, MED {kind}", [model.class_distances(queries), left_out]
-        models = [
-            *map(fp.MICDClassifier, ("full", "diagonal", "pooled")),
-            *map(fp.GaussianClassifier, ("full", "diagonal", "pooled")),
-            *(fp.CDWClassifier(prototypes, max_iter=4) for prototypes in ("all", "mean", 2)),
-            fp.KNeighborsClassifier(weights="distance"),
-        ]
-        for model in models:
-            scores = getattr(model.fit(X, y), "class_distances", None) or model.predict_proba
-            yield (
-                f"{dtype}, {model!r}",
-                [scores(queries), fp.leave_one_out(model, X, y).predictions],
-            )
-
-
 def _digests() -> dict[str, str]:
-    return {
-        name: hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-        for name, arrays in _results()
-    }
+    from bits import digests
+
+    return digests()
 
 
 def _workload_names() -> list[str]:
