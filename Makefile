@@ -24,7 +24,7 @@ test-oldest:
 
 # The installed scikit-learn's own neighbours tests, with our classes in place of its own.
 test-sklearn: $(VENV)/has-test
-	PYTHONPATH=tests/neighbors $(BIN)/python -m pytest -q -c /dev/null -p swap_in -p no:cacheprovider \
+	PYTHONPATH=tests/estimators/neighbors $(BIN)/python -m pytest -q -c /dev/null -p swap_in -p no:cacheprovider \
 		--pyargs $(addprefix sklearn.neighbors.tests.,test_neighbors test_graph test_neighbors_pipeline) \
 		$(ARGS)
 

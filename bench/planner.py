@@ -28,7 +28,7 @@ from fastproto._jit.target import TARGET
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.top_k import TopK
-from fastproto._search.engines.engine import SearchPlan
+from fastproto._search.engine import SearchPlan
 from fastproto._search.filters import NO_FILTER
 from fastproto._search.request import Search
 from fastproto._search.searcher import Searcher
@@ -116,11 +116,11 @@ def _observe(case: Case, names: list[str]) -> Iterator[tuple[str, float, float, 
         return Search(queries, TopK.empty(len(queries), k, NEAREST), NO_FILTER)
 
     problem = planner._problem(new_search(), len(rows), False, run)
-    survey = planner._survey(problem, queries, run, True)
+    context = planner._survey(problem, queries, run, True)
 
     def offers() -> list[SearchPlan]:
         fresh = problem._replace(metric=Minkowski(rows.shape[1]))  # A metric remembers its cost.
-        return planner._offers(planner.engines(), fresh, survey)
+        return planner._offers(planner.engines(), fresh, context)
 
     def search_by(plan: SearchPlan) -> None:
         searcher._search_rows(new_search(), range(len(rows)), plan, run)

@@ -17,10 +17,10 @@ from timing import markdown
 import fastproto as fp
 from fastproto._data.table import Table
 from fastproto._dense.linalg import has_full_rank
+from fastproto._estimators.moments.quadratic_predictor import QuadraticPredictor, Regularized
+from fastproto._estimators.moments.ridge import AUTO, Amounts
+from fastproto._estimators.moments.singular import auto_ridges
 from fastproto._jit.run import Run
-from fastproto.classifiers._quadratic_predictor import QuadraticPredictor, Regularized
-from fastproto.classifiers._ridge import AUTO, Amounts
-from fastproto.classifiers._singular import auto_ridges
 
 SETS = ("mnist", "usps", "optdigits", "dna", "monk1", "embeddings")
 CANDIDATES = [Amounts(*pair) for pair in itertools.product((0.1, 0.3, 1), (0.02, 0.05, 0.1))]
@@ -29,16 +29,16 @@ _MOST_HELD_OUT = 12_000  # A large set has enough of them after its first folds.
 
 def cross_validated_errors(X: Any, y: Any) -> list[float]:
     """In %, for each candidate."""
-    recipe, mistakes = fp.GaussianClassifier().__fastproto_recipe__(), []
+    spec, mistakes = fp.GaussianClassifier().__fastproto_fit_spec__(), []
     for train, held_out in StratifiedKFold(5, shuffle=True, random_state=0).split(X, y):
-        summary = recipe.summarize(Table(X[train], "X"), y[train], None, Run())
+        summary = spec.summarize(Table(X[train], "X"), y[train], None, Run())
         moments, wrong = summary.moments, []
         varying = np.flatnonzero(moments.overall_variances)
         covariances = moments.covariances[:, varying][:, :, varying]
         singular = np.flatnonzero([not has_full_rank(each) for each in covariances])
         for amounts in CANDIDATES:
             held = Regularized(varying, auto_ridges(moments, varying, singular, amounts))
-            predictor = QuadraticPredictor(summary.classes, moments, recipe.settings, held)
+            predictor = QuadraticPredictor(summary.classes, moments, spec.settings, held)
             winners = predictor.predict(Table(X[held_out], "X"), Run())
             wrong.append(summary.classes[winners] != y[held_out])
         mistakes += list(np.transpose(wrong))

@@ -15,17 +15,17 @@ from fastproto._data.arrays import as_weights
 from fastproto._data.labels import Labels, class_members
 from fastproto._data.parameters import check_number
 from fastproto._data.sampling import spread_sample
+from fastproto._estimators.classifier import AccuracyMixin, DistanceClassifier
+from fastproto._estimators.held_out.answers import unfitted_copy
+from fastproto._estimators.held_out.calibrator import Calibrator
+from fastproto._estimators.held_out.folds import Folds, takes_weights
+from fastproto._estimators.held_out.refits import refit_each_fold
+from fastproto._estimators.model import Model, warn_caller
+from fastproto._estimators.wrapper import Wrapper
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
-from fastproto._model import Model, warn_caller
-from fastproto.classifiers._base import AccuracyMixin, DistanceClassifier
-from fastproto.classifiers._left_out.answers import unfitted_copy
-from fastproto.classifiers._left_out.folds import Folds, takes_weights
-from fastproto.classifiers._left_out.refits import refit_each_fold
-from fastproto.classifiers._odds import Odds
-from fastproto.classifiers._wrapper import Wrapper
 
 __all__ = ["CalibratedClassifier"]
 
@@ -39,7 +39,7 @@ def _own(distances: Array, class_numbers: Array) -> Array:
     return distances[np.arange(len(distances)), class_numbers]
 
 
-class _HonestDistances:
+class _HeldOutDistances:
     """By models that had not seen the rows: each row's to its own class, and a sample's to all."""
 
     def __init__(self, labels: Labels, weights: Array | None) -> None:
@@ -90,16 +90,18 @@ def _by_quantile(distances: Array, by_fold: Array, by_final: Array) -> Array | N
     return distances * np.interp(distances, source, target / source)
 
 
-def _calibration_from(honest: _HonestDistances, weights: Array | None) -> dict[str, Any]:
+def _calibration_from(collected: _HeldOutDistances, weights: Array | None) -> dict[str, Any]:
     """What a fitted model saves: the odds, and each class's own distances in ascending order."""
-    numbers, sampled = honest.class_numbers, honest.sampled
-    odds = Odds.fit(honest.sample, numbers[sampled], None if weights is None else weights[sampled])
-    order = np.lexsort((honest.own, numbers))
+    numbers, sampled = collected.class_numbers, collected.sampled
+    odds = Calibrator.fit(
+        collected.sample, numbers[sampled], None if weights is None else weights[sampled]
+    )
+    order = np.lexsort((collected.own, numbers))
     return {
         "odds": tuple(odds),
-        "own_distances": honest.own[order],
+        "own_distances": collected.own[order],
         "own_weights": None if weights is None else weights[order],
-        "class_sizes": np.bincount(numbers, minlength=honest.sample.shape[1]),
+        "class_sizes": np.bincount(numbers, minlength=collected.sample.shape[1]),
     }
 
 
@@ -195,23 +197,23 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
             return None
         return weights
 
-    def _by_leave_one_out(self, folds: Folds, honest: _HonestDistances) -> Any:
-        """This and the next two fill in `honest`, and return the estimator that will predict."""
+    def _by_leave_one_out(self, folds: Folds, collected: _HeldOutDistances) -> Any:
+        """This and the next two fill in `collected`, and return the estimator that will predict."""
         model = unfitted_copy(self.estimator, self.n_jobs, self.progress)
         with model._run() as run:
-            for _, rows, judgement in model._left_out([model], folds, run):
-                honest.take(rows, judgement.class_distances(run))
+            for _, rows, decision in model._left_out([model], folds, run):
+                collected.take(rows, decision.class_distances(run))
         if not model.__sklearn_is_fitted__():  # Copies of it were fitted, each without a group.
             return folds.fit(clone(self.estimator))
         return model.set_params(n_jobs=self.estimator.n_jobs, progress=self.estimator.progress)
 
-    def _by_refits(self, folds: Folds, honest: _HonestDistances) -> Any:
+    def _by_refits(self, folds: Folds, collected: _HeldOutDistances) -> Any:
         final, model = folds.fit(clone(self.estimator)), clone(self.estimator)
         if isinstance(model, Model) and self.n_jobs is not None:
             model.set_params(n_jobs=self.n_jobs)
         with self._run() as run:
             fold_numbers = folds.dealt(self.folds)
-            class_numbers = honest.class_numbers
+            class_numbers = collected.class_numbers
             shared = _some_of_each_class(class_numbers, folds.weights)
             shared_by_final = _own(
                 final.class_distances(folds.take(shared).X), class_numbers[shared]
@@ -219,7 +221,7 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
             for rows, distances_of in refit_each_fold(model, folds, fold_numbers, run):
                 held_out = distances_of(rows)
                 by_final = final.class_distances(folds.take(rows).X)
-                honest.take(rows, _rescaled(held_out, by_final, class_numbers[rows]))
+                collected.take(rows, _rescaled(held_out, by_final, class_numbers[rows]))
                 shared_by_fold = _own(distances_of(shared), class_numbers[shared])
                 was_seen = fold_numbers[shared] != fold_numbers[rows[0]]
                 for number in np.unique(class_numbers[rows]):
@@ -231,16 +233,16 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
                         shared_by_final[is_pair],
                     )
                     if mapped is not None:
-                        honest.own[rows[is_member]] = mapped
+                        collected.own[rows[is_member]] = mapped
         return final
 
-    def _as_frozen(self, folds: Folds, honest: _HonestDistances) -> Any:
+    def _as_frozen(self, folds: Folds, collected: _HeldOutDistances) -> Any:
         with self._run() as run:
             folds.table.check(run)
             row_bytes = 8 * max(len(folds.targets.classes), folds.table.entries_per_row)
             for span in run.spans(len(folds.table), int(TUNING.chunk_bytes / row_bytes)):
                 rows = np.arange(span.start, span.stop)
-                honest.take(rows, self.estimator.class_distances(folds.take(rows).X))
+                collected.take(rows, self.estimator.class_distances(folds.take(rows).X))
         return self.estimator
 
     @default_float_errors
@@ -301,9 +303,9 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
             judge = self._by_leave_one_out
         else:
             judge = self._by_refits
-        honest = _HonestDistances(folds.targets, weights)
-        final = judge(folds, honest)
-        saved = _calibration_from(honest, weights)
+        collected = _HeldOutDistances(folds.targets, weights)
+        final = judge(folds, collected)
+        saved = _calibration_from(collected, weights)
         return self._adopt(self._draft(table.width, table.columns, saved, estimator_=final))
 
     def _from_distances(self, X: ArrayLike, convert: Callable[[Array], Array]) -> Array:
@@ -338,7 +340,7 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         [[0.5, 0.5]]
         """
         self._require_fit()
-        return self._from_distances(X, Odds(*self._saved["odds"]).probabilities)
+        return self._from_distances(X, Calibrator(*self._saved["odds"]).probabilities)
 
     def _ranked(self, distances: Array) -> Array:
         own, weights = self._saved["own_distances"], self._saved.get("own_weights")

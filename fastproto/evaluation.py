@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 from fastproto._data.files import check_files
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_count
+from fastproto._estimators.held_out.answers import MARGINS, answers_of, unfitted_copy
+from fastproto._estimators.held_out.folds import Exclusion, Folds
+from fastproto._estimators.held_out.scoring import Scoring, best_of, losses, unrouted_params
+from fastproto._estimators.targets import mean_of
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array, refuse_oversized
-from fastproto.classifiers._left_out.answers import MARGINS, answers_of, unfitted_copy
-from fastproto.classifiers._left_out.folds import Exclusion, Folds
-from fastproto.classifiers._left_out.scoring import Scoring, best_of, losses, unrouted_params
-from fastproto.classifiers._targets import mean_of
 
 __all__ = ["LeaveOneOutCurve", "LeaveOneOutResult", "leave_one_out", "leave_one_out_curve"]
 
@@ -290,11 +290,13 @@ def leave_one_out_curve(
             f"{estimator!r} has no k to vary: use KNeighborsClassifier or prototype='k_nearest'."
         )
     ascending, places = np.unique(asked, return_inverse=True)
-    variants = [copy.copy(model).set_params(**{model._k_parameter: k}) for k in ascending.tolist()]
+    estimators = [
+        copy.copy(model).set_params(**{model._k_parameter: k}) for k in ascending.tolist()
+    ]
     data = Folds.of(model, X, y, groups, sample_weight, folds)
     score = Scoring(scoring, model, data, unrouted_params(scoring, model, data.weights))
     with model._run() as run:
-        answers = answers_of(variants, data, score.wanted, run)
+        answers = answers_of(estimators, data, score.wanted, run)
     errors = [mean_of(losses(data.targets, each.predictions), data.weights) for each in answers]
     scores = np.array([score(each)[0] for each in answers])
     curve = LeaveOneOutCurve(asked, np.array(errors)[places], int(ascending[best_of(scores)]))

@@ -7,6 +7,8 @@ from numpy.typing import ArrayLike
 
 from fastproto._data.arrays import as_table
 from fastproto._data.table import Table
+from fastproto._estimators.neighbors.predictor import answer, queries_per_chunk
+from fastproto._estimators.targets import as_targets
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
@@ -19,10 +21,8 @@ from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import NO_FILTER, LeaveOut, by_label
 from fastproto._search.prototypes import Prototypes, check_k
 from fastproto._search.ranking import Ranker
-from fastproto.classifiers._neighbor_predictor import answer, queries_per_chunk
-from fastproto.classifiers._neighbor_rules import Training, Vote
-from fastproto.classifiers._targets import as_targets
-from fastproto.classifiers._weighting import equal_weights
+from fastproto._search.reducers.class_prototypes import TrainingLabels, Vote
+from fastproto._search.reducers.weighting import equal_weights
 
 __all__ = ["condense", "edit"]
 
@@ -236,7 +236,7 @@ def edit(
     table = as_table(X, "X", allows_nan=allows_nan(metric))
     labels = as_targets(y, len(table))
     vote = Vote(check_k(k, len(table), leaves_one_out=True), equal_weights, False)
-    training, kept = Training(labels.class_numbers, len(labels.classes), None), []
+    training, kept = TrainingLabels(labels.class_numbers, len(labels.classes), None), []
     with Run(n_jobs, progress) as run:
         table.check(run)
         prototypes = Prototypes(table, resolve(metric, params, table, run), None, keep=False)

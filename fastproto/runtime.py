@@ -15,11 +15,11 @@ from fastproto._search.preparing import compile_helpers
 
 __all__ = ["show_config", "warm_up"]
 
-_STREAM_WAYS = ("InTiles", "Singly", "Across")
+_STREAM_VARIANTS = ("QueryMajor", "SingleQuery", "QueryPerLane")
 _PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "scikit-learn")
 
 
-def _search_every_way(index: "fp.PrototypeIndex", queries: Any, filters: bool) -> None:
+def _search_every_variant(index: "fp.PrototypeIndex", queries: Any, filters: bool) -> None:
     for where in (None, np.arange(len(index))) if filters else (None,):
         with tuning.override(gathers=False):
             index.nearest(queries[:50], 2, where=where)
@@ -36,7 +36,7 @@ def _warm_sparse(filters: bool) -> None:
     index = fp.PrototypeIndex(X, y)
     for engine in (None, "direct", "inverted"):
         with fp.use_engine(engine):
-            _search_every_way(index, X, filters)
+            _search_every_variant(index, X, filters)
     fp.pairwise_distances(X[:2], metric="cosine")
     for prototype in ("mean", "k_nearest"):
         fp.leave_one_out(fp.MEDClassifier(prototype, metric="cosine"), X, y)
@@ -45,12 +45,12 @@ def _warm_sparse(filters: bool) -> None:
 def _warm_searches(metric: Any, filters: bool) -> None:
     """Each engine, with each collector. These rows suit any metric, and are bits or are not."""
     rows, labels = np.random.default_rng(0).random((300, 2)), np.arange(300) % 3
-    ways = (("stream", way) for way in _STREAM_WAYS)
-    for engine, way in *((name, None) for name in fp.ENGINES), *ways:
+    variants = (("stream", variant) for variant in _STREAM_VARIANTS)
+    for engine, variant in *((name, None) for name in fp.ENGINES), *variants:
         for X in (rows, rows.round()) if metric == "hamming" else (rows,):
             index = fp.PrototypeIndex(X, labels, metric=metric)
-            with fp.use_engine(engine), tuning.override(stream_way=way, task_seconds=1e-9):
-                _search_every_way(index, X, filters)
+            with fp.use_engine(engine), tuning.override(stream_variant=variant, task_seconds=1e-9):
+                _search_every_variant(index, X, filters)
             fp.pairwise_distances(X[:2], metric=metric)
 
 
@@ -82,12 +82,12 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool 
     random = np.random.default_rng(0)
     X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
     compile_helpers(workers=2)  # A container build may have only one thread.
-    with tuning.override(shortcut_seconds=0):
+    with tuning.override(fused_seconds=0):
         fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.
     # The shortcut has kernels for each of the stream's ways, and with no screen.
-    shortcuts = [(None, "manhattan"), *((way, "euclidean") for way in _STREAM_WAYS)]
-    for way, metric in shortcuts + [(None, "inner_product")] * ("inner_product" in metrics):
-        with tuning.override(stream_way=way, kept_shortcut_seconds=1):
+    shortcuts = [(None, "manhattan"), *((variant, "euclidean") for variant in _STREAM_VARIANTS)]
+    for variant, metric in shortcuts + [(None, "inner_product")] * ("inner_product" in metrics):
+        with tuning.override(stream_variant=variant, kept_fused_seconds=1):
             model = fp.KNeighborsClassifier(1, metric=metric).fit(X, y)
             model.predict(X[:50])
             for k in (1, LONGEST_SHORT_LIST + 1):

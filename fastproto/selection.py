@@ -16,14 +16,14 @@ from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 
+from fastproto._estimators.held_out.answers import answers_of, unfitted_copy
+from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.scoring import Scoring, as_scorer, best_of, unrouted_params
+from fastproto._estimators.model import warn_caller
+from fastproto._estimators.wrapper import Wrapper
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
-from fastproto._model import warn_caller
-from fastproto.classifiers._left_out.answers import answers_of, unfitted_copy
-from fastproto.classifiers._left_out.folds import Folds
-from fastproto.classifiers._left_out.scoring import Scoring, as_scorer, best_of, unrouted_params
-from fastproto.classifiers._wrapper import Wrapper
 
 __all__ = ["LeaveOneOutSearch"]
 
@@ -77,11 +77,11 @@ class _Scores:
 
     def judge(self, family: list[int], data: _Data, run: Run) -> None:
         """If they fail together, each half is tried, so that one bad setting spoils no other."""
-        variants = [copy.copy(self._model).set_params(**self._candidates[at]) for at in family]
+        estimators = [copy.copy(self._model).set_params(**self._candidates[at]) for at in family]
         start = time.perf_counter()
         try:
-            folds = data.read_for(variants[0], run)
-            answers = answers_of(variants, folds, self._scoring.wanted, run)
+            folds = data.read_for(estimators[0], run)
+            answers = answers_of(estimators, folds, self._scoring.wanted, run)
         except ValueError as error:
             if len(family) == 1:
                 self.failures[family[0]] = error

@@ -12,9 +12,9 @@ from fastproto._dense.linalg import principal_axes, spectrum
 from fastproto._dense.linear_map import LinearMap
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import FULL
+from fastproto._estimators.model import Model, warn_caller
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._model import Model, warn_caller
 from fastproto.exceptions import SingularCovarianceWarning
 
 __all__ = ["Whitener"]

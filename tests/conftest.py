@@ -38,12 +38,12 @@ def small_blocks():
         chunk_bytes=6000,
         shard_bytes=12000,
         kept_shard_bytes=12000,
-        slot_bytes=20000,
+        buffer_bytes=20000,
         panel_bytes=1000,
         block_rows=16,
         task_seconds=1e-9,
-        shortcut_seconds=0,
-        kept_shortcut_seconds=0,
+        fused_seconds=0,
+        kept_fused_seconds=0,
     ):
         yield
 

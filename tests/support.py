@@ -35,7 +35,7 @@ SERVED = dict.fromkeys(NORM_ENGINES, METRICS) | {
     "projection": _EUCLIDEAN,
 }
 
-STREAM_WAYS = ("InTiles", "Singly", "Across")
+STREAM_VARIANTS = ("QueryMajor", "SingleQuery", "QueryPerLane")
 
 # Processors to plan for. Any host can run the plans, in portable code if need be.
 PROCESSORS = {

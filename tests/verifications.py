@@ -29,7 +29,7 @@ class Tally(NamedTuple):
 class CountsVerifications(RowFilter):
     """The stream asks its filter once for each pair that it verifies."""
 
-    most_hidden = 0
+    max_excluded = 0
 
     def __init__(self):
         self.pairs = np.zeros(1, np.int64)

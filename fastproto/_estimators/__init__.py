@@ -1,1 +1,1 @@
-"""What the estimators that go by neighbours share: their metrics, their searches and their base."""
+"""The machinery under the public estimators, with a folder for each family."""

@@ -100,7 +100,7 @@ class FilteredSegment:
         each_row = width * COSTS.gathered_cell + n_queries * pair
         gathering = COSTS.gathered_call + n_allowed * each_row
         each_term = COSTS.kept_term + COSTS.read_byte / len(self._queries)
-        # The fewer rows are allowed, the more of the others get past the gates.
+        # The fewer rows are allowed, the more of the others get past the thresholds.
         hidden = np.minimum(1.0, _CANDIDATES_PER_NEIGHBOR * self._k / np.maximum(n_allowed, 1))
         return gathering < n_queries * n_rows * (width * each_term + hidden * COSTS.candidate)
 

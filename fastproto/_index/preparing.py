@@ -69,5 +69,5 @@ def prepare_new_segments(new: Snapshot, old: Snapshot, demand: Demand, run: Run)
         table = part.segment.table
         metric = suited(part.segment.metric, table, table)[0]
         seconds = demand.batch_size * part.n_rows * metric.seconds_per_distance
-        if not (part.is_small and seconds <= TUNING.shortcut_seconds and old.parts):
+        if not (part.is_small and seconds <= TUNING.fused_seconds and old.parts):
             _prepare_segment(part.segment, demand, run)

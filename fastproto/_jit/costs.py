@@ -44,9 +44,9 @@ class Costs:
     embedded_byte: float = 5e-10  # Embedding rows first, in new memory.
 
     # A screened search.
-    query: float = 1e-7  # Opening and closing one query's gate.
+    query: float = 1e-7  # Opening and closing one query's threshold.
     tile_step: float = 1.5e-10  # One float32 multiply-add of a vector, inside a tile.
-    candidate: float = 5e-9  # Taking up a pair that passed its gate.
+    candidate: float = 5e-9  # Taking up a pair that passed its threshold.
     ranking: float = 1.4e-8  # One change to a query's best k.
     symmetric_tile_ratio: float = 0.56  # The tiles of a symmetric search, over a plain one's.
     reopen_query: float = 6e-8  # A symmetric search does this for each block of prototypes,
@@ -60,12 +60,12 @@ class Costs:
     single_cell: float = 6.2e-11
     product_row: float = 3e-9  # Copying a row for its inner products.
     product_step_ratio: float = 1.2  # A step of their tile, over `tile_step`.
-    stream_query: float = 3e-8  # One query's gate in one run.
+    stream_query: float = 3e-8  # One query's threshold in one run.
     stream_key: float = 5.9e-11
     # With queries across the lanes.
-    across_keys: float = 6e-10  # One comparison of a vector of keys,
-    across_query: float = 1e-8  # one query's gate in one run,
-    across_pile: float = 8e-9  # and one query's look into a pile.
+    per_lane_keys: float = 6e-10  # One comparison of a vector of keys,
+    per_lane_query: float = 1e-8  # one query's threshold in one run,
+    per_lane_tile: float = 8e-9  # and one query's look into a pile.
     stream_ranking: float = 3.3e-9  # For each candidate, and each doubling of a small k.
 
     # Tiles of two sums.
@@ -78,8 +78,8 @@ class Costs:
     inverted_entry: float = 1e-8  # Putting an entry in its list.
     found_list: float = 1e-8
     posting: float = 1.2e-9  # Adding one entry of a list to a sum.
-    summed_posting: float = 5e-9  # The same, with its share of an exact distance.
-    swept_vector: float = 4e-10  # One vector of a common column.
+    exact_posting: float = 5e-9  # The same, with its share of an exact distance.
+    screened_vector: float = 4e-10  # One vector of a common column.
 
     # A filtered search of an index.
     kept_term: float = 7.5e-12  # One feature of one pair, on a kept engine.
@@ -98,7 +98,7 @@ class Costs:
     fit_basis_cell: float = 6e-9  # For each cell of the sample,
     fit_basis_term: float = 1.1e-10  # and for each cell and direction.
     project_row: float = 1.8e-7
-    headed_tile_ratio: float = 0.65  # Tiles that can stop after their heads, over whole ones.
+    prefixed_tile_ratio: float = 0.65  # Tiles that can stop after their prefixes, over whole ones.
     second_screen: float = 2.3e-8
     second_screen_feature: float = 5.4e-11
 

@@ -23,7 +23,7 @@ class Tuning:
     # A model copies the rows of a mapped file if they take no more than this share of the memory.
     copied_file_share: float = 1 / 4
     # Candidates that wait to be verified, over all threads.
-    slot_bytes: int = 32 * MB
+    buffer_bytes: int = 32 * MB
     # Packed prototypes that stay in a core's own cache, and the queries that share a pass on them.
     panel_bytes: int = 128 * 1024
     block_rows: int = 240
@@ -35,8 +35,8 @@ class Tuning:
     task_seconds: float = 2.5e-5
     # A search that would take one thread less than this is not planned. No plan could save as much
     # as it would cost to make and to build, or just to run if the prototypes are kept.
-    shortcut_seconds: float = 2e-3
-    kept_shortcut_seconds: float = 4e-4
+    fused_seconds: float = 2e-3
+    kept_fused_seconds: float = 4e-4
     # A search that would take longer than this first tries its plan on a few queries.
     tried_seconds: float = 0.015
     # A search of each class takes all the classes of up to so many rows in one pass.
@@ -48,13 +48,13 @@ class Tuning:
     # A column is common if this share of the sparse prototypes have it. So many get a dense tile.
     common_share: float = 1 / 12
     most_common_columns: int = 256
-    # The share of the rows' size that the columns in the tile's head may hold.
-    head_share: float = 1 / 8
+    # The share of the rows' size that the columns in the tile's prefix may hold.
+    prefix_share: float = 1 / 8
     # The tile's codes for the prototypes that a task's queries all meet before they move on.
-    swept_run_bytes: int = MB
+    screened_range_bytes: int = MB
     # A query is summed if its postings are no more than this share of the prototypes, plus so many.
-    most_summed_share: float = 1 / 6
-    always_summed: int = 512
+    most_exact_share: float = 1 / 6
+    always_exact: int = 512
 
     # The places in a radius search's pool of matches, beyond those that it expects to need.
     least_pool: int = 2**16
@@ -69,7 +69,7 @@ class Tuning:
     # Whether the stream starts with 16-bit codes. None leaves that to its estimate.
     streams_integers: bool | None = None
     # The name of the way that the stream takes wherever it can. None leaves that to its estimate.
-    stream_way: str | None = None
+    stream_variant: str | None = None
     # Whether the rows that a filter allows are searched as a copy. None leaves that to an estimate.
     gathers: bool | None = None
     # The processor that the planner chooses for. Its choice runs on any processor.

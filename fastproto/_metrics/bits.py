@@ -96,7 +96,7 @@ class OnBits(BitMetric):
         return BitCounts(self.width * (8 if self.is_packed else 1), self.is_jaccard)
 
     @property
-    def entry_kind(self) -> int | None:
+    def sparse_kind(self) -> int | None:
         return overlap.JACCARD if self.is_jaccard and not self.is_packed else None
 
     @property

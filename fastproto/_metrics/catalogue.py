@@ -133,7 +133,7 @@ def resolve(
         leading = prototypes.block(members[: mapped.CENTRE_ROWS], run)
         prototypes = Table(leading, prototypes.name, prototypes.columns, checked=True)
     metric = definition.make(MetricData(prototypes, run, moments), **params)
-    if metric.entry_kind is None:
+    if metric.sparse_kind is None:
         prototypes.require_dense_rows()
     return metric
 

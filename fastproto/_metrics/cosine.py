@@ -68,7 +68,7 @@ class Cosine(NormMetric):
     report: int = COSINE_REPORT
 
     @property
-    def entry_kind(self) -> int | None:
+    def sparse_kind(self) -> int | None:
         return overlap.COSINE
 
     @property
@@ -134,7 +134,7 @@ class AdjustedCosine(Cosine):
     is_centred: bool
 
     @property
-    def entry_kind(self) -> None:
+    def sparse_kind(self) -> None:
         return None
 
     def _directions(self, block: Array, room: Array, workers: int) -> Rows:

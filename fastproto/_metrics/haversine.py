@@ -51,7 +51,9 @@ class Arcs(NamedTuple):
         north = math.sin(0.5 * (first - second))
         gap, lost = _exact_difference(cell(xs, i, 1), cell(zs, j, 1))
         east = math.sin(0.5 * gap)
-        if abs(gap) > math.pi:  # Across the date line, what rounding lost may be most of the gap.
+        if (
+            abs(gap) > math.pi
+        ):  # QueryPerLane the date line, what rounding lost may be most of the gap.
             east += 0.5 * lost * math.cos(0.5 * gap)
         haversine = north * north + weight * east * east
         if haversine < _LEAST_SAFE_SQUARE:

@@ -113,7 +113,7 @@ class InnerProduct(Metric):
         return Products(np.empty(0))
 
     @property
-    def entry_kind(self) -> int:
+    def sparse_kind(self) -> int:
         return overlap.INNER_PRODUCT
 
     @cached_property

@@ -116,7 +116,7 @@ class Metric:
         return False
 
     @property
-    def entry_kind(self) -> int | None:
+    def sparse_kind(self) -> int | None:
         """Which distance of `_sparse/overlap.py` it is. Without one, sparse rows are made dense."""
         return None
 

@@ -80,7 +80,7 @@ class Minkowski(NormMetric):
         )
 
     @property
-    def entry_kind(self) -> int | None:
+    def sparse_kind(self) -> int | None:
         is_plain = self.scale is None and not self.copies_rows
         return _ENTRY_KINDS.get((self.p, self.report)) if is_plain else None
 

@@ -23,13 +23,13 @@ class OnEntries(Metric):
     entries_per_row: float  # of the prototypes
 
     @property
-    def entry_kind(self) -> int:
-        assert self.dense.entry_kind is not None
-        return self.dense.entry_kind
+    def sparse_kind(self) -> int:
+        assert self.dense.sparse_kind is not None
+        return self.dense.sparse_kind
 
     @property
     def exact(self) -> Overlap:
-        return Overlap(self.entry_kind)
+        return Overlap(self.sparse_kind)
 
     @property
     def seconds_per_distance(self) -> float:
@@ -49,13 +49,13 @@ class OnEntries(Metric):
 
     def prepare(self, block: Any, workers: int, *, queries: bool) -> Any:
         self.check_values(block)
-        return prepared(self.entry_kind, block, workers)
+        return prepared(self.sparse_kind, block, workers)
 
     def kernel_rows(self, prepared: Any) -> Any:
         return prepared.record
 
     def matrix_to(self, prepared: Any) -> OverlapMatrix:
-        return OverlapMatrix(self.entry_kind, prepared)
+        return OverlapMatrix(self.sparse_kind, prepared)
 
 
 def reads_entries(metric: Metric, queries: Table, prototypes: Table) -> bool:
@@ -64,7 +64,7 @@ def reads_entries(metric: Metric, queries: Table, prototypes: Table) -> bool:
     The two ways round differently, so the queries' number and values have no say in it.
     """
     is_sparse = prototypes.is_mostly_zeros or (queries.is_sparse and queries.width >= _WIDE_QUERIES)
-    return is_sparse and metric.entry_kind is not None
+    return is_sparse and metric.sparse_kind is not None
 
 
 def on_entries(metric: Metric, prototypes: Table) -> OnEntries:

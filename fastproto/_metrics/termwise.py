@@ -1,7 +1,7 @@
 """The metrics that follow from one or two sums of a term for each feature.
 
-Each one's record has `terms`, for both the exact distance and a float32 screen, and `float32_gate`.
-docs/architecture.md proves the gates.
+Each one's record has `terms`, for both the exact distance and a float32 screen, and
+`float32_threshold`. docs/architecture.md proves the thresholds.
 """
 
 import dataclasses
@@ -29,7 +29,9 @@ _ORIGIN_SAMPLE = 64
 
 
 @record_method
-def float32_gate(record: Any, largest: float, sign: float, worst: float) -> tuple[float, float]:
+def float32_threshold(
+    record: Any, largest: float, sign: float, worst: float
+) -> tuple[float, float]:
     """(slope, intercept) such that sign * A <= slope * B + intercept, if a score is within `worst`.
 
     A and B are the float32 sums of the terms, and `largest` is the query's largest absolute cell.
@@ -68,7 +70,7 @@ class Termwise(Metric):
         return np.zeros(self.width)
 
     def can_screen(self, prepared: Array, largest: float) -> bool:
-        """Whether the gate holds for these rows, whose largest cell the screen sees as that."""
+        """Whether the threshold holds for these rows, whose largest cell the screen sees as that."""
         return largest <= _LARGEST_SCREENED
 
 
@@ -90,7 +92,7 @@ class RelativeGaps(NamedTuple):
         return _canberra(xs, i, zs, j)
 
     @inline
-    def float32_gate(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
+    def float32_threshold(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
         return 0.0, worst + _rounding(self.width) * (3 + abs(worst))
 
 
@@ -124,7 +126,7 @@ class GapsOverSizes(NamedTuple):
         return _bray_curtis(xs, i, zs, j)
 
     @inline
-    def float32_gate(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
+    def float32_threshold(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
         error = _rounding(self.width) * (1 + abs(worst))
         if error > 0.5:
             return 0.0, math.inf
@@ -174,7 +176,7 @@ class SharedFeatures(NamedTuple):
         return _shared_length(xs, i, zs, j) * math.sqrt(self.width / count) if count else math.inf
 
     @inline
-    def float32_gate(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
+    def float32_threshold(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
         if not abs(worst) < _LARGEST_SCREENED:
             return 0.0, math.inf
         gap = abs(worst) / math.sqrt(self.width) * (1 + sign * _rounding(self.width))

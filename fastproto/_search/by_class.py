@@ -78,7 +78,7 @@ class ClassSearch:
             return False
         # With no screen for a shared pass, it pays only while each class is too small for a plan.
         pairs = len(queries) * self._sections[-1] / len(self._small)
-        is_short = pairs * metric.seconds_per_distance < TUNING.shortcut_seconds
+        is_short = pairs * metric.seconds_per_distance < TUNING.fused_seconds
         return is_short or STREAM.applies(metric)
 
     def search(

@@ -22,12 +22,12 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.collectors.collector import NEAREST, Batch
 from fastproto._search.collectors.sorted_lists import VACANT
-from fastproto._search.engines.engine import Problem
+from fastproto._search.engine import Problem
 from fastproto._search.engines.stream import estimates
 from fastproto._search.engines.stream.engine import STREAM
 from fastproto._search.engines.stream.layout import Layout
-from fastproto._search.engines.stream.ways import Across, stream
-from fastproto._search.filters import HiddenIds
+from fastproto._search.engines.stream.variants import QueryPerLane, stream
+from fastproto._search.filters import ExcludedIds
 from fastproto._search.job import KernelJob
 from fastproto._search.overrides import RECORDERS
 
@@ -79,7 +79,7 @@ class _NearestOnEachSide(NamedTuple):
 class _ClassWork(NamedTuple):
     queries: Rows
     query_classes: Any
-    hidden: Any  # as in `HiddenIds`
+    hidden: Any  # as in `ExcludedIds`
     classes: SortedClasses
     weights: Any  # (C, d)
     is_weighted: Any  # whether any differs from 1
@@ -98,7 +98,7 @@ def _stream_classes(
         job = KernelJob(
             Norm(SQUARES, 2.0, PLAIN, work.weights[number], work.is_weighted),
             _NearestOnEachSide(found, work.query_classes, first, number),
-            HiddenIds(work.hidden[first:stop]),
+            ExcludedIds(work.hidden[first:stop]),
             Rows(queries.raw[first:stop], queries.itemsize, queries.width),
             Rows(rows.raw[top:bottom], rows.itemsize, rows.width),
             indices[top:bottom],
@@ -106,7 +106,7 @@ def _stream_classes(
             1,
             indices[:0],
         )
-        stream(0, worker, job, layout, Across(0), scratch)
+        stream(0, worker, job, layout, QueryPerLane(0), scratch)
 
 
 @tuning.cached

@@ -23,7 +23,7 @@ from fastproto._search.ranking import Ranker
 
 # No engine repays its build on classes of fewer rows, or for fewer queries if it is used once.
 _ROWS_WORTH_A_BUILD, _QUERIES_WORTH_A_BUILD = 1024, 2048
-_NOTHING_HIDDEN = np.empty(0, np.int64)
+_NOTHING_EXCLUDED = np.empty(0, np.int64)
 
 
 class WeightedPrototypes(Prototypes):
@@ -80,14 +80,14 @@ class OwnAndOther:
         sigma: Array,
         run: Run,
         *,
-        hidden: Array = _NOTHING_HIDDEN,
+        hidden: Array = _NOTHING_EXCLUDED,
         known: Sides | None = None,
         own_only: bool = False,
     ) -> Sides:
         """For checked queries. `hidden` has the index of a prototype that each one cannot see.
 
-        `known` pairs, which are likely to be near, make a planned search's gates tight from the
-        start. With `own_only` the queries must be sorted by class, and OTHER may stay vacant.
+        `known` pairs, which are likely to be near, make a planned search's thresholds tight from
+        the start. With `own_only` the queries must be sorted by class, and OTHER may stay vacant.
         """
         query_classes = query_classes.astype(np.int64, copy=False)
         if self.streams(sigma, len(queries)):

@@ -22,17 +22,17 @@ def allows(record: Any, query: int, row_id: int) -> bool:
 
 
 class RowFilter:
-    # The most prototypes that any one query cannot see. An engine that sets a gate from prototypes
-    # that it has not put to the filter must allow for this many of them being hidden. It is
-    # infinite if there is no useful limit.
-    most_hidden: float
+    # The most prototypes that any one query cannot see. An engine that sets a threshold from
+    # prototypes that it has not put to the filter must allow for this many of them being hidden. It
+    # is infinite if there is no useful limit.
+    max_excluded: float
 
     def record(self, queries: Selection) -> Any:
         """The record for one job, in which these queries are numbered from 0."""
         raise NotImplementedError
 
 
-class HiddenIds(NamedTuple):
+class ExcludedIds(NamedTuple):
     ids: Any  # int64 (m,): the one id that each query cannot see; empty if all see every row
 
     @inline
@@ -40,28 +40,28 @@ class HiddenIds(NamedTuple):
         return len(self.ids) == 0 or self.ids[query] != row_id
 
 
-_NOTHING_HIDDEN = HiddenIds(np.empty(0, np.int64))
+_NOTHING_EXCLUDED = ExcludedIds(np.empty(0, np.int64))
 
 
 class LeaveOut(RowFilter):
     """Hides one prototype from each query: in a self-search, the query itself."""
 
-    most_hidden = 1
+    max_excluded = 1
 
     def __init__(self, ids: Array) -> None:
         self._ids = ids
 
-    def record(self, queries: Selection) -> HiddenIds:
-        return HiddenIds(self._ids[queries])
+    def record(self, queries: Selection) -> ExcludedIds:
+        return ExcludedIds(self._ids[queries])
 
 
 class _NoFilter(RowFilter):
     """Shares `LeaveOut`'s record, so that the kernels are compiled once for both."""
 
-    most_hidden = 0
+    max_excluded = 0
 
-    def record(self, queries: Selection) -> HiddenIds:
-        return _NOTHING_HIDDEN
+    def record(self, queries: Selection) -> ExcludedIds:
+        return _NOTHING_EXCLUDED
 
 
 NO_FILTER = _NoFilter()
@@ -72,13 +72,13 @@ class Restrictions(NamedTuple):
 
     first_id: Any = 0
     # int64 (n,): 0 for a live row. Otherwise the count of removed rows just after its own removal.
-    removed_at: Any = _NOTHING_HIDDEN.ids
+    removed_at: Any = _NOTHING_EXCLUDED.ids
     n_removed: Any = 0  # Rows that were removed later than this are still to be seen.
     is_allowed: Any = np.empty(0, bool)  # (n,)
     class_numbers: Any = np.empty(0, np.int32)  # (n,)
     query_classes: Any = np.empty(0, np.int32)  # (m,)
     wants_same: Any = False  # Whether a query sees the rows of its class, or all the others.
-    own_ids: Any = _NOTHING_HIDDEN.ids  # (m,), as in `HiddenIds`
+    own_ids: Any = _NOTHING_EXCLUDED.ids  # (m,), as in `ExcludedIds`
 
     @inline
     def allows(self, query: int, row_id: int) -> bool:
@@ -97,7 +97,7 @@ class Restrictions(NamedTuple):
 class Restricted(RowFilter):
     """Removed rows, a mask and labels, in one record so that kernels compile once for them all."""
 
-    most_hidden = math.inf
+    max_excluded = math.inf
 
     def __init__(self, restrictions: Restrictions) -> None:
         self._restrictions = restrictions

@@ -109,7 +109,7 @@ class Job(NamedTuple):
         workers = max(1, min(workers, int(n_queries * query_seconds / TUNING.task_seconds)))
         if workers == 1 or n_queries >= least_queries * workers:
             return workers, 1
-        by_memory = TUNING.slot_bytes // max(1, n_queries * collector.bytes_per_query)
+        by_memory = TUNING.buffer_bytes // max(1, n_queries * collector.bytes_per_query)
         worth_merging = len(self.ids) // (4 * collector.k)
         parts = max(1, min(workers, worth_merging, by_memory))
         return min(n_queries, workers // parts), parts

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-from fastproto._search.engines.engine import Engine
+from fastproto._search.engine import Engine
 
 FORCED_ENGINE: ContextVar[Engine | None] = ContextVar("engine", default=None)
 # Each is called after every pass of an engine, with the fields of a `fastproto.Plan`.

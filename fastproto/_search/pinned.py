@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from fastproto._search.engines.engine import SearchPlan
+from fastproto._search.engine import SearchPlan
 from fastproto._search.request import Search
 
 LARGEST_REHEARSED_BATCH = 4096  # A plan for so many queries suits any more.

@@ -9,15 +9,15 @@ from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
-from fastproto._search import cost_model
+from fastproto._search.engine import Engine, Problem, SearchPlan
+from fastproto._search.engines import cost_model
 from fastproto._search.engines.catalogue import ENGINES_BY_NAME
-from fastproto._search.engines.engine import Engine, Problem, SearchPlan
 from fastproto._search.overrides import BUILDING, FORCED_ENGINE, Building
 from fastproto._search.pinned import PinnedPlans
 from fastproto._search.probe import PROBED_ROWS
 from fastproto._search.request import Search
 from fastproto._search.shards import Shards
-from fastproto._search.survey import Survey
+from fastproto._search.survey import PlanningContext
 
 _REMEMBERED_PLANS = 16
 _CALLS_AFTER_A_REHEARSAL = 4096  # A rehearsal builds what so many calls would repay.
@@ -43,11 +43,11 @@ class Planner:
         return [engine for engine in ENGINES_BY_NAME.values() if engine not in declined]
 
     def count_call(self) -> None:
-        self._calls += self._shards.are_kept and BUILDING.get() is Building.ONCE_REPAID
+        self._calls += self._shards.is_reused and BUILDING.get() is Building.ONCE_REPAID
 
     @property
     def _expected_calls(self) -> int:
-        if self._shards.are_kept and BUILDING.get() is Building.NOW:
+        if self._shards.is_reused and BUILDING.get() is Building.NOW:
             return _CALLS_AFTER_A_REHEARSAL
         return 1 if self._pinned else max(1, self._calls)
 
@@ -63,7 +63,7 @@ class Planner:
         """The best plan for so many of the prototypes, by an engine that has not declined them."""
         shards, collector, forced = self._shards, search.collector, FORCED_ENGINE.get()
         is_self = n_prototypes == len(shards) and search.is_whole and shards.are(search.queries)
-        if not shards.are_kept:
+        if not shards.is_reused:
             return self._choose(search, n_prototypes, is_self, run, declined)
         if forced is None and not is_self:
             rows = n_prototypes, declined
@@ -99,10 +99,10 @@ class Planner:
         problem = self._problem(search, n_prototypes, False, run)
         candidates = _CANDIDATES_OF_HARD_QUERY * n_prototypes
         same_engine = failed._replace(
-            query_seconds=failed.query_seconds + candidates * failed.check_seconds,
+            query_seconds=failed.query_seconds + candidates * failed.candidate_seconds,
             build_seconds=0.0,
             call_seconds=COSTS.call * run.workers,
-            check_budget=math.inf,
+            candidate_budget=math.inf,
             symmetric=False,
         )
         # Queries that are hard for one screen mostly are for others, unless it failed on most.
@@ -128,13 +128,15 @@ class Planner:
             is_ranked=collector.is_ranked,
         )
 
-    def _survey(self, problem: Problem, queries: Table, run: Run, is_forced: bool) -> Survey:
+    def _survey(
+        self, problem: Problem, queries: Table, run: Run, is_forced: bool
+    ) -> PlanningContext:
         def sample(of_queries: bool, count: int, skip: int) -> Array:
             source = queries if of_queries else self._shards
             return source.block(spread_indices(len(source), count, skip), run)
 
         may_probe = self._shards.table.can_spare(PROBED_ROWS)
-        return Survey(problem, sample, is_forced, may_probe, self._shards.has_codes)
+        return PlanningContext(problem, sample, is_forced, may_probe, self._shards.has_codes)
 
     def _choose(
         self,
@@ -151,32 +153,32 @@ class Planner:
             engines = [engine for engine in engines if engine.serves_sections]
         if forced is not None:  # The fallbacks are asked too, in case it has nothing to offer.
             engines = [engine for engine in engines if engine is forced or engine.is_fallback]
-        survey = self._survey(problem, search.queries, run, forced is not None)
-        plans = self._offers(engines, problem, survey)
+        context = self._survey(problem, search.queries, run, forced is not None)
+        plans = self._offers(engines, problem, context)
         if forced is not None:
             plans = [plan for plan in plans if plan.engine is forced] or plans
         if TUNING.symmetric is not None:
             plans = [plan for plan in plans if plan.symmetric is TUNING.symmetric] or plans
         best = plans[0] if len(plans) == 1 else min(plans, key=lambda p: self._seconds(problem, p))
-        return best if TUNING.gives_up else best._replace(check_budget=math.inf)
+        return best if TUNING.gives_up else best._replace(candidate_budget=math.inf)
 
     def _offers(
-        self, engines: Iterable[Engine], problem: Problem, survey: Survey
+        self, engines: Iterable[Engine], problem: Problem, context: PlanningContext
     ) -> list[SearchPlan]:
         plans, calls, may_build = [], self._expected_calls, self._may_build
         for engine in engines:
             if not (engine.applies(problem.metric) and (may_build or engine.builds_nothing)):
                 continue
-            for plan in engine.estimate(problem, survey):
+            for plan in engine.estimate(problem, context):
                 if plan.symmetric and not self._shards.fit_in_one(plan):
                     continue
                 plans.append(plan := cost_model.with_embedding(problem, plan))
                 seconds = calls * self._seconds(problem, plan)
-                survey.best_seconds = min(survey.best_seconds, seconds)
+                context.best_seconds = min(context.best_seconds, seconds)
                 if engine.is_fallback and not plan.symmetric:
                     each = plan.query_seconds + plan.call_seconds / problem.n_queries
-                    survey.fallback_seconds = min(survey.fallback_seconds, each)
-            if survey.best_seconds < calls * COSTS.call and not survey.is_forced:
+                    context.fallback_seconds = min(context.fallback_seconds, each)
+            if context.best_seconds < calls * COSTS.call and not context.is_forced:
                 break  # Asking the other engines would take longer than the search.
         return plans
 

@@ -6,12 +6,12 @@ from fastproto._dense.norms import PLAIN
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.codes.integer_screens import Extent
 from fastproto._search.collectors.top_k import TopK
+from fastproto._search.engine import Problem
 from fastproto._search.engines.direct import DIRECT
-from fastproto._search.engines.engine import Problem
 from fastproto._search.filters import NO_FILTER
 from fastproto._search.job import Job
+from fastproto._search.quantize.integer_screens import Extent
 
 PROBED_ROWS, PROBED_QUERIES = 1024, 12
 _PROBED_NEIGHBORS = 12

@@ -88,7 +88,7 @@ def _forecast_in(scope: Scope, table: Table, radii: Array, run: Run) -> _Forecas
     matches = (distances <= radii[chosen, None]).sum(axis=1)
     typical, growth = float(np.median(matches)), len(shards) / len(rows)
     is_telling = typical >= _TELLING_MATCHES and n_queries > _SAMPLED_QUERIES
-    is_telling &= scope.hidden.most_hidden < math.inf  # The sample does not ask the filter.
+    is_telling &= scope.hidden.max_excluded < math.inf  # The sample does not ask the filter.
     per_query = float(matches.mean()) * growth or min(growth / len(chosen), _UNSAMPLED_MATCHES)
     return _Forecast(share * per_query, is_telling * _SURE_SHARE * typical * growth * n_queries)
 

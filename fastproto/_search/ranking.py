@@ -12,7 +12,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search import repeats
 from fastproto._search.collectors.top_k import TopK
-from fastproto._search.filters import HiddenIds, RowFilter
+from fastproto._search.filters import ExcludedIds, RowFilter
 from fastproto._search.overrides import BUILDING, FORCED_ENGINE, Building
 from fastproto._search.searcher import Searcher
 from fastproto._search.shortcut import Shortcut
@@ -35,7 +35,7 @@ class Ranker:
         keep: bool,
     ) -> None:
         self.searcher, self._ids = Searcher(table, metric, members, ids=ids, keep=keep), ids
-        self.shortcut = Shortcut(table, metric, members, ids, self.searcher.shards.are_kept)
+        self.shortcut = Shortcut(table, metric, members, ids, self.searcher.shards.is_reused)
         self._by_copies: dict[tuple[Searcher, int], Searcher] = {}
         self._rehearsed_copies = 0.0
 
@@ -53,7 +53,7 @@ class Ranker:
         self, best: TopK, queries: Table, hidden: RowFilter, run: Run, only: Array | None = None
     ) -> None:
         """Take these prototypes into lists that hold others. `only` is as `Searcher` has it."""
-        k = best.k if hidden.most_hidden else min(best.k, len(self))
+        k = best.k if hidden.max_excluded else min(best.k, len(self))
         if found := self._by_shortcut(queries, k, best.sign, hidden, run, only):
             best.absorb(found, slice(None) if only is None else only)
         else:
@@ -63,13 +63,13 @@ class Ranker:
         self, best: TopK, queries: Table, hidden: RowFilter, run: Run, only: Array | None = None
     ) -> None:
         """The same, but never by the shortcut."""
-        searcher = self._without_repeats(best.k + hidden.most_hidden, queries, run)
+        searcher = self._without_repeats(best.k + hidden.max_excluded, queries, run)
         searcher.search(queries, best, hidden, run, only)
 
     def _by_shortcut(
         self, queries: Table, k: int, sign: float, hidden: RowFilter, run: Run, only: Array | None
     ) -> TopK | None:
-        if hidden.most_hidden > 1:
+        if hidden.max_excluded > 1:
             return None
         if only is not None:
             if len(only) * queries.row_bytes > TUNING.chunk_bytes:
@@ -77,7 +77,7 @@ class Ranker:
             queries.check(run)
             queries = queries.take(only)
         record = hidden.record(slice(None) if only is None else only)
-        if not isinstance(record, HiddenIds):
+        if not isinstance(record, ExcludedIds):
             return None
         ids = np.ascontiguousarray(record.ids, np.int64)
         found = self.shortcut.find(queries, k, sign, run.workers, run.shows_progress, ids)
@@ -93,13 +93,13 @@ class Ranker:
         if FORCED_ENGINE.get() or not repeats.are_worth_a_look(shards, copies, n_queries):
             return searcher
         # A kept ranker rounds up, so that many different k share a few searchers.
-        copies = 1 << int(copies - 1).bit_length() if shards.are_kept else int(copies)
+        copies = 1 << int(copies - 1).bit_length() if shards.is_reused else int(copies)
         if (key := (searcher, copies)) not in self._by_copies:
             if when is Building.NEVER:
                 return searcher
             rows = repeats.needed_rows(shards, copies, n_queries, run.without_progress())
             if rows is not None:
-                table, metric, keep = shards.table, shards.metric, shards.are_kept
+                table, metric, keep = shards.table, shards.metric, shards.is_reused
                 searcher = Searcher(table, metric, rows, ids=self._ids, keep=keep)
             self._by_copies.setdefault(key, searcher)
         return self._by_copies[key]

@@ -161,7 +161,7 @@ def _hashes_of(block: Array, workers: int) -> Array:
 
 def _surplus_share(shards: Shards, copies: int, n_queries: int, run: Run) -> float:
     """From a sample, about what share of the rows have more than so many earlier copies."""
-    affordable = _SAMPLED_ROWS if shards.are_kept else min(_SAMPLED_ROWS, n_queries // 4)
+    affordable = _SAMPLED_ROWS if shards.is_reused else min(_SAMPLED_ROWS, n_queries // 4)
     count = max(_FEWEST_SAMPLED_ROWS, min(affordable, _SAMPLED_BYTES // shards.table.row_bytes))
     sample = shards.block(spread_indices(len(shards), count), run)
     counts = np.unique(_hashes_of(sample, 1), return_counts=True)[1]
@@ -192,7 +192,7 @@ def _first_copies(shards: Shards, copies: int, run: Run) -> Array:
 def are_worth_a_look(shards: Shards, copies: float, n_queries: int) -> bool:
     has_enough_rows = len(shards) >= max(2 * _FEWEST_SAMPLED_ROWS, 4 * copies)
     has_enough_rows &= shards.table.can_spare(_FEWEST_SAMPLED_ROWS)
-    return has_enough_rows and (shards.are_kept or n_queries >= _FEWEST_QUERIES)
+    return has_enough_rows and (shards.is_reused or n_queries >= _FEWEST_QUERIES)
 
 
 def needed_rows(shards: Shards, copies: int, n_queries: int, run: Run) -> Array | None:

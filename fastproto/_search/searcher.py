@@ -15,7 +15,7 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import on_entries, reads_entries
 from fastproto._search.collectors.collector import Collector
-from fastproto._search.engines.engine import Engine, SearchPlan
+from fastproto._search.engine import Engine, SearchPlan
 from fastproto._search.filters import RowFilter
 from fastproto._search.job import Job
 from fastproto._search.overrides import BUILDING, RECORDERS, Building
@@ -36,7 +36,7 @@ def _trial_queries(plan: SearchPlan, n_queries: int, run: Run) -> int | None:
     """A short first chunk, to show early whether a plan that may give queries up is going well."""
     count = _TRIAL_QUERIES_PER_WORKER * run.workers
     is_long = n_queries * plan.query_seconds > TUNING.tried_seconds * run.workers
-    may_fail = plan.check_budget < math.inf and not (plan.symmetric or plan.engine.is_fallback)
+    may_fail = plan.candidate_budget < math.inf and not (plan.symmetric or plan.engine.is_fallback)
     return count if may_fail and is_long and n_queries > 10 * count else None
 
 

@@ -12,7 +12,7 @@ from fastproto._jit.memory import Array
 from fastproto._jit.run import Run, even_step
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
-from fastproto._search.engines.engine import BuiltEngine, Engine, SearchPlan
+from fastproto._search.engine import BuiltEngine, Engine, SearchPlan
 
 # A shard that is used once should stay in cache from its build to its search, unless the queries
 # are so many that the search is most of the work.
@@ -42,7 +42,7 @@ class Shards:
         self, table: Table, metric: Metric, members: Array | None, ids: Array | None, keep: bool
     ) -> None:
         self.table, self.metric, self._members, self._ids = table, metric, members, ids
-        self.are_kept = keep and not table.is_too_large_to_copy
+        self.is_reused = keep and not table.is_too_large_to_copy
         self._keeps_halves = table.holds_halves and metric.reads_halves
         # None records that the engine declined the rows.
         self._kept: dict[tuple[Engine, Hashable, range], Shard | None] = {}
@@ -85,7 +85,7 @@ class Shards:
         return any(not engine.builds_nothing for engine, _ in list(self._built))
 
     def has_built(self, plan: SearchPlan) -> bool:
-        return (plan.engine, plan.variant) in self._built
+        return (plan.engine, plan.build_key) in self._built
 
     def rows_per_shard(self, plan: SearchPlan, n_rows: int, n_queries: int) -> int:
         table, metric = self.table, self.metric
@@ -93,8 +93,8 @@ class Shards:
         row_bytes = 8 + built_bytes + 8 * metric.prepared_width * metric.copies_rows
         if self._members is not None or not table.is_native:
             row_bytes += table.row_bytes
-        budget = TUNING.kept_shard_bytes if self.are_kept else TUNING.shard_bytes
-        if not (self.are_kept or plan.engine.prefers_large_shards):
+        budget = TUNING.kept_shard_bytes if self.is_reused else TUNING.shard_bytes
+        if not (self.is_reused or plan.engine.prefers_large_shards):
             budget = min(budget, max(TUNING.stream_bytes, n_queries * _SHARD_BYTES_PER_QUERY))
         most = budget // row_bytes
         if not built_bytes:  # Rows that are checked or copied must stay in cache until their use.
@@ -107,9 +107,9 @@ class Shards:
 
     def get(self, rows: range, plan: SearchPlan, run: Run) -> Shard | None:
         """These rows, built for the plan. None if its engine declines them."""
-        if not self.are_kept:
+        if not self.is_reused:
             return self._build(rows, plan, run)
-        key = plan.engine, plan.variant, rows
+        key = plan.engine, plan.build_key, rows
         if key not in self._kept:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if key not in self._kept:  # Another thread may have built it meanwhile.

@@ -31,14 +31,14 @@ from fastproto._metrics.on_entries import reads_entries
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST, VACANT
 from fastproto._search.collectors.top_k import ShortLists, SortedLists, merged_parts
+from fastproto._search.engine import Problem
 from fastproto._search.engines.direct import DIRECT
-from fastproto._search.engines.engine import Problem
 from fastproto._search.engines.stream import estimates
 from fastproto._search.engines.stream.coding import WIDEST_ROWS
 from fastproto._search.engines.stream.engine import STREAM, can_encode
 from fastproto._search.engines.stream.layout import Layout
-from fastproto._search.engines.stream.ways import Unscreened, stream
-from fastproto._search.filters import HiddenIds
+from fastproto._search.engines.stream.variants import Unscreened, stream
+from fastproto._search.filters import ExcludedIds
 from fastproto._search.job import KernelJob
 from fastproto._search.overrides import BUILDING, FORCED_ENGINE, RECORDERS, Building
 
@@ -60,7 +60,7 @@ def _check_and_search(
     sign: float,
     ceiling: float,
     layout: Layout,
-    way: Any,
+    variant: Any,
     scratch: Array,
     lists: Any,
     failed: Array,
@@ -72,7 +72,7 @@ def _check_and_search(
     job = KernelJob(
         metric,
         lists,
-        HiddenIds(hidden),
+        ExcludedIds(hidden),
         Rows(queries, queries.shape[1] // width, width),
         Rows(prototypes, prototypes.shape[1] // width, width),
         ids,
@@ -83,7 +83,7 @@ def _check_and_search(
     for query in task_rows(lot, layout.task_queries, len(queries)):
         for place in range(k):
             scores[part, query, place], found[part, query, place] = ceiling, VACANT
-    is_sound = stream(task, worker, job, layout, way, scratch)
+    is_sound = stream(task, worker, job, layout, variant, scratch)
     for query in task_rows(lot, layout.task_queries, len(queries)):  # Has any distance overflowed?
         is_sound &= -math.inf < scores[part, query, 0] and scores[part, query, k - 1] < math.inf
     if not is_sound:
@@ -94,7 +94,7 @@ def _check_and_search(
 
 
 @functools.cache
-def _kernel_for(way: str, lists: str, votes: bool) -> Kernel:
+def _kernel_for(variant: str, lists: str, votes: bool) -> Kernel:
     """One for each set of argument types."""
     return PinnedKernel(_check_and_search)
 
@@ -109,18 +109,18 @@ class _Launch(NamedTuple):
     scratch_words: int
     result_shape: tuple[int, int, int]
     layout: Layout
-    way: Any
+    variant: Any
 
 
-def _ways_for(metric: Metric, n_queries: int) -> tuple[Any, ...]:
+def _variants_for(metric: Metric, n_queries: int) -> tuple[Any, ...]:
     """Those that it may take for up to so many queries."""
-    screened = estimates.screened_ways(metric, n_queries) if STREAM.applies(metric) else ()
+    screened = estimates.screened_variants(metric, n_queries) if STREAM.applies(metric) else ()
     return screened if metric.is_product else (Unscreened(), *screened)
 
 
 def _time_limit(problem: Problem, is_kept: bool) -> float:
     """The longest search that is not worth planning."""
-    limit = TUNING.kept_shortcut_seconds if is_kept else TUNING.shortcut_seconds
+    limit = TUNING.kept_fused_seconds if is_kept else TUNING.fused_seconds
     if not STREAM.applies(problem.metric):
         return limit / 2  # A plan has more to gain, since this has no screen.
     if not (limit and problem.is_ranked):  # A radius search is wasted if a list overflows.
@@ -151,10 +151,10 @@ def _launch_for(
     rank, n_kept = (k + n_hidden, k) if is_ranked else (math.inf, min(k, _EXPECTED_MATCHES))
     sizes = n_rows, n_queries, n_kept, NEAREST, workers
     problem = Problem(metric, *sizes, TUNING.plan_for, is_ranked=is_ranked)
-    ways = [] if metric.is_product else [estimates.unscreened(problem)]
-    ways += [estimates.screened(problem, rank)] if STREAM.applies(metric) else []
-    expected = min(ways, key=lambda way: way.seconds(problem))
-    seconds, way = expected.seconds(problem), expected.way
+    variants = [] if metric.is_product else [estimates.unscreened(problem)]
+    variants += [estimates.screened(problem, rank)] if STREAM.applies(metric) else []
+    expected = min(variants, key=lambda variant: variant.seconds(problem))
+    seconds, variant = expected.seconds(problem), expected.variant
     copied_cells = ((not is_in_place) * n_queries + copies_rows * n_rows) * width
     is_large = 8 * copied_cells > TUNING.chunk_bytes or 16 * k * n_queries > TUNING.shard_bytes
     if is_large or seconds + copied_cells * COSTS.encode_cell > _time_limit(problem, is_kept):
@@ -165,16 +165,16 @@ def _launch_for(
     if votes and (layout.shares > 1 or lists is SortedLists):
         return None
     return _Launch(
-        engine=(DIRECT if isinstance(way, Unscreened) else STREAM).name,
+        engine=(DIRECT if isinstance(variant, Unscreened) else STREAM).name,
         wants_threads=seconds >= 2 * TUNING.task_seconds,
-        kernel=_kernel_for(type(way).__name__, lists.__name__, votes),
+        kernel=_kernel_for(type(variant).__name__, lists.__name__, votes),
         lists=lists,
         n_tasks=layout.n_tasks(n_queries),
         workers=workers,
         scratch_words=workers * layout.scratch_words,
         result_shape=(layout.shares, n_queries, k),
         layout=layout,
-        way=way,
+        variant=variant,
     )
 
 
@@ -246,7 +246,7 @@ class Shortcut:
     ) -> tuple[Array, Array] | None:
         """(m, k) distances and ids, from a public call's own arguments.
 
-        `hidden` is as `HiddenIds` has it, and in C order. With an `electorate`, only each query's
+        `hidden` is as `ExcludedIds` has it, and in C order. With an `electorate`, only each query's
         first id is of use: it is the class number that won the vote. Rows whose scores are above
         the `ceiling` are left out, and the places that remain are VACANT.
         """
@@ -268,14 +268,14 @@ class Shortcut:
         if raw is None:
             return None
 
-        engine, _, kernel, lists, n_tasks, workers, scratch_words, size, layout, way = launch
+        engine, _, kernel, lists, n_tasks, workers, scratch_words, size, layout, variant = launch
         scores, ids, failed = np.empty(size), np.empty(size, _INT64), np.zeros(1, _BOOL)
         scratch, vote = np.empty(scratch_words, _INT32), electorate and electorate.vote_for(workers)
         given = raw, rows, hidden, exact, sign, ceiling
         record = tuple.__new__(lists, (scores, ids))
-        kernel(n_tasks, workers, *given, layout, way, scratch, record, failed, vote)
+        kernel(n_tasks, workers, *given, layout, variant, scratch, record, failed, vote)
         if BUILDING.get() is _REHEARSING:  # Another size may take another way.
-            for other in _ways_for(self.metric, n_queries):
+            for other in _variants_for(self.metric, n_queries):
                 _check_and_search(0, 1, *given, layout, other, scratch, record, failed, vote)
         if failed[0]:
             return None

@@ -10,9 +10,9 @@ from fastproto._jit.costs import COSTS
 from fastproto._jit.lazy import cached_property
 from fastproto._jit.memory import Array
 from fastproto._metrics.metric import QueryEmbedder
-from fastproto._search.codes.packing import encoding_seconds
-from fastproto._search.engines.engine import Problem
+from fastproto._search.engine import Problem
 from fastproto._search.probe import PROBED_QUERIES, PROBED_ROWS, Probe
+from fastproto._search.quantize.packing import encoding_seconds
 
 # sample(of_queries, count, skip) gives checked rows, as `spread_indices` picks them.
 Sampler = Callable[[bool, int, int], Array]
@@ -22,7 +22,7 @@ _MOST_PLANNING_SHARE = 1 / 12  # of the search's own time, for each look at the 
 _MOST_SHARE_WITH_CODES = 1 / 2
 
 
-class Survey:
+class PlanningContext:
     def __init__(
         self, problem: Problem, sample: Sampler, is_forced: bool, may_probe: bool, has_codes: bool
     ) -> None:

@@ -14,17 +14,17 @@ from fastproto._data.labels import Labels, are_same_classes
 from fastproto._data.parameters import check_choice, check_count, check_number
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, Moments
+from fastproto._estimators.moments.quadratic_predictor import Settings
+from fastproto._estimators.moments.summary import Summary
+from fastproto._estimators.prototypes.cdw_objective import Objective
+from fastproto._estimators.prototypes.cdw_training import Schedule, cluster, descend
+from fastproto._estimators.prototypes.class_weights import feature_scales
+from fastproto._estimators.prototypes.classifier import WeightedClassifier
+from fastproto._estimators.targets import as_targets
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import ceil_div
 from fastproto.boundaries import Quadric
-from fastproto.classifiers._cdw_objective import Objective
-from fastproto.classifiers._cdw_training import Schedule, cluster, descend
-from fastproto.classifiers._class_weights import feature_scales
-from fastproto.classifiers._quadratic_predictor import Settings
-from fastproto.classifiers._summary import Summary
-from fastproto.classifiers._targets import as_targets
-from fastproto.classifiers._weighted_classifier import WeightedClassifier
 from fastproto.classifiers.gaussian import GaussianClassifier
 
 __all__ = ["CDWClassifier", "Mixture"]
@@ -243,7 +243,9 @@ class CDWClassifier(WeightedClassifier):
                 start, sigma = self._saved["start"], self.sigma_
             else:
                 starts = [np.tile(scales, (len(classes), 1)) for scales in (deviations, ranges)]
-                start = sigma = min(starts, key=lambda s: objective(s, prototypes, quiet).standing)
+                start = sigma = min(
+                    starts, key=lambda s: objective(s, prototypes, quiet).error_and_loss
+                )
             outcome = descend(objective, start, sigma, prototypes, deviations, schedule, run)
         fitted = {
             "classes_": classes,

@@ -9,10 +9,10 @@ from scipy.special import log_softmax
 
 from fastproto._data.arrays import as_finite_array
 from fastproto._data.names import is_numbered, named_values
+from fastproto._estimators.moments.covariance import CovarianceClassifier
+from fastproto._estimators.moments.quadratic_predictor import Settings
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
-from fastproto.classifiers._covariance import CovarianceClassifier
-from fastproto.classifiers._quadratic_predictor import Settings
 
 __all__ = ["GaussianClassifier"]
 

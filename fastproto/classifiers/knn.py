@@ -10,20 +10,20 @@ from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.table import Table
-from fastproto._estimators.finder import Queries
-from fastproto._estimators.neighbor_model import stands_in_for_scikit_learn
-from fastproto._estimators.options import MetricChoice
-from fastproto._estimators.searches import NearestSearches
+from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.refits import by_search
+from fastproto._estimators.moments.fit_spec import NeighborSpec
+from fastproto._estimators.neighbors.model import stands_in_for_scikit_learn
+from fastproto._estimators.neighbors.options import MetricChoice
+from fastproto._estimators.neighbors.searches import NearestSearches
+from fastproto._estimators.neighbors.source import Queries
+from fastproto._estimators.neighbors.voter import ADVICE, Voter, read_labels
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
-from fastproto.classifiers._left_out.folds import Folds
-from fastproto.classifiers._left_out.judgements import Judged
-from fastproto.classifiers._left_out.refits import by_search
-from fastproto.classifiers._neighbor_rules import Vote
-from fastproto.classifiers._recipes import NeighborRecipe
-from fastproto.classifiers._voter import ADVICE, Voter, read_labels
-from fastproto.classifiers._weighting import as_weighting
+from fastproto._search.reducers.class_prototypes import Vote
+from fastproto._search.reducers.decisions import HeldOutResult
+from fastproto._search.reducers.weighting import as_weighting
 
 __all__ = ["KNeighborsClassifier"]
 
@@ -96,9 +96,9 @@ class KNeighborsClassifier(NearestSearches, Voter):
         """It takes any metric with any `algorithm`, which changes no search."""
         self._vote()
 
-    def __fastproto_recipe__(self) -> NeighborRecipe:
+    def __fastproto_fit_spec__(self) -> NeighborSpec:
         metric, params, _ = self._metric_choice()
-        return NeighborRecipe(self._vote(), metric, params, "n_neighbors", weighs_votes=True)
+        return NeighborSpec(self._vote(), metric, params, "n_neighbors", weighs_votes=True)
 
     @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -172,18 +172,20 @@ class KNeighborsClassifier(NearestSearches, Voter):
         read_targets = functools.partial(self._labels_with_batch, y, classes)
         return self._fit(X, read_targets, sample_weight, adds=True)
 
-    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
-        folds.exclusion.check_k(max(each._vote().request.k for each in variants), "n_neighbors")
-        return by_search(variants, folds, self._estimates_metric(), run)
+    def _left_out(
+        self, estimators: Sequence[Any], folds: Folds, run: Run
+    ) -> Iterator[HeldOutResult]:
+        folds.exclusion.check_k(max(each._vote().request.k for each in estimators), "n_neighbors")
+        return by_search(estimators, folds, self._estimates_metric(), run)
 
     def _judge(
-        self, variants: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
-    ) -> Iterator[Judged]:
-        (finder, (training,)), votes = self._live, [each._vote() for each in variants]
+        self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
+    ) -> Iterator[HeldOutResult]:
+        (finder, (training,)), votes = self._live, [each._vote() for each in estimators]
         longest = max(vote.request.k for vote in votes)
         for span, found in finder.nearest_in_chunks(queries, longest, run, groups):
-            for at, judgement in enumerate(Vote.judge_each(votes, *found, training, run)):
-                yield at, span, judgement
+            for at, decision in enumerate(Vote.judge_each(votes, *found, training, run)):
+                yield at, span, decision
 
     def predict(self, X: ArrayLike | None) -> Array:
         """The class with the most votes for each row.

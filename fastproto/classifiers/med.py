@@ -14,6 +14,23 @@ from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
 from fastproto._dense.moments import MEANS, Moments
+from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.refits import by_search
+from fastproto._estimators.model import CHANGED_PARAMETERS
+from fastproto._estimators.moments.classifier import MomentClassifier
+from fastproto._estimators.moments.fit_spec import FitSpec, MomentSpec, NeighborSpec
+from fastproto._estimators.moments.gapped_means import (
+    GappedMeanPredictor,
+    gapped_means,
+    measure_spread,
+)
+from fastproto._estimators.moments.mean_predictor import MeanPredictor
+from fastproto._estimators.moments.means import MeanDowndater
+from fastproto._estimators.moments.sparse_means import SparseMeanPredictor
+from fastproto._estimators.moments.summary import Summary
+from fastproto._estimators.neighbors.predictor import NeighborPredictor
+from fastproto._estimators.predictor import Predictor, in_chunks
+from fastproto._estimators.targets import as_batch_targets, as_targets, with_batch
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
@@ -30,33 +47,20 @@ from fastproto._metrics.catalogue import (
     save,
 )
 from fastproto._metrics.metric import Metric
-from fastproto._model import CHANGED_PARAMETERS
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.prototypes import Prototypes
-from fastproto._sparse.overlap import JACCARD
-from fastproto._sparse.sums import SparseMoments, sum_classes
-from fastproto.boundaries import Hyperplane
-from fastproto.classifiers._gapped_means import GappedMeanPredictor, gapped_means, measure_spread
-from fastproto.classifiers._left_out.folds import Folds
-from fastproto.classifiers._left_out.judgements import Judged
-from fastproto.classifiers._left_out.means import MeanSubtraction
-from fastproto.classifiers._left_out.refits import by_search
-from fastproto.classifiers._mean_predictor import MeanPredictor
-from fastproto.classifiers._moment_classifier import MomentClassifier
-from fastproto.classifiers._neighbor_predictor import NeighborPredictor
-from fastproto.classifiers._neighbor_rules import (
+from fastproto._search.reducers.class_prototypes import (
     ClassPrototypeRule,
     ExtremeMember,
     LocalMean,
     NearestRow,
-    NeighborRule,
-    Training,
+    Reducer,
+    TrainingLabels,
 )
-from fastproto.classifiers._predictor import Predictor, in_chunks
-from fastproto.classifiers._recipes import MomentRecipe, NeighborRecipe, Recipe
-from fastproto.classifiers._sparse_means import SparseMeanPredictor
-from fastproto.classifiers._summary import Summary
-from fastproto.classifiers._targets import as_batch_targets, as_targets, with_batch
+from fastproto._search.reducers.decisions import HeldOutResult
+from fastproto._sparse.overlap import JACCARD
+from fastproto._sparse.sums import SparseMoments, sum_classes
+from fastproto.boundaries import Hyperplane
 from fastproto.exceptions import DegenerateEstimate
 
 __all__ = ["MEDClassifier"]
@@ -67,13 +71,13 @@ _LARGEST_K = 2**62  # Any k from here up means every member, and this one fits i
 
 def _mean_predictor(moments: Moments | SparseMoments, metric: Metric) -> MeanPredictor:
     if isinstance(moments, SparseMoments):
-        if metric.entry_kind is not None:
+        if metric.sparse_kind is not None:
             return SparseMeanPredictor(moments, metric)
         moments = moments.dense()
     return (GappedMeanPredictor if metric.allows_nan else MeanPredictor)(moments, metric)
 
 
-class _MeanRecipe(MomentRecipe):
+class _MeanSpec(MomentSpec):
     detail = MEANS
 
     def __init__(self, metric: MetricName, metric_params: dict[str, Any]) -> None:
@@ -100,12 +104,12 @@ class _MeanRecipe(MomentRecipe):
     def predictor(self, summary: Summary, *, warn: bool = True) -> MeanPredictor:
         return _mean_predictor(summary.moments, self.metric_for(summary))
 
-    def subtraction(self, predictor: Any, keeps_estimates: bool) -> MeanSubtraction | None:
-        # The other metrics can tell a true zero from what rounding leaves of a subtraction.
-        kind = predictor.metric.entry_kind  # Asked first, as a norm has a cell for each column.
+    def downdater(self, predictor: Any, keeps_estimates: bool) -> MeanDowndater | None:
+        # The other metrics can tell a true zero from what rounding leaves of a downdater.
+        kind = predictor.metric.sparse_kind  # Asked first, as a norm has a cell for each column.
         is_smooth = predictor.metric.screened_norm is not None if kind is None else kind != JACCARD
         is_fixed = keeps_estimates or self.overall_detail is None
-        return MeanSubtraction(predictor) if is_smooth and is_fixed else None
+        return MeanDowndater(predictor) if is_smooth and is_fixed else None
 
 
 class _NotReady(Predictor):
@@ -123,7 +127,7 @@ class _NotReady(Predictor):
 
 def _rules(
     prototype: str, k: int, weights: Array | None = None
-) -> tuple[NeighborRule, ClassPrototypeRule]:
+) -> tuple[Reducer, ClassPrototypeRule]:
     """The rule that predicts, and the one that gives each class's distance."""
     if prototype == "nearest":
         return NearestRow(), ExtremeMember(NEAREST)
@@ -209,16 +213,16 @@ class MEDClassifier(MomentClassifier):
         prototype = check_choice(self.prototype, "prototype", PROTOTYPES)
         return {"prototype": prototype, "k": min(check_count(self.k, "k"), _LARGEST_K)}
 
-    def _moment_recipe(self) -> _MeanRecipe:
-        return _MeanRecipe(self.metric, self._metric_params())
+    def _moment_spec(self) -> _MeanSpec:
+        return _MeanSpec(self.metric, self._metric_params())
 
-    def __fastproto_recipe__(self) -> Recipe:
+    def __fastproto_fit_spec__(self) -> FitSpec:
         params = self._rule_params()
         if params["prototype"] == "mean":
-            return self._moment_recipe()
+            return self._moment_spec()
         rule, class_rule = _rules(**params)
         judging_rule = None if rule is class_rule else class_rule
-        return NeighborRecipe(rule, self.metric, self._metric_params(), None, judging_rule)
+        return NeighborSpec(rule, self.metric, self._metric_params(), None, judging_rule)
 
     _shared_parameters = ("k",)
 
@@ -226,27 +230,29 @@ class MEDClassifier(MomentClassifier):
     def _k_parameter(self) -> str | None:  # type: ignore[override]
         return "k" if self.prototype == "k_nearest" else None
 
-    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
+    def _left_out(
+        self, estimators: Sequence[Any], folds: Folds, run: Run
+    ) -> Iterator[HeldOutResult]:
         if self._rule_params()["prototype"] == "mean":
-            return super()._left_out(variants, folds, run)
+            return super()._left_out(estimators, folds, run)
         is_estimated = estimated_detail(self.metric, self._metric_params()) is not None
-        return by_search(variants, folds, is_estimated, run)
+        return by_search(estimators, folds, is_estimated, run)
 
     def _judge(
-        self, variants: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
-    ) -> Iterator[Judged]:
-        ks = np.array([each._rule_params()["k"] for each in variants])
+        self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
+    ) -> Iterator[HeldOutResult]:
+        ks = np.array([each._rule_params()["k"] for each in estimators])
         weights = self._saved["weights"]
         distinct, settings = np.unique(ks if self._k_parameter else 0 * ks, return_inverse=True)
         if self.prototype == "nearest" and queries is None and groups is None:
-            found: Iterator[Judged] = self._live.nearest_others(run)
+            found: Iterator[HeldOutResult] = self._live.nearest_others(run)
         elif self.prototype == "k_nearest" and weights is None:
             found = self._live.judge_by([LocalMean(distinct)], queries, groups, run)
         else:
             rules = [_rules(self.prototype, k, weights)[1] for k in distinct.tolist()]
             found = self._live.judge_by(rules, queries, groups, run)
-        for setting, span, judgement in found:
-            yield from ((int(at), span, judgement) for at in np.flatnonzero(settings == setting))
+        for setting, span, decision in found:
+            yield from ((int(at), span, decision) for at in np.flatnonzero(settings == setting))
 
     @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -311,9 +317,9 @@ class MEDClassifier(MomentClassifier):
         return self._keep_rows(table, labels, saved | rule | changed)
 
     def _draft_from(self, summary: Summary, *, final: bool) -> Self:
-        saved, means = self._rule_params() | summary.saved(), self._moment_recipe().means(summary)
+        saved, means = self._rule_params() | summary.saved(), self._moment_spec().means(summary)
         try:
-            saved["metric"] = save(self._moment_recipe().metric_for(summary))
+            saved["metric"] = save(self._moment_spec().metric_for(summary))
         except DegenerateEstimate as error:
             if final:
                 raise
@@ -332,7 +338,7 @@ class MEDClassifier(MomentClassifier):
         table = checked_table(saved["rows"], "X", allows_nan=metric.allows_nan)
         labels, weights = Labels(self.classes_, saved["codes"]), saved["weights"]
         prototypes = Prototypes(table, metric, labels, keep=True, weights=weights)
-        training = Training(saved["codes"], len(self.classes_), weights, table, metric)
+        training = TrainingLabels(saved["codes"], len(self.classes_), weights, table, metric)
         rules = _rules(saved["prototype"], saved["k"], weights)
         return NeighborPredictor(prototypes, training, *rules)
 

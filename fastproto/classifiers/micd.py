@@ -1,6 +1,6 @@
 """The minimum intra-class distance classifier."""
 
-from fastproto.classifiers._covariance import CovarianceClassifier
+from fastproto._estimators.moments.covariance import CovarianceClassifier
 
 __all__ = ["MICDClassifier"]
 

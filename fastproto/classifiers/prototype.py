@@ -9,15 +9,15 @@ from sklearn.utils import check_random_state
 
 from fastproto._data.arrays import as_table, as_weights
 from fastproto._data.parameters import check_choice, check_count, check_number
+from fastproto._estimators.prototypes.classifier import WeightedClassifier
+from fastproto._estimators.prototypes.descent import Codebook, Settings, descend, error_and_loss
+from fastproto._estimators.prototypes.distinct_rows import DistinctRows
+from fastproto._estimators.prototypes.kmeans import refine
+from fastproto._estimators.prototypes.trials import Choice, Options, choose, start_for
+from fastproto._estimators.targets import as_targets
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
-from fastproto.classifiers._distinct_rows import DistinctRows
-from fastproto.classifiers._kmeans import refine
-from fastproto.classifiers._prototype_descent import Codebook, Settings, descend, standing
-from fastproto.classifiers._prototype_trials import Choice, Options, choose, start_for
-from fastproto.classifiers._targets import as_targets
-from fastproto.classifiers._weighted_classifier import WeightedClassifier
 
 __all__ = ["PrototypeClassifier"]
 
@@ -49,7 +49,7 @@ def _train(
     with run.stage(0.1):
         start = start_for(rows, choice.scales, options, run.without_progress())
         refine(rows, *start, _ROUNDS_ON_ALL_ROWS, run)
-        history = standing(start, rows, settings.beta, run.without_progress())[None]
+        history = error_and_loss(start, rows, settings.beta, run.without_progress())[None]
     book = start
     with run.stage(0.9):
         if settings.learning_rate:

@@ -8,15 +8,15 @@ import numpy as np
 
 from fastproto._data.labels import Labels, class_members
 from fastproto._data.table import Table
+from fastproto._estimators.held_out.folds import Exclusion
+from fastproto._estimators.moments.fit_spec import FitSpec, MomentSpec, NeighborSpec
+from fastproto._estimators.targets import as_regression_targets, as_targets
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._metrics.catalogue import estimated_detail
-from fastproto.classifiers._left_out.folds import Exclusion
-from fastproto.classifiers._recipes import MomentRecipe, NeighborRecipe, Recipe
-from fastproto.classifiers._targets import as_regression_targets, as_targets
 from fastproto.distributed._blocks import Blocks, joined_values
 from fastproto.distributed._left_out_moments import left_out_by_moments
-from fastproto.distributed._models import blocks_for, recipe_of
+from fastproto.distributed._models import blocks_for, spec_of
 from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
 from fastproto.distributed._partitions import has_no_fixed_order
 from fastproto.distributed._tasks import later, opaque
@@ -56,7 +56,7 @@ def _persisted(blocks: Blocks) -> Blocks:
 
 
 def _by_neighbors(
-    recipe: NeighborRecipe, training: TrainingSet, own_classes: Array | None, n_jobs: int
+    spec: NeighborSpec, training: TrainingSet, own_classes: Array | None, n_jobs: int
 ) -> Array:
     """Each left-out row's prediction or, given their `own_classes`, (n, 2) winners and margins."""
 
@@ -66,11 +66,11 @@ def _by_neighbors(
         if own_classes is not None:
             numbers = own_classes if rows is None else own_classes[rows]
             owns = (training.blocks if queries is None else queries).cut_like(numbers)
-        lazy = neighbor_decisions(recipe, among, queries, owns, n_jobs)
+        lazy = neighbor_decisions(spec, among, queries, owns, n_jobs)
         return np.concatenate(dask.compute(*lazy))
 
     groups = training.groups
-    if groups is None or estimated_detail(recipe.metric, recipe.metric_params) is None:
+    if groups is None or estimated_detail(spec.metric, spec.metric_params) is None:
         return decided(training, None)
     weights = np.ones(len(groups)) if training.weights is None else training.weights
     members = class_members(groups, 0)
@@ -82,45 +82,45 @@ def _by_neighbors(
 
 
 def _left_out_classes(
-    recipe: NeighborRecipe, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
+    spec: NeighborSpec, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
 ) -> LeaveOneOutResult:
     numbers = blocks.cut_like(labels.class_numbers)
     training = TrainingSet(blocks, numbers, opaque(labels.classes), *exclusion[1:])
-    judging = recipe._replace(rule=recipe.judging_rule or recipe.rule)
+    judging = spec._replace(rule=spec.judging_rule or spec.rule)
 
     def judged() -> Array:
         return _by_neighbors(judging, training, labels.class_numbers, n_jobs).T
 
-    if recipe.judging_rule is None or exclusion.groups is not None:
+    if spec.judging_rule is None or exclusion.groups is not None:
         winners, margins = judged()
         return result_from(labels, winners.astype(np.int64), exclusion, margins.copy)
-    winners = _by_neighbors(recipe, training, None, n_jobs)
+    winners = _by_neighbors(spec, training, None, n_jobs)
     return result_from(labels, winners, exclusion, lambda: judged()[1].copy())
 
 
 def _left_out_targets(
-    recipe: NeighborRecipe, blocks: Blocks, targets: Array, exclusion: Exclusion, n_jobs: int
+    spec: NeighborSpec, blocks: Blocks, targets: Array, exclusion: Exclusion, n_jobs: int
 ) -> LeaveOneOutResult:
     one_class = blocks.cut_like(np.zeros(len(targets), np.int64))
     training = TrainingSet(blocks, one_class, opaque(np.zeros(1)), None, exclusion.groups, targets)
-    return result_from(targets, _by_neighbors(recipe, training, None, n_jobs), exclusion, None)
+    return result_from(targets, _by_neighbors(spec, training, None, n_jobs), exclusion, None)
 
 
 def _left_out(
-    estimator: Any, recipe: Recipe, blocks: Blocks, given: dict[str, Any], n_jobs: int
+    estimator: Any, spec: FitSpec, blocks: Blocks, given: dict[str, Any], n_jobs: int
 ) -> LeaveOneOutResult:
     blocks, computed = _with_companions_computed(blocks)
     given, n_rows = given | computed, len(blocks.outline)
     is_regression = isinstance(estimator, KNeighborsRegressor)
     targets: Any = (as_regression_targets if is_regression else as_targets)(given["y"], n_rows)
     exclusion = Exclusion.of(estimator, n_rows, given["groups"], given["sample_weight"])
-    if isinstance(recipe, MomentRecipe):
-        winners, margins = left_out_by_moments(recipe, blocks, targets, exclusion, n_jobs).T
+    if isinstance(spec, MomentSpec):
+        winners, margins = left_out_by_moments(spec, blocks, targets, exclusion, n_jobs).T
         return result_from(targets, winners.astype(np.int64), exclusion, margins.copy)
-    if recipe.k_name is not None:
-        exclusion.check_k(recipe.rule.request.k, recipe.k_name)
+    if spec.k_name is not None:
+        exclusion.check_k(spec.rule.request.k, spec.k_name)
     left_out = _left_out_targets if is_regression else _left_out_classes
-    return left_out(recipe, blocks, targets, exclusion, n_jobs)
+    return left_out(spec, blocks, targets, exclusion, n_jobs)
 
 
 @default_float_errors
@@ -171,10 +171,10 @@ def leave_one_out(
     0.01
     """
     is_regression = isinstance(estimator, KNeighborsRegressor)
-    recipe = estimator.__fastproto_recipe__() if is_regression else recipe_of(estimator)
+    spec = estimator.__fastproto_fit_spec__() if is_regression else spec_of(estimator)
     given = {"y": y, "groups": groups, "sample_weight": sample_weight}
     blocks = blocks_for(estimator, X, **given)
     if not has_no_fixed_order(X):
         with contextlib.suppress(_RowsMoved):
-            return _left_out(estimator, recipe, blocks, given, n_jobs)
-    return _left_out(estimator, recipe, _persisted(blocks), given, n_jobs)
+            return _left_out(estimator, spec, blocks, given, n_jobs)
+    return _left_out(estimator, spec, _persisted(blocks), given, n_jobs)

@@ -15,20 +15,20 @@ import numpy as np
 from fastproto._data.labels import Labels, class_members
 from fastproto._data.table import Table
 from fastproto._dense.moments import Moments
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto.classifiers._left_out.answers import MARGINS, Answers
-from fastproto.classifiers._left_out.by_moments import (
+from fastproto._estimators.held_out.answers import MARGINS, Answers
+from fastproto._estimators.held_out.folds import Exclusion, Folds
+from fastproto._estimators.moments.fit_spec import MomentSpec
+from fastproto._estimators.moments.held_out import (
     MomentModel,
-    judge_rows,
+    decide_rows,
     merge,
     summary_of,
     without_groups,
 )
-from fastproto.classifiers._left_out.folds import Exclusion, Folds
-from fastproto.classifiers._left_out.judgements import UNDECIDED
-from fastproto.classifiers._recipes import MomentRecipe
-from fastproto.classifiers._summary import Summary
+from fastproto._estimators.moments.summary import Summary
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._search.reducers.decisions import UNDECIDED
 from fastproto.distributed._blocks import Blocks
 from fastproto.distributed._tasks import Lazy, later, merged, opaque
 
@@ -71,15 +71,15 @@ def _lots(blocks: Blocks, labels: Labels, exclusion: Exclusion) -> list[list[_Pi
     return found
 
 
-def _summarize(recipe: MomentRecipe, folds: Folds, n_jobs: int) -> Summary | None:
-    return summary_of(recipe, folds, np.arange(len(folds.table)), Run(n_jobs))
+def _summarize(spec: MomentSpec, folds: Folds, n_jobs: int) -> Summary | None:
+    return summary_of(spec, folds, np.arange(len(folds.table)), Run(n_jobs))
 
 
-def _outcome(judgements: Iterable[Any], folds: Folds, run: Run) -> Array:
+def _outcome(decisions: Iterable[Any], folds: Folds, run: Run) -> Array:
     """(m, 2) winners and margins."""
     answers = Answers(folds.targets, MARGINS)
-    for rows, judgement in judgements:
-        answers.take(rows, judgement, run)
+    for rows, decision in decisions:
+        answers.take(rows, decision, run)
     return np.column_stack([answers.predictions, answers.details()])
 
 
@@ -94,7 +94,7 @@ def _by_groups(model: MomentModel, folds: Folds, others: Summary | None, n_jobs:
 
 def _by_refit(refit: Any, folds: Folds, n_jobs: int) -> Array:
     run, rows = Run(n_jobs), np.arange(len(folds.table))
-    return _outcome(judge_rows(refit, folds, rows, run), folds, run)
+    return _outcome(decide_rows(refit, folds, rows, run), folds, run)
 
 
 def _split_undecided(predictor: Any, folds: Folds, is_undecided: Array, n_jobs: int) -> Any:
@@ -114,11 +114,11 @@ def _refit_undecided(
     lazy_moments = merged(Moments.merged, [split[0] for split in splits])
     decided, rows = dask.compute(lazy_moments, [split[1] for split in splits])
     indices, numbers = np.flatnonzero(is_undecided), labels.class_numbers
-    for some, judgement in predictor.refit_undecided(
+    for some, decision in predictor.refit_undecided(
         indices, numbers[indices], decided, np.concatenate(rows), run
     ):
-        outcome[some, 0] = judgement.predictions
-        outcome[some, 1] = judgement.margins(numbers[some], run)
+        outcome[some, 0] = decision.predictions
+        outcome[some, 1] = decision.margins(numbers[some], run)
 
 
 def _all_but_each(summaries: list[Lazy]) -> list[Lazy]:
@@ -130,15 +130,15 @@ def _all_but_each(summaries: list[Lazy]) -> list[Lazy]:
 
 
 def left_out_by_moments(
-    recipe: MomentRecipe, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
+    spec: MomentSpec, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
 ) -> Array:
     """(n, 2) winners and margins."""
-    lots, shared = _lots(blocks, labels, exclusion), opaque(recipe)
+    lots, shared = _lots(blocks, labels, exclusion), opaque(spec)
     each = [
         merged(merge, [later(_summarize, shared, one.folds, n_jobs) for one in lot]) for lot in lots
     ]
-    predictor = recipe.predictor(merged(merge, each).compute())
-    model = opaque(MomentModel(recipe, predictor, keeps_estimates=exclusion.groups is None))
+    predictor = spec.predictor(merged(merge, each).compute())
+    model = opaque(MomentModel(spec, predictor, keeps_estimates=exclusion.groups is None))
     is_plain, lazy = exclusion.groups is None and exclusion.weights is None, []
     for lot, others in zip(lots, _all_but_each(each), strict=True):
         if is_plain:

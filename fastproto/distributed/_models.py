@@ -1,4 +1,4 @@
-"""Fitting and predicting over blocks, through each classifier's recipe."""
+"""Fitting and predicting over blocks, through each classifier's spec."""
 
 import copy
 from typing import Any
@@ -9,27 +9,27 @@ from sklearn.utils import get_tags
 
 from fastproto._data.labels import number_labels, places_in, union_of_classes
 from fastproto._data.table import Table
+from fastproto._estimators.classifier import require_classifier
+from fastproto._estimators.moments.fit_spec import FitSpec, MomentSpec
+from fastproto._estimators.moments.summary import Summary
+from fastproto._estimators.predictor import Predictor
+from fastproto._estimators.targets import refuse_continuous
+from fastproto._estimators.wrapper import Wrapper
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._search.prototypes import check_k
-from fastproto.classifiers._base import require_classifier
-from fastproto.classifiers._predictor import Predictor
-from fastproto.classifiers._recipes import MomentRecipe, Recipe
-from fastproto.classifiers._summary import Summary
-from fastproto.classifiers._targets import refuse_continuous
-from fastproto.classifiers._wrapper import Wrapper
 from fastproto.distributed._blocks import Blocks, label_type
 from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
 from fastproto.distributed._tasks import Lazy, later, merged, opaque
 
 
-def recipe_of(estimator: Any) -> Recipe:
-    if (recipe := require_classifier(estimator).__fastproto_recipe__()) is None:
+def spec_of(estimator: Any) -> FitSpec:
+    if (spec := require_classifier(estimator).__fastproto_fit_spec__()) is None:
         raise TypeError(
             f"{type(estimator).__name__} trains on one machine. Fit it there, then use predict."
         )
-    return recipe
+    return spec
 
 
 def blocks_for(estimator: Any, X: Any, *, may_be_empty: bool = False, **companions: Any) -> Blocks:
@@ -37,8 +37,8 @@ def blocks_for(estimator: Any, X: Any, *, may_be_empty: bool = False, **companio
     return Blocks.of(X, "X", may_be_empty=may_be_empty, allows_nan=allows_nan, **companions)
 
 
-def _summarize(recipe: MomentRecipe, table: Table, y: Any, weights: Any, n_jobs: int) -> Summary:
-    return recipe.summarize(table, y, weights, Run(n_jobs))
+def _summarize(spec: MomentSpec, table: Table, y: Any, weights: Any, n_jobs: int) -> Summary:
+    return spec.summarize(table, y, weights, Run(n_jobs))
 
 
 def _with_classes_checked(summary: Summary, n_rows: int) -> Summary:
@@ -47,14 +47,14 @@ def _with_classes_checked(summary: Summary, n_rows: int) -> Summary:
 
 
 def lazy_summary(
-    recipe: MomentRecipe,
+    spec: MomentSpec,
     training: Blocks,
     labels: list[Lazy],
     weights: list[Lazy] | None,
     n_jobs: int,
 ) -> Lazy:
     blocks = zip(training.tables, labels, weights or [None] * len(labels), strict=True)
-    shared = opaque(recipe)
+    shared = opaque(spec)
     each = [later(_summarize, shared, *block, n_jobs) for block in blocks]
     return later(_with_classes_checked, merged(Summary.merged, each), len(training.outline))
 
@@ -92,11 +92,11 @@ def fit(estimator: Any, X: Any, y: Any, sample_weight: Any = None, *, n_jobs: in
     >>> fp.distributed.fit(fp.MEDClassifier(), X, X[:, 0] >= 50).means_.tolist()
     [[24.5], [74.5]]
     """
-    if not isinstance(recipe := recipe_of(estimator), MomentRecipe):
+    if not isinstance(spec := spec_of(estimator), MomentSpec):
         raise TypeError(f"{estimator!r} keeps every training row. Use classify instead of fit.")
     training = blocks_for(estimator, X, y=y, sample_weight=sample_weight)
     weights = None if sample_weight is None else training.beside(sample_weight, "sample_weight")
-    summary = lazy_summary(recipe, training, training.beside(y, "y"), weights, n_jobs).compute()
+    summary = lazy_summary(spec, training, training.beside(y, "y"), weights, n_jobs).compute()
     return estimator.__fastproto_fit__(summary)
 
 
@@ -198,16 +198,16 @@ def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -
     >>> lazy.compute().tolist()
     [False, True]
     """
-    recipe, training = recipe_of(estimator), blocks_for(estimator, X, y=y)
+    spec, training = spec_of(estimator), blocks_for(estimator, X, y=y)
     asked, labels = training.like(queries, "queries"), training.beside(y, "y")
-    if isinstance(recipe, MomentRecipe):
-        summary = lazy_summary(recipe, training, labels, None, n_jobs)
-        classes, predictor = summary.classes, later(type(recipe).predictor, opaque(recipe), summary)
+    if isinstance(spec, MomentSpec):
+        summary = lazy_summary(spec, training, labels, None, n_jobs)
+        classes, predictor = summary.classes, later(type(spec).predictor, opaque(spec), summary)
         winners = [later(_winners, predictor, table, n_jobs) for table in asked.tables]
     else:
         classes, class_numbers = _numbered(labels, len(training.outline))
-        if recipe.k_name is not None:
-            check_k(recipe.rule.request.k, len(training.outline), False, recipe.k_name)
+        if spec.k_name is not None:
+            check_k(spec.rule.request.k, len(training.outline), False, spec.k_name)
         labelled = TrainingSet(training, class_numbers, classes)
-        winners = neighbor_decisions(recipe, labelled, asked, None, n_jobs)
+        winners = neighbor_decisions(spec, labelled, asked, None, n_jobs)
     return asked.joined([later(np.take, classes, block) for block in winners], (), label_type(y))

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastproto._data.arrays import rows_with_weight
 from fastproto._data.table import Table
+from fastproto._estimators.moments.fit_spec import NeighborSpec
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.metric import Metric
@@ -20,8 +21,7 @@ from fastproto._search.collectors.top_k import TopK
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter, by_label
 from fastproto._search.prototypes import RowIds
 from fastproto._search.ranking import Ranker
-from fastproto.classifiers._neighbor_rules import Found, NeighborRule, Training
-from fastproto.classifiers._recipes import NeighborRecipe
+from fastproto._search.reducers.class_prototypes import NeighborLists, Reducer, TrainingLabels
 from fastproto.distributed._blocks import Blocks, gather, joined_table
 from fastproto.distributed._search import all_pairs, finished, lazy_metric
 from fastproto.distributed._tasks import Lazy, later, opaque
@@ -42,7 +42,7 @@ class TrainingSet(NamedTuple):
 class _Setting(NamedTuple):
     """What every task of one call needs."""
 
-    rule: NeighborRule
+    rule: Reducer
     row_ids: RowIds
     metric: Metric
     weights: Array | None
@@ -52,7 +52,7 @@ class _Setting(NamedTuple):
     n_jobs: int
 
 
-def _setting(rule: NeighborRule, n_rows: int, classes: Array, *rest: Any) -> _Setting:
+def _setting(rule: Reducer, n_rows: int, classes: Array, *rest: Any) -> _Setting:
     return _Setting(rule, RowIds(n_rows, len(classes), rule.request.ties_by_class), *rest)
 
 
@@ -115,18 +115,18 @@ def _decide(
     table = joined_table(metric.allows_nan, *rows) if rows else None
     weights = None if setting.weights is None else setting.weights[results.indices]
     targets = None if setting.targets is None else setting.targets[results.indices]
-    training = Training(results.class_numbers, n_classes, weights, table, metric, targets)
-    found = Found(results.distances, results.places, np.arange(n_classes))
+    training = TrainingLabels(results.class_numbers, n_classes, weights, table, metric, targets)
+    found = NeighborLists(results.distances, results.places, np.arange(n_classes))
     if not setting.rule.request.per_class:
-        found = Found(results.distances[:, 0], results.places[:, 0])
+        found = NeighborLists(results.distances[:, 0], results.places[:, 0])
     if own is None:
         return setting.rule.decide([found], queries.chunk(span), training, run)
-    judgement = setting.rule.judge([found], queries.chunk(span), training, run)
-    return np.column_stack([judgement.predictions, judgement.margins(own[span], run)])
+    decision = setting.rule.judge([found], queries.chunk(span), training, run)
+    return np.column_stack([decision.predictions, decision.margins(own[span], run)])
 
 
 def neighbor_decisions(
-    recipe: NeighborRecipe,
+    spec: NeighborSpec,
     training: TrainingSet,
     queries: Blocks | None,
     own_classes: list[Lazy] | None,
@@ -134,9 +134,9 @@ def neighbor_decisions(
 ) -> list[Lazy]:
     """What `_decide` gives for each block of queries or, without any, of left-out rows."""
     blocks, class_numbers, classes, weights, groups, targets = training
-    n_rows, rule = len(blocks.outline), recipe.rule.with_weights(weights)
-    counts = np.sign(weights) if weights is not None and recipe.weighs_votes else weights
-    metric = lazy_metric(recipe.metric, recipe.metric_params, blocks, n_jobs, counts)
+    n_rows, rule = len(blocks.outline), spec.rule.with_weights(weights)
+    counts = np.sign(weights) if weights is not None and spec.weighs_votes else weights
+    metric = lazy_metric(spec.metric, spec.metric_params, blocks, n_jobs, counts)
     rest = metric, opaque(weights), opaque(groups), opaque(targets), queries is None, n_jobs
     setting, request = later(_setting, opaque(rule), n_rows, classes, *rest), rule.request
     training_blocks = list(zip(blocks.tables, class_numbers, strict=True))

@@ -10,11 +10,11 @@ import dask
 from dask.sizeof import sizeof
 
 from fastproto._data.table import Table
+from fastproto._estimators.model import Model
+from fastproto._estimators.predictor import Predictor
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._metrics.metric import Metric
-from fastproto._model import Model
 from fastproto._search.collectors.top_k import TopK
-from fastproto.classifiers._predictor import Predictor
 
 Lazy = Any  # A dask.delayed value.
 _MERGED_AT_ONCE = 8

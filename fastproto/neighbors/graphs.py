@@ -8,12 +8,12 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.parameters import check_count
-from fastproto._estimators.neighbor_model import (
+from fastproto._estimators.neighbors.model import (
     NeighborModel,
     check_mode,
     stands_in_for_scikit_learn,
 )
-from fastproto._estimators.searches import NearestSearches, RadiusSearches
+from fastproto._estimators.neighbors.searches import NearestSearches, RadiusSearches
 from fastproto._jit.float_errors import default_float_errors
 from fastproto.neighbors.unsupervised import NearestNeighbors
 

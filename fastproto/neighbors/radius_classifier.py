@@ -9,20 +9,20 @@ from scipy.sparse import csr_array
 
 from fastproto._data.labels import in_common_type, one_label, place_of
 from fastproto._data.table import Table
-from fastproto._estimators.finder import Queries
-from fastproto._estimators.neighbor_model import Targets, stands_in_for_scikit_learn
-from fastproto._estimators.searches import RadiusSearches
+from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.refits import by_search
+from fastproto._estimators.model import warn_caller
+from fastproto._estimators.neighbors.model import Targets, stands_in_for_scikit_learn
+from fastproto._estimators.neighbors.searches import RadiusSearches
+from fastproto._estimators.neighbors.source import Queries
+from fastproto._estimators.neighbors.voter import Voter, read_labels
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import TUNING
-from fastproto._model import warn_caller
 from fastproto._search.collectors.within import MatchLists
-from fastproto.classifiers._left_out.folds import Folds
-from fastproto.classifiers._left_out.judgements import ByShares, Judged
-from fastproto.classifiers._left_out.refits import by_search
-from fastproto.classifiers._voter import Voter, read_labels
-from fastproto.classifiers._weighting import as_weighting, weigh_matches
+from fastproto._search.reducers.decisions import ByShares, HeldOutResult
+from fastproto._search.reducers.weighting import as_weighting, weigh_matches
 
 __all__ = ["RadiusNeighborsClassifier"]
 
@@ -205,8 +205,10 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         self._warn_of_new_labels(with_outliers)
         return winners
 
-    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
-        return by_search(variants, folds, self._estimates_metric(), run)
+    def _left_out(
+        self, estimators: Sequence[Any], folds: Folds, run: Run
+    ) -> Iterator[HeldOutResult]:
+        return by_search(estimators, folds, self._estimates_metric(), run)
 
     def _outlier_classes(self, rows: Array, groups: Array | None) -> Array | int:
         """For these training rows. Without a group, another class may be the most frequent."""
@@ -217,8 +219,8 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         return (counts.sum(axis=0) - counts[groups[rows]].toarray()).argmax(axis=1)
 
     def _judge(
-        self, variants: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
-    ) -> Iterator[Judged]:
+        self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
+    ) -> Iterator[HeldOutResult]:
         if self.outlier_label_ is not None and self._outlier_class(0) == len(self.classes_):
             raise ValueError(
                 "leave_one_out needs an outlier_label that is one of the classes. predict(None) "

@@ -14,20 +14,25 @@ from sklearn.utils.metaestimators import available_if
 from fastproto._data.joining import appended
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
-from fastproto._estimators.finder import Queries
-from fastproto._estimators.neighbor_model import NeighborModel, Targets, stands_in_for_scikit_learn
-from fastproto._estimators.searches import NearestSearches, RadiusSearches
+from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.refits import by_search
+from fastproto._estimators.model import warn_caller
+from fastproto._estimators.moments.fit_spec import NeighborSpec
+from fastproto._estimators.neighbors.model import NeighborModel, Targets, stands_in_for_scikit_learn
+from fastproto._estimators.neighbors.searches import NearestSearches, RadiusSearches
+from fastproto._estimators.neighbors.source import Queries
+from fastproto._estimators.targets import as_regression_targets, output_names
 from fastproto._jit.float_errors import default_float_errors
 from fastproto._jit.memory import Array, refuse_oversized
 from fastproto._jit.run import Run
-from fastproto._model import warn_caller
-from fastproto.classifiers._left_out.folds import Folds
-from fastproto.classifiers._left_out.judgements import Judged, Judgement
-from fastproto.classifiers._left_out.refits import by_search
-from fastproto.classifiers._neighbor_rules import Found, NeighborRule, Request, Training
-from fastproto.classifiers._recipes import NeighborRecipe
-from fastproto.classifiers._targets import as_regression_targets, output_names
-from fastproto.classifiers._weighting import Weighting, as_weighting, weigh_matches
+from fastproto._search.reducers.class_prototypes import (
+    NeighborLists,
+    Reducer,
+    Request,
+    TrainingLabels,
+)
+from fastproto._search.reducers.decisions import Decision, HeldOutResult
+from fastproto._search.reducers.weighting import Weighting, as_weighting, weigh_matches
 
 __all__ = ["KNeighborsRegressor", "RadiusNeighborsRegressor"]
 
@@ -45,7 +50,7 @@ def _means_of(weighed: _Weighed, targets: Array) -> tuple[Array, Array]:
     return ((graph @ targets).T / np.where(totals, totals, np.nan)).T, totals
 
 
-class _MeanTarget(NeighborRule):
+class _MeanTarget(Reducer):
     """The weighted mean of the k nearest rows' targets."""
 
     def __init__(self, k: int, weighting: Weighting) -> None:
@@ -57,7 +62,9 @@ class _MeanTarget(NeighborRule):
         offsets = np.arange(0, len(indices) * k + 1, k)
         return self._weighting(distances[:, :k]).ravel(), indices[:, :k].ravel(), offsets
 
-    def decide(self, found: Iterable[Found], queries: Table, training: Training, run: Run) -> Array:
+    def decide(
+        self, found: Iterable[NeighborLists], queries: Table, training: TrainingLabels, run: Run
+    ) -> Array:
         ((distances, indices, _),) = found
         assert training.targets is not None
         return _means_of(self.weigh(distances, indices), training.targets)[0]
@@ -256,9 +263,9 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
         k = check_count(self.n_neighbors, "n_neighbors")
         return _MeanTarget(k, as_weighting(self.weights, may_be_negative=True))
 
-    def __fastproto_recipe__(self) -> NeighborRecipe:
+    def __fastproto_fit_spec__(self) -> NeighborSpec:
         metric, params, _ = self._metric_choice()
-        return NeighborRecipe(self._rule(), metric, params, "n_neighbors")
+        return NeighborSpec(self._rule(), metric, params, "n_neighbors")
 
     def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
         for span, found in self._live.finder.nearest_in_chunks(queries, self.n_neighbors, run):
@@ -267,18 +274,20 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
     # For leave-one-out, these are as a classifier has them.
     _shared_parameters, _k_parameter = ("n_neighbors", "weights"), "n_neighbors"
 
-    def _left_out(self, variants: Sequence[Any], folds: Folds, run: Run) -> Iterator[Judged]:
-        longest = max(check_count(each.n_neighbors, "n_neighbors") for each in variants)
+    def _left_out(
+        self, estimators: Sequence[Any], folds: Folds, run: Run
+    ) -> Iterator[HeldOutResult]:
+        longest = max(check_count(each.n_neighbors, "n_neighbors") for each in estimators)
         folds.exclusion.check_k(longest, "n_neighbors")
-        return by_search(variants, folds, self._estimates_metric(), run)
+        return by_search(estimators, folds, self._estimates_metric(), run)
 
     def _judge(
-        self, variants: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
-    ) -> Iterator[Judged]:
-        longest, targets = max(each.n_neighbors for each in variants), self._saved["targets"]
+        self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
+    ) -> Iterator[HeldOutResult]:
+        longest, targets = max(each.n_neighbors for each in estimators), self._saved["targets"]
         for span, found in self._live.finder.nearest_in_chunks(queries, longest, run, groups):
-            for at, variant in enumerate(variants):
-                yield at, span, Judgement(_means_of(variant._rule().weigh(*found), targets)[0])
+            for at, estimator in enumerate(estimators):
+                yield at, span, Decision(_means_of(estimator._rule().weigh(*found), targets)[0])
 
 
 @stands_in_for_scikit_learn

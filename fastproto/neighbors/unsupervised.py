@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from fastproto._estimators.neighbor_model import stands_in_for_scikit_learn
-from fastproto._estimators.searches import NearestSearches, RadiusSearches
+from fastproto._estimators.neighbors.model import stands_in_for_scikit_learn
+from fastproto._estimators.neighbors.searches import NearestSearches, RadiusSearches
 from fastproto._jit.float_errors import default_float_errors
 
 __all__ = ["NearestNeighbors"]
@@ -98,7 +98,7 @@ class NearestNeighbors(NearestSearches, RadiusSearches):
         """
         return self._fit(X)
 
-    def _rehearse(self, rows: Any) -> None:
+    def _warm_up(self, rows: Any) -> None:
         """Only one of its two parameters may be meant, and the other may not suit the rows."""
         distances, _ = self.kneighbors(rows, min(self.n_neighbors or 1, self.n_samples_fit_))
         self.radius_neighbors(rows, distances[:, -1])

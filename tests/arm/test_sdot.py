@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fastproto._jit.target import FEATURES, TARGET, Target
-from fastproto._search.codes.tiles import Tile, sweep
+from fastproto._search.quantize.tiles import Tile, sweep
 
 
 def test_only_arm_with_dot_products_has_signed_ones():

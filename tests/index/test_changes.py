@@ -15,7 +15,7 @@ import scipy.sparse
 from support import assert_same, directly
 
 import fastproto as fp
-from fastproto._data.table import is_large_file
+from fastproto._data.files import is_large_file
 from fastproto._jit import tuning
 
 

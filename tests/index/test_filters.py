@@ -1,4 +1,4 @@
-"""Filters on enough rows for gates, priming and ranking by keys to matter."""
+"""Filters on enough rows for thresholds, priming and ranking by keys to matter."""
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ def clusters(rng, count=3000, width=8):
 
 
 @pytest.mark.parametrize("n_queries", [1, 70])
-def test_hidden_rows_that_are_nearest_set_no_gate(rng, engine, n_queries):
+def test_hidden_rows_that_are_nearest_set_no_threshold(rng, engine, n_queries):
     rows, labels = clusters(rng)
     queries, own = rows[:n_queries] + 0.1, labels[:n_queries]
     index, distances = fp.PrototypeIndex(rows, labels), fp.pairwise_distances(queries, rows)
@@ -42,13 +42,13 @@ def test_hidden_rows_that_are_nearest_set_no_gate(rng, engine, n_queries):
         np.testing.assert_allclose(result.distances, wanted[0], rtol=1e-13)
 
 
-@pytest.mark.parametrize("way", ["InTiles", "Singly"])
+@pytest.mark.parametrize("way", ["QueryMajor", "SingleQuery"])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_hidden_rows_use_up_no_place_in_a_tie(rng, way, sign):
     rows, mask = np.eye(3)[rng.integers(0, 3, 4000)], np.arange(4000) >= 700
     index, distances = fp.PrototypeIndex(rows), fp.pairwise_distances(rows[:9], rows)
     search = index.nearest if sign > 0 else index.furthest
-    with only_engine("stream"), tuning.override(gathers=False, stream_way=way):
+    with only_engine("stream"), tuning.override(gathers=False, stream_variant=way):
         found = search(rows[:9], 4, where=mask)
     assert_same(found, expected(distances, mask, 4, sign))
 

@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import STREAM_WAYS, assert_same, directly, only_engine
+from support import STREAM_VARIANTS, assert_same, directly, only_engine
 
 import fastproto as fp
 from fastproto._jit import tuning
@@ -27,7 +27,7 @@ def test_every_finite_value_is_read_exactly():
 @pytest.mark.parametrize(
     ("engine", "way", "metric"),
     [
-        *(("stream", way, "euclidean") for way in STREAM_WAYS),
+        *(("stream", way, "euclidean") for way in STREAM_VARIANTS),
         ("int8", None, "euclidean"),
         ("narrow", None, "manhattan"),
         ("projection", None, "euclidean"),
@@ -40,7 +40,7 @@ def test_the_bits_are_those_of_float64(rng, engine, way, metric):
     rows = rng.normal(size=(700, 21)).astype(np.float16)
     index, wide = fp.PrototypeIndex(rows, metric=metric), rows.astype("f8")
     for queries in (rows[:30], wide[:30] + 0.1):
-        with only_engine(engine), tuning.override(stream_way=way):
+        with only_engine(engine), tuning.override(stream_variant=way):
             found = index.nearest(queries, 4)
         assert_same(found, directly(fp.nearest, queries, wide, 4, metric=metric))
 

@@ -21,7 +21,7 @@ WATCHING = """
 
     builds, build, random = [], Shards._build, np.random.default_rng(0)
     def counted(shards, rows, plan, run):
-        is_large = shards.are_kept and len(shards) > 5000
+        is_large = shards.is_reused and len(shards) > 5000
         if not plan.engine.builds_nothing or (is_large and shards.metric.copies_rows):
             builds.append(plan.engine.name)
         return build(shards, rows, plan, run)

@@ -69,7 +69,7 @@ def test_the_haswell_run_has_the_instructions_of_a_haswell():
 def test_the_integer_tiles_compile_to_vnni_without_spills(name, features, register):
     code = """
         import numba, numpy as np
-        from fastproto._search.codes.tiles import Tile, sweep
+        from fastproto._search.quantize.tiles import Tile, sweep
         panels = np.zeros((1, 1, 1), np.int32)
         kinds = tuple(map(numba.typeof, (Tile(0, False, 0, 0.0, False), panels, panels[0, 0], 0)))
         caller = numba.njit(lambda tile, p, hits, n: sweep(tile, p[0], p, n, 9, n > 0, hits))

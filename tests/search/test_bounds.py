@@ -10,7 +10,7 @@ from support import (
     NORM_ENGINES,
     PROCESSORS,
     SERVED,
-    STREAM_WAYS,
+    STREAM_VARIANTS,
     assert_same,
     directly,
     metric_options,
@@ -21,12 +21,12 @@ import fastproto as fp
 from fastproto._jit import tuning
 from fastproto._jit.target import LANES
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.codes import rough_power
-from fastproto._search.codes.dots import byte_squares
-from fastproto._search.codes.tiles import Tile
 from fastproto._search.engines.projection import engine as projection
 from fastproto._search.engines.projection.basis import Basis
 from fastproto._search.engines.projection.projector import Projector
+from fastproto._search.quantize import rough_power
+from fastproto._search.quantize.dots import byte_squares
+from fastproto._search.quantize.tiles import Tile
 
 SCREENS = [name for name in NORM_ENGINES if name != "direct"]
 
@@ -49,7 +49,7 @@ def may_decline(name, rows, options):
     data=st.data(),
     seed=st.integers(0, 2**32),
     width=st.sampled_from([1, 2, 3, 8, 17, 40, 130]),
-    # Up to 32, gates are primed. Past 64, the best keys are no longer kept sorted.
+    # Up to 32, thresholds are primed. Past 64, the best keys are no longer kept sorted.
     k=st.sampled_from([1, 3, 17, 40, 64, 65, 150, 299]),
     scale=st.sampled_from([1, 1, 1e-160, 1e-30, 1e30, 1e100]),
     stretch=st.sampled_from([None, 1, 1, 1.5, 40, 1e12]),
@@ -59,7 +59,7 @@ def may_decline(name, rows, options):
             "symmetric": st.booleans(),
             "gives_up": st.booleans(),
             "streams_integers": st.booleans(),
-            "stream_way": st.sampled_from(STREAM_WAYS),
+            "stream_variant": st.sampled_from(STREAM_VARIANTS),
             "plan_for": st.sampled_from(list(PROCESSORS.values())),
         }
     ),

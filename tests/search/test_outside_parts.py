@@ -18,8 +18,8 @@ from fastproto._jit.run import Run
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.collectors.collector import NEAREST, Batch, Collector, cutoff, keep
 from fastproto._search.collectors.top_k import TopK
+from fastproto._search.engine import BuiltEngine, Engine, SearchPlan
 from fastproto._search.engines.catalogue import ENGINES_BY_NAME
-from fastproto._search.engines.engine import BuiltEngine, Engine, SearchPlan
 from fastproto._search.filters import RowFilter, allows
 from fastproto._search.searcher import Searcher
 
@@ -59,7 +59,7 @@ class FirstColumn(Engine):
         norm = metric.norm
         return norm is not None and norm.report == PLAIN and not norm.weighted
 
-    def estimate(self, problem, survey):
+    def estimate(self, problem, context):
         return [SearchPlan(self, self.query_seconds, build_seconds=1e-9)]
 
     def bytes_per_row(self, plan, metric):
@@ -87,7 +87,7 @@ def test_an_outside_engine_can_be_forced(rng, outside_engine, small_blocks, sear
 
 def test_the_planner_goes_by_an_outside_engines_own_word(rng, outside_engine):
     def engine_for(rows, **options):
-        with fp.record_plans() as plans, tuning.override(shortcut_seconds=0):
+        with fp.record_plans() as plans, tuning.override(fused_seconds=0):
             fp.nearest(rows[:100], rows, **options)
         return plans[0].engine
 
@@ -139,7 +139,7 @@ class AllowedIds(NamedTuple):
 
 
 class Mask(RowFilter):
-    most_hidden = math.inf
+    max_excluded = math.inf
 
     def __init__(self, mask):
         self._mask = mask

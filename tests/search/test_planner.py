@@ -19,13 +19,13 @@ import fastproto as fp
 from fastproto._data.rows import as_rows
 from fastproto._jit import tuning
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.codes.integer_screens import INT8, NARROW_SQUARES, Extent, integer_screen
-from fastproto._search.codes.packing import pack
-from fastproto._search.engines.engine import Problem
+from fastproto._search.engine import Problem
+from fastproto._search.engines.buffers import launch_until_done
 from fastproto._search.engines.scan.engines import FLOAT32
 from fastproto._search.engines.scan.packed import PackedShard
 from fastproto._search.probe import Probe
-from fastproto._search.slots import launch_until_done
+from fastproto._search.quantize.integer_screens import INT8, NARROW_SQUARES, Extent, integer_screen
+from fastproto._search.quantize.packing import pack
 
 
 @pytest.fixture(autouse=True)
@@ -115,7 +115,7 @@ def test_a_plan_that_fails_on_its_first_queries_is_not_tried_on_the_rest(rng, mo
 @pytest.mark.parametrize("scale", [1e3, 1e5, 1e8])
 def test_the_probe_sees_that_coarse_codes_cannot_rank_rows_for_far_queries(rng, scale):
     rows = rng.normal(size=(8000, 64))
-    with tuning.override(plan_for=PROCESSORS["AVX-512 VNNI"], shortcut_seconds=0):
+    with tuning.override(plan_for=PROCESSORS["AVX-512 VNNI"], fused_seconds=0):
         plans = planned(scale * rng.normal(size=(3000, 64)), rows)
     assert not {"int8", "narrow"} & {plan.engine for plan in plans}
 
@@ -123,7 +123,7 @@ def test_the_probe_sees_that_coarse_codes_cannot_rank_rows_for_far_queries(rng, 
 def test_an_index_earns_a_tree_by_being_used(rng):
     rows = rng.random((50_000, 2))
     index = fp.PrototypeIndex(rows, n_jobs=1)
-    with fp.record_plans() as plans, tuning.override(kept_shortcut_seconds=0):
+    with fp.record_plans() as plans, tuning.override(kept_fused_seconds=0):
         for row in rows[:3000]:
             index.nearest([row])
     assert (plans[0].engine, plans[-1].engine) == ("stream", "tree")
@@ -253,12 +253,12 @@ def test_kernels_refuse_rows_of_a_type_that_they_cannot_read():
 
 @pytest.mark.parametrize("name", ["float32", "int16", "tree"])
 def test_masses_of_ties_make_more_launches_rather_than_longer_ones(rng, monkeypatch, name):
-    def counted(launch, tasks, slots):
+    def counted(launch, tasks, buffers):
         def spy(*arguments):
             launch(*arguments)
-            checks.append(int(slots.launch_checks[:, 0].max()))
+            checks.append(int(buffers.launch_verified[:, 0].max()))
 
-        launch_until_done(spy, tasks, slots)
+        launch_until_done(spy, tasks, buffers)
 
     for module in ("scan.packed", "tree.engine"):
         monkeypatch.setattr(f"fastproto._search.engines.{module}.launch_until_done", counted)

@@ -83,7 +83,7 @@ def test_the_screen_leaves_few_pairs_to_verify(rng, n_queries):
 
 def test_a_few_queries_are_not_worth_embedding_the_rows(rng):
     rows = rng.random((30_000, 128), np.float32)
-    with tuning.override(shortcut_seconds=0), fp.record_plans() as plans:
+    with tuning.override(fused_seconds=0), fp.record_plans() as plans:
         fp.nearest(rows[:30], rows, 10, metric="inner_product")
     assert {plan.engine for plan in plans} == {"stream"}
 

@@ -12,7 +12,7 @@ from fastproto._jit import tuning
 
 @pytest.fixture(autouse=True)
 def _planned():
-    with tuning.override(shortcut_seconds=0, kept_shortcut_seconds=0):
+    with tuning.override(fused_seconds=0, kept_fused_seconds=0):
         yield
 
 

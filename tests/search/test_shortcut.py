@@ -63,7 +63,7 @@ def test_any_shape_type_and_layout(seed, shape, k, types, order, task_seconds):
     rows = (5 * random.random((n, d))).astype(types[1], order=order)
     for asked in (queries, None):
         with (
-            tuning.override(task_seconds=task_seconds, shortcut_seconds=1),
+            tuning.override(task_seconds=task_seconds, fused_seconds=1),
             fp.record_plans() as plans,
         ):
             found = fp.nearest(asked, rows, min(k, n - 1))
@@ -94,26 +94,28 @@ def test_hard_data(kind, seed, shape, width, k, scale, in_float32, search):
     [
         (3, 1, "euclidean", "Unscreened"),
         (300, 30, "manhattan", "Unscreened"),
-        (300, 1, "euclidean", "Singly"),
-        (300, 30, "euclidean", "InTiles"),
-        (33, 150, "euclidean", "Across"),
+        (300, 1, "euclidean", "SingleQuery"),
+        (300, 30, "euclidean", "QueryMajor"),
+        (33, 150, "euclidean", "QueryPerLane"),
     ],
 )
 @pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
-def test_each_way_at_every_width(rng, monkeypatch, n_rows, n_queries, metric, way, dtype):
+def test_each_variant_at_every_width(rng, monkeypatch, n_rows, n_queries, metric, variant, dtype):
     def spy(kernel, *arguments):
-        ways.update(type(each).__name__ for each in arguments)
+        variants.update(type(each).__name__ for each in arguments)
         Kernel.__call__(kernel, *arguments)
 
-    ways = set()
+    variants = set()
     monkeypatch.setattr(PinnedKernel, "__call__", spy)
     for width in range(1, 35):
         rows = (200 * rng.random((n_queries + n_rows, width))).astype(dtype)
         arguments = rows[:n_queries], rows[n_queries:], 3
-        with tuning.override(plan_for=PROCESSORS["AVX2"], task_seconds=1e-9, stream_way=way):
+        with tuning.override(
+            plan_for=PROCESSORS["AVX2"], task_seconds=1e-9, stream_variant=variant
+        ):
             found = fp.nearest(*arguments, metric=metric)
         assert_same(found, directly(fp.nearest, *arguments, metric=metric))
-    assert ways & {"Unscreened", "Singly", "InTiles", "Across"} == {way}
+    assert variants & {"Unscreened", "SingleQuery", "QueryMajor", "QueryPerLane"} == {variant}
 
 
 def message_of(call, *arguments, **options):
@@ -123,7 +125,7 @@ def message_of(call, *arguments, **options):
 
 
 def in_general(call, *arguments, **options):
-    with tuning.override(shortcut_seconds=0, kept_shortcut_seconds=0):
+    with tuning.override(fused_seconds=0, kept_fused_seconds=0):
         return message_of(call, *arguments, **options)
 
 
@@ -215,7 +217,7 @@ def test_an_equal_vote_is_taken_by_the_call_that_searches(seed, n_queries, k, n_
     model = fp.KNeighborsClassifier(k, tie_break=tie_break, n_jobs=1)
     model.fit(X, random.integers(0, n_classes, 120))
     with (
-        tuning.override(kept_shortcut_seconds=1),
+        tuning.override(kept_fused_seconds=1),
         mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch,
     ):
         predicted = model.predict(queries)
@@ -247,7 +249,7 @@ def test_a_radius_search_takes_it(rng, unplanned, metric):
 )
 def test_ties_at_the_radius_and_lists_that_fill(seed, shape, radius, task_seconds):
     queries, rows = (np.random.default_rng([seed, n]).integers(0, 5, (n, 4)) for n in shape)
-    with tuning.override(task_seconds=task_seconds, shortcut_seconds=1):
+    with tuning.override(task_seconds=task_seconds, fused_seconds=1):
         found = fp.within(queries, rows, radius)
     assert np.diff(found.offsets).tolist() == (
         (((queries[:, None] - rows) ** 2).sum(axis=2) <= radius**2).sum(axis=1).tolist()

@@ -5,26 +5,26 @@ import pytest
 from hard_data import HARD
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import STREAM_WAYS, assert_same, directly, only_engine
+from support import STREAM_VARIANTS, assert_same, directly, only_engine
 from verifications import verified_per_query
 
 import fastproto as fp
 from fastproto._jit import tuning
 from fastproto._jit.parallel import Kernel
-from fastproto._search.survey import Survey
+from fastproto._search.survey import PlanningContext
 
 
-@pytest.fixture(params=["InTiles", "Across"])
-def way(request, monkeypatch):
+@pytest.fixture(params=["QueryMajor", "QueryPerLane"])
+def variant(request, monkeypatch):
     """Forces each way that has tiles, and fails unless it was the only one taken."""
 
     def spy(kernel, *arguments):
-        taken.update({type(each).__name__ for each in arguments} & set(STREAM_WAYS))
+        taken.update({type(each).__name__ for each in arguments} & set(STREAM_VARIANTS))
         launch(kernel, *arguments)
 
     taken, launch = set(), Kernel.__call__
     monkeypatch.setattr(Kernel, "__call__", spy)
-    with tuning.override(stream_way=request.param):
+    with tuning.override(stream_variant=request.param):
         yield request.param
     assert taken == {request.param}
 
@@ -40,7 +40,7 @@ def test_the_screen_leaves_few_pairs_to_verify(rng, dtype, integers, n_queries):
 
 @pytest.mark.parametrize("integers", [False, True])
 @pytest.mark.parametrize(("n_rows", "k"), [(20, 3), (90, 1), (1000, 1), (1000, 4), (1000, 40)])
-def test_each_way_verifies_little_more_than_k(rng, way, integers, n_rows, k):
+def test_each_variant_verifies_little_more_than_k(rng, variant, integers, n_rows, k):
     rows = rng.normal(size=(n_rows + 110, 7))
     assert verified_per_query(rows[n_rows:], rows[:n_rows], k, streams_integers=integers) < 1.3 * k
 
@@ -57,8 +57,8 @@ def test_each_way_verifies_little_more_than_k(rng, way, integers, n_rows, k):
     panel_bytes=st.sampled_from([2000, 2**17]),
 )
 @settings(max_examples=120)
-def test_each_way_on_hard_data(
-    way, seed, kind, shape, k, n_classes, stretch, search, integers, panel_bytes
+def test_each_variant_on_hard_data(
+    variant, seed, kind, shape, k, n_classes, stretch, search, integers, panel_bytes
 ):
     (m, n, d), random = shape, np.random.default_rng(seed)
     rows = HARD[kind](random, (m + n, d))
@@ -70,7 +70,7 @@ def test_each_way_on_hard_data(
     assert_same(found, directly(find, queries, k, per_class=per_class))
 
 
-def test_integer_codes_are_coarser_and_give_way_when_they_are_too_coarse(rng, way):
+def test_integer_codes_are_coarser_and_give_variant_when_they_are_too_coarse(rng, variant):
     rows = rng.normal(size=(1600, 8))
     rows[0] *= 50
 
@@ -82,7 +82,7 @@ def test_integer_codes_are_coarser_and_give_way_when_they_are_too_coarse(rng, wa
     assert verified(False) < verified(True) < 100
 
 
-def test_each_way_drops_late_ties(way):
+def test_each_variant_drops_late_ties(variant):
     rows = np.eye(120, dtype="f4")
     assert verified_per_query(-2 * rows, rows, 3, streams_integers=False) <= 35
 
@@ -91,7 +91,7 @@ def test_each_way_drops_late_ties(way):
 def test_a_panel_verifies_only_the_first_of_the_nearest(n_rows):
     """Among many rows it finds the first pile that has one, and here no pile has two."""
     rows = np.tile(np.eye(10, dtype="f4"), (n_rows // 10, 1))
-    tuned = {"stream_way": "Across", "streams_integers": False}
+    tuned = {"stream_variant": "QueryPerLane", "streams_integers": False}
     assert verified_per_query(3 * rows[:20], rows, 1, **tuned) == 1
     assert verified_per_query(np.float32(3.1) * rows[:20], rows, 1, **tuned) == n_rows // 10
 
@@ -109,14 +109,18 @@ def test_a_panel_verifies_only_the_first_of_the_nearest(n_rows):
 def test_a_panel_keeps_the_best_among_ties(
     seed, shape, step, n_inexact, n_classes, search, panel_bytes
 ):
-    """With a large step, keys that differ by the least amount all pass the first gate."""
+    """With a large step, keys that differ by the least amount all pass the first threshold."""
     (m, n, d), random = shape, np.random.default_rng(seed)
     rows = random.integers(0, 2, (m + n, d)).astype(float)
     rows[:m, 0] *= step
     rows[m:, 0] *= step == 1
     rows[random.integers(0, m, n_inexact)] += 1e-9 * random.normal(size=(n_inexact, d))
     find = getattr(fp.PrototypeIndex(rows[m:], np.arange(n) % n_classes), search)
-    tuned = {"stream_way": "Across", "streams_integers": False, "panel_bytes": panel_bytes}
+    tuned = {
+        "stream_variant": "QueryPerLane",
+        "streams_integers": False,
+        "panel_bytes": panel_bytes,
+    }
     with only_engine("stream"), tuning.override(**tuned):
         found = find(rows[:m], 1, per_class=n_classes > 1)
     assert_same(found, directly(find, rows[:m], 1, per_class=n_classes > 1))
@@ -142,7 +146,7 @@ def test_ties_of_whole_numbers_are_not_verified(n_queries):
     k=st.integers(1, 12),
     types=st.tuples(*[st.sampled_from(["f4", "f8"])] * 2),
     search=st.sampled_from([fp.nearest, fp.furthest]),
-    taken=st.sampled_from(STREAM_WAYS),
+    taken=st.sampled_from(STREAM_VARIANTS),
 )
 @settings(max_examples=90)
 def test_near_ties_are_not_ties(seed, shape, step, offset, stray, k, types, search, taken):
@@ -150,15 +154,19 @@ def test_near_ties_are_not_ties(seed, shape, step, offset, stray, k, types, sear
     rows = random.integers(0, 2, (m + n, d)) * step + float(offset)
     rows += stray * (random.random(rows.shape) < 0.05)
     queries, prototypes = rows[:m].astype(types[0]), rows[m:].astype(types[1])
-    with only_engine("stream"), tuning.override(stream_way=taken):
+    with only_engine("stream"), tuning.override(stream_variant=taken):
         assert_same(search(queries, prototypes, k), directly(search, queries, prototypes, k))
 
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf, 2e300])
 @pytest.mark.parametrize("side", [0, 1])
 @pytest.mark.parametrize("integers", [False, True])
-def test_unchecked_rows_are_still_refused(rng, monkeypatch, small_blocks, way, integers, side, bad):
-    monkeypatch.setattr(Survey, "probe", None)  # Its sample would show the bad value first.
+def test_unchecked_rows_are_still_refused(
+    rng, monkeypatch, small_blocks, variant, integers, side, bad
+):
+    monkeypatch.setattr(
+        PlanningContext, "probe", None
+    )  # Its sample would show the bad value first.
     for row, column in ((0, 0), (77, 4), (199, 6)):
         sides = rng.normal(size=(2, 200, 7))
         sides[side, row, column] = bad

@@ -16,13 +16,13 @@ import fastproto as fp
 from fastproto import reference
 from fastproto._jit import tuning
 from fastproto._search.engines.inverted import engine as inverted
-from fastproto._search.engines.inverted.swept import CHECKS, QUERY
+from fastproto._search.engines.inverted.screened import N_VERIFIED, QUERY
 
 WAYS = {
-    "summed": {"always_summed": 2**40},
-    "swept": {"most_summed_share": 0, "always_summed": 0, "swept_run_bytes": 1},
-    "swept, all in the head": {"most_summed_share": 0, "always_summed": 0, "head_share": 2},
-    "swept, all in lists": {"most_summed_share": 0, "always_summed": 0, "most_common_columns": 0},
+    "summed": {"always_exact": 2**40},
+    "swept": {"most_exact_share": 0, "always_exact": 0, "screened_range_bytes": 1},
+    "swept, all in the head": {"most_exact_share": 0, "always_exact": 0, "prefix_share": 2},
+    "swept, all in lists": {"most_exact_share": 0, "always_exact": 0, "most_common_columns": 0},
 }
 
 
@@ -99,7 +99,7 @@ def test_each_way_really_runs(launches, way):
     assert len(swept) == 0 if way == "summed" else len(swept) > 30
     assert (len(work.common.slots) == 0) == ("lists" in way)
     assert "head" not in way or work.common.n_in_head == len(work.common.slots)
-    assert way == "summed" or np.median(swept[:, CHECKS]) < 20
+    assert way == "summed" or np.median(swept[:, N_VERIFIED]) < 20
 
 
 @pytest.mark.parametrize("metric", METRICS)

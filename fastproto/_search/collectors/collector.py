@@ -38,7 +38,10 @@ def make_batches(workers: int, size: int) -> Batch:
 
 @record_method
 def cutoff(record: Any, part: int, query: int) -> float:
-    """The worst score that could still be kept. It never rises, and engines set gates by it."""
+    """The worst score that could still be kept.
+
+    It never rises, and engines set thresholds by it.
+    """
     raise NotImplementedError
 
 
@@ -60,8 +63,8 @@ class Collector:
     sign: float
     # How many pairs a query keeps or, if that is not fixed, is expected to.
     k: int
-    # Whether only the best k are wanted. Engines can then tighten a gate from low-precision keys,
-    # ahead of the cutoff.
+    # Whether only the best k are wanted. Engines can then tighten a threshold from low-precision
+    # keys, ahead of the cutoff.
     is_ranked: bool
     # If the parts are the collector's own choice, as one for each class is: where each starts among
     # the searcher's rows, and where the last ends. No query may then be given up.

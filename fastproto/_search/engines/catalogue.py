@@ -1,7 +1,7 @@
 """The list of engines."""
 
+from fastproto._search.engine import Engine
 from fastproto._search.engines.direct import DIRECT
-from fastproto._search.engines.engine import Engine
 from fastproto._search.engines.inverted.engine import INVERTED
 from fastproto._search.engines.projection.engine import PROJECTION
 from fastproto._search.engines.scan.engines import FLOAT32, INT8, INT16, MATRIX, NARROW

@@ -18,13 +18,13 @@ from fastproto._jit.run import Run, ceil_div
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import Batch, cutoff, keep, make_batches
-from fastproto._search.cost_model import ranking_changes
-from fastproto._search.engines.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engines.cost_model import ranking_changes
 from fastproto._search.filters import allows
 from fastproto._search.job import Job, KernelJob, part_stop, share_of_rows
 
 if TYPE_CHECKING:
-    from fastproto._search.survey import Survey
+    from fastproto._search.survey import PlanningContext
 
 _ROWS_BETWEEN_WORKERS = 16  # Keeps two workers' copies of a query off one cache line.
 _SMALLEST_BATCH = 32
@@ -112,7 +112,7 @@ class Direct(Engine, BuiltEngine):
             self, problem.n_prototypes * problem.metric.seconds_per_distance + ranking
         )
 
-    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
         yield self.plan_for(problem)
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:

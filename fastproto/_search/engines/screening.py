@@ -4,7 +4,7 @@ from fastproto._dense.norms import Norm
 from fastproto._jit.memory import Array
 from fastproto._jit.run import Run
 from fastproto._metrics.metric import EmbeddedQueries, Metric, QueryEmbedder
-from fastproto._search.engines.engine import BuiltEngine, Engine, SearchPlan
+from fastproto._search.engine import BuiltEngine, Engine, SearchPlan
 from fastproto._search.job import Job
 
 

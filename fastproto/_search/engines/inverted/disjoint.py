@@ -59,7 +59,11 @@ def keep_disjoint(context: Any, query: int, are_marked: bool) -> int:
     job, work, scratch = contents_of(context)
     (positions, starts, are_in_range), kind = work.by_size, job.metric.kind
     queries, prototypes, size = job.queries, job.prototypes, job.queries.sizes[query]
-    is_empty, n_groups, checks = queries.raw[query, 0] == queries.raw[query, 1], len(starts) - 1, 0
+    is_empty, n_groups, n_verified = (
+        queries.raw[query, 0] == queries.raw[query, 1],
+        len(starts) - 1,
+        0,
+    )
     is_in_range = is_empty or LEAST_SIZE <= size <= GREATEST_SIZE or kind == INNER_PRODUCT
     is_ordered, n_compared = are_in_range and is_in_range, 0
     most_compared = len(positions) // _ROWS_PER_COMPARISON + 1
@@ -84,7 +88,7 @@ def keep_disjoint(context: Any, query: int, are_marked: bool) -> int:
                 continue
             if not is_ordered:
                 score = job.sign * distance_with(kind, queries, query, prototypes, position, 0.0)
-                checks += 1
+                n_verified += 1
             if score <= cutoff(job.collector, 0, query):
                 count = add_pair(job, scratch, count, query, score, position)
             n_taken += 1
@@ -92,4 +96,4 @@ def keep_disjoint(context: Any, query: int, are_marked: bool) -> int:
                 break
         if count:
             keep(job.collector, 0, query, scratch.batch, count)
-    return checks
+    return n_verified

@@ -12,16 +12,22 @@ from fastproto._jit.run import Run, ceil_div, round_up
 from fastproto._jit.tuning import TUNING, rows_per_task
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import OnEntries
-from fastproto._search import cost_model
 from fastproto._search.collectors.collector import SPARE_PLACES, make_batches
-from fastproto._search.engines.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engines import cost_model
 from fastproto._search.engines.inverted.disjoint import order_by_size
 from fastproto._search.engines.inverted.kernel import search_lists
-from fastproto._search.engines.inverted.swept import N_COUNTS, SCREEN_SIZE
-from fastproto._search.engines.inverted.tile import STRIP, VECTORS, common_columns
-from fastproto._search.engines.inverted.work import Scratch, SizeOrder, Slots, Terms, Work
+from fastproto._search.engines.inverted.screened import N_COUNTS, SCREEN_SIZE
+from fastproto._search.engines.inverted.tile import PANEL_ROWS, VECTORS, common_columns
+from fastproto._search.engines.inverted.work import (
+    CandidateBuffers,
+    Scratch,
+    SizeOrder,
+    Terms,
+    Work,
+)
 from fastproto._search.job import Job
-from fastproto._search.survey import Survey
+from fastproto._search.survey import PlanningContext
 from fastproto._sparse.lists import invert
 
 _SAMPLED_ENTRIES, _FEWEST_SAMPLED_ROWS, _MOST_SAMPLED_ROWS = 2**13, 4, 256
@@ -47,7 +53,7 @@ class _InvertedShard(BuiltEngine):
             self._by_size = order_by_size(self._kind, sizes, is_empty, ids)
         return self._by_size
 
-    def _scratch(self, workers: int, n_slots: int, rank: int, run_rows: int) -> Scratch:
+    def _scratch(self, workers: int, n_buffers: int, rank: int, range_rows: int) -> Scratch:
         count, capacity = len(self._rows), 2 * rank + _SPARE_CANDIDATES
         batch_size = max(rank, 2 * SPARE_PLACES)
         return Scratch(
@@ -55,39 +61,43 @@ class _InvertedShard(BuiltEngine):
             batch_size=batch_size,
             overlaps=scratch(workers, count),
             touched_by=scratch(workers, count, np.int32),
-            run_sums=aligned_zeros((workers, run_rows), np.float32),
-            passed_sums=scratch(workers, STRIP, np.float32),
+            range_sums=aligned_zeros((workers, range_rows), np.float32),
+            passed_sums=scratch(workers, PANEL_ROWS, np.float32),
             passed_lanes=scratch(workers, VECTORS, np.int64),
-            slots=Slots(
-                counts=np.empty((workers, n_slots, N_COUNTS), np.int64),
-                screens=np.empty((workers, n_slots, SCREEN_SIZE)),
-                heaps=np.empty((workers, n_slots, rank)),
-                positions=np.empty((workers, n_slots, capacity), np.int64),
-                best_scores=np.empty((workers, n_slots, capacity)),
+            buffers=CandidateBuffers(
+                counts=np.empty((workers, n_buffers, N_COUNTS), np.int64),
+                screens=np.empty((workers, n_buffers, SCREEN_SIZE)),
+                heaps=np.empty((workers, n_buffers, rank)),
+                positions=np.empty((workers, n_buffers, capacity), np.int64),
+                best_scores=np.empty((workers, n_buffers, capacity)),
             ),
         )
 
     def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
         queries: Any = job.queries
         rank, n_entries = job.collector.k * job.collector.is_ranked, len(queries.values)
-        slot_bytes = 8 * rank + 16 * (2 * rank + _SPARE_CANDIDATES)
-        most_slots = max(1, min(TUNING.block_rows, TUNING.slot_bytes // (run.workers * slot_bytes)))
-        step = min(most_slots, rows_per_task(len(queries), plan.query_seconds, run.workers))
+        buffer_bytes = 8 * rank + 16 * (2 * rank + _SPARE_CANDIDATES)
+        most_buffers = max(
+            1, min(TUNING.block_rows, TUNING.buffer_bytes // (run.workers * buffer_bytes))
+        )
+        step = min(most_buffers, rows_per_task(len(queries), plan.query_seconds, run.workers))
         n_tasks = ceil_div(len(queries), step)
         workers, n_common = min(run.workers, n_tasks), len(self._common.slots)
-        run_rows = min(TUNING.swept_run_bytes // (4 * n_common + 1), TUNING.panel_bytes // 16)
-        run_rows = round_up(max(1, min(run_rows, len(self._rows))), STRIP)
+        range_rows = min(
+            TUNING.screened_range_bytes // (4 * n_common + 1), TUNING.panel_bytes // 16
+        )
+        range_rows = round_up(max(1, min(range_rows, len(self._rows))), PANEL_ROWS)
         work = Work(
             lists=self._lists,
             common=self._common,
             by_size=self._size_order(job.ids),
             terms=Terms(*(np.empty(n_entries, kind) for kind in ("i8", "i8", "f8", "i8", "f4"))),
             step=step,
-            run_strips=run_rows // STRIP,
-            most_summed=TUNING.most_summed_share * len(self._rows) + TUNING.always_summed,
-            check_budget=float(plan.check_budget),
+            range_panels=range_rows // PANEL_ROWS,
+            most_exact=TUNING.most_exact_share * len(self._rows) + TUNING.always_exact,
+            candidate_budget=float(plan.candidate_budget),
             gave_up=np.zeros(len(queries), bool),
-            scratch=self._scratch(workers, step, rank, run_rows),
+            scratch=self._scratch(workers, step, rank, range_rows),
         )
         return job.run(
             lambda kernel_job: search_lists(n_tasks, workers, kernel_job, work), 1, work.gave_up
@@ -109,20 +119,22 @@ class Inverted(Engine):
     def applies(self, metric: Metric) -> bool:
         return isinstance(metric, OnEntries)
 
-    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
         metric, count = problem.metric, problem.n_prototypes
         n_sampled = _SAMPLED_ENTRIES // (metric.prepared_width + 1)
         n_sampled = max(_FEWEST_SAMPLED_ROWS, min(n_sampled, _MOST_SAMPLED_ROWS))
-        queries, rows = survey.unprepared_samples(n_sampled // 4, n_sampled)
+        queries, rows = context.unprepared_samples(n_sampled // 4, n_sampled)
         shares = _shares_of_rows(queries, rows)
         is_common = shares >= max(TUNING.common_share, 2 / len(rows))
         postings, rare = (
             count * each.sum() / len(queries) for each in (shares, shares[~is_common])
         )
         vectors = count / problem.target.lanes * (2 + is_common.sum() / len(queries))
-        check = cost_model.verification_seconds(metric)
-        summing = postings * COSTS.summed_posting
-        sweeping = rare * COSTS.posting + vectors * COSTS.swept_vector + problem.k * check
+        candidate_seconds = cost_model.verification_seconds(metric)
+        summing = postings * COSTS.exact_posting
+        sweeping = (
+            rare * COSTS.posting + vectors * COSTS.screened_vector + problem.k * candidate_seconds
+        )
         ranking = COSTS.ranking * cost_model.ranking_changes(problem, count)
         seconds = min(summing, sweeping) + ranking + len(shares) / len(queries) * COSTS.found_list
         n_common = min(TUNING.most_common_columns, len(np.unique(queries.columns[is_common])))
@@ -133,8 +145,10 @@ class Inverted(Engine):
             seconds + COSTS.query,
             build_seconds=python + count * metric.prepared_width * COSTS.inverted_entry,
             call_seconds=cost_model.python_seconds(problem, COSTS.call),
-            check_seconds=check,
-            check_budget=cost_model.check_budget(problem, _SLOWEST_QUERY * seconds / check, 0.0),
+            candidate_seconds=candidate_seconds,
+            candidate_budget=cost_model.candidate_budget(
+                problem, _SLOWEST_QUERY * seconds / candidate_seconds, 0.0
+            ),
             settings=_Settings(row_bytes),
         )
 
@@ -143,7 +157,7 @@ class Inverted(Engine):
 
     def build(self, plan: SearchPlan, metric: Metric, rows: Any, workers: int) -> BuiltEngine:
         assert isinstance(metric, OnEntries)
-        return _InvertedShard(metric.entry_kind, rows, workers)
+        return _InvertedShard(metric.sparse_kind, rows, workers)
 
 
 INVERTED = Inverted()

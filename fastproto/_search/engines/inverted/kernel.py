@@ -5,8 +5,8 @@ from typing import Any
 from fastproto._jit.compiling import as_int64, inline
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.records import address_of, contents_of
-from fastproto._search.engines.inverted import swept
-from fastproto._search.engines.inverted.summed import search_summed
+from fastproto._search.engines.inverted import screened as screened
+from fastproto._search.engines.inverted.exact import search_exactly
 from fastproto._search.engines.inverted.work import Work, scratch_of
 from fastproto._search.job import KernelJob
 from fastproto._sparse.lists import prefetch_cell, slot_of
@@ -34,18 +34,20 @@ def _find_lists(context: Any, query: int) -> int:
 @Kernel
 def search_lists(task: int, worker: int, job: KernelJob, work: Work) -> None:
     scratch = scratch_of(work.scratch, worker)
-    context, n_slots = address_of((job, work, scratch)), 0
+    context, n_buffers = address_of((job, work, scratch)), 0
     for query in task_rows(task, work.step, len(job.queries.raw)):
-        if _find_lists(context, query) > work.most_summed and swept.can_sweep(context, query):
-            swept.open_slot(context, n_slots, query)
-            n_slots += 1
+        if _find_lists(context, query) > work.most_exact and screened.can_screen(context, query):
+            screened.open_buffer(context, n_buffers, query)
+            n_buffers += 1
         else:
-            search_summed(context, query)
-    # All the swept queries meet a run while its strips are in cache.
-    n_strips = len(work.common.strips)
-    for first in range(0, n_strips, work.run_strips):
-        for slot in range(n_slots):
-            if not work.gave_up[scratch.slots.counts[slot, swept.QUERY]]:
-                swept.sweep_run(context, slot, first, min(first + work.run_strips, n_strips))
-    for slot in range(n_slots):
-        swept.close_slot(context, slot)
+            search_exactly(context, query)
+    # All the screened queries meet a range while its panels are in cache.
+    n_panels = len(work.common.panels)
+    for first in range(0, n_panels, work.range_panels):
+        for buffer in range(n_buffers):
+            if not work.gave_up[scratch.buffers.counts[buffer, screened.QUERY]]:
+                screened.screen_range(
+                    context, buffer, first, min(first + work.range_panels, n_panels)
+                )
+    for buffer in range(n_buffers):
+        screened.close_buffer(context, buffer)

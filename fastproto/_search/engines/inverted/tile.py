@@ -1,8 +1,8 @@
-"""The commonest columns as float32 strips, and the tile that adds them to a query's sums.
+"""The commonest columns as float32 panels, and the tile that adds them to a query's sums.
 
-A *strip* is some consecutive prototypes, whose sums fit in registers. A query reads only those of a
-strip's columns that it has itself. The commonest of them, the *head*, often weigh so little
-that their length alone shows that no row of the strip can pass, and then they are not read.
+A *panel* is some consecutive prototypes, whose sums fit in registers. A query reads only those of a
+panel's columns that it has itself. The commonest of them, the *prefix*, often weigh so little
+that their length alone shows that no row of the panel can pass, and then they are not read.
 """
 
 import functools
@@ -26,10 +26,10 @@ from fastproto._sparse.lists import Lists, posted_value
 from fastproto._sparse.overlap import INNER_PRODUCT, MANHATTAN
 
 VECTORS = 4  # Their sums, and the bits that show which are touched, take half of 16 registers.
-STRIP = VECTORS * LANES
+PANEL_ROWS = VECTORS * LANES
 # No code is nearer zero, so that an entry always shows and no product underflows.
 LEAST_CODE = 2.0**-60
-_SAMPLED_STRIPS = 32
+_SAMPLED_PANELS = 32
 _LISTS_AHEAD, _PREFETCHED_WORDS = 2, 64
 
 
@@ -54,61 +54,64 @@ def _fill_column(at: int, worker: int, kind: int, lists: Lists, common: Common) 
     slot, factor = common.slots[at], 1 / length_for(kind, common.greatest_size)
     column = np.uint64(common.places[at])
     for posting in range(lists.starts[slot], lists.starts[slot + 1]):
-        strip, lane = divmod(np.uint64(lists.postings[posting, 0]), np.uint64(STRIP))
-        common.strips[strip, column, lane] = code_for(
+        panel, lane = divmod(np.uint64(lists.postings[posting, 0]), np.uint64(PANEL_ROWS))
+        common.panels[panel, column, lane] = code_for(
             posted_value(lists.postings, posting) * factor
         )
 
 
-def _with_head(kind: int, common: Common, sizes: Array) -> Common:
-    """The head is as many of the commonest columns as hold only a small share of the rows' size."""
-    strips, scaled = common.strips, sizes / common.greatest_size
-    signs = np.sign(strips) if kind == MANHATTAN else strips
+def _with_prefix(kind: int, common: Common, sizes: Array) -> Common:
+    """The prefix is as many of the commonest columns as hold only a small share of the rows' size."""
+    panels, scaled = common.panels, sizes / common.greatest_size
+    signs = np.sign(panels) if kind == MANHATTAN else panels
     total = np.square(scaled).sum() if kind == INNER_PRODUCT else scaled.sum()
-    step = len(strips) // _SAMPLED_STRIPS + 1
-    held = step * np.einsum("scr,scr->c", strips[::step], signs[::step]).cumsum()
-    count = int(np.searchsorted(held, TUNING.head_share * total))
-    squares = np.einsum("scr,scr->sr", strips[:, :count], signs[:, :count])
-    common.head_lengths[:] = np.sqrt(squares).ravel()
-    return common._replace(n_in_head=count)
+    step = len(panels) // _SAMPLED_PANELS + 1
+    held = step * np.einsum("scr,scr->c", panels[::step], signs[::step]).cumsum()
+    count = int(np.searchsorted(held, TUNING.prefix_share * total))
+    squares = np.einsum("scr,scr->sr", panels[:, :count], signs[:, :count])
+    common.prefix_lengths[:] = np.sqrt(squares).ravel()
+    return common._replace(n_in_prefix=count)
 
 
 def common_columns(kind: int, rows: Entries, lists: Lists, workers: int) -> Common:
-    """It has no strips if the rows' sizes are out of range."""
+    """It has no panels if the rows' sizes are out of range."""
     assert rows.sizes is not None
     greatest, lengths = float(rows.sizes.max()), np.diff(lists.starts)
     is_in_range = LEAST_SIZE <= greatest <= GREATEST_SIZE
     least = max(2, math.ceil(len(rows) * TUNING.common_share)) if is_in_range else len(rows) + 1
     slots = np.flatnonzero(lengths >= least).astype(np.int64)
     slots = slots[np.argsort(-lengths[slots], kind="stable")[: TUNING.most_common_columns]]
-    places, n_strips = np.argsort(slots).astype(np.int64), ceil_div(len(rows), STRIP) * is_in_range
+    places, n_panels = (
+        np.argsort(slots).astype(np.int64),
+        ceil_div(len(rows), PANEL_ROWS) * is_in_range,
+    )
     common = Common(
         slots=slots[places],
         places=places,
-        n_in_head=0,
+        n_in_prefix=0,
         least_length=least,
-        strips=aligned_zeros((n_strips, len(slots), STRIP), np.float32),
-        biases=aligned_zeros((n_strips * STRIP,), np.float32),
-        head_lengths=aligned_zeros((n_strips * STRIP,), np.float32),
+        panels=aligned_zeros((n_panels, len(slots), PANEL_ROWS), np.float32),
+        biases=aligned_zeros((n_panels * PANEL_ROWS,), np.float32),
+        prefix_lengths=aligned_zeros((n_panels * PANEL_ROWS,), np.float32),
         greatest_size=greatest if is_in_range else 0.0,
     )
     if not is_in_range:
         return common
     common.biases[: len(rows)] = np.maximum(rows.sizes / greatest, LEAST_CODE)
     _fill_column(len(slots), workers, kind, lists, common)
-    return _with_head(kind, common, rows.sizes)
+    return _with_prefix(kind, common, rows.sizes)
 
 
 class Sweep(NamedTuple):
-    """One query's way through a run. A pair passes if slope * bias - sign * sum <= intercept."""
+    """One query's way through a range. A pair passes if slope * bias - sign * sum <= intercept."""
 
     is_manhattan: Any
     first_term: Any
-    stop_term: Any  # of the common columns that are not in the head
-    first_in_head: Any
-    stop_in_head: Any
-    head_length: Any  # of the query's codes, rounded well up
-    first_strip: Any  # of the run
+    stop_term: Any  # of the common columns that are not in the prefix
+    first_in_prefix: Any
+    stop_in_prefix: Any
+    prefix_length: Any  # of the query's codes, rounded well up
+    first_panel: Any  # of the range
     sign: Any
     slope: Any
     intercept: Any
@@ -134,12 +137,12 @@ def add_lists(
     rows: Span,
     factor: Value,
 ) -> None:
-    """Add to the sums of a run of rows their postings in the lists of these entries.
+    """Add to the sums of a range of rows their postings in the lists of these entries.
 
     Each sum gets its lowest bit set, so that one which cancels still shows that its row is touched.
     """
     terms, postings = work.terms, work.lists.postings
-    sums = scratch.run_sums + rows.start * -1
+    sums = scratch.range_sums + rows.start * -1
     for manhattan in e.cases(is_manhattan, (False, True)):
         for entry in e.loop(entries.start, entries.stop):
             at, stop = Variable(terms.next.load(entry)), terms.stops.load(entry)
@@ -164,20 +167,20 @@ def add_lists(
             terms.next.store(entry, at.value)
 
 
-class _StripSums:
-    """A strip's sums in registers, and which of its rows have been touched."""
+class _PanelSums:
+    """A panel's sums in registers, and which of its rows have been touched."""
 
     def __init__(self, e: Emitter, sums: Pointer) -> None:
-        self._e, self._offsets = e, range(0, STRIP, LANES)
+        self._e, self._offsets = e, range(0, PANEL_ROWS, LANES)
         self.totals = [Variable(sums.load(at, LANES)) for at in self._offsets]
         self.touches = [Variable(total.value.view(I32)) for total in self.totals]
-        sums.store(0, e.constant(0.0, F32, STRIP))
+        sums.store(0, e.constant(0.0, F32, PANEL_ROWS))
 
     def add(
-        self, is_manhattan: bool, terms: Terms, first: Value, stop: Value, strip: Pointer
+        self, is_manhattan: bool, terms: Terms, first: Value, stop: Value, panel: Pointer
     ) -> None:
         for entry in self._e.loop(first, stop):
-            column, code = strip + terms.offsets.load(entry), terms.codes.load(entry)
+            column, code = panel + terms.offsets.load(entry), terms.codes.load(entry)
             for at, total, touch in zip(self._offsets, self.totals, self.touches, strict=True):
                 codes, so_far = column.load(at, LANES), total.value
                 total.value = (
@@ -196,27 +199,35 @@ class _StripSums:
 
 
 @emitted(types.int64, inline=False)
-def sweep_strips(
+def sweep_panels(
     e: Emitter, sweep: Sweep, work: Work, scratch: Any, first: Value, stop: Value
 ) -> Value:
-    """Finish and clear the sums of these strips, until one has a pair that passes.
+    """Finish and clear the sums of these panels, until one has a pair that passes.
 
-    Returns that strip, whose sums and masks it stores, or `stop` if there is none.
+    Returns that panel, whose sums and masks it stores, or `stop` if there is none.
     """
     common, intercept = work.common, sweep.intercept.to(F32)
-    minus_length = (sweep.head_length * -1.0).to(F32)
+    minus_length = (sweep.prefix_length * -1.0).to(F32)
     for is_manhattan in e.cases(sweep.is_manhattan, (False, True)):
-        for strip in e.loop(first, stop):
-            in_run, codes = (strip - sweep.first_strip) * STRIP, common.strips.row(strip)
-            biases, lengths = common.biases + strip * STRIP, common.head_lengths + strip * STRIP
-            sums = _StripSums(e, scratch.run_sums + in_run)
+        for panel in e.loop(first, stop):
+            offset_in_range, codes = (
+                (panel - sweep.first_panel) * PANEL_ROWS,
+                common.panels.row(panel),
+            )
+            biases, lengths = (
+                common.biases + panel * PANEL_ROWS,
+                common.prefix_lengths + panel * PANEL_ROWS,
+            )
+            sums = _PanelSums(e, scratch.range_sums + offset_in_range)
             sums.add(is_manhattan, work.terms, sweep.first_term, sweep.stop_term, codes)
             best_keys = (
                 key.plus_product(lengths.load(vector * LANES, LANES), minus_length)
                 for vector, key in enumerate(sums.keys(sweep, biases))
             )
             with e.when((functools.reduce(Value.min, best_keys) <= intercept).any()):
-                sums.add(is_manhattan, work.terms, sweep.first_in_head, sweep.stop_in_head, codes)
+                sums.add(
+                    is_manhattan, work.terms, sweep.first_in_prefix, sweep.stop_in_prefix, codes
+                )
                 masks = [
                     (key <= intercept) & ~touch.value.equals(0)
                     for key, touch in zip(sums.keys(sweep, biases), sums.touches, strict=True)
@@ -225,5 +236,5 @@ def sweep_strips(
                     for vector, (mask, total) in enumerate(zip(masks, sums.totals, strict=True)):
                         scratch.passed_lanes.store(vector, mask.bitmask())
                         scratch.passed_sums.store(vector * LANES, total.value)
-                    e.return_early(strip)
+                    e.return_early(panel)
     return stop

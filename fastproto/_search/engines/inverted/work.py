@@ -15,13 +15,13 @@ class Common(NamedTuple):
     """The commonest columns, and what else a sweep needs of the prototypes."""
 
     slots: Any  # int64, ascending
-    places: Any  # of those slots' columns within a strip, where the commonest come first
-    n_in_head: Any
+    places: Any  # of those slots' columns within a panel, where the commonest come first
+    n_in_prefix: Any
     least_length: Any  # No shorter list is one of theirs.
-    strips: Any  # float32 (strips, columns, STRIP): codes, with 0 for no entry
-    biases: Any  # float32, padded to whole strips: each size over the greatest
-    head_lengths: Any  # likewise: the length of each row's codes in the head
-    greatest_size: Any  # 0 if no query can be swept
+    panels: Any  # float32 (panels, columns, PANEL_ROWS): codes, with 0 for no entry
+    biases: Any  # float32, padded to whole panels: each size over the greatest
+    prefix_lengths: Any  # likewise: the length of each row's codes in the prefix
+    greatest_size: Any  # 0 if no query can be screened
 
 
 class SizeOrder(NamedTuple):
@@ -33,38 +33,41 @@ class SizeOrder(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """With a place for each of the queries' entries. A swept query fills only some of its own."""
+    """With a place for each of the queries' entries.
+
+    A screened query fills only some of its own.
+    """
 
     # Its lists.
     next: Any  # int64: the next posting
     stops: Any
     values: Any  # float64
-    # Its common columns. Those in the head are at the end.
-    offsets: Any  # int64: within a strip
+    # Its common columns. Those in the prefix are at the end.
+    offsets: Any  # int64: within a panel
     codes: Any  # float32
 
 
-class Slots(NamedTuple):
-    """For each swept query of a task. The first axis is the worker's, until it is chosen."""
+class CandidateBuffers(NamedTuple):
+    """For each screened query of a task. The first axis is the worker's, until it is chosen."""
 
-    counts: Any  # int64 (slots, 6)
-    screens: Any  # float64 (slots, 4)
-    heaps: Any  # float64 (slots, rank): the best of the worst scores that candidates can have
-    positions: Any  # int64 (slots, capacity), of the candidates that wait
+    counts: Any  # int64 (buffers, 6)
+    screens: Any  # float64 (buffers, 4)
+    heaps: Any  # float64 (buffers, rank): the best of the worst scores that candidates can have
+    positions: Any  # int64 (buffers, capacity), of the candidates that wait
     best_scores: Any  # float64: the best score that each of those can have
 
 
 class Scratch(NamedTuple):
-    """A worker's own. The overlaps and the run's sums are all zero between uses."""
+    """A worker's own. The overlaps and the range's sums are all zero between uses."""
 
     batch: Batch
     batch_size: Any
     overlaps: Any  # float64 (n,)
     touched_by: Any  # int32 (n,): one more than the last query that was seen to share a column
-    run_sums: Any  # float32 (run rows,)
-    passed_sums: Any  # float32 (STRIP,), of the last strip in which a pair passed
-    passed_lanes: Any  # int64: a mask for each vector of that strip
-    slots: Slots
+    range_sums: Any  # float32 (run rows,)
+    passed_sums: Any  # float32 (PANEL_ROWS,), of the last panel in which a pair passed
+    passed_lanes: Any  # int64: a mask for each vector of that panel
+    buffers: CandidateBuffers
 
 
 class Work(NamedTuple):
@@ -73,30 +76,30 @@ class Work(NamedTuple):
     by_size: SizeOrder
     terms: Terms
     step: Any  # the queries in a task
-    run_strips: Any
-    most_summed: Any  # A query that has more postings is swept.
-    check_budget: Any
+    range_panels: Any
+    most_exact: Any  # A query that has more postings is screened.
+    candidate_budget: Any
     gave_up: Any
     scratch: Scratch
 
 
 @inline
 def scratch_of(every: Scratch, worker: int) -> Scratch:
-    slots = every.slots
+    buffers = every.buffers
     return Scratch(
         Batch(every.batch.scores[worker], every.batch.ids[worker]),
         every.batch_size,
         every.overlaps[worker],
         every.touched_by[worker],
-        every.run_sums[worker],
+        every.range_sums[worker],
         every.passed_sums[worker],
         every.passed_lanes[worker],
-        Slots(
-            slots.counts[worker],
-            slots.screens[worker],
-            slots.heaps[worker],
-            slots.positions[worker],
-            slots.best_scores[worker],
+        CandidateBuffers(
+            buffers.counts[worker],
+            buffers.screens[worker],
+            buffers.heaps[worker],
+            buffers.positions[worker],
+            buffers.best_scores[worker],
         ),
     )
 

@@ -21,8 +21,8 @@ from fastproto._jit.memory import Array, aligned_zeros
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import round_up
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS
-from fastproto._search.codes.operations import FLOAT_PRODUCTS
-from fastproto._search.codes.quantizer import Quantizer, float_code
+from fastproto._search.quantize.operations import FLOAT_PRODUCTS
+from fastproto._search.quantize.quantizer import Quantizer, float_code
 
 _SPARE_DIRECTIONS = 8  # Iterating on a few more directions makes the wanted ones converge sooner.
 _ROWS_FOR_CENTRE = 256

@@ -14,7 +14,7 @@ from fastproto._dense.tiles import emit_strip, multiply_add, pack_panels
 from fastproto._jit.ir import F32, F64, I16, I32, Emitter, Pointer, Value, emitted
 from fastproto._jit.memory import Array
 from fastproto._jit.target import LANES, TILE_ROWS
-from fastproto._search.codes.dots import add_int16_dots
+from fastproto._search.quantize.dots import add_int16_dots
 
 _CODE_LENGTH = 32_000.0  # of each direction and each row, so that their product fits 31 bits
 _SHORTEST_ROW = 2.0**-60  # A shorter one is scaled as this is, so that its factor stays finite.

@@ -9,17 +9,17 @@ from fastproto._dense.norms import SQUARES, Norm
 from fastproto._jit.blas import one_blas_thread
 from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
-from fastproto._search import cost_model
-from fastproto._search.codes import integer_screens
-from fastproto._search.codes.integer_screens import IntegerFormat
-from fastproto._search.codes.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
-from fastproto._search.codes.packing import encoding_seconds
-from fastproto._search.engines.engine import Problem, SearchPlan
+from fastproto._search.engine import Problem, SearchPlan
+from fastproto._search.engines import cost_model
 from fastproto._search.engines.projection.basis import Basis
 from fastproto._search.engines.projection.packed import ProjectedShard, ProjectionSettings
 from fastproto._search.engines.screening import ScreeningEngine
 from fastproto._search.probe import Probe
-from fastproto._search.survey import Survey
+from fastproto._search.quantize import integer_screens
+from fastproto._search.quantize.integer_screens import IntegerFormat
+from fastproto._search.quantize.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
+from fastproto._search.quantize.packing import encoding_seconds
+from fastproto._search.survey import PlanningContext
 
 _RANKS = (31, 63, 95, 127)  # With the tail, each fills whole panels and words.
 _LEAST_SAVING = 2.5  # A projection pays only if the rows are this many times as wide.
@@ -41,7 +41,7 @@ def _ranks_for(width: int) -> list[int]:
 def _quickest_format(problem: Problem) -> IntegerFormat | None:
     """The projection's own looseness hides that of coarse codes, so speed alone decides."""
     target = problem.target
-    # A few queries wait on memory, and do better with codes that have heads.
+    # A few queries wait on memory, and do better with codes that have prefixes.
     if target.has_matrix_unit and problem.n_queries >= target.tile_rows:
         return integer_screens.MATRIX
     if target.has_int8_dots:
@@ -61,9 +61,9 @@ def _judge(
     with np.errstate(over="ignore", invalid="ignore"):
         squares = (lengths**2).astype(np.float32)
         for rank in ranks:
-            heads = vectors[:, :rank]
-            tails = np.sqrt(np.maximum(0, squares - np.einsum("ij,ij->i", heads, heads)))
-            products = heads[:n_queries] @ heads[n_queries:].T
+            prefixes = vectors[:, :rank]
+            tails = np.sqrt(np.maximum(0, squares - np.einsum("ij,ij->i", prefixes, prefixes)))
+            products = prefixes[:n_queries] @ prefixes[n_queries:].T
             products += sign * np.outer(tails[:n_queries], tails[n_queries:])
             squared_bounds = squares[:n_queries, None] + squares[n_queries:] - 2 * products
             crowding = probe.candidates_under(
@@ -81,13 +81,13 @@ class Projection(ScreeningEngine):
     def bounds(self, norm: Norm) -> bool:
         return norm.kind == SQUARES
 
-    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
-        if not (survey.is_forced or self._is_promising(problem, survey)):
+    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
+        if not (context.is_forced or self._is_promising(problem, context)):
             return
         norm, ranks, furthest = problem.norm, _ranks_for(problem.width), problem.sign < 0
-        probe = survey.probe  # A forced search has none if the rows are too few to learn from.
+        probe = context.probe  # A forced search has none if the rows are too few to learn from.
         # The bound must see the queries' own directions too. The probe's rows will judge the fit.
-        sample = survey.sample_both(_FITTED_ROWS * 3 // 4)
+        sample = context.sample_both(_FITTED_ROWS * 3 // 4)
         with one_blas_thread():
             if (basis := Basis.fit(norm, sample, ranks[-1], problem.workers)) is None:
                 return
@@ -102,17 +102,17 @@ class Projection(ScreeningEngine):
                 headroom=probe.headroom if probe else 1.0,
                 projects_in_integers=problem.target.has_int16_dots,
             )
-            yield self._plan(problem, settings, crowding, survey.fallback_seconds)
+            yield self._plan(problem, settings, crowding, context.fallback_seconds)
 
-    def _is_promising(self, problem: Problem, survey: Survey) -> bool:
+    def _is_promising(self, problem: Problem, context: PlanningContext) -> bool:
         width, rank = problem.width, _ranks_for(problem.width)[-1]
-        if width < _LEAST_SAVING * _RANKS[0] or survey.probe is None:
+        if width < _LEAST_SAVING * _RANKS[0] or context.probe is None:
             return False
         per_cell = COSTS.fit_basis_cell + rank * COSTS.fit_basis_term
-        is_flat = rank > _LEAST_RANK_PER_DIMENSION * survey.probe.dimension
+        is_flat = rank > _LEAST_RANK_PER_DIMENSION * context.probe.dimension
         seconds = COSTS.fit_basis + _FITTED_ROWS * width * per_cell
-        risk = _DOUBTFUL_RANK_PER_DIMENSION * survey.probe.dimension / rank
-        return is_flat and survey.can_afford(risk * seconds)
+        risk = _DOUBTFUL_RANK_PER_DIMENSION * context.probe.dimension / rank
+        return is_flat and context.can_afford(risk * seconds)
 
     def _plan(
         self, problem: Problem, settings: ProjectionSettings, crowding: float, fallback: float
@@ -120,18 +120,21 @@ class Projection(ScreeningEngine):
         count, k, width, target = problem.n_prototypes, problem.k, problem.width, problem.target
         projected_width = len(settings.basis.directions) + 1
         operation = settings.form.operation if settings.form else FLOAT_PRODUCTS
-        # The codes' own slack, and gates that start out open, let more through than the bound does.
+        # The codes' own slack, and thresholds that start out open, let more through than the bound
+        # does.
         candidates = min(count, k * crowding * (1.9 if operation.is_narrow else 1.6))
-        check = COSTS.candidate + COSTS.second_screen + width * COSTS.second_screen_feature
+        candidate_seconds = (
+            COSTS.candidate + COSTS.second_screen + width * COSTS.second_screen_feature
+        )
         encoding = 2 * encoding_seconds(width) + COSTS.project_row
         product = INT16_PRODUCTS if settings.projects_in_integers else FLOAT_PRODUCTS
         encoding += cost_model.tile_seconds(product, width, projected_width, target)
         tiles = cost_model.tile_seconds(operation, projected_width, count, target)
-        seconds = encoding + tiles * (COSTS.headed_tile_ratio if settings.head_width else 1)
-        seconds += candidates * (COSTS.candidate + check)
+        seconds = encoding + tiles * (COSTS.prefixed_tile_ratio if settings.prefix_width else 1)
+        seconds += candidates * (COSTS.candidate + candidate_seconds)
         seconds += k * (3 * COSTS.ranking + 4 * cost_model.verification_seconds(problem.metric))
         setup = cost_model.python_seconds(problem, COSTS.projection_setup)
-        affordable = _WASTE_ALLOWED * fallback / check
+        affordable = _WASTE_ALLOWED * fallback / candidate_seconds
         return SearchPlan(
             self,
             seconds,
@@ -139,10 +142,10 @@ class Projection(ScreeningEngine):
             call_seconds=cost_model.tiled_call_seconds(problem, operation, seconds),
             skips_check=problem.metric.is_euclidean,
             extra_candidates=candidates,
-            check_seconds=check,
-            check_budget=cost_model.check_budget(problem, affordable, candidates),
+            candidate_seconds=candidate_seconds,
+            candidate_budget=cost_model.candidate_budget(problem, affordable, candidates),
             settings=settings,
-            variant=(settings.serves_furthest, projected_width),
+            build_key=(settings.serves_furthest, projected_width),
         )
 
     def code_bytes(self, plan: SearchPlan, width: int) -> int:

@@ -1,7 +1,8 @@
 """A shard's projections, packed for the tiles, with byte codes of its whole rows behind them.
 
-Both sides go in k-d order, and each query starts at its *home*, among its likely neighbours. Gates
-are then tight from the start, and like queries check the same rows while those are in cache.
+Both sides go in k-d order, and each query starts at its *start panel*, among its likely neighbours.
+Thresholds are then tight from the start, and like queries check the same rows while those are in
+cache.
 """
 
 from typing import NamedTuple
@@ -14,23 +15,23 @@ from fastproto._dense.norms import PLAIN, SQUARED, Norm
 from fastproto._jit.memory import Array
 from fastproto._metrics.metric import EmbeddedQueries
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.codes import integer_screens
-from fastproto._search.codes.float_screens import float_screen
-from fastproto._search.codes.integer_screens import Extent, IntegerFormat
-from fastproto._search.codes.packing import pack_bytes
-from fastproto._search.codes.screens import Screen, underflow_slack
-from fastproto._search.engines.engine import SearchPlan
+from fastproto._search.engine import SearchPlan
+from fastproto._search.engines.buffers import SecondScreen
 from fastproto._search.engines.projection.basis import Basis
 from fastproto._search.engines.projection.projector import Projector
 from fastproto._search.engines.scan.packed import PackedQueries, PackedShard
 from fastproto._search.engines.tree.partition import Partition
 from fastproto._search.job import Job
-from fastproto._search.slots import SecondScreen
+from fastproto._search.quantize import integer_screens
+from fastproto._search.quantize.float_screens import float_screen
+from fastproto._search.quantize.integer_screens import Extent, IntegerFormat
+from fastproto._search.quantize.packing import pack_bytes
+from fastproto._search.quantize.screens import Screen, underflow_slack
 
 _SAMPLED_ROWS, _BYTE_SAMPLE = 256, 64
 # Codes that may wrap span this share of the greatest distance between sampled rows, as a radius.
 _WRAPPING_RADIUS = 0.54
-_NARROWEST_WITH_HEAD, _WIDEST_HEAD = 64, 48
+_NARROWEST_WITH_PREFIX, _WIDEST_PREFIX = 64, 48
 
 
 class ProjectionSettings(NamedTuple):
@@ -42,13 +43,13 @@ class ProjectionSettings(NamedTuple):
     projects_in_integers: bool
 
     @property
-    def head_width(self) -> int:
-        """The strongest coordinates, which alone rule out most tiles. 0 if codes have no head."""
+    def prefix_width(self) -> int:
+        """The strongest coordinates, which alone rule out most tiles. 0 if codes have no prefix."""
         width = len(self.basis.directions) + 1
         form = self.form
         can_stop_early = form is not None and form.is_coarse and not form.operation.is_matrix
-        has_head = can_stop_early and not self.serves_furthest and width >= _NARROWEST_WITH_HEAD
-        return min(_WIDEST_HEAD, width // 8 * 4) if has_head else 0  # In whole words.
+        has_prefix = can_stop_early and not self.serves_furthest and width >= _NARROWEST_WITH_PREFIX
+        return min(_WIDEST_PREFIX, width // 8 * 4) if has_prefix else 0  # In whole words.
 
 
 def _screen_for(vectors: Array, settings: ProjectionSettings, workers: int) -> Screen | None:
@@ -74,7 +75,7 @@ def _screen_for(vectors: Array, settings: ProjectionSettings, workers: int) -> S
         return float_screen(norm, vectors, workers)
     if may_wrap:
         screen = screen._replace(quantizer=screen.quantizer._replace(longest=np.inf))
-    return screen._replace(head_width=settings.head_width)
+    return screen._replace(prefix_width=settings.prefix_width)
 
 
 def _second_screen(
@@ -111,7 +112,7 @@ class ProjectedShard(PackedShard):
             norm,
             settings.basis,
             settings.has_tail,
-            settings.head_width,
+            settings.prefix_width,
             settings.projects_in_integers,
         )
         vectors, errors, leading = projector(rows, workers)
@@ -125,12 +126,12 @@ class ProjectedShard(PackedShard):
         shard._byte_codes = _second_screen(norm, rows, partition.order, workers)
         return shard
 
-    def _priming(self, job: Job) -> tuple[int, int]:
+    def _seeding(self, job: Job) -> tuple[int, int]:
         return 0, 1  # A projection's key bounds the distance on one side only.
 
     def _share_out(self, job: Job, plan: SearchPlan, workers: int) -> tuple[int, int]:
-        """A part that lacks a query's home has a loose gate, so parts are a last resort."""
-        return job.share_out(plan.query_seconds, workers, least_queries=self._group_rows // 2 + 1)
+        """A part that lacks a query's start panel has a loose threshold, so parts are a last resort."""
+        return job.share_out(plan.query_seconds, workers, least_queries=self._tile_height // 2 + 1)
 
     def _pack_queries(
         self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, workers: int
@@ -141,7 +142,7 @@ class ProjectedShard(PackedShard):
             job.check_rows()
         order, likely_neighbors = self._partition.order_queries(leading, sign < 0, workers)
         queries = self._encode(embedded._replace(rows=vectors), order, plan, workers)
-        gating = queries.gating._replace(margins=errors + self._margin, is_one_sided=True)
+        pruning = queries.pruning._replace(margins=errors + self._margin, is_lower_bound=True)
         if self._byte_codes is not None:
             screen, second = self._byte_codes
             codes, residuals = pack_bytes(screen, as_rows(embedded.rows), workers)
@@ -151,5 +152,5 @@ class ProjectedShard(PackedShard):
                 queries=codes,
                 error_scales=residuals,
             )
-            gating = gating._replace(second=second)
-        return queries._replace(gating=gating, homes=likely_neighbors // self._lanes)
+            pruning = pruning._replace(second=second)
+        return queries._replace(pruning=pruning, start_panels=likely_neighbors // self._lanes)

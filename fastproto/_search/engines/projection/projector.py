@@ -21,9 +21,9 @@ from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import ceil_div
 from fastproto._jit.target import LANES, TILE_ROWS
 from fastproto._jit.tuning import rows_per_task
-from fastproto._search.codes.quantizer import Quantizer, float_code
 from fastproto._search.engines.projection.basis import Basis
 from fastproto._search.engines.projection.directions import Directions, multiply_rows
+from fastproto._search.quantize.quantizer import Quantizer, float_code
 
 _LEADING_COORDINATES = 8
 _FLATTENING_ROUNDS = 3
@@ -46,7 +46,7 @@ class _ProjectWork(NamedTuple):
     floats: Any  # the same memory, as float32
     lengths: Any  # scratch (workers, rows)
     pairs: Any  # scratch (workers, rows, words of a panel)
-    strips: Any  # scratch (workers, rows, padded rank)
+    products: Any  # scratch (workers, rows, padded rank)
 
 
 @emitted()
@@ -64,21 +64,21 @@ def _multiply_row(e: Emitter, row: Pointer, matrix: Pointer, out: Pointer) -> No
 @Kernel
 def _project(task: int, worker: int, work: _ProjectWork, results: Projected) -> None:
     out, errors, leading = results
-    strip, rank, rounding = work.strips[worker], out.shape[1] - 1, work.directions.rounding
+    products, rank, rounding = work.products[worker], out.shape[1] - 1, work.directions.rounding
     lengths = work.lengths[worker]
     stop = min((task + 1) * work.step, len(out))
     for top in range(task * work.step, stop, TILE_ROWS):
         for row in range(top, min(top + TILE_ROWS, stop)):
             words = work.words[worker, row - top]
             lengths[row - top] = float_code(work.quantizer, work.rows, row, False, words)
-        multiply_rows(work.directions, work.floats[worker], lengths, work.pairs[worker], strip)
+        multiply_rows(work.directions, work.floats[worker], lengths, work.pairs[worker], products)
         for row in range(top, min(top + TILE_ROWS, stop)):
             length = lengths[row - top]
-            has_code, head_square = length < math.inf, 0.0
+            has_code, prefix_square = length < math.inf, 0.0
             for column in range(rank):
-                out[row, column] = strip[row - top, column] if has_code else 0.0
-                head_square += np.float64(out[row, column]) ** 2
-            tail = math.sqrt(max(0.0, length * length - head_square)) if has_code else 0.0
+                out[row, column] = products[row - top, column] if has_code else 0.0
+                prefix_square += np.float64(out[row, column]) ** 2
+            tail = math.sqrt(max(0.0, length * length - prefix_square)) if has_code else 0.0
             out[row, rank] = work.tail_sign * tail
             _multiply_row(out[row], work.unmixing, leading[row])
             errors[row] = rounding * length + 2.0**-50
@@ -89,13 +89,13 @@ def _project(task: int, worker: int, work: _ProjectWork, results: Projected) -> 
 
 
 @functools.cache
-def _mixing_rotation(rank: int, head_width: int) -> Array:
+def _mixing_rotation(rank: int, prefix_width: int) -> Array:
     """A rotation that evens out the coordinates' ranges, which suits integer codes.
 
-    The strongest `head_width` coordinates are mixed only with each other.
+    The strongest `prefix_width` coordinates are mixed only with each other.
     """
     random, rotation = np.random.default_rng(0), np.zeros((rank, rank))
-    for first, stop in (0, head_width), (head_width, rank):
+    for first, stop in (0, prefix_width), (prefix_width, rank):
         block = random.normal(size=(stop - first, stop - first))
         for _ in range(_FLATTENING_ROUNDS):
             # The nearest rotation to entries that are all one size.
@@ -109,12 +109,12 @@ class Projector:
     """Without a tail there is no upper bound on a distance. But a tiny tail is mostly error."""
 
     def __init__(
-        self, norm: Norm, basis: Basis, has_tail: bool, head_width: int, in_integers: bool
+        self, norm: Norm, basis: Basis, has_tail: bool, prefix_width: int, in_integers: bool
     ) -> None:
         rank = len(basis.directions)
         self.width, self._scale, self._has_tail = rank + 1, basis.scale, has_tail
         with one_blas_thread():
-            mixing = _mixing_rotation(rank, head_width)
+            mixing = _mixing_rotation(rank, prefix_width)
             self._directions = Directions.of(mixing @ basis.directions, in_integers)
         self._unmixing = np.zeros((rank + 1, 1 + _LEADING_COORDINATES), np.float32)
         self._unmixing[:rank, 1 : 1 + rank] = mixing[:, :_LEADING_COORDINATES]
@@ -137,7 +137,7 @@ class Projector:
             floats=words.view(np.float32),
             lengths=scratch(workers, TILE_ROWS),
             pairs=aligned_zeros((workers, 2 * TILE_ROWS, steps), np.int32),
-            strips=aligned_zeros((workers, 2 * TILE_ROWS, n_panels * lanes), np.float32),
+            products=aligned_zeros((workers, 2 * TILE_ROWS, n_panels * lanes), np.float32),
         )
         _project(ceil_div(count, work.step), workers, work, Projected(out, errors, leading))
         return Projected(out, errors / self._scale, leading.view(np.int32))

@@ -9,18 +9,18 @@ from fastproto._dense.norms import ABSOLUTE, LARGEST, SQUARES, Norm
 from fastproto._jit.costs import COSTS
 from fastproto._jit.memory import Array
 from fastproto._jit.tuning import TUNING
-from fastproto._search import cost_model
-from fastproto._search.codes import integer_screens
-from fastproto._search.codes.float_screens import float_screen, tile_operation
-from fastproto._search.codes.integer_screens import Extent, IntegerFormat, integer_screen
-from fastproto._search.codes.operations import Operation
-from fastproto._search.codes.packing import encoding_seconds
-from fastproto._search.codes.screens import Screen
-from fastproto._search.engines.engine import Engine, Problem, SearchPlan
+from fastproto._search.engine import Engine, Problem, SearchPlan
+from fastproto._search.engines import cost_model
 from fastproto._search.engines.scan.packed import PackedShard
 from fastproto._search.engines.screening import ScreeningEngine
 from fastproto._search.probe import Probe
-from fastproto._search.survey import Survey
+from fastproto._search.quantize import integer_screens
+from fastproto._search.quantize.float_screens import float_screen, tile_operation
+from fastproto._search.quantize.integer_screens import Extent, IntegerFormat, integer_screen
+from fastproto._search.quantize.operations import Operation
+from fastproto._search.quantize.packing import encoding_seconds
+from fastproto._search.quantize.screens import Screen
+from fastproto._search.survey import PlanningContext
 
 _SAMPLED_ROWS = 256
 _FINE_HEADROOM = 4.0  # 16-bit codes can afford this many times the range that the prototypes need.
@@ -35,8 +35,8 @@ _RISK_WITHOUT_A_PROBE = 1.2
 class _Crowding(NamedTuple):
     """How many rows pass the screen for each true neighbour."""
 
-    # When the gate follows verified distances, the screen's slack counts once. When it follows keys
-    # the slack counts twice: from a key to a distance, and back.
+    # When the threshold follows verified distances, the screen's slack counts once. When it follows
+    # keys the slack counts twice: from a key to a distance, and back.
     by_distances: float
     by_keys: float
 
@@ -58,18 +58,21 @@ def _scan_plans(
     tiles = cost_model.tile_seconds(operation, problem.width, count, problem.target)
     verification = cost_model.verification_seconds(problem.metric)
     changes = cost_model.ranking_changes(problem, count)
-    if not problem.is_ranked:  # Its gates never follow keys.
+    if not problem.is_ranked:  # Its thresholds never follow keys.
         crowding = crowding._replace(by_keys=crowding.by_distances)
     fixed = COSTS.query + encoding + changes * COSTS.ranking + cost_model.neighbor_seconds(problem)
-    check, extra_candidates = COSTS.candidate + verification, 2 * k * (crowding.by_distances - 1)
-    # The more that keys let through, the more often a slot fills and has its best verified.
+    candidate_seconds, extra_candidates = (
+        COSTS.candidate + verification,
+        2 * k * (crowding.by_distances - 1),
+    )
+    # The more that keys let through, the more often a buffer fills and has its best verified.
     per_change = min(crowding.by_keys, _MOST_CROWDING_BY_KEYS * crowding.by_distances)
     offering = min(count, changes * per_change) * COSTS.candidate
     verified = k * (crowding.by_distances + math.log(crowding.by_keys / crowding.by_distances))
 
     def plan(seconds: float, build_seconds: float, symmetric: bool) -> SearchPlan:
         queries_per_task = 2 * TUNING.symmetric_block_rows if symmetric else TUNING.block_rows
-        affordable = min(allowance, TUNING.step_seconds / queries_per_task) / check
+        affordable = min(allowance, TUNING.step_seconds / queries_per_task) / candidate_seconds
         return SearchPlan(
             engine,
             seconds,
@@ -77,14 +80,14 @@ def _scan_plans(
             cost_model.tiled_call_seconds(problem, operation, seconds),
             symmetric=symmetric,
             extra_candidates=extra_candidates,
-            check_seconds=check,
-            check_budget=cost_model.check_budget(problem, affordable, extra_candidates),
+            candidate_seconds=candidate_seconds,
+            candidate_budget=cost_model.candidate_budget(problem, affordable, extra_candidates),
         )
 
     seconds = fixed + tiles + offering + min(count, verified) * verification
     yield plan(seconds, build_seconds, symmetric=False)
     if problem.is_self:
-        # Each pair of blocks opens its queries' slots again, and verifies its own survivors.
+        # Each pair of blocks opens its queries' buffers again, and verifies its own survivors.
         blocks = max(8 * problem.workers, count / TUNING.symmetric_block_rows)
         verified += problem.is_ranked * k * crowding.by_distances * math.log(blocks)
         seconds = fixed + COSTS.symmetric_tile_ratio * tiles + min(count, verified) * verification
@@ -104,10 +107,10 @@ class FloatScan(ScreeningEngine):
     is_fallback = True
     takes_own_steps = True
 
-    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
         encoding = encoding_seconds(problem.width)
         setup = cost_model.python_seconds(problem, COSTS.float_scan_setup)
-        ties = survey.probe.ties_per_neighbor if survey.probe else 1.0
+        ties = context.probe.ties_per_neighbor if context.probe else 1.0
         operation = tile_operation(problem.norm)
         crowding = _Crowding(1.02 * ties, 1.04 * ties)
         build_seconds = setup + problem.n_prototypes * encoding
@@ -153,10 +156,10 @@ class IntegerScan(ScreeningEngine):
     def bounds(self, norm: Norm) -> bool:
         return norm.kind in self._formats
 
-    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
-        norm, probe = problem.norm, survey.probe
+    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
+        norm, probe = problem.norm, context.probe
         form = self._formats[norm.kind]
-        if form.operation.is_matrix and not (problem.target.has_matrix_unit or survey.is_forced):
+        if form.operation.is_matrix and not (problem.target.has_matrix_unit or context.is_forced):
             return
         # With no look at the data, only 16-bit codes can be trusted to be fine enough.
         crowding, code_range = _Crowding(1.1, 1.2), _CodeRange(_FINE_HEADROOM)
@@ -165,15 +168,15 @@ class IntegerScan(ScreeningEngine):
             slack *= _BEYOND_SAMPLE
             crowding = _Crowding(*map(probe.candidates_per_neighbor, (slack, 2 * slack)))
             headroom = probe.headroom if form.is_coarse else _FINE_HEADROOM
-            least_scale = 0.0 if survey.is_forced else _least_scale(norm, screen, probe, crowding)
+            least_scale = 0.0 if context.is_forced else _least_scale(norm, screen, probe, crowding)
             code_range = _CodeRange(headroom, least_scale)
-        elif (probe or form.is_coarse) and not survey.is_forced:
+        elif (probe or form.is_coarse) and not context.is_forced:
             return
         encoding = encoding_seconds(problem.width) * COSTS.integer_encoding_ratio
         passes = COSTS.measured_encoding_ratio if form.is_coarse else 1
         build_seconds = cost_model.python_seconds(problem, COSTS.integer_scan_setup)
         build_seconds += problem.n_prototypes * encoding * passes
-        allowance = cost_model.WASTE_ALLOWED * survey.fallback_seconds
+        allowance = cost_model.WASTE_ALLOWED * context.fallback_seconds
         operation = form.operation
         for plan in _scan_plans(
             self, problem, operation, crowding, encoding, build_seconds, allowance
@@ -181,7 +184,7 @@ class IntegerScan(ScreeningEngine):
             yield plan._replace(
                 query_seconds=plan.query_seconds * (1.0 if probe else _RISK_WITHOUT_A_PROBE),
                 settings=code_range,
-                variant=code_range.least_scale > 0,
+                build_key=code_range.least_scale > 0,
             )
 
     def code_bytes(self, plan: SearchPlan, width: int) -> int:

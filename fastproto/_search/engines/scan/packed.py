@@ -11,12 +11,15 @@ from fastproto._jit.memory import CACHE_LINE, Array, aligned_zeros
 from fastproto._jit.run import Run, ceil_div, round_up
 from fastproto._jit.tuning import TUNING
 from fastproto._metrics.metric import EmbeddedQueries
-from fastproto._search.codes.packing import pack
-from fastproto._search.codes.screens import Screen
-from fastproto._search.codes.tiles import Tile
-from fastproto._search.engines.engine import SearchPlan
+from fastproto._search.engine import SearchPlan
+from fastproto._search.engines.buffers import (
+    BufferShape,
+    CandidateBuffers,
+    Pruning,
+    launch_until_done,
+)
 from fastproto._search.engines.scan.kernel import (
-    MOST_PRIMING_RANK,
+    MOST_SEEDING_RANK,
     SCRATCH_SIZE,
     ScanTask,
     ScanWork,
@@ -24,20 +27,24 @@ from fastproto._search.engines.scan.kernel import (
 )
 from fastproto._search.engines.screening import ScreenedShard
 from fastproto._search.job import Job, KernelJob
-from fastproto._search.slots import Gating, Slots, SlotShape, launch_until_done
+from fastproto._search.quantize.packing import pack
+from fastproto._search.quantize.screens import Screen
+from fastproto._search.quantize.tiles import Tile
 
-# The candidates that priming saves are worth this many tile steps for each neighbour wanted.
-_PRIMING_STEPS_PER_NEIGHBOR = 200
-_PRIMING_OVERHEAD_STEPS = 8
-_SLOTS_BETWEEN_WORKERS = 16  # Keeps two workers' gates off one cache line.
-_LARGEST_PADDED_SLOT = 3000  # In candidates. Padding with larger slots would waste too much memory.
+# The candidates that seeding saves are worth this many tile steps for each neighbour wanted.
+_SEEDING_STEPS_PER_NEIGHBOR = 200
+_SEEDING_OVERHEAD_STEPS = 8
+_BUFFERS_BETWEEN_WORKERS = 16  # Keeps two workers' thresholds off one cache line.
+_LARGEST_PADDED_BUFFER = (
+    3000  # In candidates. Padding with larger buffers would waste too much memory.
+)
 
 
 class PackedQueries(NamedTuple):
-    groups: Array
+    row_panels: Array
     order: Array  # int32: the query at each position
-    gating: Gating
-    homes: Array = np.empty(0, np.int64)  # As `ScanWork` has them.
+    pruning: Pruning
+    start_panels: Array = np.empty(0, np.int64)  # As `ScanWork` has them.
 
 
 def scattered_order(count: int, lanes: int) -> Array:
@@ -59,7 +66,7 @@ class PackedShard(ScreenedShard):
         self, screen: Screen, rows: Array, workers: int, order: Array | None = None
     ) -> None:
         self._screen, self._lanes = screen, screen.operation.panel_lanes()
-        self._group_rows = screen.operation.group_rows()
+        self._tile_height = screen.operation.tile_height()
         self.order = scattered_order(len(rows), self._lanes) if order is None else order
         self._panels, error_scales = pack(screen, as_rows(rows), self._lanes, workers, self.order)
         self._bound = screen.bound_for(error_scales)
@@ -69,46 +76,50 @@ class PackedShard(ScreenedShard):
         if plan.symmetric:
             return self._search_symmetrically(job, embedded, plan, run)
         queries = self._pack_queries(job, embedded, plan, run.workers)
-        shape = SlotShape.of(job, plan)
-        most_slots = max(self._group_rows, TUNING.slot_bytes // shape.n_bytes)
-        blocks, parts = self._share_out(job, plan, min(run.workers, most_slots // self._group_rows))
-        workers, n_groups = blocks * parts, len(queries.groups)
-        by_time = int(TUNING.step_seconds * parts / plan.query_seconds)
-        most_groups = max(
-            1, min(TUNING.block_rows, most_slots // workers, by_time) // self._group_rows
+        shape = BufferShape.of(job, plan)
+        most_buffers = max(self._tile_height, TUNING.buffer_bytes // shape.n_bytes)
+        blocks, parts = self._share_out(
+            job, plan, min(run.workers, most_buffers // self._tile_height)
         )
-        groups_per_task = ceil_div(n_groups, round_up(ceil_div(n_groups, most_groups), blocks))
-        tasks = self._tasks(queries, groups_per_task, parts)
-        padding = _SLOTS_BETWEEN_WORKERS if shape.capacity < _LARGEST_PADDED_SLOT else 0
-        slots = shape.allocate(workers, groups_per_task * self._group_rows + padding)
-        task_seconds = plan.query_seconds * groups_per_task * self._group_rows / parts
+        workers, n_row_panels = blocks * parts, len(queries.row_panels)
+        by_time = int(TUNING.step_seconds * parts / plan.query_seconds)
+        most_row_panels = max(
+            1, min(TUNING.block_rows, most_buffers // workers, by_time) // self._tile_height
+        )
+        row_panels_per_task = ceil_div(
+            n_row_panels, round_up(ceil_div(n_row_panels, most_row_panels), blocks)
+        )
+        tasks = self._tasks(queries, row_panels_per_task, parts)
+        padding = _BUFFERS_BETWEEN_WORKERS if shape.capacity < _LARGEST_PADDED_BUFFER else 0
+        buffers = shape.allocate(workers, row_panels_per_task * self._tile_height + padding)
+        task_seconds = plan.query_seconds * row_panels_per_task * self._tile_height / parts
 
         def search(kernel_job: KernelJob) -> None:
-            self._run_tasks(job, kernel_job, queries, slots, tasks, task_seconds, run)
+            self._run_tasks(job, kernel_job, queries, buffers, tasks, task_seconds, run)
 
-        return job.run(search, parts, queries.gating.flags_if_budgeted())
+        return job.run(search, parts, queries.pruning.flags_if_budgeted())
 
     def _share_out(self, job: Job, plan: SearchPlan, workers: int) -> tuple[int, int]:
-        seconds = plan.query_seconds * max(1, self._group_rows / len(job.queries))
-        return job.share_out(seconds, workers, least_queries=4 * self._group_rows)
+        seconds = plan.query_seconds * max(1, self._tile_height / len(job.queries))
+        return job.share_out(seconds, workers, least_queries=4 * self._tile_height)
 
     def _search_symmetrically(
         self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run
     ) -> Array:
-        """Screen each pair of a self-search once, for the gates of both its rows.
+        """Screen each pair of a self-search once, for the thresholds of both its rows.
 
         The rows are cut into blocks. Round r pairs the blocks i and j for which i + j = r, modulo
         their number, so no two tasks of a round share a query.
         """
-        count, shape, workers = len(self.order), SlotShape.of(job, plan), run.workers
+        count, shape, workers = len(self.order), BufferShape.of(job, plan), run.workers
         queries = self._encode(embedded, self.order, plan, workers)
-        by_memory = TUNING.slot_bytes // shape.n_bytes // (2 * workers)
+        by_memory = TUNING.buffer_bytes // shape.n_bytes // (2 * workers)
         block_rows = max(1, min(TUNING.symmetric_block_rows, by_memory, count // (8 * workers)))
-        block_rows = round_up(block_rows, math.lcm(self._group_rows, self._lanes))
+        block_rows = round_up(block_rows, math.lcm(self._tile_height, self._lanes))
         n_blocks = ceil_div(count, block_rows)
-        slots = shape.allocate(workers, 2 * block_rows + _SLOTS_BETWEEN_WORKERS)
+        buffers = shape.allocate(workers, 2 * block_rows + _BUFFERS_BETWEEN_WORKERS)
         starts = np.arange(n_blocks + 1) * block_rows
-        groups = np.minimum(starts // self._group_rows, len(queries.groups)).tolist()
+        row_panels = np.minimum(starts // self._tile_height, len(queries.row_panels)).tolist()
         panels = np.minimum(starts // self._lanes, len(self._panels)).tolist()
         task_seconds = 2 * plan.query_seconds * block_rows * block_rows / count
 
@@ -116,84 +127,94 @@ class PackedShard(ScreenedShard):
             for total in run.steps(n_blocks):
                 tasks = [
                     ScanTask(
-                        groups[i], groups[i + 1], panels[j], panels[j + 1], panels[j], 0, i < j
+                        row_panels[i],
+                        row_panels[i + 1],
+                        panels[j],
+                        panels[j + 1],
+                        panels[j],
+                        0,
+                        i < j,
                     )
                     for i in range(n_blocks)
                     if i <= (j := (total - i) % n_blocks)
                 ]
-                self._run_tasks(job, kernel_job, queries, slots, tasks, task_seconds, run)
+                self._run_tasks(job, kernel_job, queries, buffers, tasks, task_seconds, run)
 
-        return job.run(search, 1, queries.gating.flags_if_budgeted())
+        return job.run(search, 1, queries.pruning.flags_if_budgeted())
 
     def _encode(
         self, queries: EmbeddedQueries, order: Array, plan: SearchPlan, workers: int
     ) -> PackedQueries:
         packed = pack(
-            self._screen, as_rows(queries.rows), self._group_rows, workers, order, queries=True
+            self._screen, as_rows(queries.rows), self._tile_height, workers, order, queries=True
         )
-        gating = Gating.of(
+        pruning = Pruning.of(
             plan, self._bound.widened(queries.margin), packed.error_scales, self.order
         )
-        return PackedQueries(packed.panels, order, gating)
+        return PackedQueries(packed.panels, order, pruning)
 
     def _pack_queries(
         self, job: Job, queries: EmbeddedQueries, plan: SearchPlan, workers: int
     ) -> PackedQueries:
         return self._encode(queries, np.arange(len(queries.rows), dtype=np.int32), plan, workers)
 
-    def _tasks(self, queries: PackedQueries, groups_per_task: int, parts: int) -> list[ScanTask]:
-        n_groups, n_panels, tasks = len(queries.groups), len(self._panels), []
-        for first_group in range(0, n_groups, groups_per_task):
-            stop_group, start = min(first_group + groups_per_task, n_groups), 0
-            if len(queries.homes):
-                start = queries.homes[(first_group + stop_group - 1) * self._group_rows // 2]
+    def _tasks(
+        self, queries: PackedQueries, row_panels_per_task: int, parts: int
+    ) -> list[ScanTask]:
+        n_row_panels, n_panels, tasks = len(queries.row_panels), len(self._panels), []
+        for first_row_panel in range(0, n_row_panels, row_panels_per_task):
+            stop_row_panel, start = min(first_row_panel + row_panels_per_task, n_row_panels), 0
+            if len(queries.start_panels):
+                start = queries.start_panels[
+                    (first_row_panel + stop_row_panel - 1) * self._tile_height // 2
+                ]
             for part in range(parts):
                 first, stop = n_panels * part // parts, n_panels * (part + 1) // parts
                 within = min(max(start, first), stop)
-                tasks.append(ScanTask(first_group, stop_group, first, stop, within, part))
+                tasks.append(ScanTask(first_row_panel, stop_row_panel, first, stop, within, part))
         return tasks
 
-    def _priming(self, job: Job) -> tuple[int, int]:
-        """(panels, rank) for priming the gates.
+    def _seeding(self, job: Job) -> tuple[int, int]:
+        """(panels, rank) for seeding the thresholds.
 
-        Priming does not ask the filter, so its rank allows for every row that could be hidden. It
+        Seeding does not ask the filter, so its rank allows for every row that could be hidden. It
         costs one tile for each panel and saves later candidates. Stop where the two are equal.
         """
-        rank = job.collector.k + job.row_filter.most_hidden
-        if not job.collector.is_ranked or rank > min(0.75 * self._lanes, MOST_PRIMING_RANK):
+        rank = job.collector.k + job.row_filter.max_excluded
+        if not job.collector.is_ranked or rank > min(0.75 * self._lanes, MOST_SEEDING_RANK):
             return 0, 1
-        steps_per_panel = self._panels.shape[1] + _PRIMING_OVERHEAD_STEPS
-        return _PRIMING_STEPS_PER_NEIGHBOR * int(rank) // steps_per_panel, int(rank)
+        steps_per_panel = self._panels.shape[1] + _SEEDING_OVERHEAD_STEPS
+        return _SEEDING_STEPS_PER_NEIGHBOR * int(rank) // steps_per_panel, int(rank)
 
     def _run_tasks(
         self,
         job: Job,
         kernel_job: KernelJob,
         queries: PackedQueries,
-        slots: Slots,
+        buffers: CandidateBuffers,
         tasks: Sequence[ScanTask],
         task_seconds: float,
         run: Run,
     ) -> None:
-        """Run tasks that share no slot, in steps of bounded time."""
-        workers = len(slots.batches.scores)
-        priming_panels, priming_rank = self._priming(job)
+        """Run tasks that share no buffer, in steps of bounded time."""
+        workers = len(buffers.batches.scores)
+        seeding_panels, seeding_rank = self._seeding(job)
 
         def launch(some_tasks: Array, is_done: Array) -> None:
             work = ScanWork(
                 tile=Tile.of(self._screen, job.collector.sign < 0),
-                groups=queries.groups,
+                row_panels=queries.row_panels,
                 query_order=queries.order,
-                homes=queries.homes,
+                start_panels=queries.start_panels,
                 panels=self._panels,
                 cached_panels=max(1, TUNING.panel_bytes // self._panels[0].nbytes),
-                priming_panels=priming_panels,
-                priming_rank=priming_rank,
+                seeding_panels=seeding_panels,
+                seeding_rank=seeding_rank,
                 tasks=some_tasks,
                 is_done=is_done,
                 scratch=aligned_zeros((workers, round_up(SCRATCH_SIZE, CACHE_LINE)), np.int32),
             )
-            scan(len(some_tasks), workers, kernel_job, queries.gating, slots, work)
+            scan(len(some_tasks), workers, kernel_job, queries.pruning, buffers, work)
 
         for span in run.spans(len(tasks), workers * int(1 + TUNING.step_seconds / task_seconds)):
-            launch_until_done(launch, np.array(tasks[span], np.int64), slots)
+            launch_until_done(launch, np.array(tasks[span], np.int64), buffers)

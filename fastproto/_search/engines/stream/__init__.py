@@ -1,6 +1,6 @@
 """The engine that builds nothing: it reads the rows where they lie, and encodes them as it goes.
 
-It takes the prototypes a *run* at a time, stores every key between the run and a few queries in a
-*strip*, and then picks each query's candidates from its strip. That suits any search in which one
-side is small, since neither side is copied, checked or written out first.
+It takes the prototypes a *range* at a time, stores every key between the range and a few queries in
+a *key row*, and then picks each query's candidates from its key row. That suits any search in which
+one side is small, since neither side is copied, checked or written out first.
 """

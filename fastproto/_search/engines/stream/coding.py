@@ -1,7 +1,7 @@
 """Float32 or 16-bit codes for rows, eight rows at a time. docs/architecture.md proves their bound.
 
-Codes are laid out as tiles.py describes. Each run of prototypes has a centre of its own, so nothing
-has to be known about the rows beforehand.
+Codes are laid out as tiles.py describes. Each range of prototypes has a centre of its own, so
+nothing has to be known about the rows beforehand.
 """
 
 import math
@@ -24,8 +24,8 @@ from fastproto._data.table import LARGEST_VALUE
 from fastproto._jit.compiling import inline
 from fastproto._jit.ir import F32, F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.memory import CACHE_LINE
-from fastproto._search.codes.bounds import Bound
-from fastproto._search.codes.screens import ROUNDOFF, UNDERFLOW
+from fastproto._search.quantize.bounds import Bound
+from fastproto._search.quantize.screens import ROUNDOFF, UNDERFLOW
 
 ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 4
 SAMPLED_ROWS = 24  # of each side, for the scale of integer codes

@@ -16,14 +16,14 @@ from fastproto._jit.tuning import TUNING
 from fastproto._metrics.inner_product import InnerProduct
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search import cost_model
-from fastproto._search.engines.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engines import cost_model
 from fastproto._search.engines.stream import estimates
 from fastproto._search.engines.stream.coding import LARGEST_GAIN, WIDEST_ROWS
 from fastproto._search.engines.stream.layout import Layout
-from fastproto._search.engines.stream.ways import stream
+from fastproto._search.engines.stream.variants import stream
 from fastproto._search.job import Job, KernelJob
-from fastproto._search.survey import Survey
+from fastproto._search.survey import PlanningContext
 
 
 @Kernel
@@ -32,11 +32,11 @@ def _stream_job(
     worker: int,
     job: KernelJob,
     layout: Layout,
-    way: Any,
+    variant: Any,
     scratch: Array,
     saw_uncoded: Array,
 ) -> None:
-    if not stream(task, worker, job, layout, way, scratch):
+    if not stream(task, worker, job, layout, variant, scratch):
         saw_uncoded[0] = True
 
 
@@ -66,15 +66,17 @@ _estimate = tuning.cached(estimates.screened)
 
 
 @tuning.cached
-def _way_and_layout(problem: Problem, rank: float, sifts: bool) -> tuple[Any, Layout, int]:
-    expected = _estimate(problem, rank, sifts)
+def _variant_and_layout(
+    problem: Problem, rank: float, filters_first: bool
+) -> tuple[Any, Layout, int]:
+    expected = _estimate(problem, rank, filters_first)
     layout, workers = expected.layout(problem, rank)
-    return expected.way, layout._replace(sifts=sifts or None), workers
+    return expected.variant, layout._replace(filters_first=filters_first or None), workers
 
 
-def _sifts(job: Job) -> bool:
+def _filters_first(job: Job) -> bool:
     """Whether the filter may hide too many rows for a higher rank to allow for them."""
-    return job.row_filter.most_hidden == math.inf
+    return job.row_filter.max_excluded == math.inf
 
 
 class Stream(Engine, BuiltEngine):
@@ -89,7 +91,7 @@ class Stream(Engine, BuiltEngine):
             return metric.width <= WIDEST_ROWS
         return metric.norm is not None and metric.norm.kind == SQUARES and can_encode(metric.norm)
 
-    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
         expected = _estimate(_by_cost(problem), problem.k if problem.is_ranked else math.inf)
         yield SearchPlan(
             self,
@@ -109,25 +111,29 @@ class Stream(Engine, BuiltEngine):
         sizes = n_rows, n_queries, min(collector.k, n_rows), collector.sign, run.workers
         traits = {"has_sections": collector.sections is not None, "is_ranked": collector.is_ranked}
         problem = Problem(job.metric, *sizes, TUNING.plan_for, **traits)
-        hidden = 0 if _sifts(job) else job.row_filter.most_hidden
+        hidden = 0 if _filters_first(job) else job.row_filter.max_excluded
         rank = collector.k + hidden if collector.is_ranked else math.inf
-        way, layout, workers = _way_and_layout(_by_cost(problem), rank, _sifts(job))
+        variant, layout, workers = _variant_and_layout(_by_cost(problem), rank, _filters_first(job))
         scratch, saw_uncoded = np.empty(workers * layout.scratch_words, np.int32), np.zeros(1, bool)
 
         def search(kernel_job: KernelJob) -> None:
             n_tasks = layout.n_tasks(n_queries)
-            _stream_job(n_tasks, workers, kernel_job, layout, way, scratch, saw_uncoded)
+            _stream_job(n_tasks, workers, kernel_job, layout, variant, scratch, saw_uncoded)
             if saw_uncoded[0]:
                 job.check_rows()
 
         return job.run(search, layout.shares)
 
     def compile_for(self, job: Job) -> None:
-        layout = Layout(0, 0, 0, 0, 0, sifts=_sifts(job) or None)
+        layout = Layout(0, 0, 0, 0, 0, filters_first=_filters_first(job) or None)
 
         def launch_no_tasks(kernel_job: KernelJob) -> None:
-            for way in estimates.screened_ways(job.metric, len(job.queries), _sifts(job)):
-                _stream_job(0, 1, kernel_job, layout, way, np.empty(0, np.int32), np.empty(0, bool))
+            for variant in estimates.screened_variants(
+                job.metric, len(job.queries), _filters_first(job)
+            ):
+                _stream_job(
+                    0, 1, kernel_job, layout, variant, np.empty(0, np.int32), np.empty(0, bool)
+                )
 
         job.run(launch_no_tasks)
 

@@ -1,4 +1,4 @@
-"""How a streamed search is cut into tasks, runs and blocks."""
+"""How a streamed search is cut into tasks, ranges and blocks."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -12,16 +12,16 @@ from fastproto._jit.run import ceil_div, even_step, round_up
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS
 from fastproto._jit.tuning import TUNING
 from fastproto._search.collectors.collector import SPARE_PLACES, Batch
-from fastproto._search.engines.engine import Problem
+from fastproto._search.engine import Problem
 from fastproto._search.engines.stream.coding import ROWS_AT_ONCE
-from fastproto._search.engines.stream.strips import CHUNK, MINIMA_PER_RANK
+from fastproto._search.engines.stream.key_rows import CHUNK, MINIMA_PER_RANK
 
 _LINE_WORDS = CACHE_LINE // 4
 _VERDICT_WORDS = 4
 _FIRST_LEVEL_SHARE = 8  # A first-level cache holds about `panel_bytes` over this.
 FEW_QUERIES = 48  # So few use each panel only while it is still in the first-level cache.
-_RUN_ROWS_PER_NEIGHBOR = 16
-_CACHES_ACROSS = 3  # In units of `panel_bytes`.
+_RANGE_ROWS_PER_NEIGHBOR = 16
+_CACHES_PER_LANE = 3  # In units of `panel_bytes`.
 # A tile of inner products. Its sums and its operands fill 16 vector registers.
 PRODUCT_QUERIES, PRODUCT_ROWS, PRODUCT_LANES = 3, 4, max(8, LANES)
 
@@ -29,24 +29,24 @@ PRODUCT_QUERIES, PRODUCT_ROWS, PRODUCT_LANES = 3, 4, max(8, LANES)
 class Layout(NamedTuple):
     task_queries: int
     shares: int  # of the prototypes. Each task has one share, and one lot of queries.
-    run_rows: int
+    range_rows: int
     batch_size: int
     rank: int  # So many best keys must include every wanted pair. 0 if no number is enough.
     packed_rows: int = 0  # The prototypes whose codes are held at a time,
     block_queries: int = 0  # and the queries.
-    strip_stride: int = 0
+    key_stride: int = 0
     tries_integers: int = 0
     # True if hidden rows must be taken out before keys are ranked. None compiles no code for that.
-    sifts: bool | None = None
+    filters_first: bool | None = None
     width: int = 0  # of the prepared rows
     # Where each array starts in a worker's scratch, in 32-bit words. The centre comes first.
     scores_at: int = 0
     ids_at: int = 0
     marks_at: int = 0
     minima_at: int = 0
-    groups_at: int = 0
+    row_panels_at: int = 0
     panels_at: int = 0
-    strips_at: int = 0
+    key_rows_at: int = 0
     scratch_words: int = 0
 
     def n_tasks(self, n_queries: int) -> int:
@@ -61,9 +61,9 @@ class Space(NamedTuple):
     marks: Any
     verdict: Any  # The first row of the last keys that were tested for being exact, and the answer.
     minima: Any
-    groups: Any
+    row_panels: Any
     panels: Any
-    strips: Any
+    key_rows: Any
 
 
 @inline
@@ -77,18 +77,18 @@ def space_in(scratch: Array, worker: int, layout: Layout) -> Space:
         Batch(scores, words_as(own, layout.ids_at, layout.marks_at, np.int64)),
         words_as(own, layout.marks_at, layout.minima_at - _VERDICT_WORDS, np.int64),
         words_as(own, layout.minima_at - _VERDICT_WORDS, layout.minima_at, np.int64),
-        words_as(own, layout.minima_at, layout.groups_at, np.int32),
-        words_as(own, layout.groups_at, layout.panels_at, np.int32),
-        words_as(own, layout.panels_at, layout.strips_at, np.int32),
-        words_as(own, layout.strips_at, len(own), np.int32),
+        words_as(own, layout.minima_at, layout.row_panels_at, np.int32),
+        words_as(own, layout.row_panels_at, layout.panels_at, np.int32),
+        words_as(own, layout.panels_at, layout.key_rows_at, np.int32),
+        words_as(own, layout.key_rows_at, len(own), np.int32),
     )
 
 
-def run_rows_for(n_rows: int, n_queries: int, k: int, packed_rows: int) -> int:
-    """Long runs spare verifications, and short ones keep their strips in cache."""
-    strip_keys = TUNING.panel_bytes // 4
-    wanted = max(min(packed_rows, strip_keys // 8), strip_keys // min(n_queries, 32))
-    return even_step(n_rows, max(wanted, _RUN_ROWS_PER_NEIGHBOR * k))
+def range_rows_for(n_rows: int, n_queries: int, k: int, packed_rows: int) -> int:
+    """Long ranges spare verifications, and short ones keep their key rows in cache."""
+    cached_keys = TUNING.panel_bytes // 4
+    wanted = max(min(packed_rows, cached_keys // 8), cached_keys // min(n_queries, 32))
+    return even_step(n_rows, max(wanted, _RANGE_ROWS_PER_NEIGHBOR * k))
 
 
 def packed_rows_for(n_queries: int, width: int, panel: int = PANEL) -> int:
@@ -97,9 +97,9 @@ def packed_rows_for(n_queries: int, width: int, panel: int = PANEL) -> int:
     return round_up(n_bytes // (4 + 4 * width) + 1, panel)
 
 
-def rows_across(n_rows: int, width: int, panel: int = PANEL) -> int:
-    """The rows in a run whose codes and whose sheet of keys stay in cache."""
-    return even_step(n_rows, _CACHES_ACROSS * TUNING.panel_bytes // (4 * (width + panel)))
+def range_rows_per_lane(n_rows: int, width: int, panel: int = PANEL) -> int:
+    """The rows in a range whose codes and whose key matrix of keys stay in cache."""
+    return even_step(n_rows, _CACHES_PER_LANE * TUNING.panel_bytes // (4 * (width + panel)))
 
 
 def _shares(problem: Problem, workers: int) -> int:
@@ -107,8 +107,8 @@ def _shares(problem: Problem, workers: int) -> int:
     n_rows, n_queries = problem.n_prototypes, problem.n_queries
     if n_queries >= min(2 * FEW_QUERIES * workers, n_rows / 4):
         return 1
-    by_memory = TUNING.slot_bytes // (16 * problem.k * n_queries)
-    return max(1, min(workers, n_rows // (_RUN_ROWS_PER_NEIGHBOR * problem.k), by_memory))
+    by_memory = TUNING.buffer_bytes // (16 * problem.k * n_queries)
+    return max(1, min(workers, n_rows // (_RANGE_ROWS_PER_NEIGHBOR * problem.k), by_memory))
 
 
 def _workers(problem: Problem, seconds: float) -> int:
@@ -128,12 +128,12 @@ def _with_scratch(
     batch = layout.batch_size + CHUNK + SPARE_PLACES
     # With room for gains, and for padding.
     centre = max(4 * (problem.width + ROWS_AT_ONCE), 2 * layout.block_queries)
-    marks = 2 * (layout.run_rows // TILE_ROWS + layout.run_rows // CHUNK + 4) + _VERDICT_WORDS
+    marks = 2 * (layout.range_rows // TILE_ROWS + layout.range_rows // CHUNK + 4) + _VERDICT_WORDS
     words = (round_up(size, _LINE_WORDS) for size in (centre, 2 * batch, 4 * batch, marks, *sizes))
     *starts, end = itertools.accumulate(words)
     layout = layout._replace(width=problem.metric.prepared_width)
     layout = Layout._make([*layout[: -len(starts) - 1], *starts, end + _LINE_WORDS])
-    by_memory = max(1, TUNING.slot_bytes // layout.scratch_words)
+    by_memory = max(1, TUNING.buffer_bytes // layout.scratch_words)
     return layout, min(workers, layout.n_tasks(problem.n_queries), by_memory)
 
 
@@ -147,53 +147,54 @@ def lay_out(
 
     packed_rows = packed_rows_for(task_queries, width)
     n_rows = ceil_div(problem.n_prototypes, shares)
-    run_rows = run_rows_for(n_rows, task_queries, problem.k, packed_rows)
-    packed_rows = min(packed_rows, round_up(run_rows, PANEL))
-    stride = round_up(round_up(run_rows, PANEL) + CHUNK, _LINE_WORDS)
-    # A run that is not packed whole is encoded again for each block, so its blocks are large.
+    range_rows = range_rows_for(n_rows, task_queries, problem.k, packed_rows)
+    packed_rows = min(packed_rows, round_up(range_rows, PANEL))
+    stride = round_up(round_up(range_rows, PANEL) + CHUNK, _LINE_WORDS)
+    # A range that is not packed whole is encoded again for each block, so its blocks are large.
     block_bytes = TUNING.panel_bytes // _FIRST_LEVEL_SHARE
-    block_bytes = block_bytes if packed_rows >= run_rows else 6 * TUNING.panel_bytes
-    most_groups = block_bytes // (4 * TILE_ROWS * (stride + width)) + 1
-    n_groups = even_step(ceil_div(task_queries, TILE_ROWS), most_groups)
+    block_bytes = block_bytes if packed_rows >= range_rows else 6 * TUNING.panel_bytes
+    most_row_panels = block_bytes // (4 * TILE_ROWS * (stride + width)) + 1
+    n_row_panels = even_step(ceil_div(task_queries, TILE_ROWS), most_row_panels)
 
     layout = Layout(
         task_queries=task_queries,
         shares=shares,
-        run_rows=run_rows,
+        range_rows=range_rows,
         batch_size=2 * problem.k,
         rank=rank,
         packed_rows=packed_rows,
-        block_queries=n_groups * TILE_ROWS,
-        strip_stride=stride,
+        block_queries=n_row_panels * TILE_ROWS,
+        key_stride=stride,
         tries_integers=int(tries_integers),
     )
     minima = min(MINIMA_PER_RANK * rank, stride) + CHUNK
     if not in_tiles:
         return _with_scratch(problem, layout, workers, minima, 0, 0, stride)
-    groups, panels = n_groups * (1 + width) * ROWS_AT_ONCE, packed_rows * (1 + width)
-    strips = stride * layout.block_queries
-    return _with_scratch(problem, layout, workers, minima, groups, panels, strips)
+    row_panels, panels = n_row_panels * (1 + width) * ROWS_AT_ONCE, packed_rows * (1 + width)
+    key_rows = stride * layout.block_queries
+    return _with_scratch(problem, layout, workers, minima, row_panels, panels, key_rows)
 
 
-def lay_out_across(
+def lay_out_per_lane(
     problem: Problem, rank: int, seconds: float, tries_integers: bool
 ) -> tuple[Layout, int]:
-    """The same where a run of prototypes is in groups, and one panel of queries meets them."""
+    """The same where a range of prototypes is in row panels, and one panel of queries meets them."""
     workers, steps = _workers(problem, seconds), 1 + problem.width
     shares = _shares(problem, workers)
     layout = Layout(
         task_queries=_task_queries(problem.n_queries, ceil_div(workers, shares), PANEL),
         shares=shares,
-        run_rows=rows_across(ceil_div(problem.n_prototypes, shares), problem.width),
+        range_rows=range_rows_per_lane(ceil_div(problem.n_prototypes, shares), problem.width),
         batch_size=2 * problem.k,
         rank=rank,
         tries_integers=int(tries_integers),
     )
-    n_groups = ceil_div(layout.run_rows, TILE_ROWS)
-    # A sheet's minima are followed by its best keys, its gates, its lone rows and its masks.
-    minima = (n_groups + rank + 2 + ceil_div(layout.run_rows, CHUNK)) * PANEL
-    groups, strips = n_groups * steps * ROWS_AT_ONCE, n_groups * TILE_ROWS * PANEL
-    return _with_scratch(problem, layout, workers, minima, groups, steps * PANEL, strips)
+    n_row_panels = ceil_div(layout.range_rows, TILE_ROWS)
+    # A key matrix's minima are followed by its best keys, its thresholds, its lone rows and its
+    # masks.
+    minima = (n_row_panels + rank + 2 + ceil_div(layout.range_rows, CHUNK)) * PANEL
+    row_panels, key_rows = n_row_panels * steps * ROWS_AT_ONCE, n_row_panels * TILE_ROWS * PANEL
+    return _with_scratch(problem, layout, workers, minima, row_panels, steps * PANEL, key_rows)
 
 
 def product_block(n_queries: int, width: int) -> int:
@@ -208,16 +209,16 @@ def lay_out_products(problem: Problem, rank: int, seconds: float) -> tuple[Layou
     shares = _shares(problem, workers)
     task_queries = _task_queries(problem.n_queries, ceil_div(workers, shares), PRODUCT_QUERIES)
     block = product_block(task_queries, width)
-    run_rows = run_rows_for(ceil_div(problem.n_prototypes, shares), block, problem.k, 0)
-    stride = round_up(run_rows + PRODUCT_ROWS + CHUNK, _LINE_WORDS)
+    range_rows = range_rows_for(ceil_div(problem.n_prototypes, shares), block, problem.k, 0)
+    stride = round_up(range_rows + PRODUCT_ROWS + CHUNK, _LINE_WORDS)
     layout = Layout(
         task_queries=task_queries,
         shares=shares,
-        run_rows=run_rows,
+        range_rows=range_rows,
         batch_size=2 * problem.k,
         rank=rank,
         block_queries=block,
-        strip_stride=stride,
+        key_stride=stride,
     )
     minima = min(MINIMA_PER_RANK * rank, stride) + CHUNK
     sizes = minima, block * width, PRODUCT_ROWS * width, block * stride

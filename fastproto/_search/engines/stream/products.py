@@ -13,10 +13,9 @@ from fastproto._data.rows import Rows, as_reals, item_sizes, load_cells
 from fastproto._jit.compiling import as_int64, inline
 from fastproto._jit.ir import F32, F64, I32, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.memory import CACHE_LINE
-from fastproto._search.codes.bounds import OPEN
-from fastproto._search.codes.screens import UNDERFLOW
 from fastproto._search.collectors.collector import cutoff
 from fastproto._search.engines.stream.coding import prefetch_distance, summing_error, transposed
+from fastproto._search.engines.stream.key_rows import Keys, key_of_rank
 from fastproto._search.engines.stream.layout import (
     PRODUCT_LANES,
     PRODUCT_QUERIES,
@@ -24,9 +23,10 @@ from fastproto._search.engines.stream.layout import (
     Layout,
     Space,
 )
-from fastproto._search.engines.stream.picking import Strip, mark, sift, verify_marked
-from fastproto._search.engines.stream.strips import Keys, key_of_rank
+from fastproto._search.engines.stream.verify import QueryKeys, apply_filter, mark, verify_marked
 from fastproto._search.job import KernelJob, part_stop, share_of_rows
+from fastproto._search.quantize.bounds import ACCEPT_ALL
+from fastproto._search.quantize.screens import UNDERFLOW
 
 _LONGEST_CODE = 1e18  # No sum of the products of two such codes overflows.
 _MAGNITUDE = 2**31 - 1  # All of a float32's bits but its sign.
@@ -92,12 +92,12 @@ def _store_keys(
 
 
 @emitted(types.float64, inline=False)
-def _fill_strips(
+def _fill_key_rows(
     e: Emitter, rows: Rows, first: Value, stop: Value, count: Value, stride: Value, space: Space
 ) -> Value:
     """For `count` queries. Returns the length of the longest of these rows' codes, or more."""
     squares, width = Variable(e.constant(0, I32, PRODUCT_LANES)), _padded(rows.width)
-    queries, codes = space.groups.view(F32), space.panels.view(F32)
+    queries, codes = space.row_panels.view(F32), space.panels.view(F32)
     for top in e.loop(first, stop, PRODUCT_ROWS):
         for place in e.loop(0, PRODUCT_ROWS):
             _store_code(e, rows, (top + place).min(stop - 1), None, codes + place * width, squares)
@@ -105,9 +105,11 @@ def _fill_strips(
         for query in e.loop(0, count, PRODUCT_QUERIES):
             n_left = (count - query).min(PRODUCT_QUERIES)
             for size in e.cases(n_left, range(1, PRODUCT_QUERIES + 1)):
-                group = [query + place for place in range(size)]
-                outs = [space.strips + (each * stride + top - first) for each in group]
-                _store_keys(e, [queries + each * width for each in group], some_rows, width, outs)
+                row_panel = [query + place for place in range(size)]
+                outs = [space.key_rows + (each * stride + top - first) for each in row_panel]
+                _store_keys(
+                    e, [queries + each * width for each in row_panel], some_rows, width, outs
+                )
     return _longest(squares)
 
 
@@ -118,10 +120,10 @@ def _turned(bits: int) -> int:
 
 
 @inline
-def _gate_at(score: float) -> int:
+def _threshold_at(score: float) -> int:
     """One step past the nearest float32 covers the rounding to it."""
     if not score < 3e38:
-        return OPEN
+        return ACCEPT_ALL
     return _turned(as_int64(np.float32(max(score, -3e38)).view(np.int32))) + 1
 
 
@@ -133,17 +135,19 @@ def _error(width: int, query_length: float, row_length: float) -> float:
 
 
 @inline
-def _screen(job: KernelJob, rank: int, sifts: bool | None, space: Space, strip: Strip) -> int:
+def _screen(
+    job: KernelJob, rank: int, filters_first: bool | None, space: Space, key_row: QueryKeys
+) -> int:
     """Mark the candidates, and return how many marks there are."""
-    keys, error = strip.keys, strip.error_scale
-    gate = _gate_at(cutoff(job.collector, strip.part, strip.query) + error)
-    n_marks, n_passed = mark(keys, gate, space.marks)
-    if sifts is not None:
-        n_passed -= sift(job, strip, space.marks, n_marks)
+    keys, error = key_row.keys, key_row.error_scale
+    threshold = _threshold_at(cutoff(job.collector, key_row.part, key_row.query) + error)
+    n_marks, n_passed = mark(keys, threshold, space.marks)
+    if filters_first is not None:
+        n_passed -= apply_filter(job, key_row, space.marks, n_marks)
     if 0 < 2 * rank < n_passed and error < math.inf:
         last_key = _turned(key_of_rank(keys, rank, space.minima))
-        gate = min(gate, _gate_at(np.int32(last_key).view(np.float32) + 2 * error))
-        n_marks, _ = mark(keys, gate, space.marks)
+        threshold = min(threshold, _threshold_at(np.int32(last_key).view(np.float32) + 2 * error))
+        n_marks, _ = mark(keys, threshold, space.marks)
     return n_marks
 
 
@@ -152,22 +156,22 @@ def stream_products(
     job: KernelJob, layout: Layout, space: Space, queries: range, share: int
 ) -> bool:
     first_row, stop_row, first_part = share_of_rows(job, share, layout.shares)
-    lengths, stride, all_have_codes = space.centre, layout.strip_stride, True
+    lengths, stride, all_have_codes = space.centre, layout.key_stride, True
     for top in range(queries.start, queries.stop, layout.block_queries):
         count, first, part = min(layout.block_queries, queries.stop - top), first_row, first_part
         for place in range(count):
-            lengths[place] = _encode_query(job, top + place, place, space.groups)
+            lengths[place] = _encode_query(job, top + place, place, space.row_panels)
         while first < stop_row:
             while part_stop(job, part) <= first:
                 part += 1
-            stop = min(first + layout.run_rows, stop_row, part_stop(job, part))
-            longest = _fill_strips(job.prototypes, first, stop, count, stride, space)
+            stop = min(first + layout.range_rows, stop_row, part_stop(job, part))
+            longest = _fill_key_rows(job.prototypes, first, stop, count, stride, space)
             for place in range(count):
                 error = _error(job.queries.width, lengths[place], longest)
                 all_have_codes &= error < math.inf
-                keys = Keys(space.strips, place * stride, stop - first, 0)
-                strip = Strip(keys, top + place, part, first, error, False)
-                n_marks = _screen(job, layout.rank, layout.sifts, space, strip)
+                keys = Keys(space.key_rows, place * stride, stop - first, 0)
+                key_row = QueryKeys(keys, top + place, part, first, error, False)
+                n_marks = _screen(job, layout.rank, layout.filters_first, space, key_row)
                 verify_marked(job, layout, space, top + place, part, first, n_marks)
             first = stop
     return all_have_codes

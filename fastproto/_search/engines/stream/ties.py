@@ -9,10 +9,10 @@ from numba import types
 from fastproto._data.rows import ROW_WIDTHS, Rows, RowTotal, read
 from fastproto._jit.compiling import inline
 from fastproto._jit.ir import I32, Emitter, Pointer, Value, Variable, emitted
-from fastproto._search.codes.quantizer import ROUNDER
+from fastproto._search.engines.stream.key_rows import CHUNK, Keys, chunk_of
 from fastproto._search.engines.stream.layout import Space
-from fastproto._search.engines.stream.strips import CHUNK, Keys, chunk_of
 from fastproto._search.job import KernelJob
+from fastproto._search.quantize.quantizer import ROUNDER
 
 # For whole codes that are no longer than this, every partial sum is a multiple of a half, and at
 # most 2^23. So float32 holds it exactly.

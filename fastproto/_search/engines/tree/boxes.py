@@ -14,8 +14,8 @@ from numba import types
 from fastproto._dense.norms import ABSOLUTE, LARGEST, POWER, SQUARES
 from fastproto._jit.ir import F32, I32, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.target import LANES
-from fastproto._search.codes.operations import add_difference
-from fastproto._search.codes.tiles import lowest_set_bit
+from fastproto._search.quantize.operations import add_difference
+from fastproto._search.quantize.tiles import lowest_set_bit
 
 LEAF, FAN = 32, 16  # The rows in a leaf and the boxes in a node, each a power of two.
 
@@ -34,7 +34,7 @@ def _screen(
     query: Pointer,
     difference: Callable[[Value, Value, int], Value],
     count: int,
-    gate: Value,
+    threshold: Value,
     keys: Pointer,
 ) -> Value:
     """Store `count` keys, from `difference(query's cell, word, first lane)`. Return their mask."""
@@ -49,25 +49,25 @@ def _screen(
     for start, total in zip(starts, totals, strict=True):
         vector = total.value.view(I32) ^ norm.furthest.to(I32)
         keys.store(start, vector)
-        masks.append((vector <= gate.to(I32)).bitmask() << start)
+        masks.append((vector <= threshold.to(I32)).bitmask() << start)
     return reduce(operator.or_, masks)
 
 
 @emitted(types.int64)
 def screen_leaf(
-    e: Emitter, norm: BoxNorm, query: Pointer, leaf: Pointer, gate: Value, keys: Pointer
+    e: Emitter, norm: BoxNorm, query: Pointer, leaf: Pointer, threshold: Value, keys: Pointer
 ) -> Value:
     """Store the keys of a (1 + d, LEAF) panel, and return the mask of those that pass."""
 
     def difference(x: Value, at: Value, start: int) -> Value:
         return leaf.row(at).view(F32).load(start, LANES) - x
 
-    return _screen(e, norm, query, difference, LEAF, gate, keys)
+    return _screen(e, norm, query, difference, LEAF, threshold, keys)
 
 
 @emitted(types.int64)
 def screen_node(
-    e: Emitter, norm: BoxNorm, query: Pointer, node: Pointer, gate: Value, keys: Pointer
+    e: Emitter, norm: BoxNorm, query: Pointer, node: Pointer, threshold: Value, keys: Pointer
 ) -> Value:
     """The same for (d, 2, FAN) lows and highs: the best key that each box could hold."""
 
@@ -77,7 +77,7 @@ def screen_node(
 
     mask = Variable(e.constant(0))
     for furthest in e.cases(norm.furthest, (False, True)):
-        mask.value = _screen(e, norm, query, partial(difference, furthest), FAN, gate, keys)
+        mask.value = _screen(e, norm, query, partial(difference, furthest), FAN, threshold, keys)
     return mask.value
 
 
@@ -89,6 +89,6 @@ def best_lane(e: Emitter, keys: Pointer) -> Value:
 
 
 @emitted(types.int64)
-def lanes_within(e: Emitter, keys: Pointer, gate: Value) -> Value:
-    """The mask of a leaf's keys that pass the gate."""
-    return (keys.load(0, LEAF) <= gate).bitmask()
+def lanes_within(e: Emitter, keys: Pointer, threshold: Value) -> Value:
+    """The mask of a leaf's keys that pass the threshold."""
+    return (keys.load(0, LEAF) <= threshold).bitmask()

@@ -13,24 +13,26 @@ from fastproto._jit.memory import Array, scratch
 from fastproto._jit.run import Run, ceil_div
 from fastproto._jit.tuning import TUNING, rows_per_task
 from fastproto._metrics.metric import EmbeddedQueries
-from fastproto._search import cost_model
-from fastproto._search.codes.float_screens import difference_screen, screened_kind
-from fastproto._search.codes.packing import encoding_seconds, pack
-from fastproto._search.codes.screens import Screen
-from fastproto._search.engines.engine import Problem, SearchPlan
+from fastproto._search.engine import Problem, SearchPlan
+from fastproto._search.engines import cost_model
+from fastproto._search.engines.buffers import BufferShape, Pruning, launch_until_done
 from fastproto._search.engines.screening import ScreenedShard, ScreeningEngine
 from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm
 from fastproto._search.engines.tree.kernel import TreeWork, descend
 from fastproto._search.engines.tree.partition import Partition
 from fastproto._search.job import Job, KernelJob
-from fastproto._search.slots import Gating, SlotShape, launch_until_done
-from fastproto._search.survey import Survey
+from fastproto._search.quantize.float_screens import difference_screen, screened_kind
+from fastproto._search.quantize.packing import encoding_seconds, pack
+from fastproto._search.quantize.screens import Screen
+from fastproto._search.survey import PlanningContext
 
 _MOST_FEATURES = 64  # Past this the tree hardly ever wins, so it is not worth a look at the data.
 # The leaves met grow exponentially with the dimension, so a low guess costs more than a high saves.
 _LEAVES_IF_DIMENSION_IS_GUESSED = 1.6
 _MOST_QUERIES_PER_TASK = 1024
-_SLOTS_PER_WORKER = 16  # A worker uses one. The rest keep two workers' gates off one cache line.
+_BUFFERS_PER_WORKER = (
+    16  # A worker uses one. The rest keep two workers' thresholds off one cache line.
+)
 
 
 class BuiltTree(ScreenedShard):
@@ -48,12 +50,12 @@ class BuiltTree(ScreenedShard):
         codes, order = packed.panels[:, :, 0], np.arange(count, dtype=np.int32)
         if count > LEAF and self._leaves.nbytes > 4 * TUNING.panel_bytes:  # Else all is in cache.
             order, _ = self._partition.order_queries(codes, furthest, run.workers)
-        shape, boxes = SlotShape.of(job, plan), self._partition.boxes
-        most_slots = max(1, TUNING.slot_bytes // shape.n_bytes)
-        workers = min(run.workers, most_slots)
-        slots = shape.allocate(workers, min(_SLOTS_PER_WORKER, most_slots // workers))
+        shape, boxes = BufferShape.of(job, plan), self._partition.boxes
+        most_buffers = max(1, TUNING.buffer_bytes // shape.n_bytes)
+        workers = min(run.workers, most_buffers)
+        buffers = shape.allocate(workers, min(_BUFFERS_PER_WORKER, most_buffers // workers))
         bound = self._screen.bound.widened(embedded.margin)
-        gating = Gating.of(plan, bound, packed.error_scales, self.order)
+        pruning = Pruning.of(plan, bound, packed.error_scales, self.order)
         step = min(_MOST_QUERIES_PER_TASK, rows_per_task(count, plan.query_seconds, workers))
 
         def launch(kernel_job: KernelJob, tasks: Array, is_done: Array) -> None:
@@ -69,13 +71,13 @@ class BuiltTree(ScreenedShard):
                 stacks=scratch(workers, FAN * len(boxes.first_nodes), np.int64),
                 keys=scratch(workers, LEAF, np.int32),
             )
-            descend(len(tasks), workers, kernel_job, gating, slots, work)
+            descend(len(tasks), workers, kernel_job, pruning, buffers, work)
 
         def search(kernel_job: KernelJob) -> None:
             tasks = np.arange(ceil_div(count, step), dtype=np.int64)
-            launch_until_done(functools.partial(launch, kernel_job), tasks, slots)
+            launch_until_done(functools.partial(launch, kernel_job), tasks, buffers)
 
-        return job.run(search, 1, gating.flags_if_budgeted())
+        return job.run(search, 1, pruning.flags_if_budgeted())
 
 
 def _levels(n_prototypes: int) -> float:
@@ -99,12 +101,12 @@ class Tree(ScreeningEngine):
     name = "tree"
     prefers_large_shards = True
 
-    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
         count, k, width = problem.n_prototypes, problem.k, problem.width
-        if width > _MOST_FEATURES and not survey.is_forced:
+        if width > _MOST_FEATURES and not context.is_forced:
             return
         dimension, ties = float(width), 1.0
-        if problem.sign > 0 and (probe := survey.probe):
+        if problem.sign > 0 and (probe := context.probe):
             # This line was fitted to the leaves that queries met, on rows of 5 to 60 features.
             dimension, ties = min(width, 1.6 + 0.72 * probe.dimension), probe.ties_per_neighbor
         leaves, encoding = _leaves_met(dimension, count, k), encoding_seconds(width)
@@ -116,7 +118,7 @@ class Tree(ScreeningEngine):
         seconds = COSTS.query + encoding + leaves * leaf + cost_model.neighbor_seconds(problem)
         seconds += ties * (changes * COSTS.ranking + k * verification)
         # A check is a leaf here. Queries vary much, so even a slow tree gets a few times its plan.
-        fallback = survey.fallback_seconds
+        fallback = context.fallback_seconds
         allowance = max(cost_model.WASTE_ALLOWED * fallback, min(4 * seconds, 2 * fallback))
         per_row = 2 * encoding + COSTS.partition_row * _levels(count)
         yield SearchPlan(
@@ -124,8 +126,8 @@ class Tree(ScreeningEngine):
             seconds,
             build_seconds=cost_model.python_seconds(problem, COSTS.tree_setup) + count * per_row,
             call_seconds=cost_model.python_seconds(problem, COSTS.call),
-            check_seconds=COSTS.candidate + verification,
-            check_budget=cost_model.check_budget(problem, allowance / leaf, 0.0),
+            candidate_seconds=COSTS.candidate + verification,
+            candidate_budget=cost_model.candidate_budget(problem, allowance / leaf, 0.0),
         )
 
     def code_bytes(self, plan: SearchPlan, width: int) -> int:

@@ -6,10 +6,20 @@ from fastproto._data.rows import prefetch
 from fastproto._jit.compiling import as_int64
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.records import address_of
-from fastproto._search.candidates import close_slot, count_checks, offer, open_slot, update_gate
-from fastproto._search.codes.bounds import OPEN, SHUT
-from fastproto._search.codes.tiles import lowest_bit
 from fastproto._search.collectors.collector import prefetch_query
+from fastproto._search.engines.buffers import (
+    CandidateBuffers,
+    Pruning,
+    for_worker,
+    has_time_for_task,
+)
+from fastproto._search.engines.candidates import (
+    charge_budget,
+    close_buffer,
+    offer,
+    open_buffer,
+    update_threshold,
+)
 from fastproto._search.engines.tree.boxes import (
     FAN,
     LEAF,
@@ -21,12 +31,13 @@ from fastproto._search.engines.tree.boxes import (
 )
 from fastproto._search.engines.tree.partition import Boxes
 from fastproto._search.job import KernelJob
-from fastproto._search.slots import Gating, Slots, for_worker, has_time_for_task
+from fastproto._search.quantize.bounds import ACCEPT_ALL, REJECT_ALL
+from fastproto._search.quantize.tiles import lowest_bit
 
 # An entry of the stack is `key << 32 | height << 28 | box`. A leaf's box has height 0.
 _HEIGHT_SHIFT = 28
 _HEIGHT_MASK, _BOX_MASK = 15, (1 << _HEIGHT_SHIFT) - 1
-_BEST_KEY = SHUT + 1  # It passes any gate but a shut one.
+_BEST_KEY = REJECT_ALL + 1  # It passes any threshold but a shut one.
 _PREFETCH_AHEAD = 2
 
 
@@ -45,15 +56,20 @@ class TreeWork(NamedTuple):
 
 @Kernel
 def descend(
-    task: int, worker: int, job: KernelJob, gating: Gating, slots: Slots, work: TreeWork
+    task: int,
+    worker: int,
+    job: KernelJob,
+    pruning: Pruning,
+    buffers: CandidateBuffers,
+    work: TreeWork,
 ) -> None:
-    if not has_time_for_task(gating, slots, worker):
+    if not has_time_for_task(pruning, buffers, worker):
         return
     work.is_done[task] = True
     norm, boxes, order = work.norm, work.boxes, work.query_order
     stack, keys = work.stacks[worker], work.keys[worker]
-    slot = worker * (len(slots.gates) // len(work.stacks))
-    context = address_of((job, gating, for_worker(slots, worker)))
+    buffer = worker * (len(buffers.thresholds) // len(work.stacks))
+    context = address_of((job, pruning, for_worker(buffers, worker)))
     for place in task_rows(work.tasks[task], work.step, len(order)):
         query = as_int64(order[place])
         upcoming = as_int64(order[min(place + _PREFETCH_AHEAD, len(order) - 1)])
@@ -61,31 +77,35 @@ def descend(
         prefetch(work.codes, upcoming)
         prefetch_query(job.collector, upcoming)
 
-        open_slot(context, slot, 0, query)
+        open_buffer(context, buffer, 0, query)
         code, size = work.codes[query], 1
         stack[0] = _BEST_KEY << 32 | len(boxes.first_nodes) << _HEIGHT_SHIFT  # The root.
         while size:
             size -= 1
-            entry, gate = stack[size], slots.gates[slot]
-            if entry >> 32 > gate:
+            entry, threshold = stack[size], buffers.thresholds[buffer]
+            if entry >> 32 > threshold:
                 continue
             height, box = entry >> _HEIGHT_SHIFT & _HEIGHT_MASK, entry & _BOX_MASK
             if height == 0:
-                lanes = screen_leaf(norm, code, work.leaves[box], gate, keys)
-                if gate == OPEN and job.rank == 1:  # Its best row alone rules out the others.
+                lanes = screen_leaf(norm, code, work.leaves[box], threshold, keys)
+                if (
+                    threshold == ACCEPT_ALL and job.rank == 1
+                ):  # Its best row alone rules out the others.
                     best = best_lane(keys)
-                    offer(context, slot, as_int64(keys[best]), box * LEAF + best)
-                    update_gate(context, slot)
-                    lanes = lanes_within(keys, slots.gates[slot]) & ~(1 << best)
+                    offer(context, buffer, as_int64(keys[best]), box * LEAF + best)
+                    update_threshold(context, buffer)
+                    lanes = lanes_within(keys, buffers.thresholds[buffer]) & ~(1 << best)
                 while lanes:
                     lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
-                    offer(context, slot, as_int64(keys[lane]), box * LEAF + lane)
-                update_gate(context, slot)
-                count_checks(context, slot, 1)
+                    offer(context, buffer, as_int64(keys[lane]), box * LEAF + lane)
+                update_threshold(context, buffer)
+                charge_budget(context, buffer, 1)
                 continue
 
             below = height - 1
-            lanes = screen_node(norm, code, boxes.nodes[boxes.first_nodes[below] + box], gate, keys)
+            lanes = screen_node(
+                norm, code, boxes.nodes[boxes.first_nodes[below] + box], threshold, keys
+            )
             lanes &= (1 << min(FAN, boxes.box_counts[below] - box * FAN)) - 1  # Not the padding.
             first_child, best_place, best_entry = size, size, 2**63 - 1
             while lanes:
@@ -95,4 +115,4 @@ def descend(
                 stack[size], best_entry, size = entry, min(best_entry, entry), size + 1
             if size > first_child:  # The best box goes on top. Sorting the others does not pay.
                 stack[best_place], stack[size - 1] = stack[size - 1], best_entry
-        close_slot(context, slot)
+        close_buffer(context, buffer)

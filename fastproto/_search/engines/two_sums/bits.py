@@ -21,11 +21,11 @@ from fastproto._jit.target import LANES
 from fastproto._jit.tuning import rows_per_task
 from fastproto._metrics.bits import BitCounts, BitMetric, from_counts
 from fastproto._metrics.metric import Metric
-from fastproto._search.engines.engine import BuiltEngine, Problem, SearchPlan
-from fastproto._search.engines.two_sums.kernel import GROUP, PANEL_LANES, VECTORS, Sums
+from fastproto._search.engine import BuiltEngine, Problem, SearchPlan
+from fastproto._search.engines.two_sums.kernel import PANEL_LANES, TILE_HEIGHT, VECTORS, Sums
 from fastproto._search.engines.two_sums.shard import TwoSumEngine, TwoSumShard
 from fastproto._search.job import KernelJob
-from fastproto._search.survey import Survey
+from fastproto._search.survey import PlanningContext
 
 _MOST_BITS = 2**22  # Float32 holds the counts of such rows exactly.
 # Ones are counted byte by byte, which every processor does quickly. A byte holds so many counts.
@@ -64,10 +64,10 @@ def _add_bytes(words: Value) -> Value:
     return (halves & 0xFFFF) + (halves >> 16)
 
 
-def _count_tile(e: Emitter, group: Pointer, panel: Pointer) -> list[list[Value]]:
+def _count_tile(e: Emitter, row_panel: Pointer, panel: Pointer) -> list[list[Value]]:
     def zeros(element: Any, lanes: int) -> list[list[Variable]]:
         zero = e.constant(0, element, lanes)
-        return [[Variable(zero) for _ in range(VECTORS)] for _ in range(GROUP)]
+        return [[Variable(zero) for _ in range(VECTORS)] for _ in range(TILE_HEIGHT)]
 
     totals, n_steps = zeros(I32, LANES), panel.shape[0]
     for first in e.loop(1, n_steps, _WORDS_PER_FLUSH):
@@ -75,7 +75,7 @@ def _count_tile(e: Emitter, group: Pointer, panel: Pointer) -> list[list[Value]]
         for at in e.loop(first, n_steps.min(first + _WORDS_PER_FLUSH)):
             vectors = [panel.load(at * PANEL_LANES + v * LANES, LANES) for v in range(VECTORS)]
             for row, counts in enumerate(by_byte):
-                word = group.load(at * GROUP + row)
+                word = row_panel.load(at * TILE_HEIGHT + row)
                 for count, vector in zip(counts, vectors, strict=True):
                     count.value = count.value + (vector ^ word).view(I8).count_ones()
         for row_totals, counts in zip(totals, by_byte, strict=True):
@@ -87,16 +87,16 @@ def _count_tile(e: Emitter, group: Pointer, panel: Pointer) -> list[list[Value]]
 class BitTile(NamedTuple):
     counts: BitCounts
 
-    def emit_sums(self, e: Emitter, group: Pointer, panel: Pointer) -> Sums:
+    def emit_sums(self, e: Emitter, row_panel: Pointer, panel: Pointer) -> Sums:
         def sums(row: int, v: int, differing: Value) -> tuple[Value, Value]:
-            ones = panel.load(v * LANES, LANES) + group.load(row)
+            ones = panel.load(v * LANES, LANES) + row_panel.load(row)
             return differing.to(F32), (differing + ones).to(F32)
 
-        by_query = enumerate(_count_tile(e, group, panel))
+        by_query = enumerate(_count_tile(e, row_panel, panel))
         return [[sums(row, *each) for each in enumerate(vectors)] for row, vectors in by_query]
 
     @inline
-    def gate_line(self, query: int, sign: float, worst: float) -> tuple[float, float]:
+    def threshold_line(self, query: int, sign: float, worst: float) -> tuple[float, float]:
         limit = max(-2.0, min(worst, 2.0))  # Every distance is between 0 and 1.
         limit += abs(limit) * _FLOAT32_ROUNDING
         return (0.5 * limit, 0.0) if self.counts.is_jaccard else (0.0, limit * self.counts.n_bits)
@@ -115,7 +115,7 @@ class _BitShard(TwoSumShard):
     def pack_queries(self, queries: Array, workers: int) -> tuple[Any, Array] | None:
         if (bits := self._metric.as_bits(queries)) is None:
             return None
-        return BitTile(self._metric.counts), _packed(bits, GROUP, workers)
+        return BitTile(self._metric.counts), _packed(bits, TILE_HEIGHT, workers)
 
 
 class Bits(TwoSumEngine):
@@ -124,11 +124,11 @@ class Bits(TwoSumEngine):
     def applies(self, metric: Metric) -> bool:
         return isinstance(metric, BitMetric) and metric.counts.n_bits <= _MOST_BITS
 
-    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
         assert isinstance(problem.metric, BitMetric)
         n_bits = problem.metric.counts.n_bits
         packing = COSTS.encode_row + n_bits * COSTS.pack_bit
-        yield self.plan_for(problem, ceil_div(n_bits, 32), packing, check=0.0)
+        yield self.plan_for(problem, ceil_div(n_bits, 32), packing, candidate_seconds=0.0)
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
         assert isinstance(metric, BitMetric)

@@ -1,7 +1,7 @@
-"""One task: some groups of queries against some panels of prototypes.
+"""One task: some row panels of queries against some panels of prototypes.
 
-A tile is a record. It has the two compiled methods declared here, and `emit_sums(e, group, panel)`,
-which gives (A, B) for each query of the group and each vector of the panel.
+A tile is a record. It has the two compiled methods declared here, and `emit_sums(e, row_panel,
+panel)`, which gives (A, B) for each query of the row panel and each vector of the panel.
 """
 
 import math
@@ -17,24 +17,24 @@ from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.records import record_method
 from fastproto._jit.target import LANES, TARGET
-from fastproto._search.codes.tiles import lowest_bit
 from fastproto._search.collectors.collector import Batch, cutoff, keep
 from fastproto._search.filters import allows
 from fastproto._search.job import KernelJob
+from fastproto._search.quantize.tiles import lowest_bit
 
 # The queries in a tile, and the vectors of prototypes. Their sums take half the registers.
-GROUP, VECTORS = 4, TARGET.vector_registers // 16
+TILE_HEIGHT, VECTORS = 4, TARGET.vector_registers // 16
 PANEL_LANES = VECTORS * LANES
 # A worker's float32 scratch has the last tile's A and B, and then by query a slope, an intercept
 # and a 64-bit mask of the lanes that passed.
-_SECOND_SUMS, _SLOPES = GROUP * PANEL_LANES, 2 * GROUP * PANEL_LANES
-_INTERCEPTS, _MASKS, SCRATCH_SIZE = (_SLOPES + step * GROUP for step in (1, 2, 4))
+_SECOND_SUMS, _SLOPES = TILE_HEIGHT * PANEL_LANES, 2 * TILE_HEIGHT * PANEL_LANES
+_INTERCEPTS, _MASKS, SCRATCH_SIZE = (_SLOPES + step * TILE_HEIGHT for step in (1, 2, 4))
 
 Sums = list[list[tuple[Value, Value]]]
 
 
 @record_method
-def gate_line(tile: Any, query: int, sign: float, worst: float) -> tuple[float, float]:
+def threshold_line(tile: Any, query: int, sign: float, worst: float) -> tuple[float, float]:
     """A slope and an intercept that let through every pair whose score is `worst` or better."""
     raise NotImplementedError
 
@@ -51,7 +51,7 @@ def pair_distance(
 def _sweep(
     e: Emitter,
     tile: Any,
-    group: Pointer,
+    row_panel: Pointer,
     panels: Pointer,
     first: Value,
     stop: Value,
@@ -63,7 +63,7 @@ def _sweep(
     Returns its panel, or `stop` if there is none.
     """
     for at in e.loop(first, stop):
-        sums, masks = tile.emit_sums(e, group, panels.row(at)), []
+        sums, masks = tile.emit_sums(e, row_panel, panels.row(at)), []
         for row, vectors in enumerate(sums):
             slope, intercept = state.load(_SLOPES + row), state.load(_INTERCEPTS + row)
             by_vector = (
@@ -89,21 +89,24 @@ def _passing_lanes(e: Emitter, state: Pointer, row: Value) -> Value:
 
 class TileWork(NamedTuple):
     tile: Any
-    groups: Any
+    row_panels: Any
     panels: Any
-    step: Any  # the groups in a task
+    step: Any  # the row panels in a task
     parts: Any
-    cached_panels: Any  # the panels that all of a task's groups meet before it moves on
+    cached_panels: Any  # the panels that all of a task's row panels meet before it moves on
     scratch: Any  # float32 (workers, SCRATCH_SIZE)
     batches: Batch
 
 
 @inline
-def _set_gate(job: KernelJob, tile: Any, part: int, query: int, state: Array) -> None:
+def _set_threshold(job: KernelJob, tile: Any, part: int, query: int, state: Array) -> None:
     slope, intercept = 0.0, -math.inf  # For padding.
     if query < len(job.queries.raw):
-        slope, intercept = gate_line(tile, query, job.sign, cutoff(job.collector, part, query))
-    state[_SLOPES + query % GROUP], state[_INTERCEPTS + query % GROUP] = slope, intercept
+        slope, intercept = threshold_line(tile, query, job.sign, cutoff(job.collector, part, query))
+    state[_SLOPES + query % TILE_HEIGHT], state[_INTERCEPTS + query % TILE_HEIGHT] = (
+        slope,
+        intercept,
+    )
 
 
 @inline
@@ -111,7 +114,7 @@ def _keep_passing(
     job: KernelJob, work: TileWork, worker: int, part: int, query: int, panel: int
 ) -> bool:
     """Returns whether it kept any."""
-    state, row = work.scratch[worker], query % GROUP
+    state, row = work.scratch[worker], query % TILE_HEIGHT
     batch, count = Batch(work.batches.scores[worker], work.batches.ids[worker]), 0
     lanes = _passing_lanes(state, row)
     while lanes:
@@ -134,14 +137,16 @@ def scan_two_sums(task: int, worker: int, job: KernelJob, work: TileWork) -> Non
     stop_panel = n_panels * (part + 1) // work.parts
     for first in range(n_panels * part // work.parts, stop_panel, work.cached_panels):
         stop = min(first + work.cached_panels, stop_panel)
-        for group in task_rows(block, work.step, len(work.groups)):
-            for query in range(group * GROUP, (group + 1) * GROUP):
-                _set_gate(job, tile, part, query, state)
+        for row_panel in task_rows(block, work.step, len(work.row_panels)):
+            for query in range(row_panel * TILE_HEIGHT, (row_panel + 1) * TILE_HEIGHT):
+                _set_threshold(job, tile, part, query, state)
             panel = first - 1
             while True:
-                panel = _sweep(tile, work.groups[group], panels, panel + 1, stop, job.sign, state)
+                panel = _sweep(
+                    tile, work.row_panels[row_panel], panels, panel + 1, stop, job.sign, state
+                )
                 if panel == stop:
                     break
-                for query in task_rows(group, GROUP, len(job.queries.raw)):
+                for query in task_rows(row_panel, TILE_HEIGHT, len(job.queries.raw)):
                     if _keep_passing(job, work, worker, part, query, panel):
-                        _set_gate(job, tile, part, query, state)
+                        _set_threshold(job, tile, part, query, state)

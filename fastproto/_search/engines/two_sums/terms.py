@@ -16,13 +16,13 @@ from fastproto._jit.memory import Array, aligned_zeros
 from fastproto._jit.run import ceil_div
 from fastproto._jit.target import LANES
 from fastproto._metrics.metric import Metric
-from fastproto._metrics.termwise import Termwise, float32_gate
-from fastproto._search import cost_model
-from fastproto._search.engines.engine import BuiltEngine, Problem, SearchPlan
-from fastproto._search.engines.two_sums.kernel import GROUP, PANEL_LANES, VECTORS, Sums
+from fastproto._metrics.termwise import Termwise, float32_threshold
+from fastproto._search.engine import BuiltEngine, Problem, SearchPlan
+from fastproto._search.engines import cost_model
+from fastproto._search.engines.two_sums.kernel import PANEL_LANES, TILE_HEIGHT, VECTORS, Sums
 from fastproto._search.engines.two_sums.shard import TwoSumEngine, TwoSumShard
 from fastproto._search.job import KernelJob
-from fastproto._search.survey import Survey
+from fastproto._search.survey import PlanningContext
 
 _MOST_FEATURES = 2**16  # The bounds take the rounding of a whole sum to be small.
 
@@ -31,13 +31,15 @@ class TermTile(NamedTuple):
     metric: Any  # Its `exact` record.
     largest_cells: Any  # float64, for each query
 
-    def emit_sums(self, e: Emitter, group: Pointer, panel: Pointer) -> Sums:
+    def emit_sums(self, e: Emitter, row_panel: Pointer, panel: Pointer) -> Sums:
         zero = e.constant(0.0, F32, LANES)
-        totals = [[(Variable(zero), Variable(zero)) for _ in range(VECTORS)] for _ in range(GROUP)]
+        totals = [
+            [(Variable(zero), Variable(zero)) for _ in range(VECTORS)] for _ in range(TILE_HEIGHT)
+        ]
         for at in e.loop(0, panel.shape[0]):
             vectors = [panel.load(at * PANEL_LANES + v * LANES, LANES) for v in range(VECTORS)]
             for row, by_vector in enumerate(totals):
-                x = group.load(at * GROUP + row).splat(LANES)
+                x = row_panel.load(at * TILE_HEIGHT + row).splat(LANES)
                 for pair, z in zip(by_vector, vectors, strict=True):
                     # A metric that has only one sum leaves B at zero.
                     for total, term in zip(pair, self.metric.terms(x, z), strict=False):
@@ -45,8 +47,8 @@ class TermTile(NamedTuple):
         return [[(a.value, b.value) for a, b in by_vector] for by_vector in totals]
 
     @inline
-    def gate_line(self, query: int, sign: float, worst: float) -> tuple[float, float]:
-        return float32_gate(self.metric, self.largest_cells[query], sign, worst)
+    def threshold_line(self, query: int, sign: float, worst: float) -> tuple[float, float]:
+        return float32_threshold(self.metric, self.largest_cells[query], sign, worst)
 
     @inline
     def pair_distance(
@@ -74,7 +76,7 @@ class _TermShard(TwoSumShard):
         self._metric, self._origin, self.panels = metric, origin, panels
 
     def pack_queries(self, queries: Array, workers: int) -> tuple[Any, Array] | None:
-        if (packed := _packed(self._metric, queries, self._origin, GROUP)) is None:
+        if (packed := _packed(self._metric, queries, self._origin, TILE_HEIGHT)) is None:
             return None
         return TermTile(self._metric.exact, packed[1]), packed[0]
 
@@ -85,7 +87,7 @@ class Terms(TwoSumEngine):
     def applies(self, metric: Metric) -> bool:
         return isinstance(metric, Termwise) and metric.width <= _MOST_FEATURES
 
-    def estimate(self, problem: Problem, survey: Survey) -> Iterator[SearchPlan]:
+    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
         width = problem.metric.width
         packing = cost_model.python_seconds(problem, COSTS.encode_row + width * COSTS.encode_cell)
         yield self.plan_for(

@@ -1,0 +1,123 @@
+"""The base of the classifiers that can learn from a summary, and so batch by batch."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import get_tags
+
+from fastproto._data.arrays import as_table
+from fastproto._data.sparse_formats import is_sparse
+from fastproto._data.table import Table
+from fastproto._estimators.classifier import DistanceClassifier
+from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.model import CHANGED_PARAMETERS
+from fastproto._estimators.moments.fit_spec import MomentSpec
+from fastproto._estimators.moments.held_out import Decisions, MomentModel, without_groups
+from fastproto._estimators.moments.summary import Summary
+from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._search.reducers.decisions import HeldOutResult
+
+
+class MomentClassifier(DistanceClassifier):
+    means_: Array
+
+    def _example_rows(self) -> Any:
+        if "moments" not in self._saved:
+            return super()._example_rows()
+        summary = Summary.from_saved(self._saved)
+        means = summary.moments.means if is_sparse(summary.moments.means) else self.means_
+        return means[np.flatnonzero(summary.moments.weights)]
+
+    def _moment_spec(self) -> MomentSpec:
+        raise NotImplementedError
+
+    def _draft_from(self, summary: Summary, *, final: bool) -> Self:
+        """A fitted copy. Unless the summary is `final`, too few rows so far is not yet an error."""
+        raise NotImplementedError
+
+    def __fastproto_fit__(self, summary: Summary, *, final: bool = True) -> Self:
+        """Fit to the rows that a summary stands for."""
+        if not summary.moments.weights.any():
+            raise ValueError("sample_weight is zero for every row.")
+        return self._adopt(self._draft_from(summary, final=final))
+
+    def _summarize(self, table: Table, y: Any, sample_weight: Any) -> Summary:
+        with self._run() as run:
+            return self._moment_spec().summarize(table, y, sample_weight, run)
+
+    def _left_out_singly(self, table: Table, class_numbers: Array, run: Run) -> Decisions:
+        """For the unweighted rows that this model was fitted to."""
+        return self._predictor().leave_one_out(table, class_numbers, run)
+
+    def _left_out(
+        self, estimators: Sequence[Any], folds: Folds, run: Run
+    ) -> Iterator[HeldOutResult]:
+        """The rows are summarised once, for all the estimators."""
+        summary = Summary.from_saved(folds.fit(self)._saved)
+        folds.table.checked = True  # The fit has seen to that.
+        for at in run.steps(len(estimators)):
+            # A copy, so that only one estimator's matrices are held at a time.
+            model = copy.copy(estimators[at]).__fastproto_fit__(summary) if at else self
+            if folds.groups is None and folds.weights is None:
+                found = model._left_out_singly(folds.table, folds.targets.class_numbers, run)
+            else:
+                whole = MomentModel(model._moment_spec(), model._predictor(), folds.groups is None)
+                found = without_groups(whole, folds, run)
+            yield from ((at, rows, decision) for rows, decision in found)
+
+    @default_float_errors
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Add a batch of rows. The model becomes the one that `fit` gives on all the batches.
+
+        If the rows so far are too few to estimate a covariance or a metric, the warning or error
+        about that waits for the next prediction. But a model that keeps its rows raises it now.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,)
+        classes : array-like, optional
+            Every class that there will be. Without it, new classes may come at any time.
+        sample_weight : array-like of shape (n,), optional
+            A row of weight w counts as w copies of that row.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If the batch has a bad value, other features than the earlier ones, or a class that
+            `classes` did not list. The model is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.MEDClassifier().partial_fit([[0], [10]], ["a", "b"])
+        >>> model.partial_fit([[2]], ["a"]).means_.tolist()
+        [[1.0], [10.0]]
+        """
+        return self._add_batch(X, y, classes, sample_weight)
+
+    def _add_batch(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
+        if not self.__sklearn_is_fitted__():
+            table = as_table(X, "X", allows_nan=get_tags(self).input_tags.allow_nan)
+            summary = self._summarize(table, y, sample_weight)
+        elif "moments" in self._saved:
+            batch = self._summarize(self._queries(X), y, sample_weight)
+            summary = Summary.from_saved(self._saved).merged(batch)
+        else:
+            raise ValueError(CHANGED_PARAMETERS)
+        return self.__fastproto_fit__(summary.with_listed(classes), final=False)

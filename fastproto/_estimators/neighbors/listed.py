@@ -1,0 +1,177 @@
+"""Neighbours by distances that are not ours: scikit-learn's, a Python function's, or given ones.
+
+Every distance is listed, a chunk of queries at a time, and NumPy picks among them.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.metrics import DistanceMetric, pairwise_distances_chunked
+from sklearn.metrics.pairwise import PAIRWISE_BOOLEAN_FUNCTIONS
+from sklearn.neighbors import sort_graph_by_row_values
+from sklearn.utils import check_array
+
+from fastproto._data.arrays import as_radii, rows_with_weight
+from fastproto._data.table import Table
+from fastproto._estimators.neighbors.source import Finder, Nearest, Queries
+from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import MB, TUNING
+from fastproto._search.collectors.within import MatchLists, refuse_matches
+from fastproto._search.prototypes import check_k
+
+PRECOMPUTED = "precomputed"
+
+
+def as_graph(graph: Any) -> Any:
+    """A sparse array of distances as CSR, in which a stored zero is a neighbour."""
+    if graph.format not in ("csr", "csc", "coo", "lil"):
+        raise TypeError(
+            f"X is sparse in {graph.format} format, which is not supported due to its handling of "
+            "explicit zeros. Build the graph as CSR."
+        )
+    name = "precomputed distance matrix"
+    graph = check_array(graph, accept_sparse="csr", ensure_non_negative=True, input_name=name)
+    return sort_graph_by_row_values(graph, copy=True)  # It warns, as users of these classes expect.
+
+
+def dense_rows(table: Table, metric: Any) -> Array:
+    """For one of scikit-learn's metrics, which take no sparse rows."""
+    if not table.is_sparse:
+        return table.values
+    refuse_oversized(
+        table.values.shape, 16, f"metric={metric!r} needs dense rows. Use one of ours."
+    )
+    return table.native_values()
+
+
+class _Pairs(NamedTuple):
+    """Some pairs for a chunk of queries, which are numbered from 0."""
+
+    queries: Array
+    indices: Array
+    distances: Array
+
+    def where(self, chosen: Array) -> "_Pairs":
+        return _Pairs(*(each[chosen] for each in self))
+
+    def in_lists(self, n_queries: int, *, by_index: bool) -> MatchLists:
+        keys = (self.indices,) if by_index else (self.indices, self.distances)
+        queries, indices, distances = self.where(np.lexsort((*keys, self.queries)))
+        offsets = np.searchsorted(queries, np.arange(n_queries + 1))
+        return MatchLists(distances.astype(np.float64), indices.astype(np.int64), offsets)
+
+
+class ListingFinder(Finder):
+    """`rows` are the training rows or, for precomputed distances, theirs to each other."""
+
+    def __init__(
+        self, rows: Any, metric: Any, params: Mapping[str, Any], weights: Array | None
+    ) -> None:
+        self._rows, self._metric, self._params = rows, metric, params
+        self.n_rows, self._members = rows.shape[0], rows_with_weight(weights)
+        self._is_absent = np.zeros(self.n_rows, bool) if weights is None else weights == 0
+        self.allows_nan = metric == "nan_euclidean"
+        self.takes_sparse = metric == PRECOMPUTED or callable(metric)
+
+    def distances(self, queries: Any, n_jobs: int = 1) -> Any:
+        """From a block of queries to every training row."""
+        metric, sides = self._metric, (queries, self._rows)
+        if metric == PRECOMPUTED:
+            if not issparse(queries) and queries.min() < 0:
+                raise ValueError("Negative values in data passed to X, which holds distances.")
+            return queries
+        if isinstance(metric, DistanceMetric):
+            return metric.pairwise(*sides)
+        if metric in PAIRWISE_BOOLEAN_FUNCTIONS:
+            sides = (queries != 0, self._rows != 0)
+        megabytes = 8 * queries.shape[0] * self.n_rows / MB + 1
+        options = {"metric": metric, "n_jobs": n_jobs, "working_memory": megabytes, **self._params}
+        return next(pairwise_distances_chunked(*sides, **options))
+
+    def _chunks(self, queries: Queries, most: int, run: Run) -> Iterator[tuple[slice, Any]]:
+        source = self._rows if queries is None else queries
+        if isinstance(source, Table):
+            source.check(run)
+            source = dense_rows(source, self._metric)
+        is_graph = self._metric == PRECOMPUTED and issparse(source)
+        listed = source.nnz // source.shape[0] + 1 if is_graph else self.n_rows
+        # A Python function holds the interpreter's lock, so more threads would only slow it.
+        n_jobs = 1 if callable(self._metric) else run.workers
+        for span in run.spans(source.shape[0], min(most, TUNING.chunk_bytes // (8 * listed))):
+            yield span, self.distances(source[span], n_jobs)
+
+    def _pairs(self, distances: Any, limits: Array, own: Array | None) -> _Pairs:
+        """Those within each query's limit. `own` has the index that each query cannot see."""
+        if issparse(distances):
+            queries = np.repeat(np.arange(distances.shape[0]), np.diff(distances.indptr))
+            pairs = _Pairs(queries, distances.indices, distances.data)
+            pairs = pairs.where(pairs.distances <= limits[queries])
+        else:
+            queries, indices = np.nonzero(distances <= limits[:, None])
+            pairs = _Pairs(queries, indices, distances[queries, indices])
+        is_hidden = self._is_absent[pairs.indices]
+        if own is not None:
+            is_hidden |= pairs.indices == own[pairs.queries]
+        return pairs.where(~is_hidden)
+
+    def nearest_in_chunks(
+        self, queries: Queries, k: Any, run: Run, groups: Array | None = None
+    ) -> Iterator[tuple[slice, Nearest]]:
+        is_self, n_present = queries is None, self.n_rows - int(self._is_absent.sum())
+        k = check_k(k, n_present, is_self, "n_neighbors")
+        for span, distances in self._chunks(queries, self.count(queries), run):
+            count, own = span.stop - span.start, np.arange(span.start, span.stop)
+            if issparse(distances):
+                limits = np.full(count, np.inf)
+                _require_neighbors(k + is_self, np.diff(distances.indptr))
+            else:
+                # A distance that is not defined, as some are between rows of zeros, comes last.
+                distances = np.where(np.isnan(distances), np.inf, distances)
+                if groups is not None:
+                    distances[groups[span, None] == groups] = np.inf
+                present = distances if self._members is None else distances[:, self._members]
+                limits = np.partition(present, k + is_self - 1)[:, k + is_self - 1]
+            pairs = self._pairs(distances, limits, own if is_self else None)
+            if groups is not None:
+                pairs = pairs.where(groups[pairs.indices] != groups[own[pairs.queries]])
+            found = pairs.in_lists(count, by_index=False)
+            _require_neighbors(k, np.diff(found.offsets))
+            places = found.offsets[:-1, None] + np.arange(k)
+            yield span, (found.distances[places], found.ids[places])
+
+    def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
+        shape = (self.count(queries), check_k(k, self.n_rows, queries is None, "n_neighbors"))
+        refuse_oversized(shape, 16, "Ask for fewer neighbours, or pass the rows in batches.")
+        distances, indices = np.empty(shape), np.empty(shape, np.int64)
+        for span, found in self.nearest_in_chunks(queries, k, run):
+            distances[span], indices[span] = found
+        return distances, indices
+
+    def within_in_chunks(
+        self, queries: Queries, radius: Any, most_queries: int, run: Run, by_index: bool = True
+    ) -> Iterator[tuple[slice, MatchLists]]:
+        radii = as_radii(radius, self.count(queries), may_be_negative=False)
+        for span, distances in self._chunks(queries, most_queries, run):
+            own = np.arange(span.start, span.stop) if queries is None else None
+            pairs = self._pairs(distances, radii[span], own)
+            yield span, pairs.in_lists(span.stop - span.start, by_index=by_index)
+
+    def within(self, queries: Queries, radius: Any, run: Run, *, by_index: bool) -> MatchLists:
+        chunks = self.within_in_chunks(queries, radius, self.count(queries), run, by_index)
+        pieces, total = [], 0
+        for _, found in chunks:
+            pieces.append((found.distances, found.ids, total + found.offsets[1:]))
+            refuse_matches(total := total + len(found.ids))
+        distances, indices, ends = map(np.concatenate, zip(*pieces, strict=True))
+        return MatchLists(distances, indices, np.append(0, ends))
+
+
+def _require_neighbors(k: int, counts: Array) -> None:
+    if counts.min() < k:
+        raise ValueError(
+            f"{k} neighbors per samples are required, but some samples have only {counts.min()} in "
+            "the precomputed graph. Ask for fewer, or build the graph with more."
+        )

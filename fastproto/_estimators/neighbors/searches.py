@@ -1,0 +1,213 @@
+"""The public searches of the estimators that go by neighbours.
+
+Each class also descends from scikit-learn's mixin, whose methods it replaces, because other code
+tells a neighbours estimator by that.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.neighbors._base import KNeighborsMixin, RadiusNeighborsMixin
+
+from fastproto._estimators.neighbors.model import NeighborModel, as_sparse_graph, check_mode
+from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit.memory import Array
+from fastproto._search.collectors.within import MatchLists
+
+
+def by_query(values: Array, offsets: Array) -> Array:
+    """An array of objects, each of which is an array of one query's values."""
+    bounds = offsets.tolist()
+    pieces = map(values.__getitem__, map(slice, bounds, bounds[1:]))
+    return np.fromiter(pieces, object, len(bounds) - 1)
+
+
+class NearestSearches(KNeighborsMixin, NeighborModel):
+    n_neighbors: int
+
+    def _warm_up(self, rows: Any) -> None:
+        super()._warm_up(rows)
+        self.kneighbors(rows)
+
+    @default_float_errors
+    def kneighbors(
+        self,
+        X: ArrayLike | None = None,
+        n_neighbors: int | None = None,
+        return_distance: bool = True,
+    ) -> Any:
+        """Find each row's nearest training rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d), optional
+            By default each training row, which is then not its own neighbour.
+        n_neighbors : int, optional
+            By default the model's own.
+        return_distance : bool, default=True
+
+        Returns
+        -------
+        distances : ndarray of shape (m, n_neighbors)
+            Ascending. Left out unless `return_distance` is set.
+        indices : ndarray of shape (m, n_neighbors)
+            Equal distances go to the lower index.
+
+        Raises
+        ------
+        ValueError
+            If `X` is bad, or there are too few training rows.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.KNeighborsClassifier(2).fit([[0], [3], [4]], [0, 0, 1])
+        >>> model.kneighbors([[5]])
+        (array([[1., 2.]]), array([[2, 1]]))
+        """
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        queries, finder = self._queries_or_self(X), self._live.finder
+        if (found := finder.by_shortcut(queries, k, self.n_jobs, self.progress)) is None:
+            with self._run() as run:
+                found = finder.nearest(queries, k, run)
+        return found if return_distance else found[1]
+
+    def kneighbors_graph(
+        self, X: ArrayLike | None = None, n_neighbors: int | None = None, mode: str = "connectivity"
+    ) -> Any:
+        """The result of `kneighbors` as a sparse matrix.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d), optional
+            By default each training row, which is then not its own neighbour.
+        n_neighbors : int, optional
+            By default the model's own.
+        mode : {"connectivity", "distance"}, default="connectivity"
+            Whether the entries are ones or distances.
+
+        Returns
+        -------
+        scipy.sparse.csr_matrix of shape (m, n_samples_fit_)
+
+        Raises
+        ------
+        ValueError
+            If `X` or `mode` is bad, or there are too few training rows.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.KNeighborsClassifier(1).fit([[0], [3], [4]], [0, 0, 1])
+        >>> model.kneighbors_graph().toarray().tolist()
+        [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0], [0.0, 1.0, 0.0]]
+        """
+        self._require_fit()
+        has_distances = check_mode(mode) == "distance"
+        distances, indices = self.kneighbors(X, n_neighbors)
+        values = distances.ravel() if has_distances else np.ones(indices.size)
+        offsets = np.arange(0, indices.size + 1, indices.shape[1])
+        return as_sparse_graph(values, indices.ravel(), offsets, self.n_samples_fit_)
+
+
+class RadiusSearches(RadiusNeighborsMixin, NeighborModel):
+    radius: float
+
+    def _warm_up(self, rows: Any) -> None:
+        """Predictions need no other kernel, and would fail on a row that has no neighbour."""
+        self.radius_neighbors(rows)
+
+    @default_float_errors
+    def _within(self, X: Any, radius: Any, *, by_index: bool) -> MatchLists:
+        queries, radius = self._queries_or_self(X), self.radius if radius is None else radius
+        with self._run() as run:
+            return self._live.finder.within(queries, radius, run, by_index=by_index)
+
+    def radius_neighbors(
+        self,
+        X: ArrayLike | None = None,
+        radius: ArrayLike | None = None,
+        return_distance: bool = True,
+        sort_results: bool = False,
+    ) -> Any:
+        """Find the training rows within a radius of each row. Those at the radius count.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d), optional
+            By default each training row, which is then not its own neighbour.
+        radius : float or array-like of shape (m,), optional
+            By default the model's own.
+        return_distance : bool, default=True
+        sort_results : bool, default=False
+            Order each row's neighbours by distance, and only then by index.
+
+        Returns
+        -------
+        distances : ndarray of shape (m,), of arrays
+            Left out unless `return_distance` is set.
+        indices : ndarray of shape (m,), of arrays
+
+        Raises
+        ------
+        ValueError
+            If `X` or the radius is bad, or `sort_results` is set without `return_distance`.
+        MemoryError
+            If the result would not fit in memory.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.NearestNeighbors(radius=2).fit([[0], [3], [4]])
+        >>> distances, indices = model.radius_neighbors([[5], [9]])
+        >>> [each.tolist() for each in indices]
+        [[1, 2], []]
+        """
+        if sort_results and not return_distance:
+            raise ValueError("return_distance must be True when sort_results is.")
+        distances, indices, offsets = self._within(X, radius, by_index=not sort_results)
+        if return_distance:
+            return by_query(distances, offsets), by_query(indices, offsets)
+        return by_query(indices, offsets)
+
+    def radius_neighbors_graph(
+        self,
+        X: ArrayLike | None = None,
+        radius: ArrayLike | None = None,
+        mode: str = "connectivity",
+        sort_results: bool = False,
+    ) -> Any:
+        """The result of `radius_neighbors` as a sparse matrix.
+
+        Parameters
+        ----------
+        X, radius
+            As for `radius_neighbors`.
+        mode : {"connectivity", "distance"}, default="connectivity"
+            Whether the entries are ones or distances.
+        sort_results : bool, default=False
+            Store each row's distances in ascending order.
+
+        Returns
+        -------
+        scipy.sparse.csr_matrix of shape (m, n_samples_fit_)
+
+        Raises
+        ------
+        ValueError, MemoryError
+            As for `radius_neighbors`, or if `mode` is bad.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.NearestNeighbors(radius=2).fit([[0], [3], [4]])
+        >>> model.radius_neighbors_graph().toarray().tolist()
+        [[0.0, 0.0, 0.0], [0.0, 0.0, 1.0], [0.0, 1.0, 0.0]]
+        """
+        self._require_fit()
+        has_distances = check_mode(mode) == "distance"
+        found = self._within(X, radius, by_index=not (sort_results and has_distances))
+        if not has_distances:
+            found.distances.fill(1)
+        return as_sparse_graph(*found, self.n_samples_fit_)

@@ -1,0 +1,1 @@
+"""The classifiers that learn prototypes and class-dependent weights."""

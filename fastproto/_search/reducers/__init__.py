@@ -1,0 +1,1 @@
+"""What is made of each query's finished neighbours. reducer.py is the contract."""

@@ -1,0 +1,124 @@
+"""The means of each query's neighbours in each class, for each way that rows can be held."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto._data.entries import Entries
+from fastproto._data.sparse_table import StoredEntries
+from fastproto._data.table import Table
+from fastproto._dense.neighbor_sums import neighbor_sums
+from fastproto._jit.memory import Array
+from fastproto._jit.run import Run
+from fastproto._jit.tuning import TUNING
+from fastproto._metrics.metric import Metric
+from fastproto._metrics.on_entries import on_entries
+from fastproto._sparse.sums import rows_or_zeros, scaled_rows
+
+
+class Members(NamedTuple):
+    """For m queries, c lists each of training rows. A row of no weight may have any index."""
+
+    indices: Array  # (m, c, k)
+    weights: Array  # (m, c, k)
+    ks: Array  # ascending: a mean is taken of each list's first so many
+    totals: Array  # (m, c, len(ks)): their weights, or 1 where there is none
+
+
+class LocalMeans:
+    def __init__(self, table: Table, metric: Metric) -> None:
+        self._table, self._metric = table, metric
+
+    def _bytes_per_list(self, k: int, n_sums: int) -> int:
+        return 8 * self._table.width * (n_sums + (0 if self._table.is_native else k))
+
+    def blocks(self, shape: tuple[int, ...], n_sums: int) -> Iterator[tuple[slice, slice]]:
+        """(queries, classes) that cover lists of this shape, in blocks whose sums stay in cache.
+
+        A block has as many queries as it can, and so few classes, whose rows stay in cache too.
+        """
+        n_queries, n_classes, k = shape
+        n_lists = TUNING.stream_bytes // self._bytes_per_list(k, n_sums) + 1
+        step = max(1, n_lists // n_queries)
+        corners = itertools.product(range(0, n_classes, step), range(0, n_queries, n_lists))
+        return ((slice(top, top + n_lists), slice(first, first + step)) for first, top in corners)
+
+    def means(self, members: Members, run: Run) -> Array:
+        """(m, c, len(ks), d)."""
+        (indices, weights, ks, totals), table = members, self._table
+        origins = np.zeros((len(indices), table.width), np.uint8)
+        return neighbor_sums(table, indices, weights, origins, ks, run) / totals[..., None]
+
+    def distances(self, queries: Table, span: slice, members: Members, run: Run) -> Array:
+        """From these queries to those means, as (m, c * len(ks))."""
+        (indices, weights, ks, totals), block = members, queries.block(span, run)
+        origins, counts = self._metric.origins_for_sums(block), totals.reshape(len(block), -1)
+        sums = neighbor_sums(self._table, indices, weights, origins, ks, run)
+        return self._metric.to_means(block, sums.reshape(*counts.shape, -1), counts, run.workers)
+
+
+class _OfValuesPresent(LocalMeans):
+    """Each feature's mean leaves out the missing values, and is NaN if all are."""
+
+    def _bytes_per_list(self, k: int, n_sums: int) -> int:
+        return 8 * self._table.width * (n_sums + k)
+
+    def means(self, members: Members, run: Run) -> Array:
+        indices, weights, ks, _ = members
+        rows = self._table.block(np.where(weights > 0, indices, 0).ravel(), run)
+        rows = rows.reshape(*indices.shape, -1)
+        counted = weights[..., None] * ~np.isnan(rows)
+        sums = (np.nan_to_num(rows) * counted).cumsum(axis=2)[:, :, ks - 1]
+        totals = counted.cumsum(axis=2)[:, :, ks - 1]
+        return sums / np.where(totals > 0, totals, np.nan)
+
+    def distances(self, queries: Table, span: slice, members: Members, run: Run) -> Array:
+        means = self.means(members, run).reshape(-1, queries.width)
+        return self._metric.paired(queries.block(span, run), means, run.workers)
+
+
+class _OfEntries(LocalMeans):
+    def _bytes_per_list(self, k: int, n_sums: int) -> int:
+        return (k + 1) * StoredEntries(self._table).row_bytes // 3
+
+    def _running_sums(self, members: Members) -> Iterator[Any]:
+        """For each k, a sparse row for each list."""
+        indices, weights = (each.reshape(-1, each.shape[2]) for each in members[:2])
+        total, n_taken = None, 0
+        for k in members.ks:
+            for at in range(n_taken, k):
+                rows = rows_or_zeros(
+                    self._table.values, np.where(weights[:, at], indices[:, at], -1)
+                )
+                rows = scaled_rows(rows, weights[:, at])
+                total = rows if total is None else total + rows
+            n_taken = k
+            yield total
+
+    def means(self, members: Members, run: Run) -> Array:
+        self._table.require_dense_rows()
+        sums = np.stack([each.toarray() for each in self._running_sums(members)], axis=1)
+        return sums.reshape(*members.totals.shape, -1) / members.totals[..., None]
+
+    def distances(self, queries: Table, span: slice, members: Members, run: Run) -> Array:
+        metric, (n_queries, n_classes, n_sums) = self._metric, members.totals.shape
+        asked, out = queries.entries(span, run), np.empty((n_queries * n_classes, n_sums))
+        repeated = asked.to_scipy()[np.repeat(np.arange(n_queries), n_classes)]
+        for at, sums in enumerate(self._running_sums(members)):
+            counts, degree = members.totals[..., at].ravel(), metric.degree
+            # Scaling the query, where that serves, keeps ties between whole numbers exact.
+            if degree is None:
+                sides = repeated, scaled_rows(sums, counts, np.divide)
+            else:
+                sides = scaled_rows(repeated, counts), sums
+            found = metric.paired(Entries.of(sides[0]), Entries.of(sides[1]), run.workers)
+            out[:, at] = found[:, 0] / counts ** (degree or 0)
+        return out.reshape(n_queries, -1)
+
+
+def local_means(table: Table, metric: Metric) -> LocalMeans:
+    if table.is_mostly_zeros and metric.sparse_kind is not None:
+        return _OfEntries(table, on_entries(metric, table))
+    return (_OfValuesPresent if metric.allows_nan else LocalMeans)(table, metric)

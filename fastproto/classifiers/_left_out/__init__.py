@@ -1,1 +1,0 @@
-"""Judging each training row by a model that lacks it, or that lacks its whole group."""
