@@ -33,7 +33,7 @@ test-arm: .arm-root/packages
 	.arm-root/python -c "from fastproto._jit.target import TARGET; assert TARGET.has_int8_dots"
 	.arm-root/python -m pytest -p no:cacheprovider --hypothesis-profile brief \
 		tests/arm tests/search/test_search.py tests/search/test_bounds.py \
-		tests/search/test_shortcut.py tests/search/test_bits.py tests/search/test_class_weighted.py \
+		tests/search/test_fused.py tests/search/test_bits.py tests/search/test_class_weighted.py \
 		tests/sparse_rows/test_sparse_search.py tests/index/test_halves.py tests/search/test_products.py \
 		tests/search/test_terms.py::test_each_tile_against_the_oracle $(ARGS)
 

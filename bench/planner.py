@@ -1,7 +1,7 @@
 """Refits the planner's constants to this machine, and checks the planner on other shapes.
 
 fit     times every engine's plans on random shapes of every kind of data, and prints the values for
-        fastproto/_jit/costs.py under which the estimates come closest
+        fastproto/_jit/tuning.py under which the estimates come closest
 check   on shapes that `fit` never sees, compares the planner's choice with the best forced engine
 """
 
@@ -22,16 +22,16 @@ from timing import best_seconds, markdown
 import fastproto as fp
 from fastproto._data.table import Table
 from fastproto._jit import tuning
-from fastproto._jit.costs import COSTS
 from fastproto._jit.run import Run
 from fastproto._jit.target import TARGET
+from fastproto._jit.tuning import COSTS
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.collector import NEAREST, Search
 from fastproto._search.collectors.top_k import TopK
+from fastproto._search.dataset import Dataset
 from fastproto._search.engine import SearchPlan
 from fastproto._search.filters import NO_FILTER
-from fastproto._search.request import Search
-from fastproto._search.searcher import Searcher
+from fastproto._search.planner import engines
 
 _FITTED_SEED, _CHECKED_SEED, _SHAPES_PER_KIND = 1, 4, 8
 _HOPELESS = 4  # A plan whose estimate is this many times the best one's is not timed.
@@ -109,21 +109,21 @@ def _observe(case: Case, names: list[str]) -> Iterator[tuple[str, float, float, 
     rows = np.unique(case.data.X, axis=0)  # Searches leave out repeats before they plan.
     rows = np.random.default_rng(0).permutation(rows)
     queries, run, k = Table(case.data.queries, "queries"), Run(1), min(case.k, len(rows))
-    searcher = Searcher(Table(rows, "rows"), Minkowski(rows.shape[1]), keep=False)
-    planner = searcher._planner
+    dataset = Dataset(Table(rows, "rows"), Minkowski(rows.shape[1]))
+    planner = dataset._scheduler._planner
 
     def new_search() -> Search:
-        return Search(queries, TopK.empty(len(queries), k, NEAREST), NO_FILTER)
+        return Search(queries, TopK(len(queries), k, NEAREST).allocate(), NO_FILTER)
 
     problem = planner._problem(new_search(), len(rows), False, run)
-    context = planner._survey(problem, queries, run, True)
+    context = planner._context(problem, queries, run, True)
 
     def offers() -> list[SearchPlan]:
         fresh = problem._replace(metric=Minkowski(rows.shape[1]))  # A metric remembers its cost.
-        return planner._offers(planner.engines(), fresh, context)
+        return planner._offers(engines(), fresh, context, run)
 
     def search_by(plan: SearchPlan) -> None:
-        searcher._search_rows(new_search(), range(len(rows)), plan, run)
+        dataset._scheduler._search_rows(new_search(), range(len(rows)), plan, run)
 
     plans = offers()
     estimates = np.array([_total(plan, len(queries)) for plan in plans])

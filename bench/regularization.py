@@ -18,8 +18,7 @@ import fastproto as fp
 from fastproto._data.table import Table
 from fastproto._dense.linalg import has_full_rank
 from fastproto._estimators.moments.quadratic_predictor import QuadraticPredictor, Regularized
-from fastproto._estimators.moments.ridge import AUTO, Amounts
-from fastproto._estimators.moments.singular import auto_ridges
+from fastproto._estimators.moments.ridge import AUTO, Amounts, auto_ridges
 from fastproto._jit.run import Run
 
 SETS = ("mnist", "usps", "optdigits", "dna", "monk1", "embeddings")

@@ -32,7 +32,7 @@ def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _as_arrays(value: Any) -> Any:
-    """So that a saved model does not depend on how SciPy pickles its own classes."""
+    """Store sparse rows as arrays, so that no model depends on how SciPy pickles."""
     if is_sparse(value) and type(value).__name__ == "csr_array":
         return {_CSR: (value.data, value.indices, value.indptr, value.shape)}
     return value

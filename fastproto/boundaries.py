@@ -11,9 +11,7 @@ from numpy.typing import ArrayLike
 
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.table import Table
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
+from fastproto._jit import Array, Run, default_float_errors
 
 __all__ = ["Hyperplane", "Quadric"]
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.metadata_routing import MetadataRouter
 from sklearn.utils.validation import check_is_fitted
@@ -16,16 +16,15 @@ from fastproto._data.labels import Labels, class_members
 from fastproto._data.parameters import check_number
 from fastproto._data.sampling import spread_sample
 from fastproto._estimators.classifier import AccuracyMixin, DistanceClassifier
-from fastproto._estimators.held_out.answers import unfitted_copy
 from fastproto._estimators.held_out.calibrator import Calibrator
-from fastproto._estimators.held_out.folds import Folds, takes_weights
-from fastproto._estimators.held_out.refits import refit_each_fold
-from fastproto._estimators.model import Model, warn_caller
-from fastproto._estimators.wrapper import Wrapper
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
+from fastproto._estimators.held_out.folds import (
+    Folds,
+    refit_each_fold,
+    takes_weights,
+    unfitted_copy,
+)
+from fastproto._estimators.model import Model, Wrapper, warn_caller
+from fastproto._jit import TUNING, Array, Run, default_float_errors
 
 __all__ = ["CalibratedClassifier"]
 
@@ -40,7 +39,7 @@ def _own(distances: Array, class_numbers: Array) -> Array:
 
 
 class _HeldOutDistances:
-    """By models that had not seen the rows: each row's to its own class, and a sample's to all."""
+    """Distances under models that had not seen the rows: to the own class, and some to all."""
 
     def __init__(self, labels: Labels, weights: Array | None) -> None:
         self.class_numbers = labels.class_numbers
@@ -92,7 +91,8 @@ def _by_quantile(distances: Array, by_fold: Array, by_final: Array) -> Array | N
 
 def _calibration_from(collected: _HeldOutDistances, weights: Array | None) -> dict[str, Any]:
     """What a fitted model saves: the odds, and each class's own distances in ascending order."""
-    numbers, sampled = collected.class_numbers, collected.sampled
+    numbers = collected.class_numbers
+    sampled = collected.sampled
     odds = Calibrator.fit(
         collected.sample, numbers[sampled], None if weights is None else weights[sampled]
     )
@@ -146,7 +146,7 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
     False
     """
 
-    estimator_: Any
+    estimator_: BaseEstimator
     __metadata_request__fit = {"groups": True, "sample_weight": True}
 
     def __init__(
@@ -157,8 +157,10 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.estimator, self.folds = estimator, folds
-        self.n_jobs, self.progress = n_jobs, progress
+        self.estimator = estimator
+        self.folds = folds
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     def get_metadata_routing(self) -> MetadataRouter:
         """Where scikit-learn's metadata routing sends metadata: here, and to the estimator's `fit`.
@@ -181,7 +183,8 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
 
     def _estimator_weights(self, fit_params: dict[str, Any]) -> Any:
         """The weights that the estimator is fitted with, which need not be the calibration's."""
-        routed, weights = self._routed("fit", fit_params), fit_params.get("sample_weight")
+        routed = self._routed("fit", fit_params)
+        weights = fit_params.get("sample_weight")
         if isinstance(self.estimator, FrozenEstimator):
             return None
         if routed is not None:
@@ -198,7 +201,7 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         return weights
 
     def _by_leave_one_out(self, folds: Folds, collected: _HeldOutDistances) -> Any:
-        """This and the next two fill in `collected`, and return the estimator that will predict."""
+        """Fill in `collected` by leave-one-out, and return the estimator that will predict."""
         model = unfitted_copy(self.estimator, self.n_jobs, self.progress)
         with model._run() as run:
             for _, rows, decision in model._left_out([model], folds, run):
@@ -208,7 +211,8 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         return model.set_params(n_jobs=self.estimator.n_jobs, progress=self.estimator.progress)
 
     def _by_refits(self, folds: Folds, collected: _HeldOutDistances) -> Any:
-        final, model = folds.fit(clone(self.estimator)), clone(self.estimator)
+        final = folds.fit(clone(self.estimator))
+        model = clone(self.estimator)
         if isinstance(model, Model) and self.n_jobs is not None:
             model.set_params(n_jobs=self.n_jobs)
         with self._run() as run:
@@ -298,7 +302,8 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
             classes = np.asarray(self.estimator.classes_)
             if (numbers := folds.targets.numbers_in(classes)).min() < 0:
                 raise ValueError("y has a class that the frozen estimator was not fitted to.")
-            folds, judge = folds._replace(targets=Labels(classes, numbers)), self._as_frozen
+            folds = folds._replace(targets=Labels(classes, numbers))
+            judge = self._as_frozen
         elif isinstance(self.estimator, DistanceClassifier) and not self.estimator._needs_refits:
             judge = self._by_leave_one_out
         else:
@@ -309,7 +314,7 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         return self._adopt(self._draft(table.width, table.columns, saved, estimator_=final))
 
     def _from_distances(self, X: ArrayLike, convert: Callable[[Array], Array]) -> Array:
-        """In place, a few rows at a time, so that nothing else is as large as the result."""
+        """Convert distances to probabilities in place, a few rows at a time to save memory."""
         result = np.require(self.__fastproto_fitted__().class_distances(X), np.float64, ["W", "O"])
         for span in Run(1).spans(len(result), TUNING.stream_bytes // (8 * result.shape[1])):
             result[span] = convert(result[span])
@@ -343,7 +348,8 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         return self._from_distances(X, Calibrator(*self._saved["odds"]).probabilities)
 
     def _ranked(self, distances: Array) -> Array:
-        own, weights = self._saved["own_distances"], self._saved.get("own_weights")
+        own = self._saved["own_distances"]
+        weights = self._saved.get("own_weights")
         starts = np.append(0, np.cumsum(self._saved["class_sizes"]))
         p_values = np.empty(distances.shape)
         for number, (start, stop) in enumerate(itertools.pairwise(starts)):

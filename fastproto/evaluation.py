@@ -11,13 +11,18 @@ from numpy.typing import ArrayLike
 from fastproto._data.files import check_files
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_count
-from fastproto._estimators.held_out.answers import MARGINS, answers_of, unfitted_copy
-from fastproto._estimators.held_out.folds import Exclusion, Folds
+from fastproto._data.sparse_formats import SparseRows
+from fastproto._estimators.held_out.folds import (
+    MARGINS,
+    Exclusion,
+    Folds,
+    answers_of,
+    unfitted_copy,
+)
 from fastproto._estimators.held_out.scoring import Scoring, best_of, losses, unrouted_params
 from fastproto._estimators.targets import mean_of
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.lazy import cached_property
-from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit import Array, cached_property, default_float_errors
+from fastproto._jit.memory import refuse_oversized
 
 __all__ = ["LeaveOneOutCurve", "LeaveOneOutResult", "leave_one_out", "leave_one_out_curve"]
 
@@ -25,8 +30,8 @@ __all__ = ["LeaveOneOutCurve", "LeaveOneOutResult", "leave_one_out", "leave_one_
 class _ResultFields(NamedTuple):
     predictions: Array
     error: float
-    confusion: Any
-    classes: Any
+    confusion: SparseRows  # Or a dense array. These two are None for a regressor.
+    classes: Array | None
 
 
 class LeaveOneOutResult(_ResultFields):
@@ -109,7 +114,8 @@ def result_from(
     error = mean_of(losses(targets, predictions), weights)
     if isinstance(targets, Labels):
         counts = np.ones(len(targets), np.int64) if weights is None else weights
-        classes, cells = targets.classes, (targets.class_numbers, predictions)
+        classes = targets.classes
+        cells = (targets.class_numbers, predictions)
         confusion = scipy.sparse.coo_array((counts, cells), (len(classes),) * 2)
         result = LeaveOneOutResult(classes[predictions], error, confusion, classes)
         vars(result)["_find_margins"] = find_margins
@@ -154,7 +160,7 @@ class LeaveOneOutCurve(_CurveFields):
 
     @cached_property
     def scores(self) -> Array:
-        """This serves a curve that was made, or saved, without any."""
+        """The scores of a curve that was made, or saved, without any."""
         return 1 - np.asarray(self.errors)
 
 

@@ -1,6 +1,5 @@
 """Prototypes that are prepared once, searched often, and changed as they are served."""
 
-import contextlib
 import os
 import threading
 from typing import Any, Self
@@ -15,19 +14,13 @@ from fastproto._data.joining import stored_like
 from fastproto._data.labels import as_labels
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
-from fastproto._index.arguments import as_choice, as_labels_for
+from fastproto._index.filtering import as_choice, as_labels_for
 from fastproto._index.preparing import Demand, prepare_all, prepare_new_segments
-from fastproto._index.saving import popped_snapshot, saved_snapshot
 from fastproto._index.searches import IndexSearch
-from fastproto._index.snapshot import Snapshot
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._metrics.catalogue import MetricName, allows_nan, check_values, owned_rows, resolve
+from fastproto._index.snapshot import Snapshot, popped_snapshot, saved_snapshot
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._metrics import catalogue
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
-from fastproto._search.collectors.within import MatchLists
-from fastproto._search.overrides import Building, building
-from fastproto._search.radius import matches_by_shortcut
 from fastproto.radius import Matches
 from fastproto.search import Neighbors
 
@@ -86,17 +79,21 @@ class PrototypeIndex:
         prototypes: ArrayLike,
         labels: ArrayLike | None = None,
         *,
-        metric: MetricName = "euclidean",
+        metric: catalogue.MetricName = "euclidean",
         n_jobs: int | None = None,
         progress: bool | None = None,
         **params: Any,
     ) -> None:
-        self.metric, self.n_jobs, self.progress = metric, n_jobs, progress
-        table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
+        self.metric = metric
+        self.n_jobs = n_jobs
+        self.progress = progress
+        table = as_table(prototypes, "prototypes", allows_nan=catalogue.allows_nan(metric))
         run = Run(n_jobs, progress)
         checked_labels = None if labels is None else as_labels(labels, len(table), "labels")
-        resolved = resolve(metric, params, table, run)
-        self._start(Snapshot.of(owned_rows(table, resolved, run), checked_labels, resolved))
+        resolved = catalogue.fit_metric(metric, params, table, run)
+        self._start(
+            Snapshot.of(catalogue.owned_rows(table, resolved, run), checked_labels, resolved)
+        )
 
     def __len__(self) -> int:
         return self._snapshot.n_rows
@@ -146,7 +143,8 @@ class PrototypeIndex:
         >>> index.nearest([[6]]).indices.tolist()
         [[2]]
         """
-        schema, run = self._current().schema, self._run()
+        schema = self._current().schema
+        run = self._run()
         outline = schema.outline
         table = as_table(rows, "rows", may_be_empty=True, allows_nan=outline.allows_nan)
         check_same_features(table, outline.width, outline.columns, "the index")
@@ -156,7 +154,7 @@ class PrototypeIndex:
         if not len(table):
             return np.empty(0, np.int64)
         values = stored_like(table.copied(run).values, outline.values)
-        check_values(outline.holding(values), schema.metric, run)
+        catalogue.check_values(outline.holding(values), schema.metric, run)
         with self._writing():
             snapshot = self._snapshot.adding(values, checked, run)
             indices = np.arange(self._snapshot.n_given, snapshot.n_given, dtype=np.int64)
@@ -363,13 +361,10 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).within([[2]], 2).indices.tolist()
         [1, 0]
         """
-        snapshot, filters = self._current(), (where, same_label, other_label)
+        snapshot = self._current()
         asked = as_queries(queries, snapshot.schema.outline)
-        if found := self._within_by_shortcut(snapshot, asked, radius, filters, n_jobs, progress):
-            snapshot.to_indices(found.ids)
-            return Matches(*found, snapshot.n_given)
-        search = IndexSearch(snapshot, asked, *filters)
         with self._run(n_jobs, progress) as run:
+            search = IndexSearch(snapshot, asked, where, same_label, other_label)
             return Matches(*search.matches(radius, run), snapshot.n_given)
 
     def count_within(
@@ -405,29 +400,10 @@ class PrototypeIndex:
         >>> fp.PrototypeIndex([[0], [1], [5]]).count_within(None, 4).tolist()
         [1, 2, 1]
         """
-        snapshot, filters = self._current(), (where, same_label, other_label)
+        snapshot = self._current()
         asked = as_queries(queries, snapshot.schema.outline)
-        if found := self._within_by_shortcut(snapshot, asked, radius, filters, n_jobs, progress):
-            return found.counts
-        search = IndexSearch(snapshot, asked, *filters)
         with self._run(n_jobs, progress) as run:
-            return search.counts(radius, run)
-
-    def _within_by_shortcut(
-        self,
-        snapshot: Snapshot,
-        queries: Table | None,
-        radius: Any,
-        filters: tuple[Any, Any, Any],
-        n_jobs: Any,
-        progress: Any,
-    ) -> MatchLists | None:
-        where, same_label, other_label = filters
-        if not (where is None and same_label is None and other_label is None):
-            return None
-        n_jobs = self.n_jobs if n_jobs is None else n_jobs
-        progress = self.progress if progress is None else progress
-        return matches_by_shortcut(snapshot.shortcut, queries, radius, n_jobs, progress)
+            return IndexSearch(snapshot, asked, where, same_label, other_label).counts(radius, run)
 
     def _run(self, n_jobs: int | None = None, progress: bool | None = None) -> Run:
         n_jobs = self.n_jobs if n_jobs is None else n_jobs
@@ -453,21 +429,15 @@ class PrototypeIndex:
         n_jobs: Any,
         progress: Any,
     ) -> Neighbors:
-        n_jobs = self.n_jobs if n_jobs is None else n_jobs
-        progress = self.progress if progress is None else progress
-        snapshot, (where, same_label, other_label) = self._current(), filters
+        snapshot = self._current()
         asked = as_queries(queries, snapshot.schema.outline)
-        is_plain = where is None and same_label is None and other_label is None and not per_class
-        if is_plain and asked is not None and snapshot.shortcut is not None:
-            found = snapshot.shortcut.find(asked, k, sign, n_jobs, progress)
-            if found is not None:
-                return Neighbors._make((found[0], snapshot.to_indices(found[1])))
-        search, run = IndexSearch(snapshot, asked, *filters), self._run(n_jobs, progress)
-        is_prepared = sign == NEAREST and not per_class and self._is_prepared_for(asked, k)
-        with run, building(Building.NEVER) if is_prepared else contextlib.nullcontext():
-            return Neighbors._make(
-                (search.best_per_class if per_class else search.best)(k, sign, pad, run)
-            )
+        search = IndexSearch(snapshot, asked, *filters)
+        with self._run(n_jobs, progress) as run:
+            if per_class:
+                return Neighbors._make(search.best_per_class(k, sign, pad, run))
+            if self._demands and sign == NEAREST:
+                run.may_build = not self._is_prepared_for(asked, k)
+            return Neighbors._make(search.best(k, sign, pad, run))
 
     def _is_prepared_for(self, queries: Table | None, k: Any) -> bool:
         k = check_count(k, "k")

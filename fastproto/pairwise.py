@@ -7,12 +7,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.table import Table
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
-from fastproto._metrics.catalogue import MetricName, allows_nan, resolve
-from fastproto._metrics.on_entries import OnEntries, suited
+from fastproto._jit import TUNING, Array, Run, default_float_errors
+from fastproto._jit.memory import refuse_oversized
+from fastproto._metrics.catalogue import MetricName, allows_nan, fit_metric
+from fastproto._metrics.on_entries import OnEntries, as_searched
 
 __all__ = ["pairwise_distances"]
 
@@ -107,7 +105,7 @@ def pairwise_distances(
     with Run(n_jobs, progress) as run:
         xs.check(run)
         ys.check(run)
-        resolved, xs, ys = suited(resolve(metric, params, ys, run), xs, ys)
+        resolved, xs, ys = as_searched(fit_metric(metric, params, ys, run), xs, ys)
         reads_entries = isinstance(resolved, OnEntries)
         cells = max(xs.entries_per_row if reads_entries else xs.width, resolved.prepared_width)
         most_rows = max(1, int(TUNING.chunk_bytes / (8 * max(1, cells))))

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastproto._search.engines.catalogue import ENGINES_BY_NAME
-from fastproto._search.overrides import FORCED_ENGINE, RECORDERS
+from fastproto._search.engine import FORCED_ENGINE, RECORDERS, overridden
+from fastproto._search.engines import ENGINES_BY_NAME
 
 __all__ = ["ENGINES", "Plan", "record_plans", "use_engine"]
 
@@ -66,11 +66,8 @@ def record_plans() -> Iterator[list[Plan]]:
     'tree'
     """
     plans: list[Plan] = []
-    token = RECORDERS.set((*RECORDERS.get(), lambda *fields: plans.append(Plan(*fields))))
-    try:
+    with overridden(RECORDERS, (*RECORDERS.get(), lambda *fields: plans.append(Plan(*fields)))):
         yield plans
-    finally:
-        RECORDERS.reset(token)
 
 
 @contextlib.contextmanager
@@ -101,8 +98,5 @@ def use_engine(name: str | None) -> Iterator[None]:
     if name is not None and name not in tuple(ENGINES_BY_NAME):
         known = ", ".join(ENGINES_BY_NAME)
         raise ValueError(f"The engine must be None or one of {known}, not {name!r}.")
-    token = FORCED_ENGINE.set(None if name is None else ENGINES_BY_NAME[name])
-    try:
+    with overridden(FORCED_ENGINE, None if name is None else ENGINES_BY_NAME[name]):
         yield
-    finally:
-        FORCED_ENGINE.reset(token)

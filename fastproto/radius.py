@@ -1,24 +1,19 @@
 """Exact radius search, for prototypes that are searched once."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastproto._data.arrays import as_queries, as_table
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.run import Run
-from fastproto._metrics.catalogue import MetricName, allows_nan, remembered, resolve
-from fastproto._search.collectors.within import MatchLists
-from fastproto._search.prototypes import Prototypes
-from fastproto._search.radius import RadiusSearch, matches_by_shortcut
-from fastproto._search.shortcut import Shortcut
+from fastproto._data.table import Table
+from fastproto._jit import Run
+from fastproto._metrics.catalogue import MetricName, allows_nan, fit_metric
+from fastproto._search.dataset import Dataset, find_within
 
 __all__ = ["Matches", "count_within", "within"]
-
-Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,27 +71,12 @@ class Matches:
         return scipy.sparse.csr_array(matrix)
 
 
-class _Call:
-    """The arguments that `within` and `count_within` share."""
-
-    def __init__(
-        self, queries: Any, prototypes: Any, radius: Any, metric: MetricName, params: Any
-    ) -> None:
-        self.table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
-        self._asked = as_queries(queries, self.table)
-        self._radius, self._metric, self._params = radius, metric, params
-
-    def by_shortcut(self, n_jobs: Any, progress: Any) -> MatchLists | None:
-        known = remembered(self._metric, self._params, self.table.width)
-        shortcut = Shortcut(self.table, known, None, None, False) if known else None
-        return matches_by_shortcut(shortcut, self._asked, self._radius, n_jobs, progress)
-
-    @default_float_errors
-    def planned(self, finish: Callable[[RadiusSearch, Run], Result], run: Run) -> Result:
-        with run:
-            metric = resolve(self._metric, self._params, self.table, run)
-            searched = Prototypes(self.table, metric, None, keep=False)
-            return finish(searched.around(self._asked, self._radius), run)
+def _dataset_and_queries(
+    queries: Any, prototypes: Any, metric: MetricName, params: Any, run: Run
+) -> tuple[Dataset, Table | None]:
+    table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
+    asked = as_queries(queries, table)
+    return Dataset(table, fit_metric(metric, params, table, run)), asked
 
 
 def within(
@@ -148,10 +128,9 @@ def within(
     >>> found.indices.tolist(), found.offsets.tolist()
     ([2, 0], [0, 1, 1, 2])
     """
-    call = _Call(queries, prototypes, radius, metric, params)
-    found = call.by_shortcut(n_jobs, progress)
-    found = found or call.planned(RadiusSearch.matches, Run(n_jobs, progress))
-    return Matches(*found, len(call.table))
+    with Run(n_jobs, progress) as run:
+        dataset, asked = _dataset_and_queries(queries, prototypes, metric, params, run)
+        return Matches(*find_within(dataset, asked, radius, run).matches(run), dataset.n_rows)
 
 
 def count_within(
@@ -186,7 +165,6 @@ def count_within(
     >>> fp.count_within([[0], [0]], [[1], [2], [3]], radius=[1, 2.5]).tolist()
     [1, 2]
     """
-    call = _Call(queries, prototypes, radius, metric, params)
-    if found := call.by_shortcut(n_jobs, progress):
-        return found.counts
-    return call.planned(RadiusSearch.counts, Run(n_jobs, progress))
+    with Run(n_jobs, progress) as run:
+        dataset, asked = _dataset_and_queries(queries, prototypes, metric, params, run)
+        return find_within(dataset, asked, radius, run, keeps_matches=False).counts()

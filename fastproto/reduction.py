@@ -7,22 +7,20 @@ from numpy.typing import ArrayLike
 
 from fastproto._data.arrays import as_table
 from fastproto._data.table import Table
-from fastproto._estimators.neighbors.predictor import answer, queries_per_chunk
+from fastproto._estimators.neighbors.predictor import NeighborPredictor
+from fastproto._estimators.neighbors.source import DatasetSource
 from fastproto._estimators.targets import as_targets
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
-from fastproto._metrics.catalogue import MetricName, allows_nan, definition_of, resolve
+from fastproto._jit import TUNING, Array, Run, default_float_errors
+from fastproto._metrics.catalogue import MetricName, allows_nan, definition_of, fit_metric
 from fastproto._metrics.metric import Metric
-from fastproto._metrics.on_entries import suited
+from fastproto._metrics.on_entries import as_searched
 from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.collectors.own_and_other import OTHER, OWN, OwnAndOther
 from fastproto._search.collectors.top_k import TopK
-from fastproto._search.filters import NO_FILTER, LeaveOut, by_label
-from fastproto._search.prototypes import Prototypes, check_k
-from fastproto._search.ranking import Ranker
-from fastproto._search.reducers.class_prototypes import TrainingLabels, Vote
-from fastproto._search.reducers.weighting import equal_weights
+from fastproto._search.dataset import Dataset, check_k, find_top_k
+from fastproto._search.filters import by_label
+from fastproto._search.reducers.reducer import TrainingData
+from fastproto._search.reducers.votes import Vote, equal_weights
 
 __all__ = ["condense", "edit"]
 
@@ -32,7 +30,7 @@ _LIST_FOR_TIES = 6
 
 def _from_themselves(table: Table, metric: Metric, run: Run) -> Array:
     """Not every metric puts a row at 0 from itself. Cosine does not, for a row of zeros."""
-    metric, rows, _ = suited(metric, table, table)
+    metric, rows, _ = as_searched(metric, table, table)
     blocks = (
         block
         for _, block in rows.blocks(run, TUNING.stream_bytes // (8 * metric.prepared_width + 8))
@@ -40,87 +38,81 @@ def _from_themselves(table: Table, metric: Metric, run: Run) -> Array:
     return np.concatenate([metric.paired(block, block, run.workers)[:, 0] for block in blocks])
 
 
-class _Contacts:
-    """Each row's nearest kept row of its own class, its *friend*, and of any other, its *rival*.
+class _NearestKept:
+    """Each row's nearest kept row in its own class, and in any other.
 
-    Only the nearer of the two decides whether a row is right, so the other may be out of date.
+    Only the nearer of the two decides whether a row is right, so the further may be out of date.
     """
 
     def __init__(self, table: Table, metric: Metric, class_numbers: Array, run: Run) -> None:
-        self._table, self._metric, self._classes = table, metric, class_numbers
+        self._table = table
+        self._metric = metric
+        self._classes = class_numbers
         self._floors = _from_themselves(table, metric, run.without_progress())
-        self._friends, self.rivals = (TopK.empty(len(table), 1, NEAREST) for _ in range(2))
+        self.sides = OwnAndOther(class_numbers)
 
     def wrong(self) -> Array:
-        """A mask of the rows that no friend is strictly nearest to, and that it would help to keep.
+        """A mask of the rows whose own class is not strictly nearest, and which it helps to keep.
 
         Keeping a row is of no use if its class is already as near to it as it is itself.
         """
-        own, rival = self._friends.scores[:, 0], self.rivals.scores[:, 0]
-        return (own >= rival) & (own > self._floors)
+        own, other = self.sides.distances
+        return (own >= other) & (own > self._floors)
 
     def add(self, kept: Array, run: Run) -> None:
-        """One search for the nearest two serves both lists, unless a tie could hide a third.
+        """One search for the nearest two serves both sides, unless a tie could hide a third.
 
         Such rows get a longer list, and if that is all ties too, a search with a filter.
         """
-        table, classes, quietly = self._table, self._classes, run.without_progress()
-        ranker = Ranker(table, self._metric, kept, keep=False)
-        distances, ids = self._nearest(ranker, table, 2, run)
-        so_far = np.minimum(self._friends.scores, self.rivals.scores)[:, 0]
-        rows = np.flatnonzero(distances[:, 0] <= so_far)
-        unsure = self._take_in(rows, distances.take(rows, axis=0), ids.take(rows, axis=0))
+        table, classes = self._table, self._classes
+        quiet = run.without_progress()
+        dataset = Dataset(table, self._metric, kept)
+        distances, ids = find_top_k(dataset, table, min(2, len(kept)), NEAREST, run)
+        rows = np.flatnonzero(distances[:, 0] <= np.minimum(*self.sides.distances))
+        unsure = self._offer(rows, distances.take(rows, axis=0), ids.take(rows, axis=0))
         if len(kept) <= 2 or not len(unsure):
             return
         if len(unsure) * (table.row_bytes + 16 * _LIST_FOR_TIES) <= TUNING.chunk_bytes:
-            found = self._nearest(ranker, table.take(unsure), _LIST_FOR_TIES, quietly)
-            unsure = self._take_in(unsure, *found)
-        if len(unsure):
-            for contacts, wants_same in (self._friends, True), (self.rivals, False):
-                best = TopK.empty(len(table), 1, NEAREST)
-                ranker.improve(
-                    best, table, by_label(classes, classes, wants_same=wants_same), quietly, unsure
-                )
-                _replace_worse(contacts, unsure, best.scores[unsure, 0], best.ids[unsure, 0])
+            length = min(_LIST_FOR_TIES, len(kept))
+            unsure = self._offer(
+                unsure, *find_top_k(dataset, table.take(unsure), length, NEAREST, quiet)
+            )
+        for side in (OWN, OTHER) if len(unsure) else ():
+            best = TopK(len(table), 1, NEAREST)
+            dataset.search(
+                table, best, by_label(classes, classes, wants_same=side == OWN), quiet, unsure
+            )
+            self.sides.offer(side, unsure, best.scores[unsure, 0], best.ids[unsure, 0])
 
-    def _nearest(self, ranker: Ranker, rows: Table, k: int, run: Run) -> tuple[Array, Array]:
-        return ranker.top_k(rows, min(k, len(ranker)), NEAREST, NO_FILTER, run).finish(self._metric)
+    def _offer(self, rows: Array, distances: Array, ids: Array) -> Array:
+        """Offer these rows' nearest.
 
-    def _take_in(self, rows: Array, distances: Array, ids: Array) -> Array:
-        """Note these rows' nearest. Returns the rows whose lists are ties that may hide another."""
-        nearest, own = distances[:, 0].copy(), self._classes.take(rows)
-        has_friend, has_rival = np.zeros((2, len(rows)), bool)
+        Returns the rows whose lists are ties that may hide another.
+        """
+        nearest = distances[:, 0].copy()
+        own_classes = self._classes.take(rows)
+        is_found = np.zeros((2, len(rows)), bool)
         tied = np.arange(len(rows))
         for column in range(ids.shape[1]):
             tied = tied[distances[:, column].take(tied) == nearest.take(tied)] if column else tied
             found = ids[:, column].take(tied)
-            is_friend = self._classes.take(found) == own.take(tied)
-            for contacts, has_one, is_one in (
-                (self._friends, has_friend, is_friend),
-                (self.rivals, has_rival, ~is_friend),
-            ):
-                has_one[places := tied[is_one]] = True
-                _replace_worse(contacts, rows.take(places), nearest.take(places), found[is_one])
-        # A friend that ties with rivals matters only at the floor.
-        needs_friend = ~has_friend[tied] & (nearest[tied] <= self._floors[rows[tied]])
-        return rows[tied[needs_friend | ~has_rival[tied]]]
+            is_own = self._classes.take(found) == own_classes.take(tied)
+            for side, is_on_side in (OWN, is_own), (OTHER, ~is_own):
+                is_found[side][places := tied[is_on_side]] = True
+                self.sides.offer(side, rows.take(places), nearest.take(places), found[is_on_side])
+        # A tie between the row's own class and another matters only at the floor.
+        needs_own = ~is_found[OWN][tied] & (nearest[tied] <= self._floors[rows[tied]])
+        return rows[tied[needs_own | ~is_found[OTHER][tied]]]
 
 
-def _replace_worse(contacts: TopK, rows: Array, distances: Array, ids: Array) -> None:
-    scores, old_ids = contacts.scores[:, 0], contacts.ids[:, 0]
-    old = scores.take(rows)
-    is_better = (distances < old) | ((distances == old) & (ids < old_ids.take(rows)))
-    rows = rows[is_better]
-    scores[rows], old_ids[rows] = distances[is_better], ids[is_better]
-
-
-def _middle_of_each_cell(rows: Array, class_numbers: Array, rivals: TopK) -> Array:
+def _middle_of_each_cell(rows: Array, class_numbers: Array, sides: OwnAndOther) -> Array:
     """A cell is the rows that share a class and a nearest rival. They go by distance from that."""
     n_rows = len(class_numbers)
     # NumPy sorts integers of up to 16 bits by radix, which is several times as quick.
-    rival_ids = np.minimum(rivals.ids[rows, 0], n_rows).astype(np.min_scalar_type(n_rows))
-    order = np.lexsort((rivals.scores[rows, 0], class_numbers[rows], rival_ids))
-    classes, rival_ids = class_numbers[rows[order]], rival_ids[order]
+    rival_ids = np.minimum(sides.ids[OTHER][rows], n_rows).astype(np.min_scalar_type(n_rows))
+    order = np.lexsort((sides.distances[OTHER][rows], class_numbers[rows], rival_ids))
+    classes = class_numbers[rows[order]]
+    rival_ids = rival_ids[order]
     is_first = np.append(True, (classes[1:] != classes[:-1]) | (rival_ids[1:] != rival_ids[:-1]))
     bounds = np.append(np.flatnonzero(is_first), len(rows))
     return np.sort(rows[order[(bounds[:-1] + bounds[1:] - 1) // 2]])
@@ -181,15 +173,18 @@ def condense(
         raise ValueError(f"Under metric={metric!r} a row is not its own nearest. Use 'cosine'.")
     with Run(n_jobs, progress) as run:
         table.check(run)
-        contacts = _Contacts(table, resolve(metric, params, table, run), numbers, run)
-        is_kept, wrong, left = np.zeros(len(table), bool), np.arange(len(table)), 1.0
+        nearest_kept = _NearestKept(table, fit_metric(metric, params, table, run), numbers, run)
+        is_kept = np.zeros(len(table), bool)
+        wrong = np.arange(len(table))
+        left = 1.0
         while len(wrong):
-            added = _middle_of_each_cell(wrong, numbers, contacts.rivals)
+            added = _middle_of_each_cell(wrong, numbers, nearest_kept.sides)
             share = left * _SHARE_OF_A_ROUND  # The rounds are not known beforehand.
             with run.stage(share):
-                contacts.add(added, run)
-            is_kept[added], left = True, left - share
-            wrong = np.flatnonzero(contacts.wrong() & ~is_kept)
+                nearest_kept.add(added, run)
+            is_kept[added] = True
+            left = left - share
+            wrong = np.flatnonzero(nearest_kept.wrong() & ~is_kept)
     return np.flatnonzero(is_kept).astype(np.int64)
 
 
@@ -236,14 +231,9 @@ def edit(
     table = as_table(X, "X", allows_nan=allows_nan(metric))
     labels = as_targets(y, len(table))
     vote = Vote(check_k(k, len(table), leaves_one_out=True), equal_weights, False)
-    training, kept = TrainingLabels(labels.class_numbers, len(labels.classes), None), []
+    training = TrainingData(labels.class_numbers, len(labels.classes), None)
     with Run(n_jobs, progress) as run:
         table.check(run)
-        prototypes = Prototypes(table, resolve(metric, params, table, run), None, keep=False)
-        for span in run.spans(len(table), queries_per_chunk(vote.request, prototypes)):
-            rows = (chunk := table.chunk(span)).row_indices
-            found = answer(vote.request, prototypes, chunk, run, LeaveOut(rows))
-            kept.append(
-                rows[vote.decide(found, chunk, training, run) == labels.class_numbers[span]]
-            )
-    return np.concatenate(kept)
+        source = DatasetSource(table, fit_metric(metric, params, table, run), is_reused=False)
+        winners = NeighborPredictor(source, training, vote).predict(None, run)
+    return np.flatnonzero(winners == labels.class_numbers).astype(np.int64)

@@ -8,10 +8,19 @@ from typing import Any
 import numba
 import numpy as np
 
-import fastproto as fp
 from fastproto._jit import cache, target, threads, tuning
 from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST
-from fastproto._search.preparing import compile_helpers
+from fastproto._search.dataset import compile_helpers
+from fastproto.classifiers.cdw import CDWClassifier
+from fastproto.classifiers.gaussian import GaussianClassifier
+from fastproto.classifiers.knn import KNeighborsClassifier
+from fastproto.classifiers.med import MEDClassifier
+from fastproto.classifiers.prototype import PrototypeClassifier
+from fastproto.evaluation import leave_one_out
+from fastproto.index import PrototypeIndex
+from fastproto.pairwise import pairwise_distances
+from fastproto.plans import ENGINES, use_engine
+from fastproto.search import nearest
 
 __all__ = ["show_config", "warm_up"]
 
@@ -19,7 +28,7 @@ _STREAM_VARIANTS = ("QueryMajor", "SingleQuery", "QueryPerLane")
 _PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "scikit-learn")
 
 
-def _search_every_variant(index: "fp.PrototypeIndex", queries: Any, filters: bool) -> None:
+def _search_every_variant(index: PrototypeIndex, queries: Any, filters: bool) -> None:
     for where in (None, np.arange(len(index))) if filters else (None,):
         with tuning.override(gathers=False):
             index.nearest(queries[:50], 2, where=where)
@@ -33,25 +42,25 @@ def _warm_sparse(filters: bool) -> None:
     random = np.random.default_rng(0)
     X = scipy.sparse.csr_array(random.random((600, 20)) * (random.random((600, 20)) < 0.1))
     y = np.arange(600) % 3
-    index = fp.PrototypeIndex(X, y)
+    index = PrototypeIndex(X, y)
     for engine in (None, "direct", "inverted"):
-        with fp.use_engine(engine):
+        with use_engine(engine):
             _search_every_variant(index, X, filters)
-    fp.pairwise_distances(X[:2], metric="cosine")
+    pairwise_distances(X[:2], metric="cosine")
     for prototype in ("mean", "k_nearest"):
-        fp.leave_one_out(fp.MEDClassifier(prototype, metric="cosine"), X, y)
+        leave_one_out(MEDClassifier(prototype, metric="cosine"), X, y)
 
 
 def _warm_searches(metric: Any, filters: bool) -> None:
     """Each engine, with each collector. These rows suit any metric, and are bits or are not."""
     rows, labels = np.random.default_rng(0).random((300, 2)), np.arange(300) % 3
     variants = (("stream", variant) for variant in _STREAM_VARIANTS)
-    for engine, variant in *((name, None) for name in fp.ENGINES), *variants:
+    for engine, variant in *((name, None) for name in ENGINES), *variants:
         for X in (rows, rows.round()) if metric == "hamming" else (rows,):
-            index = fp.PrototypeIndex(X, labels, metric=metric)
-            with fp.use_engine(engine), tuning.override(stream_variant=variant, task_seconds=1e-9):
+            index = PrototypeIndex(X, labels, metric=metric)
+            with use_engine(engine), tuning.override(stream_variant=variant, task_seconds=1e-9):
                 _search_every_variant(index, X, filters)
-            fp.pairwise_distances(X[:2], metric=metric)
+            pairwise_distances(X[:2], metric=metric)
 
 
 def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool = False) -> None:
@@ -83,37 +92,37 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool 
     X, y = random.integers(0, 256, (300, 12), np.uint8), np.arange(300) % 3
     compile_helpers(workers=2)  # A container build may have only one thread.
     with tuning.override(fused_seconds=0):
-        fp.nearest(None, np.zeros((600, 2)))  # Repeated rows.
-    # The shortcut has kernels for each of the stream's ways, and with no screen.
-    shortcuts = [(None, "manhattan"), *((variant, "euclidean") for variant in _STREAM_VARIANTS)]
-    for variant, metric in shortcuts + [(None, "inner_product")] * ("inner_product" in metrics):
+        nearest(None, np.zeros((600, 2)))  # Repeated rows.
+    # A fused search has kernels for each of the stream's variants, and with no screen.
+    fused = [(None, "manhattan"), *((variant, "euclidean") for variant in _STREAM_VARIANTS)]
+    for variant, metric in fused + [(None, "inner_product")] * ("inner_product" in metrics):
         with tuning.override(stream_variant=variant, kept_fused_seconds=1):
-            model = fp.KNeighborsClassifier(1, metric=metric).fit(X, y)
+            model = KNeighborsClassifier(1, metric=metric).fit(X, y)
             model.predict(X[:50])
             for k in (1, LONGEST_SHORT_LIST + 1):
                 model.kneighbors(X[:50], k)
     with tuning.override(task_seconds=1e-9):
-        for engine in fp.ENGINES:
-            with fp.use_engine(engine):
-                fp.nearest(X[:50], X, 2)
-                fp.nearest(X[:1] + 0.5, X, 2)
-        fp.pairwise_distances(X, metric="correlation")
+        for engine in ENGINES:
+            with use_engine(engine):
+                nearest(X[:50], X, 2)
+                nearest(X[:1] + 0.5, X, 2)
+        pairwise_distances(X, metric="correlation")
         for model in (
-            fp.KNeighborsClassifier(),
-            fp.MEDClassifier(),
-            fp.MEDClassifier("k_nearest", metric="mahalanobis"),
-            fp.GaussianClassifier(),
-            fp.GaussianClassifier("diagonal"),
-            fp.GaussianClassifier("pooled"),
-            fp.CDWClassifier(max_iter=1),
+            KNeighborsClassifier(),
+            MEDClassifier(),
+            MEDClassifier("k_nearest", metric="mahalanobis"),
+            GaussianClassifier(),
+            GaussianClassifier("diagonal"),
+            GaussianClassifier("pooled"),
+            CDWClassifier(max_iter=1),
         ):
-            fp.leave_one_out(model, X, y)
-        with fp.use_engine("direct"):  # As for large classes, which are searched one by one.
-            fp.CDWClassifier(max_iter=1).fit(X, y)
-        fp.PrototypeClassifier(max_iter=1).fit(X, y)
-        fp.leave_one_out(fp.GaussianClassifier(), X, y, groups=np.arange(len(X)) // 2)
+            leave_one_out(model, X, y)
+        with use_engine("direct"):  # As for large classes, which are searched one by one.
+            CDWClassifier(max_iter=1).fit(X, y)
+        PrototypeClassifier(max_iter=1).fit(X, y)
+        leave_one_out(GaussianClassifier(), X, y, groups=np.arange(len(X)) // 2)
         pairs = np.arange(12.0).reshape(4, 3)  # In classes of two rows, which take real refits.
-        fp.leave_one_out(fp.GaussianClassifier("diagonal"), pairs, [0, 0, 1, 1])
+        leave_one_out(GaussianClassifier("diagonal"), pairs, [0, 0, 1, 1])
 
 
 def show_config() -> None:
@@ -133,7 +142,7 @@ def show_config() -> None:
         "narrow": target.TARGET.has_narrow_dots,
     }
     facts = {
-        "fastproto": fp.__version__,
+        "fastproto": importlib.metadata.version("fastproto-classify"),
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in _PACKAGES},
         "system": platform.platform(),

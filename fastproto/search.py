@@ -7,14 +7,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from fastproto import _saving
 from fastproto._data.arrays import as_queries, as_table
-from fastproto._data.table import Table
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._metrics.catalogue import MetricName, allows_nan, remembered, resolve
+from fastproto._jit import Run
+from fastproto._metrics.catalogue import MetricName, allows_nan, fit_metric
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
-from fastproto._search.prototypes import Prototypes
-from fastproto._search.shortcut import Shortcut
+from fastproto._search.dataset import Dataset, find_top_k
 
 __all__ = ["Neighbors", "furthest", "nearest"]
 
@@ -40,23 +36,6 @@ class Neighbors(NamedTuple):
     indices: NDArray[np.int64]
 
 
-@default_float_errors
-def _plan_and_search(
-    asked: Table | None,
-    table: Table,
-    k: int,
-    sign: float,
-    metric: MetricName,
-    params: Any,
-    run: Run,
-) -> tuple[Array, Array]:
-    with run:
-        if asked is not None and not len(asked):
-            table.check(run)
-        searched = Prototypes(table, resolve(metric, params, table, run), None, keep=False)
-        return searched.find(asked, k, sign, run)
-
-
 def _search_once(
     queries: Any,
     prototypes: Any,
@@ -68,11 +47,10 @@ def _search_once(
     progress: bool | None,
 ) -> Neighbors:
     table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
-    asked, found = as_queries(queries, table), None
-    if asked is not None and (known := remembered(metric, params, table.width)):
-        found = Shortcut(table, known, None, None, False).find(asked, k, sign, n_jobs, progress)
-    found = found or _plan_and_search(asked, table, k, sign, metric, params, Run(n_jobs, progress))
-    return Neighbors._make(found)
+    asked = as_queries(queries, table)
+    with Run(n_jobs, progress) as run:
+        dataset = Dataset(table, fit_metric(metric, params, table, run))
+        return Neighbors._make(find_top_k(dataset, asked, k, sign, run))
 
 
 def nearest(

@@ -9,21 +9,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.stats import rankdata
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import ParameterGrid
 from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 
-from fastproto._estimators.held_out.answers import answers_of, unfitted_copy
-from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.folds import Folds, answers_of, unfitted_copy
 from fastproto._estimators.held_out.scoring import Scoring, as_scorer, best_of, unrouted_params
-from fastproto._estimators.model import warn_caller
-from fastproto._estimators.wrapper import Wrapper
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
+from fastproto._estimators.model import Wrapper, warn_caller
+from fastproto._jit import Array, Run, default_float_errors
 
 __all__ = ["LeaveOneOutSearch"]
 
@@ -71,12 +67,14 @@ class _Scores:
     """Each candidate's score, its spread, and the time that it took."""
 
     def __init__(self, model: Any, candidates: list[dict[str, Any]], scoring: Scoring) -> None:
-        self._model, self._candidates, self._scoring = model, candidates, scoring
+        self._model = model
+        self._candidates = candidates
+        self._scoring = scoring
         self.table = np.full((len(candidates), 3), np.nan)
         self.failures: dict[int, ValueError] = {}
 
     def judge(self, family: list[int], data: _Data, run: Run) -> None:
-        """If they fail together, each half is tried, so that one bad setting spoils no other."""
+        """Score candidates together. If that fails, bisect, so one bad setting spoils no other."""
         estimators = [copy.copy(self._model).set_params(**self._candidates[at]) for at in family]
         start = time.perf_counter()
         try:
@@ -101,7 +99,7 @@ class _Scores:
             warn_caller(f"{message} NaN. With {self._candidates[at]}: {error}", FitFailedWarning)
 
     def results(self) -> dict[str, Any]:
-        """As `GridSearchCV.cv_results_`."""
+        """The scores in the form of `GridSearchCV.cv_results_`."""
         names = dict.fromkeys(name for params in self._candidates for name in params)
         columns = {f"param_{name}": _column(self._candidates, name) for name in names}
         scores, spreads, seconds = self.table.T.copy()
@@ -158,7 +156,7 @@ class LeaveOneOutSearch(Wrapper):
     'seuclidean'
     """
 
-    best_estimator_: Any
+    best_estimator_: BaseEstimator
     __metadata_request__fit = {"groups": True}
 
     def __init__(
@@ -171,9 +169,12 @@ class LeaveOneOutSearch(Wrapper):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.estimator, self.param_grid, self.scoring = estimator, param_grid, scoring
+        self.estimator = estimator
+        self.param_grid = param_grid
+        self.scoring = scoring
         self.folds = folds
-        self.n_jobs, self.progress = n_jobs, progress
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     def get_metadata_routing(self) -> MetadataRouter:
         """Where scikit-learn's metadata routing sends metadata: as `GridSearchCV` has it.

@@ -8,15 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastproto._data.arrays import as_finite_array, as_table, check_same_features
-from fastproto._data.names import entries_by_name, named_values
-from fastproto._data.parameters import check_count, check_number
+from fastproto._data.parameters import check_count, check_number, entries_by_name, named_values
 from fastproto._dense import moments
 from fastproto._dense.linalg import Spectrum
 from fastproto._dense.measuring import measure
 from fastproto._dense.quadratic import QuadraticForms
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
+from fastproto._jit import Array, Run, default_float_errors
 
 __all__ = [
     "Ellipsoid",
@@ -107,7 +104,8 @@ def sample_covariance(
     >>> fp.sample_covariance([[0, 0], [2, 4]]).tolist()
     [[1.0, 2.0], [2.0, 4.0]]
     """
-    ddof, measured = check_count(ddof, "ddof", 0), _moments(X, moments.FULL, n_jobs, progress)
+    ddof = check_count(ddof, "ddof", 0)
+    measured = _moments(X, moments.FULL, n_jobs, progress)
     if ddof >= measured.weights[0]:
         raise ValueError(f"ddof={ddof} needs more than {ddof} rows in X.")
     return measured.scatter[0] / (measured.weights[0] - ddof)
@@ -158,7 +156,8 @@ def gaussian_density(
     check_same_features(table, len(centre), None, "mean")
     if parts.is_singular:
         raise ValueError("covariance is singular, so there is no density.")
-    factor, out = inverse_factor(matrix), np.empty(len(table))
+    factor = inverse_factor(matrix)
+    out = np.empty(len(table))
     forms = QuadraticForms(centre[None], factor[None])
     peak = np.log(factor.diagonal()).sum() - len(centre) * math.log(2 * math.pi) / 2
     with Run(n_jobs, progress) as run:

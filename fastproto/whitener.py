@@ -9,12 +9,12 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.table import Table
 from fastproto._dense.linalg import principal_axes, spectrum
-from fastproto._dense.linear_map import LinearMap
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import FULL
+from fastproto._dense.tiles import LinearMap
 from fastproto._estimators.model import Model, warn_caller
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit import Array, default_float_errors
+from fastproto._jit.memory import refuse_oversized
 from fastproto.exceptions import SingularCovarianceWarning
 
 __all__ = ["Whitener"]
@@ -49,7 +49,8 @@ class Whitener(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     whitening_matrix_: Array
 
     def __init__(self, *, n_jobs: int | None = None, progress: bool | None = None) -> None:
-        self.n_jobs, self.progress = n_jobs, progress
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     @default_float_errors
     def fit(self, X: ArrayLike, y: Any = None) -> Self:

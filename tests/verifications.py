@@ -10,11 +10,12 @@ from fastproto._data.table import Table
 from fastproto._jit import tuning
 from fastproto._jit.compiling import inline
 from fastproto._jit.run import Run
+from fastproto._metrics.inner_product import InnerProduct
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.top_k import TopK
+from fastproto._search.dataset import Dataset
 from fastproto._search.filters import RowFilter
-from fastproto._search.searcher import Searcher
 
 
 class Tally(NamedTuple):
@@ -40,11 +41,11 @@ class CountsVerifications(RowFilter):
 
 def verified_per_query(queries, rows, k, ids=None, metric=None, **tuned):
     metric = metric or Minkowski(rows.shape[1])
-    counter, best = CountsVerifications(), TopK.empty(len(queries), k, NEAREST)
-    searcher = Searcher(Table(rows, "rows"), metric, ids=ids, keep=False)
+    counter, best = CountsVerifications(), TopK(len(queries), k, NEAREST)
+    dataset = Dataset(Table(rows, "rows"), metric, ids=ids)
     with only_engine("stream"), tuning.override(**tuned):
-        searcher.search(Table(queries, "queries"), best, counter, Run(1))
+        dataset.search(Table(queries, "queries"), best, counter, Run(1))
     by_id = rows if ids is None else rows[np.argsort(ids)]
-    name = "inner_product" if metric.is_product else "euclidean"
-    assert_same(best.finish(metric), directly(fp.nearest, queries, by_id, k, metric=name))
+    name = "inner_product" if isinstance(metric, InnerProduct) else "euclidean"
+    assert_same(best.results(metric), directly(fp.nearest, queries, by_id, k, metric=name))
     return counter.pairs[0] / len(queries)

@@ -14,11 +14,11 @@ from fastproto._data.missing import (
     refuse_marked,
     refuse_missing,
 )
-from fastproto._data.names import column_names, is_pandas
+from fastproto._data.parameters import column_names, is_pandas
 from fastproto._data.sparse_formats import as_canonical, as_scipy, is_sparse
 from fastproto._data.sparse_table import SparseTable
 from fastproto._data.table import Table
-from fastproto._jit.memory import Array
+from fastproto._jit import Array
 
 _NUMBER = numbers.Real | Decimal | np.bool_
 
@@ -34,7 +34,8 @@ def _temporal_error(name: str, column: str, kind: Any) -> TypeError:
 
 def _refuse_temporal_columns(data: Any, name: str) -> None:
     """Beside numbers, Polars would give dates and durations as counts of some unit of its own."""
-    polars, arrow = sys.modules.get("polars"), sys.modules.get("pyarrow")
+    polars = sys.modules.get("polars")
+    arrow = sys.modules.get("pyarrow")
     if arrow is not None and isinstance(data, arrow.Table | arrow.RecordBatch):
         for field in data.schema:
             if arrow.types.is_temporal(field.type):

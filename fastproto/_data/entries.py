@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto._jit.lazy import cached_property
-from fastproto._jit.memory import Array
+from fastproto._jit import Array, cached_property
 
 
 class EntryRows(NamedTuple):
     """What `Rows` is to dense rows. Each row's columns ascend."""
 
-    raw: Any  # int64 (rows, 2): where each row's entries start and stop
-    columns: Any
-    values: Any  # float64
-    sizes: Any  # float64 (rows,), as the metric defines them
+    raw: Array  # int64 (rows, 2): where each row's entries start and stop
+    columns: Array
+    values: Array  # float64
+    sizes: Array  # float64 (rows,), as the metric defines them
 
 
 def read_only(array: Array, dtype: Any) -> Array:
@@ -39,8 +38,10 @@ class Entries:
     def of(cls, rows: Any, span: slice = slice(None)) -> Entries:
         """Some consecutive rows of a canonical CSR array."""
         first, stop, _ = span.indices(rows.shape[0])
-        starts, width = rows.indptr[first : stop + 1].astype(np.int64), rows.shape[1]
-        held, index_type = slice(starts[0], starts[-1]), np.int32 if width < 2**31 else np.int64
+        starts = rows.indptr[first : stop + 1].astype(np.int64)
+        width = rows.shape[1]
+        held = slice(starts[0], starts[-1])
+        index_type = np.int32 if width < 2**31 else np.int64
         columns = read_only(rows.indices[held], index_type)
         return cls(starts - starts[0], columns, read_only(rows.data[held], np.float64), width)
 

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from fastproto._data.sampling import spread_sample
-from fastproto._jit.memory import Array, memory_limit_below
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
+from fastproto._jit import TUNING, Array, Run
+from fastproto._jit.memory import memory_limit_below
 
 _SAMPLED_ROWS = 64
 

@@ -10,7 +10,8 @@ import numpy as np
 from fastproto._data.arrays import as_weights
 from fastproto._data.labels import Labels, union_of_classes
 from fastproto._data.sparse_formats import is_sparse
-from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit import Array
+from fastproto._jit.memory import refuse_oversized
 
 # Arrays that have room after their used rows, by (id, rows used). Whoever pops one may fill it. So
 # two models that share an array cannot write over each other's rows.
@@ -35,7 +36,7 @@ def stored_like(rows: Any, model: Any) -> Any:
 
 
 def joined_rows(parts: Sequence[Any]) -> Any:
-    """They are all dense or all CSR. The result has a type that holds them all."""
+    """Stack blocks that are all dense or all CSR, in a type that holds them all."""
     if len(parts) == 1:
         return parts[0]
     if not is_sparse(parts[0]):
@@ -49,7 +50,8 @@ def appended(old: Any, new: Any) -> Any:
     """`joined_rows`, with room to spare, so that a long run of these seldom copies `old`."""
     if is_sparse(old):
         return joined_rows([old, new])
-    dtype, count = np.result_type(old, new), len(old) + len(new)
+    dtype = np.result_type(old, new)
+    count = len(old) + len(new)
     store = _WITH_ROOM.pop((id(old.base), len(old)), None)
     if store is None or len(store) < count or store.dtype != dtype:
         refuse_oversized((count, *old.shape[1:]), dtype.itemsize, "Train on fewer rows.")
@@ -61,7 +63,7 @@ def appended(old: Any, new: Any) -> Any:
 
 
 def appended_weights(old: Array | None, n_old: int, data: Any, count: int) -> Array | None:
-    """With a batch's `sample_weight` after them. Rows that were given none weigh 1."""
+    """Append a batch's `sample_weight` to the old weights. Rows given none weigh 1."""
     new = as_weights(data, count, may_be_zero=n_old > 0)
     if not n_old or (old is None and new is None):
         return new

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from fastproto._data.missing import missing_objects, refuse_marked, refuse_missing
-from fastproto._data.names import column_names
-from fastproto._jit.memory import Array
+from fastproto._data.parameters import column_names
+from fastproto._jit import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Labels:
         return Labels(classes, numbering[self.class_numbers])
 
     def take(self, rows: Array) -> "Labels":
-        """Those of these rows, without the classes that none of them has."""
+        """The labels of these rows, without the classes that none of them has."""
         numbers = self.class_numbers[rows]
         is_present = np.bincount(numbers, minlength=len(self.classes)) > 0
         numbering = (np.cumsum(is_present) - 1).astype(self.class_numbers.dtype)
@@ -48,7 +48,7 @@ class Labels:
 
 
 def _as_objects(labels: Array) -> Array:
-    """As objects that compare exactly. NumPy's numbers do not: they promote as arrays do."""
+    """Convert to Python objects, which compare exactly. NumPy's numbers get promoted."""
     if labels.dtype.kind in "mM":  # `astype` would turn nanoseconds into plain integers.
         return np.fromiter(labels.flat, object, labels.size).reshape(labels.shape)
     cells = labels.astype(object, copy=False)
@@ -133,7 +133,8 @@ def label_array(data: Any, name: str, first_row: int = 0) -> Array:
     """The labels as an array, with each one's value and kind as it was given, and none missing."""
     refuse_missing(data, name, first_row=first_row)
     values = _without_merging(data)
-    kind, what = values.dtype.kind, "NaN, infinity or a missing value"
+    kind = values.dtype.kind
+    what = "NaN, infinity or a missing value"
     if kind in "fmM":
         refuse_marked(~np.isfinite(values), name, None, first_row, what)
     elif kind in "OT" and values.ndim:  # T is NumPy's StringDType, which may have a missing marker.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastproto._data.table import describe_cell
-from fastproto._jit.memory import Array
+from fastproto._jit import Array
 
 
 def _is_instance(data: Any, library: str, *class_names: str) -> bool:
@@ -16,14 +16,14 @@ def _is_instance(data: Any, library: str, *class_names: str) -> bool:
 
 
 def missing_objects(cells: Array) -> Array:
-    """For an array of objects. Only pandas knows its own markers, and they need it imported."""
+    """Mask the missing cells of an object array. Only pandas knows its own markers."""
     if (pandas := sys.modules.get("pandas")) is not None:
         return pandas.isna(cells)
     return np.equal(cells, np.array(None)) | (cells != cells)
 
 
 def _missing_mask(data: Any) -> Any:
-    """None for a container that has no markers but NaN, which survives any cast."""
+    """Mask the missing cells. None if the only marker is NaN, which survives a cast."""
     if _is_instance(data, "pandas", "DataFrame"):
         is_plain = all(isinstance(t, np.dtype) and t.kind in "biuf" for t in set(data.dtypes))
         return None if is_plain else data.isna()

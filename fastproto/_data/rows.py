@@ -6,25 +6,15 @@ a search that meets them compiles the code that reads them.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
-from fastproto._jit.ir import (
-    F32,
-    F64,
-    I8,
-    I16,
-    I32,
-    Emitter,
-    Pointer,
-    Type,
-    Value,
-    Variable,
-    emitted,
-)
-from fastproto._jit.memory import CACHE_LINE, Array
+from fastproto._jit import Array, ir
+from fastproto._jit.compiling import ArrayField, IntField
+from fastproto._jit.ir import Emitter, Pointer, Type, Value, Variable
+from fastproto._jit.memory import CACHE_LINE
 from fastproto._jit.target import CONVERTS_HALVES, DOUBLE_LANES
 
 NATIVE_TYPES = (np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64))
@@ -36,19 +26,19 @@ _PREFETCHED_LINES = 64  # The processor's own prefetcher follows a longer row fr
 
 
 class Rows(NamedTuple):
-    raw: Any  # uint8 (rows, width * itemsize), read-only
-    itemsize: Any
-    width: Any
+    raw: ArrayField  # uint8 (rows, width * itemsize), read-only
+    itemsize: IntField
+    width: IntField
 
 
 class HalfRows(Rows):
-    """Of finite float16 values."""
+    """`Rows` that hold finite float16 values."""
 
     __slots__ = ()
 
 
 def item_sizes(rows: Rows) -> tuple[int, ...]:
-    """Those that emitted code must have a case for."""
+    """The item sizes that emitted code must have a case for."""
     return (HALVES,) if isinstance(rows, HalfRows) else NATIVE_SIZES
 
 
@@ -68,26 +58,26 @@ def as_rows(values: Array) -> Rows:
 
 
 def load_cells(itemsize: int, row: Pointer, start: Value | int, lanes: int) -> Value:
-    """As they are stored."""
-    element = {BYTES: I8, HALVES: I16, SINGLES: F32, DOUBLES: F64}[itemsize]
+    """Emit a load of cells in their stored type."""
+    element = {BYTES: ir.I8, HALVES: ir.I16, SINGLES: ir.F32, DOUBLES: ir.F64}[itemsize]
     return row.view(element).load(start, lanes)
 
 
 def as_reals(cells: Value, element: Type) -> Value:
     """What `load_cells` gave, as F32 or F64."""
-    if cells.element == I16:
+    if cells.element == ir.I16:
         return cells.from_half(CONVERTS_HALVES).to(element)
-    return (cells.to(I32, unsigned=True) if cells.element == I8 else cells).to(element)
+    return (cells.to(ir.I32, unsigned=True) if cells.element == ir.I8 else cells).to(element)
 
 
 def read_as(itemsize: int, row: Pointer, start: Value | int, lanes: int) -> Value:
     """`read`, where the element type is known at compile time."""
-    return as_reals(load_cells(itemsize, row, start, lanes), F64)
+    return as_reals(load_cells(itemsize, row, start, lanes), ir.F64)
 
 
 def read(e: Emitter, rows: Rows, index: Value, start: Value, lanes: int) -> Value:
     """Emit a load of `lanes` cells of a row, as float64."""
-    cells = Variable(e.constant(0.0, F64, lanes))
+    cells = Variable(e.constant(0.0, ir.F64, lanes))
     for itemsize in e.cases(rows.itemsize, item_sizes(rows)):
         cells.value = read_as(itemsize, rows.raw.row(index), start, lanes)
     return cells.value
@@ -97,7 +87,7 @@ class RowTotal:
     """A running sum or maximum along a row, with a register for each of ROW_WIDTHS."""
 
     def __init__(self, e: Emitter) -> None:
-        self._by_lanes = {lanes: Variable(e.constant(0.0, F64, lanes)) for lanes in ROW_WIDTHS}
+        self._by_lanes = {lanes: Variable(e.constant(0.0, ir.F64, lanes)) for lanes in ROW_WIDTHS}
 
     def add(self, value: Value) -> None:
         total = self._by_lanes[value.lanes]
@@ -112,31 +102,31 @@ class RowTotal:
         return merge(wide, single)
 
 
-@emitted(types.float64)
+@ir.emitted(types.float64)
 def cell(e: Emitter, rows: Rows, index: Value, column: Value) -> Value:
     return read(e, rows, index, column, 1)
 
 
-@emitted()
+@ir.emitted()
 def copy_row(e: Emitter, rows: Rows, index: Value, out: Pointer) -> None:
     for start, lanes in e.spans(rows.width, ROW_WIDTHS):
         out.store(start, read(e, rows, index, start, lanes))
 
 
-@emitted()
+@ir.emitted()
 def copy_bytes(e: Emitter, source: Pointer, out: Pointer) -> None:
     for start, lanes in e.spans(source.shape[0], (CACHE_LINE, 4, 1)):
         out.store(start, source.load(start, lanes))
 
 
-@emitted()
+@ir.emitted()
 def centre_row(e: Emitter, rows: Rows, index: Value, origin: Pointer, out: Pointer) -> None:
     """out = row - origin."""
     for start, lanes in e.spans(rows.width, ROW_WIDTHS):
         out.store(start, read(e, rows, index, start, lanes) - origin.load(start, lanes))
 
 
-@emitted()
+@ir.emitted()
 def add_centred_row(
     e: Emitter, rows: Rows, index: Value, origin: Pointer, weight: Value, total: Pointer
 ) -> None:
@@ -146,9 +136,9 @@ def add_centred_row(
         total.store(start, total.load(start, lanes).plus_product(difference, weight))
 
 
-@emitted()
+@ir.emitted()
 def prefetch(e: Emitter, array: Pointer, index: Value) -> None:
     """Start to bring `array[index]` into the cache."""
     n_bytes = array.shape[1] * array.itemsize
     for offset in e.loop(0, n_bytes.min(_PREFETCHED_LINES * CACHE_LINE), CACHE_LINE):
-        (array.row(index).view(I8) + offset).prefetch()
+        (array.row(index).view(ir.I8) + offset).prefetch()

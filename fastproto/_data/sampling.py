@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastproto._jit.memory import Array
+from fastproto._jit import Array
 
 # Steps of this fraction of the rows do not fall in with data that repeats with a period.
 _GOLDEN_RATIO = 0.6180339887498949

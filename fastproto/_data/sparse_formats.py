@@ -12,6 +12,9 @@ import numpy as np
 _COMPRESSED = ("csr", "csc", "bsr")
 
 
+SparseRows = Any  # A SciPy `csr_array`. SciPy is slow to import, and dense calls do without it.
+
+
 def is_sparse(data: Any) -> bool:
     """SciPy is slow to import, and has made no matrix unless it has been imported."""
     module = sys.modules.get("scipy.sparse")
@@ -41,7 +44,8 @@ def as_scipy(data: Any) -> Any:
 def _checked_twin(matrix: Any) -> Any:
     import scipy.sparse
 
-    shape, kind = matrix.shape, getattr(scipy.sparse, f"{matrix.format}_array")
+    shape = matrix.shape
+    kind = getattr(scipy.sparse, f"{matrix.format}_array")
     if matrix.format in _COMPRESSED:
         twin = kind((matrix.data, matrix.indices, matrix.indptr), shape)
         twin.check_format(full_check=True)

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from fastproto._data.entries import Entries
-from fastproto._data.sparse_formats import is_sparse
+from fastproto._data.sparse_formats import SparseRows, is_sparse
 from fastproto._data.table import LARGEST_VALUE, Table, native_type
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
+from fastproto._jit import TUNING, Array, Run
 
 WIDEST_DENSE_ROWS = 2**22
 # Dense engines are quicker on rows that have this share of their cells, or that are so narrow and
 # so many that a tree may serve.
-_DENSE_SHARE, _NARROW_WIDTH, _MANY_ROWS = 1 / 3, 16, 4096
+_DENSE_SHARE = 1 / 3
+_NARROW_WIDTH = 16
+_MANY_ROWS = 4096
 # An entry's column and value, that value prepared, and its place in an inverted list.
 _BYTES_PER_ENTRY = 36
 
@@ -26,8 +26,9 @@ _BYTES_PER_ENTRY = 36
 class SparseTable(Table):
     """`values` is a CSR array whose rows have ascending columns and no stored zero."""
 
-    is_sparse, is_native = True, False
-    values: Any
+    is_sparse = True
+    is_native = False
+    values: SparseRows
 
     def __init__(
         self,
@@ -39,9 +40,14 @@ class SparseTable(Table):
         checked: bool = False,
         allows_nan: bool = False,
     ) -> None:
-        self.values, self.name, self.columns, self.first_row = values, name, columns, first_row
+        self.values = values
+        self.name = name
+        self.columns = columns
+        self.first_row = first_row
         n_rows, self.width = map(int, values.shape)
-        self.dtype, self.allows_nan, self.checked = native_type(values.dtype), allows_nan, True
+        self.dtype = native_type(values.dtype)
+        self.allows_nan = allows_nan
+        self.checked = True
         is_narrow = self.width <= _NARROW_WIDTH and n_rows >= _MANY_ROWS
         self.is_mostly_zeros = not is_narrow and values.nnz < _DENSE_SHARE * n_rows * self.width
         if not checked and values.dtype.kind == "f":
@@ -54,7 +60,8 @@ class SparseTable(Table):
         vars(self).update(state)
 
     def _refuse_bad_entry(self) -> None:
-        data, limit = self.values.data, np.float64(LARGEST_VALUE)
+        data = self.values.data
+        limit = np.float64(LARGEST_VALUE)
         if len(data) and not -limit <= data.min() <= data.max() <= limit:
             is_fine = (np.abs(data) <= limit) | (self.allows_nan & np.isnan(data))
             if not is_fine[at := is_fine.argmin()]:
@@ -81,7 +88,9 @@ class SparseTable(Table):
     def _with(self, values: Any, first_row: int, checked: bool) -> Table:
         """A part of a table is searched in the same way as the whole, and so has the same bits."""
         part = copy.copy(self)
-        part.values, part.first_row, part.dtype = values, first_row, native_type(values.dtype)
+        part.values = values
+        part.first_row = first_row
+        part.dtype = native_type(values.dtype)
         return part
 
     def require_dense_rows(self) -> None:
@@ -111,11 +120,18 @@ class SparseTable(Table):
 class StoredEntries(Table):
     """Any table, read so that each block is an `Entries`."""
 
-    is_sparse, is_native, is_mostly_zeros, is_too_large_to_copy = True, False, True, False
+    is_sparse = True
+    is_native = False
+    is_mostly_zeros = True
+    is_too_large_to_copy = False
 
     def __init__(self, source: Table) -> None:
-        self.source, self.values, self.width = source, source.values, source.width
-        self.name, self.columns, self.first_row = source.name, source.columns, source.first_row
+        self.source = source
+        self.values = source.values
+        self.width = source.width
+        self.name = source.name
+        self.columns = source.columns
+        self.first_row = source.first_row
         self.checked = source.checked
 
     @classmethod
@@ -155,6 +171,6 @@ class StoredEntries(Table):
 def checked_table(
     rows: Any, name: str, columns: Array | None = None, *, allows_nan: bool = False
 ) -> Table:
-    """From the `values` of a table that has been checked, such as a model keeps."""
+    """Rebuild a table from the `values` of a checked one, such as a model keeps."""
     kind, values = (SparseTable, rows) if is_sparse(rows) else (Table, np.asanyarray(rows))
     return kind(values, name, columns, checked=True, allows_nan=allows_nan)

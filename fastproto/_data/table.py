@@ -21,13 +21,12 @@ from fastproto._data.rows import (
     copy_bytes,
     raw_bytes,
 )
-from fastproto._jit.costs import COSTS
+from fastproto._jit import COSTS, TUNING, Array, Run
 from fastproto._jit.ir import F32, F64, Emitter, Value, Variable, emitted
-from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.run import ceil_div
 from fastproto._jit.target import LANES
-from fastproto._jit.tuning import TUNING, rows_per_task
+from fastproto._jit.tuning import rows_per_task
 
 # Differences and sums of larger values could overflow.
 LARGEST_VALUE = 1e300
@@ -72,7 +71,8 @@ def _copy(values: Array, indices: Array | None, workers: int) -> Array:
 
 
 def compile_kernels() -> None:
-    rows, no_indices = np.zeros((1, 1)), np.empty(0, np.int64)
+    rows = np.zeros((1, 1))
+    no_indices = np.empty(0, np.int64)
     _check_range(0, 1, as_rows(rows), 1, np.zeros(1, bool))
     _copy_rows(0, 1, raw_bytes(rows), no_indices, 1, rows.view(np.uint8))
 
@@ -128,7 +128,9 @@ class Table:
         checked: bool = False,
         allows_nan: bool = False,
     ) -> None:
-        self.values, self.name, self.columns = values, name, columns
+        self.values = values
+        self.name = name
+        self.columns = columns
         self.width: int = values.shape[1]
         dtype, flags = values.dtype, values.flags
         self.dtype = native_type(dtype)
@@ -231,7 +233,7 @@ class Table:
         return values[rows] if isinstance(rows, slice) else _copy(values, rows, workers)
 
     def block(self, rows: slice | Array, run: Run) -> Array:
-        """The same, checked."""
+        """These rows as a native array, with their values checked."""
         block = self.native_values(rows, run.workers)
         if not (self.checked or in_range(block, run.workers)):
             self._refuse_bad_cell(block, rows)

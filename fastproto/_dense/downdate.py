@@ -1,14 +1,16 @@
 """A row's quadratic form under a covariance, once the row is taken out of its class."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastproto._data.rows import ROW_WIDTHS, Rows, as_rows, centre_row
 from fastproto._data.table import split_rows
+from fastproto._jit import Array
+from fastproto._jit.compiling import ArrayField
 from fastproto._jit.ir import F64, I64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import Array, scratch
+from fastproto._jit.memory import scratch
 from fastproto._jit.parallel import Kernel, task_rows
 
 # Keeps a quotient finite where taking out a row leaves no variance at all.
@@ -16,24 +18,24 @@ LEAST_REMAINDER = 1e-20
 
 
 class Downdate(NamedTuple):
-    """With h a row's form and t = 1 - a h the share of the variance that remains without it.
+    """A row's terms, where h is its form and t = 1 - a h the variance share left without it.
 
     A diagonal covariance has an h and a t for each feature. docs/maths.md has the derivation.
     """
 
-    form: Any  # the sum of h / t
-    log_remainder: Any  # the sum of log t, which is the change in the log-determinant
-    least_remainder: Any  # the least t
+    form: Array  # the sum of h / t
+    log_remainder: Array  # the sum of log t, which is the change in the log-determinant
+    least_remainder: Array  # the least t
 
 
 class _DowndateWork(NamedTuple):
     rows: Rows
-    class_numbers: Any
-    means: Any
-    factors: Any  # (C, d): one over each standard deviation
-    coefficients: Any  # (C,): each class's a
-    step: Any  # the rows in a task
-    differences: Any  # scratch (workers, width)
+    class_numbers: Array
+    means: Array
+    factors: Array  # (C, d): one over each standard deviation
+    coefficients: Array  # (C,): each class's a
+    step: int  # the rows in a task
+    differences: Array  # scratch (workers, width)
 
 
 @Kernel
@@ -42,7 +44,10 @@ def _downdate_rows(task: int, worker: int, work: _DowndateWork, out: Downdate) -
     for row in task_rows(task, work.step, len(work.class_numbers)):
         class_number = work.class_numbers[row]
         centre_row(work.rows, row, work.means[class_number], difference)
-        total, logarithm, product, least = 0.0, 0.0, 1.0, 1.0
+        total = 0.0
+        logarithm = 0.0
+        product = 1.0
+        least = 1.0
         for column in range(work.rows.width):
             form = (difference[column] * work.factors[class_number, column]) ** 2
             remainder = max(1.0 - work.coefficients[class_number] * form, LEAST_REMAINDER)
@@ -51,7 +56,8 @@ def _downdate_rows(task: int, worker: int, work: _DowndateWork, out: Downdate) -
             # A product is much quicker than a logarithm for each feature.
             product *= remainder
             if product < 1e-250:
-                logarithm, product = logarithm + math.log(product), 1.0
+                logarithm = logarithm + math.log(product)
+                product = 1.0
         out.form[row], out.least_remainder[row] = total, least
         out.log_remainder[row] = logarithm + math.log(product)
 
@@ -80,23 +86,26 @@ def diagonal_downdate(
 
 
 def full_downdate(forms: Array, coefficients: Array) -> Downdate:
-    """For a full covariance, from each row's h and a."""
+    """The `Downdate` of a full covariance, from each row's h and a."""
     remainders = np.maximum(1 - coefficients * forms, LEAST_REMAINDER)
     return Downdate(forms / remainders, np.log(remainders), remainders)
 
 
 class _OverlapWork(NamedTuple):
-    between_means: Any  # (m, C): the forms from each row's own mean to every mean
-    own_forms: Any  # (m,)
-    gains: Any  # (m,)
-    offsets: Any  # (C,)
+    between_means: Array  # (m, C): the forms from each row's own mean to every mean
+    own_forms: Array  # (m,)
+    gains: Array  # (m,)
+    offsets: Array  # (C,)
 
 
 @Kernel
 def _add_overlaps(task: int, worker: int, work: _OverlapWork, step: int, forms: Array) -> None:
     for row in task_rows(task, step, len(forms)):
-        scores, between_means = forms[row], work.between_means[row]
-        own, gain, offsets = work.own_forms[row], work.gains[row], work.offsets
+        scores = forms[row]
+        between_means = work.between_means[row]
+        own = work.own_forms[row]
+        gain = work.gains[row]
+        offsets = work.offsets
         for column in range(len(scores)):
             # Twice the overlap u' inv(B) e of the row with this class, by the law of cosines.
             overlap = between_means[column] - scores[column] - own
@@ -122,18 +131,19 @@ class DiagonalModels(NamedTuple):
     The row's own class has other means and variances, and every variance has a ridge added.
     """
 
-    means: Any  # (d, C)
-    variances: Any  # (d, C), in squared units
-    inverse_units: Any  # (d,)
-    own_classes: Any  # (rows,)
-    own_means: Any  # (rows, d), as are the rest
-    own_variances: Any
-    ridges: Any
-    is_used: Any
+    means: ArrayField  # (d, C)
+    variances: ArrayField  # (d, C), in squared units
+    inverse_units: ArrayField  # (d,)
+    own_classes: ArrayField  # (rows,)
+    own_means: ArrayField  # (rows, d), as are the rest
+    own_variances: ArrayField
+    ridges: ArrayField
+    is_used: ArrayField
 
 
 _EXPONENT_SHIFT, _EXPONENT_BIAS = 52, 1023
-_MANTISSA, _BITS_OF_ONE = (1 << _EXPONENT_SHIFT) - 1, _EXPONENT_BIAS << _EXPONENT_SHIFT
+_MANTISSA = (1 << _EXPONENT_SHIFT) - 1
+_BITS_OF_ONE = _EXPONENT_BIAS << _EXPONENT_SHIFT
 
 
 @emitted()
@@ -145,7 +155,7 @@ def _score_classes(
     with_determinant: Value,
     scores: Pointer,
 ) -> None:
-    """As if no class were the row's own. Classes go across the vector lanes.
+    """Score every class as if none were the row's own. Classes go across the lanes.
 
     A determinant is kept as a mantissa and a sum of exponents, so that it stays in range and takes
     only one logarithm.

@@ -1,14 +1,14 @@
 """Distances and gradients for chosen (row, prototype) pairs under class-dependent weights."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastproto._data.rows import Rows, add_centred_row, as_rows, centre_row, copy_row
 from fastproto._data.table import split_rows
 from fastproto._dense.norms import PLAIN, SQUARES, Norm, norm_distance
-from fastproto._jit.costs import COSTS
-from fastproto._jit.memory import Array, scratch
+from fastproto._jit import COSTS, Array
+from fastproto._jit.memory import scratch
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div
 from fastproto._jit.tuning import rows_per_task
@@ -21,16 +21,16 @@ _CELLS_WORTH_THREADS = 2**14
 class Pairs(NamedTuple):
     """Three int64 arrays, with an entry for each pair."""
 
-    rows: Any
-    prototypes: Any
-    class_numbers: Any  # of the prototypes
+    rows: Array
+    prototypes: Array
+    class_numbers: Array  # of the prototypes
 
 
 class _WeightedPairs(NamedTuple):
     rows: Rows
     prototypes: Rows
     pairs: Pairs
-    weights: Any  # (C, d)
+    weights: Array  # (C, d)
 
 
 @Kernel
@@ -55,9 +55,9 @@ def weighted_distances(
 class _Segments(NamedTuple):
     """Consecutive pairs that have one class."""
 
-    starts: Any
-    slopes: Any  # one for each pair
-    sums: Any  # (segments, 2, d)
+    starts: Array
+    slopes: Array  # one for each pair
+    sums: Array  # (segments, 2, d)
 
 
 @Kernel
@@ -66,7 +66,8 @@ def _sum_segments(
 ) -> None:
     rows, prototypes, pairs, weights = work
     start, stop = segments.starts[segment], segments.starts[segment + 1]
-    prototype, difference = spare[worker], spare[worker, rows.width :]
+    prototype = spare[worker]
+    difference = spare[worker, rows.width :]
     linear, squared = segments.sums[segment, 0], segments.sums[segment, 1]
     weight = weights[pairs.class_numbers[start]]
     for at in range(start, stop):
@@ -94,9 +95,11 @@ def gradient_sums(
     A set is the pairs of one class or, with `by_prototype`, of one prototype.
     """
     sets = pairs.prototypes if by_prototype else pairs.class_numbers
-    n_sets, width = len(prototypes if by_prototype else weights), rows.shape[1]
+    n_sets = len(prototypes if by_prototype else weights)
+    width = rows.shape[1]
     order = np.argsort(sets.astype(np.min_scalar_type(n_sets)), kind="stable")
-    sets, pairs = sets.take(order), Pairs(*(field.take(order) for field in pairs))
+    sets = sets.take(order)
+    pairs = Pairs(*(field.take(order) for field in pairs))
     starts_segment = np.diff(sets, prepend=-1) > 0
     starts_segment[::_PAIRS_PER_SEGMENT] = True
     starts = np.append(np.flatnonzero(starts_segment), len(sets))
@@ -116,21 +119,24 @@ class _Pulls(NamedTuple):
     """Pairs sorted by prototype."""
 
     rows: Rows
-    prototypes: Any  # float64
-    row_indices: Any
-    slopes: Any
-    pulled: Any  # the distinct prototypes
-    starts: Any  # where each one's pairs start, and where the last one's end
-    step: Any  # the prototypes in a task
+    prototypes: Array  # float64
+    row_indices: Array
+    slopes: Array
+    pulled: Array  # the distinct prototypes
+    starts: Array  # where each one's pairs start, and where the last one's end
+    step: int  # the prototypes in a task
 
 
 @Kernel
 def _add_pulls(task: int, worker: int, pulls: _Pulls, totals: Array, out: Array) -> None:
-    total, starts = totals[worker], pulls.starts
+    total = totals[worker]
+    starts = pulls.starts
     for at in task_rows(task, pulls.step, len(pulls.pulled)):
-        prototype, target = pulls.prototypes[pulls.pulled[at]], out[pulls.pulled[at]]
+        prototype = pulls.prototypes[pulls.pulled[at]]
+        target = out[pulls.pulled[at]]
         for pair in range(starts[at], starts[at + 1]):
-            row, slope = pulls.row_indices[pair], pulls.slopes[pair]
+            row = pulls.row_indices[pair]
+            slope = pulls.slopes[pair]
             add_centred_row(pulls.rows, row, prototype, slope, total)
         for column in range(len(target)):
             target[column] += total[column]
@@ -147,7 +153,8 @@ def add_pulls(
     order = np.argsort(pairs.prototypes, kind="stable")
     pulled = pairs.prototypes[order]
     starts = np.flatnonzero(np.diff(pulled, prepend=-1, append=-1))
-    n_pulled, width = len(starts) - 1, rows.shape[1]
+    n_pulled = len(starts) - 1
+    width = rows.shape[1]
     if n_pulled > 0:
         step = rows_per_task(n_pulled, len(order) / n_pulled * width * COSTS.vector_term, workers)
         sorted_pairs = pairs.rows[order], slopes[order], pulled[starts[:-1]], starts

@@ -5,20 +5,22 @@ band of one column, so the same loops serve both. docs/maths.md has the formulas
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from fastproto._jit import Array
 from fastproto._jit.compiling import inline, serial
-from fastproto._jit.memory import Array, scratch
+from fastproto._jit.memory import scratch
 from fastproto._jit.parallel import Kernel
 
 
 def as_bands(scatter: Array) -> Array:
-    """From (n, d, d) matrices, or (n, d) diagonals."""
+    """Convert (n, d, d) matrices, or (n, d) diagonals, to bands."""
     if scatter.ndim == 2:
         return np.array(scatter[:, :, None], order="C")
-    bands, width = np.zeros(scatter.shape), scatter.shape[1]
+    bands = np.zeros(scatter.shape)
+    width = scatter.shape[1]
     for row in range(width):
         bands[:, row, : width - row] = scatter[:, row, row:]
     return bands
@@ -27,29 +29,29 @@ def as_bands(scatter: Array) -> Array:
 class ClassScatter(NamedTuple):
     """The model of all the rows."""
 
-    weights: Any  # (C,)
-    means: Any  # (C, d), about any one origin
-    bands: Any  # each class's scatter or, if it is pooled, the one that they share
-    ridges: Any  # one for each band, to which each group adds its own
-    is_pooled: Any
-    with_determinant: Any
+    weights: Array  # (C,)
+    means: Array  # (C, d), about any one origin
+    bands: Array  # each class's scatter or, if it is pooled, the one that they share
+    ridges: Array  # one for each band, to which each group adds its own
+    is_pooled: bool
+    with_determinant: bool
 
 
 class Groups(NamedTuple):
     """Rows sorted by group."""
 
-    starts: Any  # where each group starts, and where the last ends
-    residuals: Any  # (m, d): each row less its class's mean
-    class_numbers: Any
-    weights: Any
-    ridges: Any  # (groups, d)
-    changes_ridge: Any  # If so, even a class that has no row in the group is scored again.
+    starts: Array  # where each group starts, and where the last ends
+    residuals: Array  # (m, d): each row less its class's mean
+    class_numbers: Array
+    weights: Array
+    ridges: Array  # (groups, d)
+    changes_ridge: bool  # If so, even a class that has no row in the group is scored again.
 
 
 class Downdated(NamedTuple):
-    scores: Any  # (m, C): forms, plus any log-determinants. Those that do not change are left.
-    remaining: Any  # (groups, C): each class's weight
-    least_shares: Any  # (groups,): the least pivot, over that feature's variance before
+    scores: Array  # (m, C): forms, plus any log-determinants. Those that do not change are left.
+    remaining: Array  # (groups, C): each class's weight
+    least_shares: Array  # (groups,): the least pivot, over that feature's variance before
 
 
 @inline
@@ -71,10 +73,12 @@ def _factorise(band: Array, original: Array, ridge: Array, weight: float) -> tup
 
     Returns the covariance's log det(2 pi S), and the least pivot's share of its original diagonal.
     """
-    log_determinant, least_share = 0.0, 1.0
+    log_determinant = 0.0
+    least_share = 1.0
     for row in range(len(band)):
         band[row, 0] += weight * ridge[row]
-        pivot, count = band[row, 0], min(band.shape[1], len(band) - row)
+        pivot = band[row, 0]
+        count = min(band.shape[1], len(band) - row)
         if not pivot > 0.0:
             return 0.0, 0.0
         least_share = min(least_share, pivot / (original[row, 0] + weight * ridge[row]))
@@ -89,7 +93,8 @@ def _form(band: Array, vector: Array) -> float:
     """vector' inv(scatter) vector, from the factorised band. It overwrites the vector."""
     total = 0.0
     for row in range(len(band)):
-        ratio, count = vector[row] / band[row, 0], min(band.shape[1], len(band) - row)
+        ratio = vector[row] / band[row, 0]
+        count = min(band.shape[1], len(band) - row)
         total += ratio * vector[row]
         _subtract_multiple(vector[row + 1 :], band[row, 1:], ratio, count - 1)
     return total
@@ -98,18 +103,23 @@ def _form(band: Array, vector: Array) -> float:
 class _Space(NamedTuple):
     """Scratch, for each worker."""
 
-    pulls: Any  # (C, d): the weighted sum of each class's residuals in the group
-    bands: Any
-    vectors: Any
+    pulls: Array  # (C, d): the weighted sum of each class's residuals in the group
+    bands: Array
+    vectors: Array
 
 
 @Kernel
 def _score_group(
     group: int, worker: int, model: ClassScatter, groups: Groups, space: _Space, out: Downdated
 ) -> None:
-    pulls, band, vector = space.pulls[worker], space.bands[worker], space.vectors[worker]
-    rows, remaining = range(groups.starts[group], groups.starts[group + 1]), out.remaining[group]
-    residuals, numbers, width = groups.residuals, groups.class_numbers, len(band)
+    pulls = space.pulls[worker]
+    band = space.bands[worker]
+    vector = space.vectors[worker]
+    rows = range(groups.starts[group], groups.starts[group + 1])
+    remaining = out.remaining[group]
+    residuals = groups.residuals
+    numbers = groups.class_numbers
+    width = len(band)
     for number in range(len(remaining)):
         remaining[number] = model.weights[number]
         for column in range(width):
@@ -119,7 +129,8 @@ def _score_group(
         _subtract_multiple(pulls[numbers[row]], residuals[row], -groups.weights[row], width)
 
     for first in range(len(model.bands)):
-        classes, weight = range(first, len(remaining) if model.is_pooled else first + 1), 0.0
+        classes = range(first, len(remaining) if model.is_pooled else first + 1)
+        weight = 0.0
         is_changed = model.is_pooled or groups.changes_ridge
         for row in rows:
             is_changed |= numbers[row] == first
@@ -151,7 +162,8 @@ def _score_group(
 
 def downdate_groups(model: ClassScatter, groups: Groups, scores: Array, workers: int) -> Downdated:
     """`scores` has each row's under the model of all the rows, and is overwritten."""
-    n_groups, (n_classes, width) = len(groups.ridges), model.means.shape
+    n_groups = len(groups.ridges)
+    (n_classes, width) = model.means.shape
     pulls = np.empty((workers, n_classes + 1, width))
     space = _Space(pulls, np.empty((workers, *model.bands.shape[1:])), scratch(workers, width))
     out = Downdated(scores, np.empty((n_groups, n_classes)), np.ones(n_groups))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.arrays import as_finite_array
-from fastproto._data.names import square_by_name
-from fastproto._jit.memory import Array
+from fastproto._data.parameters import square_by_name
+from fastproto._jit import Array
 
 # How far below zero rounding can leave an eigenvalue of a matrix that has a unit diagonal.
 _ROUNDING = 1e-6
@@ -54,7 +54,7 @@ def spectrum(matrix: Array) -> Spectrum:
 
 
 def has_full_rank(matrix: Array) -> bool:
-    """For a covariance, or the diagonal of one."""
+    """Whether a covariance, or the diagonal of one, is invertible."""
     if matrix.ndim == 1:
         return bool(matrix.all())
     margin = rank_tolerance(len(matrix)) * np.eye(len(matrix))
@@ -112,7 +112,8 @@ def _noise_candidates(matrix: Array) -> Iterator[Array]:
     are tried first, and no more are dropped than must be.
     """
     sizes = np.maximum(np.abs(matrix), np.abs(matrix.T))
-    is_tiny, dropped = sizes.max(axis=0) <= 1e-5 * sizes.max(), np.zeros(len(matrix), bool)
+    is_tiny = sizes.max(axis=0) <= 1e-5 * sizes.max()
+    dropped = np.zeros(len(matrix), bool)
     yield dropped
     for exponent in range(-40, -9):
         is_noise = is_tiny & (sizes.diagonal() <= 10.0**exponent * sizes.max())

@@ -1,7 +1,8 @@
 """Taking each class's moments in one pass over a table."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +16,88 @@ from fastproto._data.rows import (
     read,
 )
 from fastproto._data.table import LARGEST_VALUE, Table
-from fastproto._dense.class_order import Segments, sorted_blocks
 from fastproto._dense.moments import DIAGONAL, FULL, MEANS, POOLED, Moments, refuse_infinite
 from fastproto._dense.tiles import tile_sums
+from fastproto._jit import TUNING, Array, Run
+from fastproto._jit.compiling import ArrayField
 from fastproto._jit.ir import Emitter, Pointer, Value, emitted
-from fastproto._jit.memory import Array, aligned_zeros, refuse_oversized, scratch
+from fastproto._jit.memory import aligned_zeros, refuse_oversized, scratch
 from fastproto._jit.parallel import Kernel
-from fastproto._jit.run import Run, ceil_div, round_up
+from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.target import DOUBLE_LANES, DOUBLE_PANEL, TILE_ROWS
-from fastproto._jit.tuning import TUNING
+
+
+class Segments(NamedTuple):
+    """A block's rows, sorted into a segment for each class that it holds."""
+
+    order: Array  # the rows of positive weight, by class
+    starts: Array  # where each segment starts in `order`, and where the last ends
+    class_numbers: Array  # of each segment
+    weights: Array  # of each row of the block
+
+
+class _SortWork(NamedTuple):
+    class_numbers: Array  # int32, of the rows of all the blocks
+    weights: Array  # likewise; empty if all are 1
+    places: Array  # scratch (workers, classes), which is all zeros between tasks
+    # These have a row for each block.
+    orders: Array
+    starts: Array
+    segment_classes: Array
+    n_segments: Array
+
+
+@Kernel
+def _sort_block(block: int, worker: int, work: _SortWork) -> None:
+    order = work.orders[block]
+    starts = work.starts[block]
+    places = work.places[worker]
+    first = block * len(order)
+    weights = work.weights
+    n_segments = 0
+    numbers = work.class_numbers[first : first + len(order)]
+    for row in range(len(numbers)):
+        places[numbers[row]] += len(weights) == 0 or weights[first + row] > 0
+    starts[0] = 0
+    for number in range(len(places)):
+        if places[number]:
+            starts[n_segments + 1] = starts[n_segments] + places[number]
+            places[number] = starts[n_segments]
+            work.segment_classes[block, n_segments] = number
+            n_segments += 1
+    for row in range(len(numbers)):
+        if len(weights) == 0 or weights[first + row] > 0:
+            order[places[numbers[row]]] = row
+            places[numbers[row]] += 1
+    for segment in range(n_segments):
+        places[work.segment_classes[block, segment]] = 0
+    work.n_segments[block] = n_segments
+
+
+def sorted_blocks(
+    class_numbers: Array, n_classes: int, weights: Array | None, block_rows: int, workers: int
+) -> Iterator[Segments]:
+    """Yield each block's `Segments`, which are valid only until the next are taken."""
+    n_blocks = ceil_div(len(class_numbers), block_rows)
+    n_blocks = min(n_blocks, TUNING.stream_bytes // (24 * block_rows) + 1)
+    places = scratch(workers, n_classes, np.int64)
+    ones = np.ones(block_rows)
+    orders = np.empty((n_blocks, block_rows), np.int64)
+    starts, classes = np.empty((2, n_blocks, min(block_rows, n_classes) + 1), np.int64)
+    for first in range(0, len(class_numbers), step := n_blocks * block_rows):
+        numbers = class_numbers[first : first + step].astype(np.int32)
+        own = np.array(() if weights is None else weights[first : first + step], np.float64)
+        counts = np.empty(ceil_div(len(numbers), block_rows), np.int64)
+        work = _SortWork(numbers, own, places, orders, starts, classes, counts)
+        _sort_block(len(counts), workers, work)
+        for block, count in enumerate(counts.tolist()):
+            yield Segments(
+                orders[block, : starts[block, count]],
+                starts[block, : count + 1],
+                classes[block, :count],
+                ones if weights is None else own[block * block_rows :],
+            )
+
 
 _GRAM_DEPTH = 64  # Rows that stay in cache while every tile of the scatter takes them.
 _PREFETCH_AHEAD = 6
@@ -34,19 +108,19 @@ _WIDEST_SPARSE_COVARIANCE = 2**14
 class _Centring(NamedTuple):
     """One class's rows of the arrays below."""
 
-    anchor: Any
-    shift: Any
-    low: Any
-    high: Any
+    anchor: ArrayField
+    shift: ArrayField
+    low: ArrayField
+    high: ArrayField
 
 
 class _MomentWork(NamedTuple):
     moments: Moments  # Updated in place.
-    detail: Any
-    shifts: Any  # scratch (workers, width): a segment's mean, less the class's anchor
+    detail: int
+    shifts: Array  # scratch (workers, width): a segment's mean, less the class's anchor
     # Rows whose outer products add up to the new scatter. Segment s starts at `starts[s] + s`,
     # since each has one more row than it has members: the gap between the old mean and its own.
-    centred: Any
+    centred: Array
 
 
 @emitted()
@@ -68,10 +142,15 @@ def _add_segments(
 ) -> None:
     """Update one class's weight and total, and write the rows that its scatter needs."""
     moments, detail, centred = work.moments, work.detail, work.centred
-    order, weights, class_number = segments.order, segments.weights, segments.class_numbers[segment]
+    order = segments.order
+    weights = segments.weights
+    class_number = segments.class_numbers[segment]
     start, stop = segments.starts[segment], segments.starts[segment + 1]
-    anchor, total = moments.anchors[class_number], moments.totals[class_number]
-    shift, before, added = work.shifts[worker], moments.weights[class_number], 0.0
+    anchor = moments.anchors[class_number]
+    total = moments.totals[class_number]
+    shift = work.shifts[worker]
+    before = moments.weights[class_number]
+    added = 0.0
     if before == 0.0:
         copy_row(rows, order[start], anchor)
     for column in range(rows.width):
@@ -127,7 +206,8 @@ def _add_scatter(
     """Add the centred rows' outer products to some rows of the scatter's lower triangle."""
     segment, share = divmod(task, tasks_per_segment)
     scatter = work.moments.scatter[segments.class_numbers[segment]]
-    width, stop = work.moments.totals.shape[1], segments.starts[segment + 1] + segment + 1
+    width = work.moments.totals.shape[1]
+    stop = segments.starts[segment + 1] + segment + 1
     for first in range(segments.starts[segment] + segment, stop, _GRAM_DEPTH):
         rows = work.centred[first : min(first + _GRAM_DEPTH, stop)]
         for top in range(share * TILE_ROWS, width, tasks_per_segment * TILE_ROWS):
@@ -144,7 +224,8 @@ def measure(
     weights: Array | None = None,
 ) -> Moments:
     """The moments of each class or, without `class_numbers`, of all the rows as one class."""
-    width, is_square = table.width, detail in (FULL, POOLED)
+    width = table.width
+    is_square = detail in (FULL, POOLED)
     table.require_dense_rows()
     if is_square and table.is_sparse and width > _WIDEST_SPARSE_COVARIANCE:
         raise ValueError(
@@ -178,7 +259,8 @@ def measure(
         if detail == POOLED and n_segments:  # All the centred rows go to the one scatter.
             starts = np.array([0, len(segments.order) + n_segments - 1], segments.starts.dtype)
             only_class = np.zeros(1, segments.class_numbers.dtype)
-            segments, n_segments = segments._replace(starts=starts, class_numbers=only_class), 1
+            segments = segments._replace(starts=starts, class_numbers=only_class)
+            n_segments = 1
         if is_square and n_segments:
             tasks_each = min(ceil_div(width, TILE_ROWS), ceil_div(4 * workers, n_segments))
             _add_scatter(n_segments * tasks_each, workers, segments, work, tasks_each)

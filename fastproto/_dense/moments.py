@@ -6,11 +6,12 @@ mean. So a large offset cancels before anything is squared, and a constant featu
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._jit.memory import Array
+from fastproto._jit import Array
+from fastproto._jit.compiling import ArrayField
 
 # How much detail moments have: no scatter, its diagonal, all of it, or its sum over the classes.
 MEANS, DIAGONAL, FULL, POOLED = range(4)
@@ -19,13 +20,15 @@ MEANS, DIAGONAL, FULL, POOLED = range(4)
 class Moments(NamedTuple):
     """A saved model keeps these fields, in this order. Format 1 has the first four."""
 
-    weights: Any  # (C,)
-    anchors: Any  # (C, d)
-    totals: Any  # (C, d): the weighted sum of row - anchor
+    weights: Array  # (C,)
+    anchors: Array  # (C, d)
+    totals: Array  # (C, d): the weighted sum of row - anchor
     # The weighted sum of squares about the mean: (C, 0), (C, d), (C, d, d) or, pooled, (1, d, d).
-    scatter: Any
-    lows: Any = None  # (C, d): each feature's least value, if there is scatter; inf with no rows
-    highs: Any = None
+    scatter: Array
+    lows: ArrayField = (
+        None  # (C, d): each feature's least value, if there is scatter; inf with no rows
+    )
+    highs: ArrayField = None
     is_pooled: bool = False
 
     @property
@@ -64,18 +67,18 @@ class Moments(NamedTuple):
 
     @property
     def covariances(self) -> Array:
-        """In the shape of `scatter`."""
+        """The covariances, in the shape of `scatter`."""
         return self.scatter / _divisor(self.scatter_weights, self.scatter.ndim)
 
     @property
     def variances(self) -> Array:
-        """(C, d). If the scatter is pooled, each class has the pooled ones."""
+        """(C, d) variances. If the scatter is pooled, each class has the pooled ones."""
         squares = self.scatter if self.scatter.ndim == 2 else self.scatter.diagonal(0, 1, 2)
         return np.broadcast_to(squares / _divisor(self.scatter_weights, 2), self.totals.shape)
 
     @property
     def overall_variances(self) -> Array:
-        """(d,), of all classes together. A feature that never varies gets exactly 0."""
+        """(d,) variances over all classes. A feature that never varies gets exactly 0."""
         shares = (self.weights / self.weights.sum())[:, None]
         offsets = self.mean_offsets * (shares > 0)
         gaps = (offsets - (shares * offsets).sum(axis=0)) * (shares > 0)
@@ -86,13 +89,13 @@ class Moments(NamedTuple):
         return variances
 
     def pooled(self) -> Moments:
-        """For FULL or POOLED moments."""
+        """Sum the scatter of FULL or POOLED moments over the classes."""
         return self._replace(scatter=self.scatter.sum(axis=0, keepdims=True), is_pooled=True)
 
     def placed(self, class_numbers: Array, n_classes: int) -> Moments:
         """These classes under new numbers among `n_classes`, of which the others are empty."""
 
-        def place(field: Array | None, empty: float = 0.0) -> Array | None:
+        def place(field: Array | None, empty: float = 0.0) -> ArrayField:
             if field is None:
                 return None
             wide = np.full((n_classes, *field.shape[1:]), empty)

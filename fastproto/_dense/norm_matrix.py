@@ -5,37 +5,25 @@ have underflowed or overflowed are taken again, one by one.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
 from fastproto._data.rows import DOUBLES, SINGLES, Rows, as_rows, copy_row, prefetch
-from fastproto._dense.norms import (
-    ABSOLUTE,
-    COSINE,
-    LARGEST,
-    PLAIN,
-    POWER,
-    SAFE_LEAST,
-    SAFE_MOST,
-    SQUARED,
-    SQUARES,
-    Norm,
-    accumulate,
-    norm_distance,
-    seconds_in_tile,
-)
+from fastproto._dense import norms
+from fastproto._dense.norms import Norm
 from fastproto._dense.tiles import STRIP_ROWS, emit_strip, pack_panels
+from fastproto._jit import TUNING, Array
 from fastproto._jit.ir import F32, F64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import ceil_div
 from fastproto._jit.target import DOUBLE_LANES, TILE_ROWS
-from fastproto._jit.tuning import TUNING, rows_per_task
+from fastproto._jit.tuning import rows_per_task
 
 _STRIP_COLUMNS = 512  # A strip of sums stays in the first-level cache until it is reported.
-_MOST_GROUPS, _GROUP_CELLS = 16, 2**14  # Limits on the queries that a worker holds at a time.
+_MOST_ROW_PANELS = 16
+_ROW_PANEL_CELLS = 2**14  # Limits on the queries that a worker holds at a time.
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -44,21 +32,23 @@ def _difference_strip(e: Emitter, norm: Norm, rows: Pointer, panels: Pointer, ou
     """Combine the differences between TILE_ROWS rows and each prototype in the panels."""
 
     def step(kind: int, weighted: bool, total: Value, x: Value, z: Value, feature: Value) -> Value:
-        return accumulate(kind, total, (z - x) * norm.scale.load(feature) if weighted else z - x)
+        return norms.accumulate(
+            kind, total, (z - x) * norm.scale.load(feature) if weighted else z - x
+        )
 
-    for kind in e.cases(norm.kind, (SQUARES, ABSOLUTE, LARGEST)):
+    for kind in e.cases(norm.kind, (norms.SQUARES, norms.ABSOLUTE, norms.LARGEST)):
         for weighted in e.cases(norm.weighted, (False, True)):
             emit_strip(e, rows, panels, partial(step, kind, weighted), out)
 
 
 def _emit_is_doubtful(e: Emitter, norm: Norm, total: Value, itemsize: Value) -> Value:
     """Whether a sum needs the special cases of `norm_distance`, or may overflow the output."""
-    is_rooted = norm.kind.equals(SQUARES) & norm.report.equals(PLAIN)
-    least = is_rooted.choose(e.constant(SAFE_LEAST, F64), 0.0)
+    is_rooted = norm.kind.equals(norms.SQUARES) & norm.report.equals(norms.PLAIN)
+    least = is_rooted.choose(e.constant(norms.SAFE_LEAST, F64), 0.0)
     most_in_float32 = is_rooted.choose(e.constant(1e76, F64), 1e38)
-    most = itemsize.equals(SINGLES).choose(most_in_float32, SAFE_MOST)
+    most = itemsize.equals(SINGLES).choose(most_in_float32, norms.SAFE_MOST)
     # Under the cosine metric, a row of zeros has a sum of about 2 with every other row.
-    near_two = norm.report.equals(COSINE).choose(e.constant(1e-9, F64), 0.0)
+    near_two = norm.report.equals(norms.COSINE).choose(e.constant(1e-9, F64), 0.0)
     return (total < least) | ~(total <= most) | (abs(total - 2.0) < near_two)
 
 
@@ -79,13 +69,13 @@ def _report_sums(
     """Store the distances that these sums stand for, and return whether any sum is doubtful."""
     doubts = {lanes: Variable(e.constant(0, lanes=lanes) > 0) for lanes in (DOUBLE_LANES, 1)}
     # The other kinds' sums are their distances, just as a squared distance is.
-    as_reported = norm.kind.equals(SQUARES).choose(norm.report, SQUARED)
-    for report in e.cases(as_reported, (PLAIN, SQUARED, COSINE)):
+    as_reported = norm.kind.equals(norms.SQUARES).choose(norm.report, norms.SQUARED)
+    for report in e.cases(as_reported, (norms.PLAIN, norms.SQUARED, norms.COSINE)):
         for at, lanes in e.spans(count, tuple(doubts)):
             value = sums.load(at, lanes)
             doubts[lanes].value = doubts[lanes].value | _emit_is_doubtful(e, norm, value, itemsize)
-            if report != SQUARED:
-                value = value.sqrt() if report == PLAIN else (value * 0.5).min(2.0)
+            if report != norms.SQUARED:
+                value = value.sqrt() if report == norms.PLAIN else (value * 0.5).min(2.0)
             _emit_store(e, out, itemsize, at, value)
     return doubts[DOUBLE_LANES].value.any() | doubts[1].value
 
@@ -94,41 +84,45 @@ class _MatrixWork(NamedTuple):
     norm: Norm
     queries: Rows
     prototypes: Rows
-    panels: Any  # the prototypes again, packed
-    step: Any  # the queries in a task
-    groups: Any  # scratch (workers, groups, STRIP_ROWS, width): queries as float64
-    strips: Any  # scratch (workers, STRIP_ROWS, columns): sums
-    out: Any  # the result's bytes
-    itemsize: Any  # of the result
-    first_column: Any
-    saw_huge: Any  # bool (1,)
+    panels: Array  # the prototypes again, packed
+    step: int  # the queries in a task
+    row_panels: Array  # scratch (workers, row_panels, STRIP_ROWS, width): queries as float64
+    strips: Array  # scratch (workers, STRIP_ROWS, columns): sums
+    out: Array  # the result's bytes
+    itemsize: int  # of the result
+    first_column: int
+    saw_huge: Array  # bool (1,)
 
 
 @Kernel
 def _fill_matrix(task: int, worker: int, work: _MatrixWork) -> None:
     norm, queries, prototypes = work.norm, work.queries, work.prototypes
-    groups, strip, itemsize = work.groups[worker], work.strips[worker], work.itemsize
-    lanes, stop = work.panels.shape[2], min((task + 1) * work.step, len(queries.raw))
-    panels_per_strip, has_tile = strip.shape[1] // lanes, norm.kind != POWER
-    for top in range(task * work.step, stop, len(groups) * TILE_ROWS):
-        height = min(len(groups) * TILE_ROWS, stop - top)
+    row_panels = work.row_panels[worker]
+    strip = work.strips[worker]
+    itemsize = work.itemsize
+    lanes = work.panels.shape[2]
+    stop = min((task + 1) * work.step, len(queries.raw))
+    panels_per_strip = strip.shape[1] // lanes
+    has_tile = norm.kind != norms.POWER
+    for top in range(task * work.step, stop, len(row_panels) * TILE_ROWS):
+        height = min(len(row_panels) * TILE_ROWS, stop - top)
         for row in range(height):
             prefetch(queries.raw, min(top + row + TILE_ROWS, stop - 1))
-            copy_row(queries, top + row, groups[row // TILE_ROWS, row % TILE_ROWS])
+            copy_row(queries, top + row, row_panels[row // TILE_ROWS, row % TILE_ROWS])
         for first_panel in range(0, len(work.panels), panels_per_strip):
             left = first_panel * lanes
             count = min(strip.shape[1], len(prototypes.raw) - left)
             for row in range(height):
                 if has_tile and row % TILE_ROWS == 0:
                     panels = work.panels[first_panel : first_panel + panels_per_strip]
-                    _difference_strip(norm, groups[row // TILE_ROWS], panels, strip)
+                    _difference_strip(norm, row_panels[row // TILE_ROWS], panels, strip)
                 sums = strip[row % TILE_ROWS]
                 cells = work.out[top + row, (work.first_column + left) * itemsize :]
                 if has_tile and not _report_sums(norm, sums, count, cells, itemsize):
                     continue
                 for at in range(count):
                     if not has_tile or _is_doubtful(norm, sums[at], itemsize):
-                        exact = norm_distance(norm, queries, top + row, prototypes, left + at)
+                        exact = norms.norm_distance(norm, queries, top + row, prototypes, left + at)
                         _store(cells, itemsize, at, exact)
                         if not exact <= _LARGEST_FLOAT32:
                             work.saw_huge[0] = True
@@ -138,16 +132,19 @@ class NormMatrix:
     """The `DistanceMatrix` of a weighted p-norm."""
 
     def __init__(self, norm: Norm, prototypes: Array) -> None:
-        self._norm, self._rows, self._panels = norm, as_rows(prototypes), pack_panels(prototypes)
-        self.seconds_per_distance = seconds_in_tile(norm)
+        self._norm = norm
+        self._rows = as_rows(prototypes)
+        self._panels = pack_panels(prototypes)
+        self.seconds_per_distance = norms.seconds_in_tile(norm)
         self._seconds_per_query = len(prototypes) * self.seconds_per_distance
         n_panels, width, lanes = self._panels.shape
         panels_in_cache = TUNING.panel_bytes // (8 * width * lanes) + 1
         panels_per_strip = min(n_panels, _STRIP_COLUMNS // lanes, panels_in_cache)
-        # A worker holds several groups of queries only so that they can share each strip's panels.
+        # A worker holds several row panels of queries only so that they can share each strip's
+        # panels.
         is_one_strip = panels_per_strip == n_panels
-        n_groups = 1 if is_one_strip else min(_MOST_GROUPS, _GROUP_CELLS // width + 1)
-        self._groups_shape = n_groups, STRIP_ROWS, width
+        n_row_panels = 1 if is_one_strip else min(_MOST_ROW_PANELS, _ROW_PANEL_CELLS // width + 1)
+        self._row_panels_shape = n_row_panels, STRIP_ROWS, width
         self._strip_shape = STRIP_ROWS, panels_per_strip * lanes
 
     def fill(self, queries: Array, out: Array, workers: int, first_column: int = 0) -> bool:
@@ -160,7 +157,7 @@ class NormMatrix:
             prototypes=self._rows,
             panels=self._panels,
             step=step,
-            groups=np.zeros((workers, *self._groups_shape)),
+            row_panels=np.zeros((workers, *self._row_panels_shape)),
             strips=np.zeros((workers, *self._strip_shape)),
             out=out.view(np.uint8),
             itemsize=out.itemsize,

@@ -1,26 +1,33 @@
-"""The float64 distance between two rows under a weighted p-norm."""
+"""Weighted p-norms in float64: the distance between two rows, and the ball that holds some."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 from numba import types
 
 from fastproto._data.rows import (
     BYTES,
     DOUBLES,
     HALVES,
+    ROW_WIDTHS,
     SINGLES,
     Rows,
+    RowTotal,
+    as_rows,
     cell,
     item_sizes,
     read,
     read_as,
 )
-from fastproto._jit.compiling import inline, serial
-from fastproto._jit.costs import COSTS
-from fastproto._jit.ir import F64, I64, Emitter, Value, Variable, emitted
+from fastproto._data.table import split_rows
+from fastproto._jit import COSTS, Array
+from fastproto._jit.compiling import ArrayField, BoolField, FloatField, IntField, inline, serial
+from fastproto._jit.ir import F64, I64, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import scratch
+from fastproto._jit.parallel import Kernel, task_rows
 
 # A norm's kind, which says how differences combine: p = 2, p = 1, p = inf, and any other p.
 SQUARES, ABSOLUTE, LARGEST, POWER = range(4)
@@ -38,11 +45,11 @@ class Norm(NamedTuple):
     Under COSINE, the last column marks a query of zeros and the one before a prototype of zeros.
     """
 
-    kind: Any
-    p: Any
-    report: Any
-    scale: Any  # float64 (width,)
-    weighted: Any  # whether any scale differs from 1
+    kind: IntField
+    p: FloatField
+    report: IntField
+    scale: ArrayField  # float64 (width,)
+    weighted: BoolField  # whether any scale differs from 1
 
     @inline
     def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
@@ -97,9 +104,11 @@ def _over_features(
     """Sum or maximise over the features, in an order that depends on the width alone."""
     merge = Value.max if kind == LARGEST else Value.__add__
     widths = (4, 1) if kind == POWER else (16, 4, 1)
-    total, start = Variable(e.constant(0.0, F64, widths[0])), e.constant(0)
+    total = Variable(e.constant(0.0, F64, widths[0]))
+    start = e.constant(0)
     for lanes in widths:
-        total, stop = Variable(total.value.fold(merge, lanes)), width & -lanes
+        total = Variable(total.value.fold(merge, lanes))
+        stop = width & -lanes
         for at in e.loop(start, stop, lanes):
             if kind == POWER:
                 total.value = total.value + _power(e, abs(difference(at, lanes)), p)
@@ -155,7 +164,8 @@ def _plain_squares(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
         x, z = xs.raw.row(i), zs.raw.row(j)
         return read_as(sizes[0], x, at, lanes) - read_as(sizes[1], z, at, lanes)
 
-    result, p = Variable(e.constant(-1.0, F64)), e.constant(2.0, F64)
+    result = Variable(e.constant(-1.0, F64))
+    p = e.constant(2.0, F64)
     possible = [both for both, sizes in _COMMON_SIZES.items() if sizes[1] in item_sizes(zs)]
     for both in e.cases(xs.itemsize * 16 + zs.itemsize, possible, ignore_others=True):
         differences = partial(difference, _COMMON_SIZES[both])
@@ -188,3 +198,58 @@ def norm_distance(norm: Norm, xs: Rows, i: int, zs: Rows, j: int) -> float:
     if not SAFE_LEAST <= total <= SAFE_MOST:
         return _rescaled(norm, xs, i, zs, j)
     return math.sqrt(total) if norm.kind == SQUARES else total ** (1.0 / norm.p)
+
+
+class _RangeWork(NamedTuple):
+    rows: Rows
+    norm: Norm
+    centre: ArrayField
+    step: IntField  # the rows in a task
+    lows: ArrayField  # (workers, width): each worker's least values so far
+    highs: ArrayField  # the greatest, and after them the greatest of `_widen`'s results
+
+
+@emitted(types.float64)
+def _widen(e: Emitter, work: _RangeWork, index: Value, low: Pointer, high: Pointer) -> Value:
+    """Take a row into the box. Return its summed squared or absolute offsets from the centre."""
+    total = RowTotal(e)
+    for squares in e.cases(work.norm.kind.equals(SQUARES), (True, False)):
+        for at, lanes in e.spans(work.rows.width, ROW_WIDTHS):
+            cells = read(e, work.rows, index, at, lanes)
+            # LLVM would turn `min` into a masked store, which is very slow on AMD.
+            low.store(at, cells.overloaded("llvm.minnum", low.load(at, lanes)))
+            high.store(at, cells.overloaded("llvm.maxnum", high.load(at, lanes)))
+            offset = (cells - work.centre.load(at, lanes)) * work.norm.scale.load(at, lanes)
+            total.add(offset * offset if squares else abs(offset))
+    return total.result()
+
+
+@Kernel
+def _find_ranges(task: int, worker: int, work: _RangeWork) -> None:
+    low, high = work.lows[worker], work.highs[worker]
+    greatest = high[work.rows.width]
+    for index in task_rows(task, work.step, len(work.rows.raw)):
+        greatest = max(greatest, _widen(work, index, low, high))
+    high[work.rows.width] = greatest
+
+
+def ranges_and_radius(
+    block: Array, norm: Norm, centre: Array, workers: int
+) -> tuple[Array, Array, float]:
+    """Each column's least and greatest value, and the greatest length of `row - centre`.
+
+    Lengths are Euclidean if the norm is, and otherwise Manhattan, with the norm's scale.
+    """
+    width = block.shape[1]
+    n_tasks, step = split_rows(block, workers, passes=3)
+    lows, highs = scratch(workers, width) + np.inf, scratch(workers, width) - np.inf
+    _find_ranges(n_tasks, workers, _RangeWork(as_rows(block), norm, centre, step, lows, highs))
+    greatest = highs.max(axis=0)
+    radius = float(greatest[width]) ** (0.5 if norm.kind == SQUARES else 1)
+    return lows.min(axis=0)[:width], greatest[:width], radius
+
+
+def column_ranges(block: Array, workers: int) -> tuple[Array, Array]:
+    """Each column's least and greatest value."""
+    zeros = np.zeros(block.shape[1])
+    return ranges_and_radius(block, Norm(SQUARES, 2.0, PLAIN, zeros, True), zeros, workers)[:2]

@@ -7,7 +7,7 @@ it at once, with one row in each lane.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,13 @@ from fastproto._data.labels import class_members
 from fastproto._data.rows import NATIVE_SIZES, Rows, as_rows, read_as
 from fastproto._dense.distances import too_large
 from fastproto._dense.tiles import tile_sums
-from fastproto._jit.costs import COSTS
+from fastproto._jit import COSTS, TUNING, Array
 from fastproto._jit.ir import F64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import Array, aligned_zeros
+from fastproto._jit.memory import aligned_zeros
 from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.target import DOUBLE_LANES, DOUBLE_PANEL, TILE_ROWS, TILE_VECTORS
-from fastproto._jit.tuning import TUNING, rows_per_task
+from fastproto._jit.tuning import rows_per_task
 
 _VECTOR_STARTS = range(0, DOUBLE_PANEL, DOUBLE_LANES)
 
@@ -77,7 +77,8 @@ def _triangular_form(
 
     `out` has a panel's shape. It first holds the centred rows, and then the forms in its first row.
     """
-    width, n_strips = panel.shape[0], factor.shape[0]
+    width = panel.shape[0]
+    n_strips = factor.shape[0]
     for at in e.loop(0, width):
         _store(out.row(at), _centred(panel, mean, at))
     totals = _zeros(e)
@@ -90,14 +91,14 @@ def _triangular_form(
 
 class _FormWork(NamedTuple):
     rows: Rows
-    members: Any  # (panels, DOUBLE_PANEL): the row in each lane
-    first_classes: Any  # (panels,): the class whose form goes in a panel's first output column
-    means: Any
-    factors: Any
-    offsets: Any  # What is added to each column of the output.
-    step: Any  # the panels in a task
-    panels: Any  # scratch (workers, 1 + held, width, DOUBLE_PANEL); the first is for the forms
-    overflowed: Any  # bool (1,)
+    members: Array  # (panels, DOUBLE_PANEL): the row in each lane
+    first_classes: Array  # (panels,): the class whose form goes in a panel's first output column
+    means: Array
+    factors: Array
+    offsets: Array  # What is added to each column of the output.
+    step: int  # the panels in a task
+    panels: Array  # scratch (workers, 1 + held, width, DOUBLE_PANEL); the first is for the forms
+    overflowed: Array  # bool (1,)
 
 
 @Kernel
@@ -152,7 +153,8 @@ class QuadraticForms:
     def _take(
         self, block: Array, members: Array, first_classes: Array, offsets: Array, workers: int
     ) -> Array:
-        columns, width = len(offsets), block.shape[1]
+        columns = len(offsets)
+        width = block.shape[1]
         out = np.empty((len(block), columns))
         step = rows_per_task(len(members), DOUBLE_PANEL * columns * self._seconds_each, workers)
         # Panels are held together so that a class's factor is fetched once for all of them.
@@ -174,13 +176,13 @@ class QuadraticForms:
         return out
 
     def for_every_class(self, block: Array, offsets: Array, workers: int) -> Array:
-        """(rows, C), each plus its class's offset."""
+        """(rows, C) forms, each plus its class's offset."""
         members = _in_order(len(block))
         first_classes = np.zeros(len(members), np.int64)
         return self._take(block, members, first_classes, offsets, workers)
 
     def for_own_class(self, block: Array, class_numbers: Array, workers: int) -> Array:
-        """(rows,)."""
+        """Each row's form under its own class."""
         by_class = class_members(class_numbers, len(self._means))
         members = np.concatenate([_in_panels(rows) for rows in by_class if len(rows)])
         own_classes = class_numbers[members[:, 0]].astype(np.int64)

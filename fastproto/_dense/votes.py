@@ -1,12 +1,14 @@
-"""From a table of distances, or from neighbours' classes, to a winning class."""
+"""From distances or votes to a winning class, and to each row's margin, from -1 to 1."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import numpy as np
 
 from fastproto._data.table import split_rows
+from fastproto._jit import Array
 from fastproto._jit.compiling import inline
-from fastproto._jit.memory import Array, scratch
+from fastproto._jit.memory import scratch
 from fastproto._jit.parallel import Kernel, task_rows
 
 _ROWS_WORTH_A_LAUNCH = 64
@@ -37,8 +39,8 @@ def least_column(values: Array, workers: int) -> Array:
 class Ties(NamedTuple):
     """Scores tie with the least if they exceed it by at most relative * abs(least) + absolute."""
 
-    relative: Any
-    absolute: Any
+    relative: float
+    absolute: float
 
 
 @Kernel
@@ -46,16 +48,20 @@ def _settle_ties(
     task: int, worker: int, scores: Array, ties: Ties, step: int, winners: Array, leads: Array
 ) -> None:
     for row in task_rows(task, step, len(scores)):
-        least, second, winner = scores[row, 0], np.inf, 0
+        least = scores[row, 0]
+        second = np.inf
+        winner = 0
         for column in range(1, scores.shape[1]):
             score = scores[row, column]
             winner = column if score < least else winner
-            second, least = min(second, max(least, score)), min(least, score)
+            second = min(second, max(least, score))
+            least = min(least, score)
         tied = least + (ties.relative * abs(least) + ties.absolute)
         if second <= tied:
             for column in range(scores.shape[1] - 1, -1, -1):
                 if scores[row, column] <= tied:
-                    scores[row, column], winner = least, column
+                    scores[row, column] = least
+                    winner = column
         winners[row], leads[row] = winner, second - least
 
 
@@ -73,10 +79,10 @@ def settle_ties(scores: Array, ties: Ties, workers: int) -> tuple[Array, Array]:
 class Ballots(NamedTuple):
     """Each query's neighbours, nearest first."""
 
-    class_numbers: Any  # int64 (m, k or more)
-    weights: Any  # float64 (m, k)
-    n_classes: Any
-    ties_to_nearest: Any  # Otherwise a tied vote goes to the earlier class.
+    class_numbers: Array  # int64 (m, k or more)
+    weights: Array  # float64 (m, k)
+    n_classes: int
+    ties_to_nearest: bool  # Otherwise a tied vote goes to the earlier class.
 
 
 @inline
@@ -96,34 +102,6 @@ def count_ballot(voters: Array, weights: Array, ties_to_nearest: bool, tally: Ar
     return winner
 
 
-class EqualVote(NamedTuple):
-    """A vote in which each neighbour counts once, for a kernel to take after its search."""
-
-    class_numbers: Any  # int64, by prototype
-    ties_to_nearest: Any
-    tallies: Any  # scratch (workers, classes)
-
-
-@inline
-def take_vote(vote: EqualVote, worker: int, distances: Array, ids: Array) -> None:
-    """Overwrites one query's list, and leaves the winning class number as its first id."""
-    for at in range(len(ids)):
-        distances[at], ids[at] = 1.0, vote.class_numbers[ids[at]]
-    ids[0] = count_ballot(ids, distances, vote.ties_to_nearest, vote.tallies[worker])
-
-
-class Electorate(NamedTuple):
-    """What an `EqualVote` is made from."""
-
-    class_numbers: Array  # int64, by prototype
-    n_classes: int
-    ties_to_nearest: bool
-
-    def vote_for(self, workers: int) -> EqualVote:
-        tallies = np.empty((workers, self.n_classes))
-        return EqualVote(self.class_numbers, self.ties_to_nearest, tallies)
-
-
 @Kernel
 def _count_votes(
     task: int,
@@ -136,7 +114,9 @@ def _count_votes(
 ) -> None:
     tally = tallies[worker]
     for row in task_rows(task, step, len(winners)):
-        voters, weights, total = ballots.class_numbers[row], ballots.weights[row], 0.0
+        voters = ballots.class_numbers[row]
+        weights = ballots.weights[row]
+        total = 0.0
         winners[row] = count_ballot(voters, weights, ballots.ties_to_nearest, tally)
         if len(shares):
             for at in range(len(weights)):
@@ -163,3 +143,105 @@ def vote_shares(ballots: Ballots, workers: int) -> Array:
     shares = np.zeros((len(ballots.weights), ballots.n_classes))
     _count(ballots, shares, workers)
     return shares
+
+
+# What a table of scores holds: distances, their squares, or minus twice the log joint densities.
+DISTANCES, SQUARED_DISTANCES, DEVIANCES = range(3)
+_NEGLIGIBLE_DEVIANCE = 80.0  # A class that is this far behind cannot change a sum of odds.
+# exp(x) is exp(x / 64) squared six times. Short of a negligible deviance, x / 64 is so near 0 that
+# 16 terms of Taylor's series are exact to rounding. They are listed from the highest power down.
+_SQUARINGS = 6
+_SERIES = tuple(1 / math.factorial(power) for power in reversed(range(16)))
+
+
+@inline
+def _relative_gap(own: float, other: float) -> float:
+    """Magnitudes keep it within range for a metric whose distances may be negative."""
+    if own == other:
+        return 0.0
+    if max(own, other) == math.inf:
+        return 1.0 if own < other else -1.0
+    unit = max(abs(own), abs(other))
+    return (other / unit - own / unit) / (abs(other) / unit + abs(own) / unit)
+
+
+@inline
+def _odds(deviance: float) -> float:
+    """exp(-deviance / 2), to about 1e-14. A loop over `math.exp` would not become vector code."""
+    exponent = deviance * (-0.5 / 2**_SQUARINGS)
+    odds = 0.0
+    for power in range(len(_SERIES)):
+        odds = odds * exponent + _SERIES[power]
+    for _ in range(_SQUARINGS):
+        odds *= odds
+    return odds if deviance < _NEGLIGIBLE_DEVIANCE else 0.0
+
+
+@inline
+def _probability_gap(scores: Array, own: float, other: float, odds: Array) -> float:
+    least = min(own, other)
+    total = 0.0
+    for column in range(len(scores)):
+        odds[column] = _odds(scores[column] - least)
+    for column in range(len(scores)):
+        total += odds[column]
+    return math.copysign(math.expm1(-abs(other - own) / 2), other - own) / total
+
+
+@Kernel
+def _score_margins(
+    task: int,
+    worker: int,
+    scores: Array,
+    classes: Array,
+    kind: int,
+    step: int,
+    odds: Array,
+    out: Array,
+) -> None:
+    for row in task_rows(task, step, len(out)):
+        own, other = scores[row, classes[row]], math.inf
+        for column in range(scores.shape[1]):
+            other = min(other, math.inf if column == classes[row] else scores[row, column])
+        if kind == SQUARED_DISTANCES:
+            own, other = math.sqrt(max(own, 0.0)), math.sqrt(max(other, 0.0))
+        if kind == DEVIANCES and own != other:
+            out[row] = _probability_gap(scores[row], own, other, odds[worker])
+        else:
+            out[row] = _relative_gap(own, other)
+
+
+def score_margins(scores: Array, class_numbers: Array, kind: int, workers: int) -> Array:
+    """Each row's margin, by distance or, for DEVIANCES, by probability."""
+    out = np.empty(len(scores))
+    (n_tasks, step) = split_rows(scores, workers, passes=8)
+    classes = class_numbers.astype(np.int64)
+    odds = scratch(workers, scores.shape[1])
+    _score_margins(n_tasks, workers, scores, classes, kind, step, odds, out)
+    return out
+
+
+@Kernel
+def _vote_margins(
+    task: int, worker: int, ballots: Ballots, classes: Array, step: int, tallies: Array, out: Array
+) -> None:
+    tally = tallies[worker]
+    for row in task_rows(task, step, len(out)):
+        voters = ballots.class_numbers[row]
+        weights = ballots.weights[row]
+        tally[classes[row]] = 0.0
+        other = 0.0
+        total = 0.0
+        count_ballot(voters, weights, False, tally)
+        for at in range(len(weights)):
+            other = other if voters[at] == classes[row] else max(other, tally[voters[at]])
+            total += weights[at]
+        out[row] = (tally[classes[row]] - other) / total
+
+
+def vote_margins(ballots: Ballots, class_numbers: Array, workers: int) -> Array:
+    out = np.empty(len(class_numbers))
+    tallies = scratch(workers, ballots.n_classes)
+    n_tasks, step = split_rows(ballots.weights, workers, passes=10)
+    _vote_margins(n_tasks, workers, ballots, class_numbers.astype(np.int64), step, tallies, out)
+    return out

@@ -3,20 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 
 from fastproto._data.labels import place_of
-from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.folds import Folds, HeldOutResult
 from fastproto._estimators.model import Model, describe_foreign
-from fastproto._estimators.moments.fit_spec import FitSpec
 from fastproto._estimators.predictor import Predictor, in_chunks
 from fastproto._estimators.targets import accuracy
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._search.reducers.decisions import HeldOutResult
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._search.reducers.reducer import decision_scores
 
 
 class AccuracyMixin(ClassifierMixin):
@@ -59,8 +55,8 @@ class Classifier(AccuracyMixin, Model):
     _k_parameter: str | None = None  # The one of those that is a number of neighbours.
     _needs_refits = False  # Whether a row can be left out only by fitting again without it.
 
-    def __fastproto_fit_spec__(self) -> FitSpec | None:
-        """How this classifier learns, or None if it can be trained on one machine only."""
+    def __fastproto_fit_spec__(self) -> Any:
+        """A `NeighborSpec` or a `MomentSpec`, or None if it trains on one machine only."""
         return None
 
     def _predictor(self) -> Predictor:
@@ -74,14 +70,6 @@ class Classifier(AccuracyMixin, Model):
         This is the first of them, and may be fitted. They differ only in `_shared_parameters`.
         """
         raise NotImplementedError
-
-
-def decision_scores(distances: Array) -> Array:
-    """`decision_function`, from `class_distances`."""
-    if distances.shape[1] != 2:
-        return -distances
-    first, second = distances.T  # Under some metrics both may be infinite.
-    return np.subtract(first, second, out=np.zeros(len(first)), where=first != second)
 
 
 def require_classifier(estimator: Any) -> Classifier:
@@ -118,7 +106,8 @@ class DistanceClassifier(Classifier):
         >>> model.class_distances([[4]])
         array([[3., 6.]])
         """
-        table, predictor = self._queries(X), self._predictor()
+        table = self._queries(X)
+        predictor = self._predictor()
         with self._run() as run:
             return in_chunks(table, predictor.chunk_rows(table), predictor.distances, run)
 
@@ -146,7 +135,8 @@ class DistanceClassifier(Classifier):
         >>> model.predict([[4], [8]]).tolist()
         ['a', 'b']
         """
-        table, predictor = self._queries(X), self._predictor()
+        table = self._queries(X)
+        predictor = self._predictor()
         with self._run() as run:
             return self.classes_[predictor.predict(table, run)]
 

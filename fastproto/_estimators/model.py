@@ -1,24 +1,25 @@
-"""What every estimator shares: an all-or-nothing fit, saving, and checks on new rows."""
+"""The bases of the estimators: an all-or-nothing fit, saving, checks on new rows, and wrapping."""
 
 import inspect
 import warnings
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.utils import Tags
+from numpy.typing import ArrayLike
+from sklearn import get_config
+from sklearn.base import BaseEstimator, MetaEstimatorMixin
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastproto import _saving
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.files import MappedFile, RunOnFiles, check_files
-from fastproto._data.names import columns_by_name
-from fastproto._data.parameters import check_count
+from fastproto._data.parameters import check_count, columns_by_name
 from fastproto._data.table import Table
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._search.preparing import rehearse
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._search.dataset import warm_up_on
 
 CHANGED_PARAMETERS = "The model's parameters changed since the last batch. Call fit."
 
@@ -128,7 +129,8 @@ class Model(BaseEstimator):
         if self._files:
             check_files(self._files)
         table = as_table(X, "X", allows_nan=self._allows_nan)
-        names, known = _names(table.columns), getattr(self, "feature_names_in_", None)
+        names = _names(table.columns)
+        known = getattr(self, "feature_names_in_", None)
         if names is not None and known is not None and not np.array_equal(names, known):
             validate_data(self, X, reset=False, skip_check_array=True)  # It lists the differences.
         self.__fastproto_check_features__(table)
@@ -184,7 +186,7 @@ class Model(BaseEstimator):
         check_files(self._files)
         batch_size = check_count(batch_size, "batch_size")
         if (rows := self._example_rows()) is not None:
-            rehearse(self._warm_up, rows, batch_size, Run(self.n_jobs))
+            warm_up_on(self._warm_up, rows, batch_size, Run(self.n_jobs))
         return self
 
     def __copy__(self) -> Self:
@@ -203,3 +205,74 @@ class Model(BaseEstimator):
         self.__dict__.update(_saving.opened(state))
         if self.__sklearn_is_fitted__():
             self._start()
+
+
+class Wrapper(MetaEstimatorMixin, Model):
+    """A meta-estimator, whose `_live` is the fitted inner estimator."""
+
+    estimator: BaseEstimator
+    folds: int = 10  # A model from format 4 has none.
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = get_tags(self.estimator)
+        # Leave-one-out takes one column of labels.
+        tags.target_tags.multi_output &= tags.classifier_tags is None
+        if tags.classifier_tags is not None:
+            tags.classifier_tags.multi_label = False
+        return tags
+
+    def _router(self) -> MetadataRouter:
+        """The metadata router: take what this estimator requests, and pass on to `fit`."""
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        mapping = MethodMapping().add(caller="fit", callee="fit")
+        return router.add(estimator=self.estimator, method_mapping=mapping)
+
+    def _routed(self, method: str, params: dict[str, Any]) -> Any:
+        """The metadata for each object inside this one, or None unless routing is enabled."""
+        if get_config()["enable_metadata_routing"]:
+            return process_routing(self, method, **params)
+        if method == "fit" and (unknown := set(params) - {"sample_weight"}):
+            raise TypeError(f"fit takes no argument {min(unknown)!r}.")
+        return None
+
+    def __fastproto_fitted__(self) -> Any:
+        """The estimator that predicts, which is all that Dask needs."""
+        self._require_fit()
+        return self._live
+
+    @property
+    def classes_(self) -> Array:
+        """The estimator's."""
+        return self.__fastproto_fitted__().classes_
+
+    def _example_rows(self) -> Any:
+        model = self._live.estimator if isinstance(self._live, FrozenEstimator) else self._live
+        if not isinstance(model, Model):
+            return None
+        check_files(model._files)
+        return model._example_rows()
+
+    def predict(self, X: ArrayLike) -> Array:
+        """The predictions of the estimator that was fitted to all the rows.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m,)
+
+        Raises
+        ------
+        ValueError
+            If `X` has a missing or infinite value, or other features than the fit had.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.CalibratedClassifier(fp.MEDClassifier())
+        >>> model.fit([[0], [2], [10], [12]], list("aabb")).predict([[4]]).tolist()
+        ['a']
+        """
+        return self.__fastproto_fitted__().predict(X)

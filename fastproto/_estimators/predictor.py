@@ -1,31 +1,37 @@
 """The contract for a predictor: a fitted classifier's arithmetic, a chunk of rows at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fastproto._data.table import Table
 from fastproto._dense.votes import least_column
-from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
-from fastproto._search.reducers.decisions import ByDistances
+from fastproto._jit import TUNING, Array, Run
+from fastproto._jit.memory import refuse_oversized
+from fastproto._search.reducers.reducer import ByDistances
+
+BATCH_ADVICE = "Pass the rows in batches."
+
+
+def joined_chunks(pieces: Iterable[tuple[Any, Array]], count: int) -> Array:
+    """One array from the results for consecutive spans of so many rows."""
+    result = np.empty(0)
+    for span, piece in pieces:
+        if span.start == 0:
+            shape = (count, *piece.shape[1:])
+            refuse_oversized(shape, piece.itemsize, BATCH_ADVICE)
+            result = np.empty(shape, piece.dtype)
+        result[span] = piece
+    return result
 
 
 def in_chunks(table: Table, rows: int, compute: Callable[[Table, Run], Array], run: Run) -> Array:
     """The results for consecutive chunks of so many rows, joined."""
     if len(table) <= rows:
         return compute(table, run)
-    result = np.empty(0)
-    for span in run.spans(len(table), rows):
-        piece = compute(table.chunk(span), run)
-        if span.start == 0:
-            shape = (len(table), *piece.shape[1:])
-            refuse_oversized(shape, piece.itemsize, "Pass the rows in batches.")
-            result = np.empty(shape, piece.dtype)
-        result[span] = piece
-    return result
+    spans = run.spans(len(table), rows)
+    return joined_chunks(((span, compute(table.chunk(span), run)) for span in spans), len(table))
 
 
 class Predictor:
@@ -39,17 +45,17 @@ class Predictor:
         return max(1, TUNING.stream_bytes // (8 * max(table.width, self.n_classes)))
 
     def distances(self, chunk: Table, run: Run) -> Array:
-        """(rows, classes); infinite for a class that has no rows."""
+        """(rows, classes) distances, which are infinite for a class that has no rows."""
         raise NotImplementedError
 
     def winners(self, chunk: Table, run: Run) -> Array:
         return least_column(self.distances(chunk, run), run.workers)
 
-    def judge(self, chunk: Table, run: Run) -> ByDistances:
+    def decide(self, chunk: Table, run: Run) -> ByDistances:
         return ByDistances.of(self.distances(chunk, run), run)
 
     def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> ByDistances:
-        """For unweighted training rows of these classes, each as if it had not been fitted.
+        """Classify unweighted training rows, each as if it had been left out of the fit.
 
         A row that only a real refit can settle is UNDECIDED.
         """

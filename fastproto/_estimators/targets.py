@@ -18,9 +18,9 @@ from fastproto._data.labels import (
     places_in,
     union_of_classes,
 )
-from fastproto._data.names import column_names
+from fastproto._data.parameters import column_names
 from fastproto._estimators.model import warn_caller
-from fastproto._jit.memory import Array
+from fastproto._jit import Array
 
 
 def as_batch_targets(y: Any, count: int) -> Labels:

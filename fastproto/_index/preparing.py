@@ -1,5 +1,6 @@
 """Getting an index's segments ready for service, and keeping them so as they change."""
 
+import copy
 import functools
 from typing import Any, NamedTuple
 
@@ -9,18 +10,19 @@ from fastproto._data.arrays import as_table
 from fastproto._data.table import LARGEST_VALUE, Table
 from fastproto._index.segment import Segment
 from fastproto._index.snapshot import Snapshot
+from fastproto._jit import TUNING, Run
 from fastproto._jit.memory import refuse_oversized
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
-from fastproto._metrics.on_entries import suited
+from fastproto._metrics.on_entries import as_searched
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST
-from fastproto._search.collectors.top_k import TopK
+from fastproto._search.collectors.top_k import SIZE_ADVICE, TopK
+from fastproto._search.dataset import Dataset, find_top_k, warm_up_on
 from fastproto._search.filters import NO_FILTER, Restricted, Restrictions
-from fastproto._search.pinned import LARGEST_REHEARSED_BATCH
-from fastproto._search.preparing import rehearse
-from fastproto._search.prototypes import SIZE_ADVICE
-from fastproto._search.ranking import Ranker
+from fastproto._search.planner import LARGEST_WARM_UP_BATCH
+
+# It hides nothing. The planned search must be warmed up even where a fused one would serve.
+_NEVER_FUSED = copy.copy(NO_FILTER)
+_NEVER_FUSED.excluded_ids = None
 
 
 class Demand(NamedTuple):
@@ -35,17 +37,17 @@ class Demand(NamedTuple):
 
 def _search_every_way(segment: Segment, k: int, run: Run, rows: Any) -> None:
     queries = as_table(rows, "queries", allows_nan=segment.table.allows_nan)
-    for hidden in (NO_FILTER, Restricted(Restrictions())):
-        segment.ranker.search(TopK.empty(len(queries), k, NEAREST), queries, hidden, run)
-    # Small segments and gathered rows take the shortcut, which has two kinds of list.
+    for row_filter in (_NEVER_FUSED, Restricted(Restrictions())):
+        segment.dataset.search(queries, TopK(len(queries), k, NEAREST), row_filter, run)
+    # Small segments and gathered rows have fused searches, with two kinds of list.
     for length in {1, min(k, LONGEST_SHORT_LIST + 1)}:
-        few_rows = Ranker(segment.table.take(np.zeros(length, int)), segment.metric, keep=False)
-        few_rows.top_k(queries.chunk(slice(LONGEST_SHORT_LIST)), length, NEAREST, NO_FILTER, run)
+        few_rows = Dataset(segment.table.take(np.zeros(length, int)), segment.metric)
+        find_top_k(few_rows, queries.chunk(slice(LONGEST_SHORT_LIST)), length, NEAREST, run)
 
 
 def _prepare_segment(segment: Segment, demand: Demand, run: Run) -> None:
     search = functools.partial(_search_every_way, segment, demand.k, run)
-    rehearse(search, segment.table.values, demand.batch_size, run)
+    warm_up_on(search, segment.table.values, demand.batch_size, run)
     if segment.can_have_box:
         beyond = Table(np.full((1, segment.table.width), LARGEST_VALUE), "queries")
         segment.box(run).floors(segment.metric, beyond, run.without_progress())
@@ -54,7 +56,7 @@ def _prepare_segment(segment: Segment, demand: Demand, run: Run) -> None:
 
 
 def prepare_all(snapshot: Snapshot, demand: Demand, run: Run) -> None:
-    refuse_oversized((min(demand.batch_size, LARGEST_REHEARSED_BATCH), demand.k), 16, SIZE_ADVICE)
+    refuse_oversized((min(demand.batch_size, LARGEST_WARM_UP_BATCH), demand.k), 16, SIZE_ADVICE)
     for step in run.steps(len(snapshot.parts)):
         _prepare_segment(snapshot.parts[step].segment, demand, run)
 
@@ -62,12 +64,12 @@ def prepare_all(snapshot: Snapshot, demand: Demand, run: Run) -> None:
 def prepare_new_segments(new: Snapshot, old: Snapshot, demand: Demand, run: Run) -> None:
     """A segment that is quick to search as it is gets nothing built, since it will not last.
 
-    But if the index was empty, it may have had no rehearsal to compile its kernels.
+    But if the index was empty, it may have had no warm-up to compile its kernels.
     """
     known = {part.segment for part in old.parts}
     for part in (part for part in new.parts if part.segment not in known):
         table = part.segment.table
-        metric = suited(part.segment.metric, table, table)[0]
+        metric = as_searched(part.segment.metric, table, table)[0]
         seconds = demand.batch_size * part.n_rows * metric.seconds_per_distance
         if not (part.is_small and seconds <= TUNING.fused_seconds and old.parts):
             _prepare_segment(part.segment, demand, run)

@@ -1,4 +1,4 @@
-"""Searches of a whole snapshot, which merge what each of its segments has."""
+"""Searches of a whole snapshot, which pass one collector to each of its segments in turn."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,23 +9,22 @@ from fastproto._data.arrays import as_radii
 from fastproto._data.labels import name_classes, places_in
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
-from fastproto._index.arguments import Filters
-from fastproto._index.filtering import FilteredSegment
+from fastproto._index.filtering import FilteredSegment, Filters, SearchPart
 from fastproto._index.segment import LiveRows, Segment
 from fastproto._index.snapshot import Snapshot
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run, ceil_div
-from fastproto._jit.tuning import TUNING
-from fastproto._search.collectors.collector import NEAREST
+from fastproto._jit import TUNING, Array, Run, default_float_errors
+from fastproto._jit.memory import refuse_oversized
+from fastproto._jit.run import ceil_div
+from fastproto._search.collectors.collector import NEAREST, Collector
 from fastproto._search.collectors.sorted_lists import VACANT, vacant_lists
-from fastproto._search.collectors.top_k import TopK, as_distances
-from fastproto._search.collectors.within import MatchLists
-from fastproto._search.prototypes import SIZE_ADVICE, check_k
-from fastproto._search.radius import RadiusSearch
-from fastproto._search.ranking import Scope, top_k_among
+from fastproto._search.collectors.top_k import SIZE_ADVICE, TopK
+from fastproto._search.collectors.within import MatchLists, Within
+from fastproto._search.dataset import Dataset, check_k, find_top_k, find_within
 
 _PAD_ADVICE = "With pad=True, the places that are left over get index -1."
+
+
+_NO_FILTERS = Filters()
 
 
 class _Queries(NamedTuple):
@@ -39,7 +38,8 @@ class _Queries(NamedTuple):
 
 def _own_rows(part: LiveRows, first_query: int, most_rows: int) -> Iterator[_Queries]:
     """A whole segment is not copied, and so can be searched symmetrically."""
-    segment, positions = part.segment, part.positions()
+    segment = part.segment
+    positions = part.positions()
     if part.n_removed:
         most_rows = min(most_rows, ceil_div(TUNING.chunk_bytes, segment.row_bytes))
     for start in range(0, part.n_rows, most_rows):
@@ -50,17 +50,26 @@ def _own_rows(part: LiveRows, first_query: int, most_rows: int) -> Iterator[_Que
 
 
 class IndexSearch:
-    """Without `queries`, each live row is searched for among the others."""
+    """One search of a snapshot. Without `queries`, each live row is a query."""
 
     def __init__(
         self, snapshot: Snapshot, queries: Table | None, where: Any, same: Any, other: Any
     ) -> None:
-        self._snapshot, self._queries, self._metric = snapshot, queries, snapshot.schema.metric
-        self.n_queries = snapshot.n_rows if queries is None else len(queries)
-        self._filters = Filters.of(snapshot, self.n_queries, where, same, other)
+        self._snapshot = snapshot
+        self._queries = queries
+        self._metric = snapshot.schema.metric
+        self.n_queries = snapshot.n_rows if queries is None else queries.values.shape[0]
+        self._filters = _NO_FILTERS
+        if not (where is None and same is None and other is None):
+            self._filters = Filters.of(snapshot, self.n_queries, where, same, other)
+        # The one dataset that answers the whole search, if there is nothing to divide or to merge.
+        self._whole: Dataset | None = None
+        if snapshot.is_one_whole_segment and queries is not None and self._filters is _NO_FILTERS:
+            self._whole = snapshot.parts[0].segment.dataset
 
     def _chunks(self, run: Run, most_rows: int | None = None) -> Iterator[_Queries]:
-        queries, most_rows = self._queries, most_rows or self.n_queries
+        queries = self._queries
+        most_rows = most_rows or self.n_queries
         if queries is not None:
             if self._filters.are_given or not self._snapshot.is_one_whole_segment:
                 queries.check(run)  # A bad query might meet no row, and so go unnoticed.
@@ -72,38 +81,56 @@ class IndexSearch:
             yield from _own_rows(part := self._snapshot.parts[step], first_query, most_rows)
             first_query += part.n_rows
 
-    def _filtered(self, chunk: _Queries, k: int) -> Iterator[tuple[LiveRows, FilteredSegment]]:
-        """The newest first. They are mostly the smallest, so their cutoffs are cheap to find."""
+    def _filtered(
+        self, chunk: _Queries, k: int, run: Run
+    ) -> Iterator[tuple[LiveRows, FilteredSegment]]:
+        """The segments, newest first.
+
+        Those are mostly the smallest, so they give cutoffs cheaply.
+        """
         filters = self._filters.for_queries(chunk.span)
         for part in reversed(self._snapshot.parts):
             own_ids = chunk.ids if part.segment is chunk.segment else None
-            yield part, FilteredSegment(part, filters, chunk.table, own_ids, k)
+            yield part, FilteredSegment(part, filters, chunk.table, own_ids, k, run.may_build)
 
-    def _scopes(self, chunk: _Queries, k: int, sign: float, run: Run) -> list[Scope]:
+    def _parts(self, chunk: _Queries, k: int, sign: float, run: Run) -> list[SearchPart]:
         """A query meets the segments that it is far from last, as its cutoff may rule them out."""
-        first, last, uses_boxes = [], [], sign == NEAREST and len(self._snapshot.parts) > 1
-        for part, filtered in self._filtered(chunk, k):
+        first = []
+        last = []
+        uses_boxes = sign == NEAREST and len(self._snapshot.parts) > 1
+        for part, filtered in self._filtered(chunk, k, run):
             floors = None
             if uses_boxes and not part.is_small and part.segment.can_have_box:
                 box = part.segment.box(run)
                 floors = box.floors(self._metric, chunk.table, run.without_progress())
-            for scope in filtered.scopes():
+            for each in filtered.parts():
                 if floors is None:
-                    first.append(scope)
+                    first.append(each)
                     continue
-                only = np.arange(len(floors), dtype=np.int64) if scope.only is None else scope.only
+                only = np.arange(len(floors), dtype=np.int64) if each.only is None else each.only
                 near, far = only[floors[only] == 0], only[floors[only] > 0]
-                first += [scope._replace(only=near)] if len(near) else []
-                last += [scope._replace(only=far, floors=floors[far])] if len(far) else []
+                first += [each._replace(only=near)] if len(near) else []
+                last += [each._replace(only=far, floors=floors[far])] if len(far) else []
         return first + last
 
     @default_float_errors
+    def _fill(self, collector: Collector, chunk: _Queries, k: int, run: Run) -> None:
+        parts = self._parts(chunk, k, collector.sign, run)[::-1]
+        for _ in run.steps(len(parts)):
+            dataset, row_filter, only, floors = parts.pop()  # So that its copies are freed in turn.
+            if only is not None and floors is not None:
+                only = only[floors <= collector.cutoffs(only)]
+            dataset.search(chunk.table, collector, row_filter, run, only)
+
     def best(self, k: Any, sign: float, pad: bool, run: Run) -> tuple[Array, Array]:
         """(m, k) distances and indices."""
-        n_rows, is_self = self._snapshot.n_rows, self._queries is None
-        k = check_count(k, "k") if pad else check_k(k, max(n_rows, is_self), is_self)
+        if self._whole is not None and not pad:
+            distances, ids = find_top_k(self._whole, self._queries, k, sign, run)
+            return distances, self._snapshot.to_indices(ids)
+        is_self = self._queries is None
+        k = check_count(k, "k") if pad else check_k(k, max(self._snapshot.n_rows, is_self), is_self)
         refuse_oversized(shape := (self.n_queries, k), 16, SIZE_ADVICE)
-        length = max(1, min(k, n_rows))
+        length = max(1, min(k, self._snapshot.n_rows))
         found = ((chunk.span, *self._top(chunk, length, sign, run)) for chunk in self._chunks(run))
         scores, ids = _assembled(found, shape)
         if not pad and self.n_queries and ids[:, -1].max() == VACANT:
@@ -116,14 +143,14 @@ class IndexSearch:
 
     @default_float_errors
     def best_per_class(self, k: Any, sign: float, pad: bool, run: Run) -> tuple[Array, Array]:
-        """The same within each class, (m, C, k)."""
+        """(m, C, k) distances and indices: the best within each class."""
         if self._snapshot.schema.a_class is None:
             raise ValueError("per_class=True needs the labels that this index was not given.")
-        k, classes = check_count(k, "k"), self._snapshot.classes
+        k = check_count(k, "k")
         if not pad:
             self._refuse_small_classes(k, self._snapshot.class_sizes - (self._queries is None) < k)
-        refuse_oversized(shape := (self.n_queries, len(classes), k), 16, SIZE_ADVICE)
-        step = max(1, 2 * TUNING.chunk_bytes // (16 * k * max(1, len(classes))))
+        refuse_oversized(shape := (self.n_queries, len(self._snapshot.classes), k), 16, SIZE_ADVICE)
+        step = max(1, 2 * TUNING.chunk_bytes // (16 * k * max(1, len(self._snapshot.classes))))
         chunks = self._chunks(run, step)
         found = ((chunk.span, *self._each_class(chunk, k, sign, run)) for chunk in chunks)
         scores, ids = _assembled(found, shape)
@@ -141,51 +168,60 @@ class IndexSearch:
 
     def _top(self, chunk: _Queries, k: int, sign: float, run: Run) -> tuple[Array, Array]:
         """Scores and ids."""
-        best = top_k_among(self._scopes(chunk, k, sign, run), chunk.table, k, sign, run)
-        return best.scores, best.ids
+        best = TopK(len(chunk.table), k, sign)
+        self._fill(best, chunk, k, run)
+        return best.allocate().scores, best.ids
 
     def _each_class(self, chunk: _Queries, k: int, sign: float, run: Run) -> tuple[Array, Array]:
         """Scores and ids."""
-        classes, n_queries, best = self._snapshot.classes, len(chunk.table), None
-        for (segment, _), filtered in self._filtered(chunk, k):
-            search, hidden = filtered.class_search()
-            scores, ids = search.search_all(chunk.table, k, sign, hidden, run)
+        classes = self._snapshot.classes
+        n_queries = len(chunk.table)
+        best = TopK(n_queries * len(classes), k, sign)
+        for (segment, _), filtered in self._filtered(chunk, k, run):
+            partition, row_filter = filtered.by_class()
+            own = partition.top_k_of_all(chunk.table, k, sign, row_filter, run)
             if self._snapshot.is_one_whole_segment:  # Its classes are the snapshot's.
-                return scores, ids
+                best = own
+                break
             assert segment.labels is not None
             places = places_in(classes, segment.labels.classes)
-            is_live = places >= 0
-            lists = (np.arange(n_queries)[:, None] * len(classes) + places[is_live]).ravel()
-            scores, ids = (each.compress(is_live, axis=1).reshape(-1, k) for each in (scores, ids))
-            best = best or TopK.empty(n_queries * len(classes), k, sign, run.workers)
-            best.absorb(TopK(scores, ids, sign), lists)
-        best, shape = best or TopK.empty(0, k, sign), (n_queries, len(classes), k)
-        return best.scores.reshape(shape), best.ids.reshape(shape)
+            is_live = np.tile(places >= 0, n_queries)
+            lists = (np.arange(n_queries)[:, None] * len(classes) + places).ravel()
+            best.absorb(own.scores[is_live], own.ids[is_live], lists[is_live])
+        shape = n_queries, len(classes), k
+        return best.allocate().scores.reshape(shape), best.ids.reshape(shape)
 
     def _finished(self, scores: Array, ids: Array, sign: float, pad: bool) -> tuple[Array, Array]:
-        distances, ids = as_distances(scores, ids, sign, self._metric)
+        k = ids.shape[-1]
+        best = TopK.of(scores.reshape(-1, k), ids.reshape(-1, k), sign)
+        distances = best.results(self._metric)[0].reshape(ids.shape)
         indices = self._snapshot.to_indices(ids)
         if pad:
             is_vacant = indices == VACANT
             distances[is_vacant], indices[is_vacant] = np.inf, -1
         return distances, indices
 
-    def _around(self, radius: Any, run: Run) -> Iterator[RadiusSearch]:
+    def _within(self, radius: Any, run: Run, *, keeps_matches: bool) -> Iterator[Within]:
+        """A filled collector for each chunk of queries."""
+        if self._whole is not None:
+            yield find_within(self._whole, self._queries, radius, run, keeps_matches=keeps_matches)
+            return
         radii = as_radii(radius, self.n_queries, may_be_negative=self._metric.may_be_negative)
         for chunk in self._chunks(run):
-            scopes = self._scopes(chunk, 0, NEAREST, run)
-            yield RadiusSearch(scopes, chunk.table, radii[chunk.span])
+            own = radii[chunk.span] if np.ndim(radius) else radius
+            found = Within(len(chunk.table), own, self._metric, keeps_matches=keeps_matches)
+            self._fill(found, chunk, 0, run)
+            yield found
 
-    @default_float_errors
     def counts(self, radius: Any, run: Run) -> Array:
-        each = (search.counts(run) for search in self._around(radius, run))
-        return np.concatenate([np.empty(0, np.int64), *each])
+        each = [found.counts() for found in self._within(radius, run, keeps_matches=False)]
+        return each[0] if len(each) == 1 else np.concatenate([np.empty(0, np.int64), *each])
 
-    @default_float_errors
     def matches(self, radius: Any, run: Run) -> MatchLists:
-        found = MatchLists.joined([search.matches(run) for search in self._around(radius, run)])
-        self._snapshot.to_indices(found.ids)
-        return found
+        each = [found.matches(run) for found in self._within(radius, run, keeps_matches=True)]
+        joined = MatchLists.joined(each)
+        self._snapshot.to_indices(joined.ids)
+        return joined
 
 
 def _assembled(

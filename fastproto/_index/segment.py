@@ -9,7 +9,8 @@ same order as indices, so they break ties alike, and a filter finds the position
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,15 +18,59 @@ from fastproto._data.files import MappedFile
 from fastproto._data.labels import Labels
 from fastproto._data.sparse_table import StoredEntries
 from fastproto._data.table import Table
-from fastproto._index.boxes import Box
-from fastproto._jit.lazy import cached_property
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
+from fastproto._dense.norms import column_ranges
+from fastproto._jit import TUNING, Array, Run, cached_property
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.by_class import ClassSearch
-from fastproto._search.ranking import Ranker
+from fastproto._search.by_class import ClassPartition
+from fastproto._search.dataset import Dataset
+
+_ROUNDING_MARGIN = 1 - 1e-9
+
+
+class Box(NamedTuple):
+    """The box around a segment's rows, for data that jumps far from where it was.
+
+    Codes that are fitted to two distant groups of rows are too coarse for either, so distant
+    segments are not merged. A query meets a distant one last, and only if the box is within its
+    cutoff.
+    """
+
+    low: Array
+    high: Array
+    reach: float  # Its longest side. Anything that is further than this outside it is far.
+
+    @classmethod
+    def around(cls, ranges: Iterable[tuple[Any, ...]]) -> Box:
+        """Around boxes, or other (low, high) pairs."""
+        lows, highs, *_ = zip(*ranges, strict=True)
+        low, high = np.min(lows, axis=0), np.max(highs, axis=0)
+        return cls(low, high, float((high - low).max()))
+
+    @classmethod
+    def of(cls, table: Table, run: Run) -> Box:
+        return cls.around(column_ranges(block, run.workers) for _, block in table.blocks(run))
+
+    def is_far_from(self, other: Box) -> bool:
+        gap = np.maximum(self.low - other.high, other.low - self.high).max()
+        return bool(gap > max(self.reach, other.reach))
+
+    def floors(self, metric: Metric, queries: Table, run: Run) -> Array | None:
+        """For each query that is far, a distance that no row is nearer than. For the others, 0.
+
+        None if no query is far. The metric must rise with the difference in each feature.
+        """
+        floors = None
+        far_low = self.low - self.reach
+        far_high = self.high + self.reach
+        for span, block in queries.blocks(run):
+            if (is_outside := (block < far_low) | (block > far_high)).any():
+                far = block[is_far := is_outside.any(axis=1)]
+                distances = metric.measure(far, far.clip(self.low, self.high), 1, run.workers)
+                floors = np.zeros(len(queries)) if floors is None else floors
+                floors[span][is_far] = _ROUNDING_MARGIN * distances[:, 0]
+        return floors
+
 
 _BOOKKEEPING_BYTES = 24  # for one row
 
@@ -36,13 +81,16 @@ class Segment:
     def __init__(
         self, table: Table, indices: Array | int, labels: Labels | None, metric: Metric
     ) -> None:
-        self.table, self.labels, self.metric, self.n_rows = table, labels, metric, len(table)
+        self.table = table
+        self.labels = labels
+        self.metric = metric
+        self.n_rows = len(table)
         self.first = indices if isinstance(indices, int) else int(indices[0])
         self.stop = indices + self.n_rows if isinstance(indices, int) else int(indices[-1]) + 1
         self.has_gaps = self.stop - self.first > self.n_rows
         self._indices = np.asarray(indices) if self.has_gaps else None
         self.ids = table.row_indices + self.first if self.first else None  # None is the positions.
-        self.ranker = Ranker(table, metric, ids=self.ids, keep=True)
+        self.dataset = Dataset(table, metric, ids=self.ids, is_reused=True)
         self.removed_at = np.zeros(self.n_rows, np.int64)  # Untouched pages take no memory.
         # The count before the latest removal, and the positions that it stamped.
         self._latest: tuple[int, Array] = 0, np.empty(0, np.int64)
@@ -55,7 +103,7 @@ class Segment:
         return positions + self.first if self._indices is None else self._indices[positions]
 
     def positions_of(self, indices: Array) -> Array:
-        """Of those among these ascending indices that it has."""
+        """The positions of whichever of these ascending indices are in this segment."""
         start, stop = np.searchsorted(indices, (self.first, self.stop))
         own = indices[start:stop]
         if self._indices is None:
@@ -64,7 +112,7 @@ class Segment:
         return positions[self._indices[positions] == own]
 
     def own_part(self, flags: Array) -> Array:
-        """From a flag for each index, a copy of those for its rows."""
+        """Copy this segment's flags out of an array that has a flag for every index."""
         if self._indices is None:
             return flags[self.first : self.stop].copy()
         return flags[self._indices]
@@ -102,19 +150,26 @@ class Segment:
         sizes = np.bincount(self.labels.class_numbers, minlength=len(self.labels.classes))
         return np.argsort(self.labels.class_numbers, kind="stable"), np.append(0, np.cumsum(sizes))
 
-    def gathered(self, positions: Array) -> Ranker:
-        """For one search of only these rows."""
-        return Ranker(self.table, self.metric, positions, ids=self.ids, keep=False)
+    def gathered(self, positions: Array) -> Dataset:
+        """A dataset for one search of only these rows."""
+        return Dataset(self.table, self.metric, positions, ids=self.ids)
 
-    def class_search(self, positions: Array | None) -> ClassSearch:
-        """For one search of only these rows, or for any of them all."""
+    def partition(self, positions: Array | None) -> ClassPartition:
+        """These rows by class, for one search. Without positions: all rows, for every search."""
         assert self.labels is not None
-        classes, keep = (self.labels.class_numbers, len(self.labels.classes)), positions is None
-        return ClassSearch(self.table, [self.metric], *classes, positions, ids=self.ids, keep=keep)
+        classes = self.labels.class_numbers, len(self.labels.classes)
+        return ClassPartition(
+            self.table,
+            [self.metric],
+            *classes,
+            positions,
+            ids=self.ids,
+            is_reused=positions is None,
+        )
 
     @cached_property
-    def by_class(self) -> ClassSearch:
-        return self.class_search(None)
+    def by_class(self) -> ClassPartition:
+        return self.partition(None)
 
 
 class LiveRows(NamedTuple):

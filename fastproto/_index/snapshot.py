@@ -13,13 +13,11 @@ import numpy as np
 
 from fastproto._data.joining import joined_labels, joined_rows
 from fastproto._data.labels import Labels
+from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
-from fastproto._index.boxes import Box
-from fastproto._index.segment import LiveRows, Segment
-from fastproto._jit.lazy import cached_property
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
+from fastproto._index.segment import Box, LiveRows, Segment
+from fastproto._jit import TUNING, Array, Run, cached_property
+from fastproto._metrics.catalogue import restore, save
 from fastproto._metrics.metric import Metric
 
 _MERGED_RATIO = 4  # A segment is merged with the next if it is at most so many times as large.
@@ -52,25 +50,26 @@ def _are_worth_merging(earlier: list[LiveRows], later: list[LiveRows], run: Run)
 
 
 def _is_worth_rewriting(part: LiveRows) -> bool:
-    """A small segment with no removed rows can take the shortcut."""
+    """A small segment with no removed rows can have a fused search."""
     if part.segment.table.is_on_disk and part.n_bytes > TUNING.shard_bytes:
         return False
     return part.n_removed > (0 if part.is_small else _MOST_REMOVED_SHARE * part.segment.n_rows)
 
 
 class Snapshot:
-    """It never changes, so a search that has one needs no lock.
+    """An immutable state of an index, so that a search which holds one needs no lock.
 
     `n_given` indices have been given out. `parts` are in the order of their indices.
     """
 
     def __init__(self, schema: Schema, parts: Sequence[LiveRows], n_given: int) -> None:
-        self.schema, self.parts, self.n_given = schema, parts, n_given
+        self.schema = schema
+        self.parts = parts
+        self.n_given = n_given
         self.n_rows = sum(part.n_rows for part in parts)
         self.files = [part.segment.file for part in parts if part.segment.file is not None]
         self._with_gaps = [part.segment for part in parts if part.segment.has_gaps]
         self.is_one_whole_segment = len(parts) == 1 and not parts[0].n_removed
-        self.shortcut = parts[0].segment.ranker.shortcut if self.is_one_whole_segment else None
 
     @classmethod
     def of(cls, table: Table, labels: Labels | None, metric: Metric) -> Snapshot:
@@ -92,7 +91,7 @@ class Snapshot:
 
     @property
     def classes(self) -> Array:
-        """Those that live rows have."""
+        """The classes that live rows have."""
         return self._classes_and_sizes[0]
 
     @property
@@ -100,7 +99,7 @@ class Snapshot:
         return self._classes_and_sizes[1]
 
     def to_indices(self, ids: Array) -> Array:
-        """In place. VACANT stays as it is."""
+        """Convert search ids to the user's indices, in place. VACANT stays as it is."""
         for segment in self._with_gaps:
             is_own = (ids >= segment.first) & (ids < segment.first + segment.n_rows)
             ids[is_own] = segment.indices_at(ids[is_own] - segment.first)
@@ -112,7 +111,7 @@ class Snapshot:
         return Snapshot(self.schema, self._tidied([*self.parts, new], run), new.segment.stop)
 
     def removing(self, indices: Array, run: Run) -> Snapshot:
-        """These ascend, and have all been given out. Only one thread may call this at a time."""
+        """The snapshot without these ascending indices. Only one thread may call at a time."""
         each = [part.segment.positions_of(indices) for part in self.parts]
         each = [own[part.are_live(own)] for part, own in zip(self.parts, each, strict=True)]
         if sum(map(len, each)) < len(indices):
@@ -142,3 +141,41 @@ class Snapshot:
             np.concatenate([part.indices() for part in group]),
             joined_labels([part.labels() for part in group]) if has_labels else None,
         )
+
+
+def _saved_segment(part: LiveRows) -> tuple[Any, Any, Any]:
+    labels = None if part.segment.labels is None else part.labels()
+    indices = part.indices() if part.segment.has_gaps or part.n_removed else part.segment.first
+    return part.table().values, indices, labels and (labels.classes, labels.class_numbers)
+
+
+def saved_snapshot(snapshot: Snapshot) -> dict[str, Any]:
+    outline, metric, a_class = snapshot.schema
+    return {
+        "segments": tuple(map(_saved_segment, snapshot.parts)),
+        "n_given": snapshot.n_given,
+        "outline": outline.values,
+        "is_mostly_zeros": outline.is_mostly_zeros,
+        "columns": outline.columns,
+        "measure": save(metric),
+        "a_class": a_class,
+    }
+
+
+def popped_snapshot(state: dict[str, Any]) -> Snapshot:
+    """The inverse of `saved_snapshot`. It takes its own keys out of `state`."""
+    metric = restore(state.pop("measure"))
+    columns = state.pop("columns")
+    is_one_array = "rows" in state  # Up to format 3, an index could not change.
+    rows = state.pop("rows" if is_one_array else "outline")
+    table = checked_table(rows, "prototypes", columns, allows_nan=metric.allows_nan)
+    if is_one_array:
+        labels = state.pop("labels")
+        return Snapshot.of(table, labels and Labels(*labels), metric)
+    table.is_mostly_zeros = state.pop("is_mostly_zeros")
+    schema = Schema(table, metric, state.pop("a_class"))
+    parts = [
+        schema.segment(rows, indices, labels and Labels(*labels))
+        for rows, indices, labels in state.pop("segments")
+    ]
+    return Snapshot(schema, parts, state.pop("n_given"))

@@ -69,7 +69,7 @@ class KernelStore:
         )
 
     def _file_name(self, kinds: Sequence[Any]) -> str | None:
-        """None for code that is not cached, because some of it is from outside the package."""
+        """The kernel's file name, or None if some of its code is from outside the package."""
         kinds = tuple(kinds)
         if kinds not in self._file_names:
             try:

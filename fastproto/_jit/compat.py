@@ -117,7 +117,7 @@ class _UnoptimizedLibrary(codegen.JITCodeLibrary):
         super().add_ir_module(module)
 
     def _optimize_functions(self, module: Any) -> None:
-        """Only enough to shrink the code that callers copy. Numba's own passes take far longer."""
+        """Run just enough passes to shrink what callers copy. Numba's take far longer."""
         module.data_layout = self._codegen._data_layout
         passes = binding.create_new_module_pass_manager()
         passes.add_sroa_pass()
@@ -215,7 +215,8 @@ class _StoreAsCache:
     cache_path = None
 
     def __init__(self, store: Any, needs_runtime: bool) -> None:
-        self._store, self._needs_runtime = store, needs_runtime
+        self._store = store
+        self._needs_runtime = needs_runtime
 
     def load_overload(self, kinds: Any, context: Any) -> Any:
         if (saved := self._store.load(kinds)) is None:
@@ -280,7 +281,8 @@ class Lowering:
     def array_over(self, builder: Any, kind: Any, data: Any, length: Any) -> Any:
         """A 1-D array on memory that it does not own."""
         array = self._context.make_array(kind)(self._context, builder)
-        array.data, array.nitems = builder.bitcast(data, array.data.type), length
+        array.data = builder.bitcast(data, array.data.type)
+        array.nitems = length
         array.itemsize = length.type(kind.dtype.bitwidth // 8)
         array.shape = make_array(builder, [length])
         array.strides = make_array(builder, [array.itemsize])

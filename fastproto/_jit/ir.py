@@ -54,7 +54,8 @@ class Value:
     """A scalar or a vector. Integers are signed unless a method says otherwise."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
-        self.builder, self.raw = builder, raw
+        self.builder = builder
+        self.raw = raw
         self.lanes: int = getattr(raw.type, "count", 1)
         self.element: Type = getattr(raw.type, "element", raw.type)
         self.is_real = self.element in (F32, F64)
@@ -157,7 +158,8 @@ class Value:
             halves = self.builder.bitcast(self.raw, _vector(ir.HalfType(), self.lanes))
             return self._new(self.builder.fpext(halves, _vector(F32, self.lanes)))
         bits = self.to(I32)
-        magnitude, exponent_gap = bits & 0x7FFF, 127 - 15
+        magnitude = bits & 0x7FFF
+        exponent_gap = 127 - 15
         normal = (magnitude << 13) + (exponent_gap << 23)
         subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
         return ((magnitude < 0x400).choose(subnormal, normal) | bits & -(2**31)).view(F32)
@@ -201,7 +203,8 @@ class Value:
     @staticmethod
     def concatenate(pieces: Sequence[Value]) -> Value:
         """One vector from a power of two of scalars, or of vectors that are alike."""
-        first, half = pieces[0], len(pieces) // 2
+        first = pieces[0]
+        half = len(pieces) // 2
         if not half:
             return first
         if first.lanes > 1:
@@ -229,7 +232,8 @@ def call(name: str, result: Type, *arguments: Value) -> Value:
 
 def call_address(address: Value, result: Type, *arguments: Value | Pointer) -> Value:
     """Call the C function that is at this address."""
-    builder, raw = address.builder, [argument.raw for argument in arguments]
+    builder = address.builder
+    raw = [argument.raw for argument in arguments]
     signature = ir.FunctionType(result, [each.type for each in raw])
     return Value(builder, builder.call(builder.inttoptr(address.raw, signature.as_pointer()), raw))
 
@@ -243,7 +247,10 @@ class Pointer:
     def __init__(
         self, builder: Any, raw: Any, array_ends: tuple[Any, Any], shape: Sequence[Value] = ()
     ) -> None:
-        self.builder, self.raw, self.shape, self._array_ends = builder, raw, shape, array_ends
+        self.builder = builder
+        self.raw = raw
+        self.shape = shape
+        self._array_ends = array_ends
 
     @property
     def element(self) -> Type:
@@ -448,7 +455,8 @@ def emitted(result: Any = types.void, *, inline: bool = True) -> Callable[[Any],
             return function
 
         def lower(context: Any, caller: Any, signature: Any, arguments: Any) -> Any:
-            lowering, kinds = compat.Lowering(context), tuple(signature.args[0])
+            lowering = compat.Lowering(context)
+            kinds = tuple(signature.args[0])
             values = compat.unpack_tuple(caller, arguments[0])
             function = define(lowering, caller.module, kinds)
             outcome = caller.call(function, lowering.to_parameters(caller, kinds, values))

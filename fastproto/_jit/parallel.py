@@ -74,7 +74,8 @@ def _emit_worker_loop(lowering: compat.Lowering, module: Any, frame_type: Any, w
     loop.attributes.add("noinline")
     entry, claim, run, failed, done = (loop.append_basic_block() for _ in range(5))
     builder = ir.IRBuilder(entry)
-    frame, worker = builder.inttoptr(loop.args[0], frame_type.as_pointer()), loop.args[1]
+    frame = builder.inttoptr(loop.args[0], frame_type.as_pointer())
+    worker = loop.args[1]
     field = functools.partial(compat.field_address, builder, frame, 0)
     builder.branch(claim)
 
@@ -167,7 +168,8 @@ class PinnedKernel(Kernel):
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, self.name = kernel, kernel.name
+        self._kernel = kernel
+        self.name = kernel.name
         self.launcher = self._pin
 
     def _pin(self, *arguments: Any) -> None:

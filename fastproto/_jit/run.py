@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, Self
 
+from fastproto._jit.lazy import cached_property
 from fastproto._jit.threads import count_workers
 
 BAR_DELAY_SECONDS = 2.0
@@ -40,15 +41,23 @@ class Run:
     regains control between steps, which is what lets Ctrl-C through.
     """
 
+    may_build = True  # False forbids a search to build anything, so that it cannot stall.
+    _bar: Any = None
+    _done = 0.0  # The fraction of the call that is done.
+    _share = 1.0  # The fraction that the current step stands for.
+
     def __init__(self, n_jobs: int | None = None, progress: bool | None = False) -> None:
         if progress not in (None, True, False):
             raise ValueError(f"progress must be None, True or False, not {progress!r}")
-        self.workers = count_workers(n_jobs)
-        self._progress = progress
-        self._bar_due = time.monotonic() + (0 if progress else BAR_DELAY_SECONDS)
-        self._bar: Any = None
-        # The fraction of the call that is done, and the fraction that the current step stands for.
-        self._done, self._share = 0.0, 1.0
+        if n_jobs is not None:
+            vars(self)["workers"] = count_workers(n_jobs)
+        self.progress = progress
+        self._started = time.monotonic()
+
+    @cached_property
+    def workers(self) -> int:
+        """The number of threads. A call that is too small to use any never counts them."""
+        return count_workers(None)
 
     def __enter__(self) -> Self:
         return self
@@ -57,20 +66,17 @@ class Run:
         if self._bar is not None:
             self._bar.close()
 
-    @property
-    def shows_progress(self) -> bool:
-        """Whether the caller asked for a bar, however short the call."""
-        return bool(self._progress)
-
     def without_progress(self) -> Run:
         """The same threads, for work that the bar does not count."""
         twin = object.__new__(Run)
-        twin.__dict__.update(vars(self), _progress=False, _bar=None)
+        twin.__dict__.update(vars(self), progress=False, _bar=None)
         return twin
 
     def spans(self, total: int, step: int, first_step: int | None = None) -> Iterator[slice]:
         """Cover range(total) by slices of `step`, of which the first may be shorter."""
-        base, share, step = self._done, self._share, max(1, step)
+        base = self._done
+        share = self._share
+        step = max(1, step)
         stop, size = 0, min(step, first_step or step)
         try:
             while (start := stop) < total:
@@ -78,7 +84,8 @@ class Run:
                 self._share = share * (stop - start) / total
                 yield slice(start, stop)
                 self._done = base + share * stop / total
-                if self._progress is not False and time.monotonic() >= self._bar_due:
+                is_due = self.progress or time.monotonic() >= self._started + BAR_DELAY_SECONDS
+                if is_due and self.progress is not False:
                     self._show()
         finally:  # Also when the caller leaves its loop early.
             self._share = share
@@ -101,7 +108,7 @@ class Run:
         percent = min(100.0, 100 * self._done)
         if self._bar is not None:
             self._bar.update(max(0.0, percent - self._bar.n))
-        elif sys.stderr is not None and (self._progress or _someone_is_watching()):
+        elif sys.stderr is not None and (self.progress or _someone_is_watching()):
             from tqdm.auto import tqdm
 
             layout = "{l_bar}{bar}| {elapsed}<{remaining}"

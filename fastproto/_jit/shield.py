@@ -29,7 +29,9 @@ def shielded(function: Callable[..., Result], *arguments: Any) -> Result:
             return function(*arguments)
 
     # A bare lock signals the end. An interrupt can leave a `Future` or an `Event` locked.
-    running, results, errors = threading.Lock(), [], []
+    running = threading.Lock()
+    results = []
+    errors = []
 
     def call() -> None:
         try:

@@ -42,7 +42,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, machine: str, features: Collection[str], vector_bits: int | None = None) -> Target:
-        """From `platform.machine()` and LLVM's feature names. `vector_bits` overrides the width."""
+        """Describe `platform.machine()` with these LLVM features, at any vector width."""
         native_bits = 512 if "avx512bw" in features else 256 if "avx2" in features else 128
         bits = vector_bits or native_bits
         has_x86_vectors = machine.lower() in ("x86_64", "amd64") and bits == native_bits
@@ -103,7 +103,8 @@ TARGET = Target.of(platform.machine(), FEATURES, int(_CHOSEN_BITS))
 DESCRIPTION = f"{platform.system()} {platform.machine()} {CPU_NAME} {compat.CPU_FLAGS} {TARGET}"
 
 CONVERTS_HALVES = "f16c" in FEATURES or platform.machine().lower() in _ARM_MACHINES
-VECTOR_BITS, LANES = TARGET.vector_bits, TARGET.lanes
+VECTOR_BITS = TARGET.vector_bits
+LANES = TARGET.lanes
 TILE_ROWS, TILE_VECTORS = TARGET.tile_rows, TARGET.tile_vectors
 PANEL = LANES * TILE_VECTORS  # The rows in a panel of 32-bit cells.
 DOUBLE_LANES, DOUBLE_PANEL = LANES // 2, PANEL // 2  # The same for float64.

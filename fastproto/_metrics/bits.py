@@ -11,14 +11,12 @@ import numpy as np
 from numba import types
 
 from fastproto._data.rows import BYTES, DOUBLES, Rows
-from fastproto._dense.distances import DistanceMatrix, LoopedMatrix
-from fastproto._dense.pair_sums import sum_over_rows
+from fastproto._dense.distances import DistanceMatrix, LoopedMatrix, sum_over_rows
+from fastproto._jit import COSTS, Array, cached_property
 from fastproto._jit.compiling import inline
-from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import F64, I8, I32, I64, Emitter, Value, Variable, emitted
-from fastproto._jit.memory import Array
 from fastproto._jit.run import ceil_div
-from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
+from fastproto._metrics.metric import BitScreen, ColumnSummary, Metric, MetricDefinition
 from fastproto._sparse import overlap
 
 # Float64 rounds the integers in this range, which takes in 64-bit hashes and UUIDs.
@@ -43,8 +41,8 @@ def _count_bits(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
 
 
 class BitCounts(NamedTuple):
-    n_bits: Any
-    is_jaccard: Any
+    n_bits: int
+    is_jaccard: bool
 
     @inline
     def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
@@ -80,13 +78,16 @@ class BitMetric(Metric):
         raise NotImplementedError
 
     def as_bits(self, prepared: Array) -> Array | None:
-        """The rows as `np.packbits` gives them, or None if they are not bits."""
         raise NotImplementedError
+
+    @cached_property
+    def screen(self) -> BitScreen:
+        return BitScreen(self.counts, self.as_bits)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OnBits(BitMetric):
-    """For rows that are packed bits, or whose cells count as one unless they are zero."""
+    """A bit-counting metric on packed bits, or on rows whose non-zero cells count as one."""
 
     is_jaccard: bool = False
     is_packed: bool = True
@@ -136,7 +137,8 @@ class _HammingMatrix:
     """Counts bits for any queries that are bits, if the prototypes are."""
 
     def __init__(self, metric: "Hamming", prototypes: Array, bits: Array) -> None:
-        self._as_bits, self.seconds_per_distance = metric.as_bits, metric.seconds_per_distance
+        self._as_bits = metric.as_bits
+        self.seconds_per_distance = metric.seconds_per_distance
         self._by_cells = LoopedMatrix(metric.measure, prototypes, self.seconds_per_distance)
         self._by_bits = OnBits(metric.width, is_packed=False).matrix_to(bits)
 
@@ -182,10 +184,10 @@ class Hamming(BitMetric):
         return super().matrix_to(prepared) if bits is None else _HammingMatrix(self, prepared, bits)
 
 
-def _counting(data: MetricData, is_jaccard: bool, packed: Any = False) -> BitMetric:
+def _counting(summary: ColumnSummary, is_jaccard: bool, packed: Any = False) -> BitMetric:
     if not isinstance(packed, bool | np.bool_):
         raise ValueError(f"packed must be True or False, not {packed!r}.")
-    width = data.prototypes.width
+    width = summary.width
     return OnBits(width, is_jaccard, bool(packed)) if packed or is_jaccard else Hamming(width)
 
 

@@ -1,6 +1,6 @@
 """The list of metrics, and the way from a name and parameters to a `Metric`."""
 
-import dataclasses
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -16,20 +16,10 @@ from fastproto._data.table import Table
 from fastproto._dense import norms
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import Moments
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._metrics import (
-    bits,
-    cosine,
-    function,
-    haversine,
-    inner_product,
-    mapped,
-    minkowski,
-    termwise,
-)
-from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
-from fastproto._metrics.on_entries import suited
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._metrics import bits, cosine, function, haversine, inner_product, minkowski, termwise
+from fastproto._metrics.metric import FIRST_ROWS, ColumnSummary, Metric, MetricDefinition
+from fastproto._metrics.on_entries import as_searched
 
 MetricName = str | Callable[..., float]  # What `metric=` takes.
 
@@ -41,8 +31,8 @@ BUILT_IN = (
     cosine.COSINE,
     minkowski.MINKOWSKI,
     minkowski.SEUCLIDEAN,
-    mapped.WEIGHTED,
-    mapped.MAHALANOBIS,
+    minkowski.WEIGHTED,
+    minkowski.MAHALANOBIS,
     inner_product.INNER_PRODUCT,
     cosine.CORRELATION,
     haversine.HAVERSINE,
@@ -109,12 +99,11 @@ def refuse_unused_p(name: Any, p: Any, params: Mapping[str, Any]) -> None:
 
 
 def estimated_detail(name: Any, params: Mapping[str, Any]) -> int | None:
-    """The detail of the prototypes' moments that this metric is estimated from, if it is."""
-    detail = definition_of(name, params).estimated_detail
-    return detail if all(value is None for value in params.values()) else None
+    """The detail of the prototypes' moments that this metric is fitted to, if it is."""
+    return definition_of(name, params).moment_detail(params)
 
 
-def resolve(
+def fit_metric(
     name: Any,
     params: Mapping[str, Any],
     prototypes: Table,
@@ -122,45 +111,61 @@ def resolve(
     overall: Moments | None = None,
     weights: Array | None = None,
 ) -> Metric:
-    """The metric of this name for these prototypes.
+    """The metric of this name, fitted to these prototypes.
 
     `overall` stands in for their own moments. A row counts as many times as its entry in `weights`.
     """
-    definition, moments = definition_of(name, params), None
-    if (detail := estimated_detail(name, params)) is not None:
-        moments = overall or measure(prototypes, run.without_progress(), detail, weights=weights)
-    if definition.reads_prototypes and (members := rows_with_weight(weights)) is not None:
-        leading = prototypes.block(members[: mapped.CENTRE_ROWS], run)
-        prototypes = Table(leading, prototypes.name, prototypes.columns, checked=True)
-    metric = definition.make(MetricData(prototypes, run, moments), **params)
+    is_simple = type(name) is str and not prototypes.is_sparse
+    is_simple = is_simple and (not params or all(type(v) in (int, float) for v in params.values()))
+    if is_simple and (shared := _fitted_to_width(name, prototypes.width, **params)):
+        return shared
+    return _fitted(definition_of(name, params), params, prototypes, run, overall, weights)
+
+
+@default_float_errors
+def _fitted(
+    definition: MetricDefinition,
+    params: Mapping[str, Any],
+    prototypes: Table,
+    run: Run,
+    moments: Moments | None,
+    weights: Array | None,
+) -> Metric:
+    if (detail := definition.moment_detail(params)) is None:
+        moments = None
+    elif moments is None:
+        moments = measure(prototypes, run.without_progress(), detail, weights=weights)
+
+    def first_rows(count: int) -> Array:
+        if not definition.needs_first_rows or count > FIRST_ROWS:
+            raise TypeError(f"A metric that sets needs_first_rows may read {FIRST_ROWS} of them.")
+        live = rows_with_weight(weights)
+        return prototypes.block(slice(0, count) if live is None else live[:count], run)
+
+    summary = ColumnSummary(prototypes.chunk(slice(0, 0)), moments, first_rows)
+    metric = definition.fit(summary, **params)
     if metric.sparse_kind is None:
         prototypes.require_dense_rows()
     return metric
 
 
 @functools.lru_cache(64, typed=True)
-def _for_width(name: str, width: int, /, **params: float) -> Metric | None:
+def _fitted_to_width(name: str, width: int, /, **params: float) -> Metric | None:
+    """A metric that depends on no row is made once, since that takes longer than a small search."""
     definition = definition_of(name, params)
-    is_learned = definition.estimated_detail is not None or definition.reads_prototypes
-    if is_learned or definition not in BUILT_IN:
+    reads_rows = definition.moment_detail(params) is not None or definition.needs_first_rows
+    if reads_rows or definition not in BUILT_IN or width > _WIDEST_REMEMBERED:
         return None
-    outline = Table(np.broadcast_to(np.uint8(0), (1, width)), "prototypes")
-    return definition.make(MetricData(outline, Run(1), None), **params)
-
-
-def remembered(name: Any, params: Mapping[str, Any], width: int) -> Metric | None:
-    """What `resolve` would give, at once, if that depends on nothing but a few numbers."""
-    if type(name) is not str or name not in DEFINITIONS or width > _WIDEST_REMEMBERED:
-        return None
-    if params and not all(type(value) in (int, float) for value in params.values()):
-        return None
-    return _for_width(name, width, **params)
+    outline = Table(np.empty((0, width), np.uint8), "prototypes")
+    with contextlib.suppress(ValueError):  # The caller's own table gives the error its name.
+        return _fitted(definition, params, outline, Run(1), None, None)
+    return None
 
 
 def check_values(table: Table, metric: Metric, run: Run) -> None:
     """Raise if the metric refuses any value of a checked table."""
     if type(metric).check_values is not Metric.check_values:  # Else this pass would find nothing.
-        metric, _, rows = suited(metric, table, table)
+        metric, _, rows = as_searched(metric, table, table)
         for _, block in rows.blocks(run.without_progress()):
             metric.check_values(block)
 
@@ -181,20 +186,20 @@ def kept_rows(
 ) -> tuple[Any, Metric]:
     """The rows that a model keeps, after any `earlier` ones, and the metric for them all."""
     if earlier is None:
-        metric = resolve(name, params, table, run, weights=weights)
+        metric = fit_metric(name, params, table, run, weights=weights)
         return owned_rows(table, metric, run).values, metric
     batch = table.copied(run)
     rows = appended(earlier, stored_like(batch.values, earlier))
     whole = checked_table(rows, table.name, table.columns, allows_nan=table.allows_nan)
-    check_values(batch, metric := resolve(name, params, whole, run, weights=weights), run)
+    check_values(batch, metric := fit_metric(name, params, whole, run, weights=weights), run)
     return rows, metric
 
 
 def save(metric: Metric) -> dict[str, Any]:
     """The metric as plain values, for a saved model."""
-    fields = {field.name: getattr(metric, field.name) for field in dataclasses.fields(metric)}
+    fields = metric.__getstate__()
     # Format 1 names no class for these three, since their fields tell them apart.
-    if type(metric) in (minkowski.Minkowski, cosine.Cosine, mapped.Mapped):
+    if type(metric) in (minkowski.Minkowski, cosine.Cosine, minkowski.Mapped):
         return fields
     return {"class": type(metric).__name__, **fields}
 
@@ -208,5 +213,5 @@ def restore(saved: Mapping[str, Any]) -> Metric:
         return Metric.classes_by_name[class_name](**fields)
     matrix, centre = fields.pop("matrix", None), fields.pop("centre", None)
     if matrix is not None:
-        return mapped.Mapped(**fields, matrix=matrix, centre=centre)
+        return minkowski.Mapped(**fields, matrix=matrix, centre=centre)
     return (cosine.Cosine if fields["report"] == norms.COSINE else minkowski.Minkowski)(**fields)

@@ -15,11 +15,11 @@ from numba import types
 from fastproto._data.rows import ROW_WIDTHS, Rows, RowTotal, as_rows, read
 from fastproto._data.table import Table, split_rows
 from fastproto._dense.norms import COSINE as COSINE_REPORT
+from fastproto._jit import Array, Run
+from fastproto._jit.compiling import ArrayField, BoolField, IntField
 from fastproto._jit.ir import F64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._jit.run import Run
-from fastproto._metrics.metric import MetricData, MetricDefinition
+from fastproto._metrics.metric import ColumnSummary, MetricDefinition
 from fastproto._metrics.minkowski import NormMetric, as_feature_weights
 from fastproto._sparse import overlap
 
@@ -28,7 +28,7 @@ _ROWS_AT_ONCE = 4
 
 @emitted(types.boolean)
 def _divide_by_largest(e: Emitter, rows: Rows, index: Value, out: Pointer) -> Value:
-    """So that no square can overflow. Returns False for a row of zeros."""
+    """Scale a row so that no square can overflow. Returns False for a row of zeros."""
     largest = RowTotal(e)
     for at, lanes in e.spans(rows.width, ROW_WIDTHS):
         largest.raise_to(abs(read(e, rows, index, at, lanes)))
@@ -99,15 +99,15 @@ class Cosine(NormMetric):
 
 
 class _Adjustment(NamedTuple):
-    is_centred: Any
-    first_column: Any  # The first that has any weight.
-    shares: Any  # float64 (width,): each column's share of the weight
-    factors: Any  # float64 (width,): their square roots, scaled
+    is_centred: BoolField
+    first_column: IntField  # The first that has any weight.
+    shares: ArrayField  # float64 (width,): each column's share of the weight
+    factors: ArrayField  # float64 (width,): their square roots, scaled
 
 
 @emitted()
 def _adjust(e: Emitter, how: _Adjustment, rows: Rows, index: Value, out: Pointer) -> None:
-    """Measuring from one of its own cells first leaves exact zeros of a constant row."""
+    """Centre and weight a row. Subtracting one of its cells first makes a constant row 0."""
     origin = how.is_centred.choose(read(e, rows, index, how.first_column, 1), 0.0)
     total = RowTotal(e)
     for at, lanes in e.spans(rows.width, ROW_WIDTHS):
@@ -138,8 +138,10 @@ class AdjustedCosine(Cosine):
         return None
 
     def _directions(self, block: Array, room: Array, workers: int) -> Rows:
-        weights, (n_tasks, step) = self.weights, split_rows(block, workers, passes=3)
-        shares, first_column = weights / weights.sum(), int(np.argmax(weights > 0))
+        weights = self.weights
+        (n_tasks, step) = split_rows(block, workers, passes=3)
+        shares = weights / weights.sum()
+        first_column = int(np.argmax(weights > 0))
         how = _Adjustment(self.is_centred, first_column, shares, np.sqrt(weights))
         _adjust_rows(n_tasks, workers, how, as_rows(block), step, room)
         return as_rows(room)._replace(width=self.width)
@@ -150,12 +152,12 @@ class AdjustedCosine(Cosine):
         return not any(rows[:, self.width].any() for rows in prepared)
 
 
-def _cosine(data: MetricData, w: Any = None, is_centred: bool = False) -> Cosine:
-    width = data.prototypes.width
+def _cosine(summary: ColumnSummary, w: Any = None, is_centred: bool = False) -> Cosine:
+    width = summary.width
     if w is None and not is_centred:
         return Cosine(width)
-    data.prototypes.require_dense_rows()
-    weights = np.ones(width) if w is None else as_feature_weights(w, data.prototypes)
+    summary.outline.require_dense_rows()
+    weights = np.ones(width) if w is None else as_feature_weights(w, summary.outline)
     if not weights.any():
         raise ValueError("w is zero for every feature.")
     return AdjustedCosine(width, weights=weights / weights.max(), is_centred=is_centred)

@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from numbers import Number
 from types import CodeType
 from typing import Any, NamedTuple
@@ -20,15 +20,12 @@ from numba import types
 from numba.extending import is_jitted
 
 from fastproto._data.rows import Rows, as_rows
-from fastproto._data.sampling import spread_indices
 from fastproto._dense.distances import measure_pairs
-from fastproto._jit import compat
+from fastproto._jit import COSTS, Array, compat
 from fastproto._jit.compiling import inline
-from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import F64, Emitter, Value, call_address, emitted
-from fastproto._jit.memory import Array
 from fastproto._jit.shield import shielded
-from fastproto._metrics.metric import Metric, MetricData, MetricDefinition
+from fastproto._metrics.metric import ColumnSummary, Metric, MetricDefinition
 
 _ROW = types.CPointer(types.float64)
 _TIMED_ROWS = 8
@@ -117,8 +114,8 @@ def _call(e: Emitter, address: Value, xs: Rows, i: Value, zs: Rows, j: Value) ->
 
 
 class CalledFunction(NamedTuple):
-    address: Any
-    failed: Any  # bool (1,)
+    address: int
+    failed: Array  # bool (1,)
 
     @inline
     def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
@@ -130,7 +127,7 @@ class CalledFunction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class UsersFunction(Metric):
-    function: Any  # A Numba dispatcher, which pickles.
+    function: Callable[..., float]  # A Numba dispatcher, which pickles.
     seconds: float = COSTS.distance
 
     may_be_negative = may_be_infinite = True
@@ -168,10 +165,10 @@ class UsersFunction(Metric):
         return np.array(block, np.float64)
 
 
-def _timed(function: Any, data: MetricData) -> UsersFunction:
-    """It may take any time at all, and the steps between which Ctrl-C gets through go by that."""
-    metric, table = UsersFunction(data.prototypes.width, function=function), data.prototypes
-    sample = table.block(spread_indices(len(table), _TIMED_ROWS), data.run)
+def _timed(function: Any, summary: ColumnSummary) -> UsersFunction:
+    """Time the function, since that sizes the steps between which Ctrl-C gets through."""
+    metric = UsersFunction(summary.width, function=function)
+    sample = summary.first_rows(_TIMED_ROWS)
     rows = as_rows(metric.prepare(sample, 1, queries=False))
     measure_pairs(metric.exact, rows, rows, 1, metric.seconds, 1)  # This one compiles.
     start = time.perf_counter()
@@ -187,7 +184,7 @@ def definition_for(function: Any) -> MetricDefinition:
             "function. The estimators in fastproto.neighbors take any callable."
         )
 
-    def make(data: MetricData) -> UsersFunction:
-        return _timed(_as_dispatcher(function), data)
+    def fit(summary: ColumnSummary) -> UsersFunction:
+        return _timed(_as_dispatcher(function), summary)
 
-    return MetricDefinition(_name_of(function), make, reads_prototypes=True, may_be_negative=True)
+    return MetricDefinition(_name_of(function), fit, needs_first_rows=True, may_be_negative=True)

@@ -12,16 +12,10 @@ import numpy as np
 
 from fastproto._data.rows import Rows, as_rows, cell
 from fastproto._data.table import split_rows
+from fastproto._jit import Array, cached_property
 from fastproto._jit.compiling import inline
-from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._metrics.metric import (
-    EmbeddedQueries,
-    Metric,
-    MetricData,
-    MetricDefinition,
-    QueryEmbedder,
-)
+from fastproto._metrics import metric
 from fastproto._metrics.minkowski import Minkowski
 
 # Longitudes may run from -180 or from 0 degrees.
@@ -30,7 +24,6 @@ _FLOAT32_ROUNDING = 1e-6  # A pole in float32 is a little beyond the pole.
 _MARGIN = 2.0**-44
 _LEAST_SAFE_SQUARE = 1e-290
 _NEAR_ANTIPODE = 0.99
-_CHORDS = Minkowski(3).norm
 
 
 @inline
@@ -51,9 +44,7 @@ class Arcs(NamedTuple):
         north = math.sin(0.5 * (first - second))
         gap, lost = _exact_difference(cell(xs, i, 1), cell(zs, j, 1))
         east = math.sin(0.5 * gap)
-        if (
-            abs(gap) > math.pi
-        ):  # QueryPerLane the date line, what rounding lost may be most of the gap.
+        if abs(gap) > math.pi:  # Across the date line, what rounding lost may be most of the gap.
             east += 0.5 * lost * math.cos(0.5 * gap)
         haversine = north * north + weight * east * east
         if haversine < _LEAST_SAFE_SQUARE:
@@ -79,21 +70,24 @@ def _place_on_sphere(task: int, worker: int, rows: Rows, step: int, out: Array) 
 
 
 def _unit_vectors(places: Array, workers: int) -> Array:
-    out, (n_tasks, step) = np.empty((len(places), 3)), split_rows(places, workers, passes=40)
+    out = np.empty((len(places), 3))
+    (n_tasks, step) = split_rows(places, workers, passes=40)
     _place_on_sphere(n_tasks, workers, as_rows(places), step, out)
     return out
 
 
-def _embed_queries(queries: Array, workers: int) -> EmbeddedQueries:
-    return EmbeddedQueries(_unit_vectors(queries, workers), Arcs(), _MARGIN)
+def _embed_queries(queries: Array, workers: int) -> metric.EmbeddedQueries:
+    return metric.EmbeddedQueries(_unit_vectors(queries, workers), margin=_MARGIN)
+
+
+def _embed(prototypes: Array, workers: int) -> tuple[Array, metric.QueryEmbedder]:
+    return _unit_vectors(prototypes, workers), _embed_queries
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Haversine(Metric):
+class Haversine(metric.Metric):
     exact = Arcs()
     seconds_per_distance = 5e-8
-    screened_norm = _CHORDS
-    embedded_bytes = 24
 
     def check_values(self, block: Array) -> None:
         for column, (name, limit_in_words, limit) in zip(block.T, _LIMITS, strict=True):
@@ -104,17 +98,18 @@ class Haversine(Metric):
                     f"{extreme:g} is beyond ±{limit_in_words}. Convert degrees with np.radians."
                 )
 
-    def embed(self, prototypes: Array, workers: int) -> tuple[Array, QueryEmbedder]:
-        return _unit_vectors(prototypes, workers), _embed_queries
+    @cached_property
+    def screen(self) -> metric.NormScreen:
+        return metric.NormScreen(Minkowski(3).norm, _embed, embedded_bytes=24)
 
 
-def _haversine(data: MetricData) -> Haversine:
-    if (width := data.prototypes.width) != 2:
+def _haversine(summary: metric.ColumnSummary) -> Haversine:
+    if (width := summary.width) != 2:
         raise ValueError(
             f"metric='haversine' needs 2 columns, (latitude, longitude), but "
-            f"{data.prototypes.name} has {width}."
+            f"{summary.outline.name} has {width}."
         )
     return Haversine(width)
 
 
-HAVERSINE = MetricDefinition("haversine", _haversine)
+HAVERSINE = metric.MetricDefinition("haversine", _haversine)

@@ -7,25 +7,20 @@ length of a shard's longest prototype, z is embedded as (z / M, sqrt(1 - z.z / M
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
 from fastproto._data.rows import ROW_WIDTHS, Rows, as_rows, read
 from fastproto._data.table import LARGEST_VALUE, Table, split_rows
-from fastproto._dense.distances import store_columns
-from fastproto._dense.linear_map import LinearMap
-from fastproto._dense.norms import Norm
-from fastproto._dense.pair_sums import sum_over_rows
+from fastproto._dense.distances import store_columns, sum_over_rows
+from fastproto._dense.tiles import LinearMap
+from fastproto._jit import COSTS, Array, Run, cached_property
 from fastproto._jit.compiling import inline
-from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import F32, Emitter, Pointer, Value, emitted
-from fastproto._jit.lazy import cached_property
-from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._jit.run import Run
-from fastproto._metrics.metric import EmbeddedQueries, Metric, MetricDefinition, QueryEmbedder
+from fastproto._metrics import metric
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._sparse import overlap
 
@@ -44,7 +39,7 @@ def _product(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
 class Products(NamedTuple):
     # float64, for each embedded query: 1 / (M |x|). With 0, it was embedded as zeros, which are
     # equally far from every prototype.
-    factors: Any
+    factors: Array
 
     @inline
     def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
@@ -80,7 +75,8 @@ def _embed_rows(
 
 
 def _lengths(block: Array, workers: int) -> Array:
-    lengths, (n_tasks, step) = np.empty(len(block)), split_rows(block, workers, passes=2)
+    lengths = np.empty(len(block))
+    (n_tasks, step) = split_rows(block, workers, passes=2)
     _measure_rows(n_tasks, workers, as_rows(block), step, lengths)
     return lengths
 
@@ -101,12 +97,8 @@ class _ProductMatrix:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class InnerProduct(Metric):
+class InnerProduct(metric.Metric):
     may_be_negative = True
-
-    @property
-    def is_product(self) -> bool:
-        return True
 
     @cached_property
     def exact(self) -> Products:
@@ -136,30 +128,33 @@ class InnerProduct(Metric):
     def prepares_both_sides_alike(self, table: Table, run: Run) -> bool:
         return False
 
-    @cached_property
-    def screened_norm(self) -> Norm:
-        return Minkowski(self.width + 1 + self.width // _FEATURES_PER_ADDED_COLUMN).norm
-
     @property
-    def embedded_bytes(self) -> int:
-        return 4 * len(self.screened_norm.scale) + 24
+    def _embedded_width(self) -> int:
+        return self.width + 1 + self.width // _FEATURES_PER_ADDED_COLUMN
+
+    @cached_property
+    def screen(self) -> metric.ProductScreen:
+        width = self._embedded_width
+        return metric.ProductScreen(
+            Minkowski(width).norm, self._embed, embedded_bytes=4 * width + 24
+        )
 
     def _embedded(self, block: Array, factors: Array, added: Array, workers: int) -> Array:
-        out = np.empty((len(block), len(self.screened_norm.scale)), np.float32)
+        out = np.empty((len(block), self._embedded_width), np.float32)
         n_tasks, step = split_rows(block, workers, passes=3)
         added = added / math.sqrt(out.shape[1] - self.width)
         _embed_rows(n_tasks, workers, as_rows(block), factors, added, step, out)
         return out
 
-    def embed(self, prototypes: Array, workers: int) -> tuple[Array, QueryEmbedder]:
+    def _embed(self, prototypes: Array, workers: int) -> tuple[Array, metric.QueryEmbedder]:
         lengths = _lengths(prototypes, workers)
         factor = float(_reciprocals(lengths.max()))
         margin = 2.0**-22 + math.sqrt((self.width + 8) * 2.0**-50)
 
-        def embed_queries(queries: Array, workers: int) -> EmbeddedQueries:
+        def embed_queries(queries: Array, workers: int) -> metric.EmbeddedQueries:
             own = _reciprocals(_lengths(queries, workers)) * (factor > 0)
             rows = self._embedded(queries, own, np.zeros(len(queries)), workers)
-            return EmbeddedQueries(rows, Products(own * factor), margin)
+            return metric.EmbeddedQueries(rows, Products(own * factor), margin)
 
         added = np.sqrt(np.maximum(0, 1 - (lengths * factor) ** 2))
         factors = np.full(len(prototypes), factor)
@@ -169,6 +164,6 @@ class InnerProduct(Metric):
         return _ProductMatrix(prepared)
 
 
-INNER_PRODUCT = MetricDefinition(
-    "inner_product", lambda data: InnerProduct(data.prototypes.width), may_be_negative=True
+INNER_PRODUCT = metric.MetricDefinition(
+    "inner_product", lambda summary: InnerProduct(summary.width), may_be_negative=True
 )

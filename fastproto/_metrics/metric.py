@@ -1,13 +1,17 @@
 """The contract for a metric.
 
-A metric answers three questions: how rows are prepared, what the exact distance between two
-prepared rows is, and which screens are valid for it. Only the second has no default.
+A `MetricDefinition` fits a `Metric` to a summary of the prototypes' columns. The metric then says
+how rows are prepared, what the exact distance between two prepared rows is, and which screen bounds
+that distance. Only the distance has no default.
+
+A screen is a cheap bound on the distance. Each engine serves some kinds of `Screen`, and a metric
+that declares none is searched by `direct`.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,21 +21,115 @@ from fastproto._data.table import Table
 from fastproto._dense.distances import DistanceMatrix, LoopedMatrix, measure_pairs, refuse_overflow
 from fastproto._dense.moments import Moments
 from fastproto._dense.norms import Norm
-from fastproto._jit.costs import COSTS
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
+from fastproto._jit import COSTS, Array, Run, cached_property
+from fastproto._jit.compiling import Record
+
+# Weights within this factor of 1 can be applied in float32.
+LARGEST_GAIN = 1e15
+
+
+def _are_moderate(weights: Array) -> bool:
+    sizes = weights[weights != 0]
+    return bool(sizes.min(initial=1) > 1 / LARGEST_GAIN and sizes.max(initial=1) < LARGEST_GAIN)
 
 
 class EmbeddedQueries(NamedTuple):
-    """Queries as the screens see them, beside some embedded prototypes."""
+    """Queries as a `NormScreen` sees them."""
 
     rows: Array
-    exact: Any  # The metric's record, with a `length_of` that holds for these queries.
-    # The most by which the norm between two embedded rows differs from `length_of` their distance.
+    # The metric's record, if these queries need another `length_of` than `Metric.exact` has.
+    exact: Record = None
+    # The most that rounding in the embedding can add to, or take from, the norm of a pair.
     margin: float = 0.0
 
 
 QueryEmbedder = Callable[[Array, int], EmbeddedQueries]  # From prepared queries, and the workers.
+
+
+def _as_they_are(prototypes: Array, workers: int) -> tuple[Array, QueryEmbedder]:
+    return prototypes, lambda queries, workers: EmbeddedQueries(queries)
+
+
+class Screen:
+    # Metrics with equal keys can share the plan of a fused search. None if no such plan exists.
+    fused_key: Hashable = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NormScreen(Screen):
+    """A weighted p-norm between embedded rows.
+
+    The metric's record has `length_of`, which maps a distance to that norm and never decreases.
+    """
+
+    norm: Norm
+    # From prepared prototypes and the workers: the embedded prototypes, and how to embed queries.
+    embed: Callable[[Array, int], tuple[Array, QueryEmbedder]] = _as_they_are
+    embedded_bytes: int = 0  # What `embed` allocates for one row.
+    # Whether the norm is only known to be at most `length_of` the distance. It can then show that
+    # a pair is far, but not that it is near, so it cannot serve a furthest search.
+    is_lower_bound: bool = False
+
+
+class ExactNorm(NormScreen):
+    """The metric's record is this very norm, between the prepared rows."""
+
+    @cached_property
+    def has_moderate_weights(self) -> bool:
+        return not self.norm.weighted or _are_moderate(self.norm.scale)
+
+    @cached_property
+    def fused_key(self) -> Hashable:
+        norm = self.norm
+        return (len(norm.scale), norm.p, norm.weighted) if self.has_moderate_weights else None
+
+
+class ProductScreen(NormScreen):
+    """The distance is minus the inner product of the rows. It has an embedding too."""
+
+    @cached_property
+    def fused_key(self) -> Hashable:
+        return len(self.norm.scale)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SectionScreen(Screen):
+    """The Euclidean norm, under other weights for each section of the prototypes."""
+
+    weights: Array  # (sections, d)
+
+    @cached_property
+    def has_moderate_weights(self) -> bool:
+        return _are_moderate(self.weights)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SumScreen(Screen):
+    """One or two float32 sums of a term for each column. termwise.py has the record's contract."""
+
+    # From prepared prototypes: a row to subtract from both sides, which changes no distance.
+    origin_for: Callable[[Array], Array]
+    # From prepared rows and their largest cell after that: whether the threshold is proved.
+    is_valid_for: Callable[[Array, float], bool]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BitScreen(Screen):
+    """Exact counts of bits."""
+
+    counts: Record  # A `BitCounts`.
+    # Prepared rows as `np.packbits` gives them, or None if they are not bits.
+    as_bits: Callable[[Array], Array | None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OverlapScreen(Screen):
+    """A sum over the columns that two sparse rows share."""
+
+    kind: int  # One of those in `_sparse/overlap.py`.
+
+
+FIRST_ROWS = 33  # The most that `ColumnSummary.first_rows` gives.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,16 +147,20 @@ class Metric:
     allows_nan: ClassVar[bool] = False  # in the rows
 
     def __init_subclass__(cls) -> None:
-        Metric.classes_by_name[cls.__name__] = cls
+        if Metric.classes_by_name.setdefault(cls.__name__, cls) is not cls:
+            raise TypeError(f"Saved models name their metric's class, and {cls.__name__} is taken.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     # What is the exact distance?
 
     @property
-    def exact(self) -> Any:
+    def exact(self) -> Record:
         """A record with the compiled method `distance` that `_dense/distances.py` declares."""
         raise NotImplementedError
 
-    def check_record(self, exact: Any) -> None:
+    def check_record(self, exact: Record) -> None:
         """Raise if the kernel that has just used this record from `exact` noted a failure in it."""
 
     @property
@@ -77,6 +179,12 @@ class Metric:
         """Whether `prepare` makes a new float64 array."""
         return False
 
+    @cached_property
+    def reads_raw_rows(self) -> bool:
+        """Whether rows need no preparing and no weights, so that a bad value spoils a distance."""
+        is_weighted = isinstance(self.screen, ExactNorm) and self.screen.norm.weighted
+        return not (self.copies_rows or is_weighted)
+
     @property
     def reads_halves(self) -> bool:
         """Whether float16 rows, just as they are, can stand for prepared ones in `exact`."""
@@ -90,7 +198,7 @@ class Metric:
         self.check_values(block)
         return block
 
-    def kernel_rows(self, prepared: Array) -> Any:
+    def kernel_rows(self, prepared: Array) -> Record:
         """The record in which `exact` gets prepared rows."""
         return as_rows(prepared)
 
@@ -98,36 +206,16 @@ class Metric:
         """Whether these rows, prepared as prototypes, can serve as the queries too."""
         return True
 
-    # Which screens are valid?
-
-    @property
-    def norm(self) -> Norm | None:
-        """The weighted p-norm that `exact` is, if it is one."""
-        return None
-
-    @property
-    def screened_norm(self) -> Norm | None:
-        """A norm between embedded rows that orders each query's pairs as `exact` does."""
-        return self.norm
-
-    @property
-    def is_product(self) -> bool:
-        """Whether `exact` is minus the inner product of the rows as they are."""
-        return False
-
     @property
     def sparse_kind(self) -> int | None:
         """Which distance of `_sparse/overlap.py` it is. Without one, sparse rows are made dense."""
         return None
 
-    @property
-    def embedded_bytes(self) -> int:
-        """What `embed` allocates for one row."""
-        return 0
+    # Which screen bounds it?
 
-    def embed(self, prototypes: Array, workers: int) -> tuple[Array, QueryEmbedder]:
-        """Prepared prototypes as the screens see them, and the way to embed queries for those."""
-        return prototypes, lambda queries, workers: EmbeddedQueries(queries, self.exact)
+    @cached_property
+    def screen(self) -> Screen | None:
+        return None
 
     # What follows from those. A metric overrides these only to be quicker or more accurate.
 
@@ -138,18 +226,18 @@ class Metric:
 
     @property
     def is_euclidean(self) -> bool:
-        """Whether it orders pairs as the plain Euclidean distance does."""
+        """Whether this metric orders pairs as the plain Euclidean distance does."""
         return False
 
     def matrix_to(self, prepared: Array) -> DistanceMatrix:
-        """For the distances from many queries to all of these prototypes."""
+        """An object that fills distance matrices against these prepared prototypes."""
         return LoopedMatrix(self.measure, prepared, self.seconds_per_distance)
 
     def measure(self, queries: Array, prototypes: Array, per_query: int, workers: int) -> Array:
         """`measure_pairs`, for prepared rows."""
-        exact, seconds = self.exact, self.seconds_per_distance
+        exact = self.exact  # A record may be new each time, and note a failure.
         sides = self.kernel_rows(queries), self.kernel_rows(prototypes)
-        distances = measure_pairs(exact, *sides, per_query, seconds, workers)
+        distances = measure_pairs(exact, *sides, per_query, self.seconds_per_distance, workers)
         self.check_record(exact)
         return distances
 
@@ -177,25 +265,38 @@ class Metric:
         return self.paired(queries, (sums / counts[..., None]).reshape(-1, self.width), workers)
 
 
-class MetricData(NamedTuple):
-    """What a metric may learn its parameters from."""
+class ColumnSummary(NamedTuple):
+    """All that a metric is fitted to. It covers every live row: all but those of zero weight."""
 
-    prototypes: Table
-    run: Run
-    moments: Moments | None  # of all the prototypes, if the definition asks for them
+    outline: Table  # No rows, but the prototypes' width, column names and argument name.
+    # Each column's mean, variance, low and high, as one class. None unless the definition asks.
+    moments: Moments | None
+    # Gives so many of the first live rows. Use them only for what changes no distance.
+    first_rows: Callable[[int], Array]
+
+    @property
+    def width(self) -> int:
+        return self.outline.width
+
+
+MomentDetail = Callable[[Mapping[str, Any]], int | None]
+
+
+def unless_given(detail: int) -> MomentDetail:
+    """A `moment_detail` that asks for moments only if the user gave no parameter."""
+    return lambda params: detail if all(value is None for value in params.values()) else None
 
 
 class MetricDefinition(NamedTuple):
     """One name that `metric=` accepts."""
 
     name: str
-    make: Callable[..., Metric]  # Called with a MetricData and the user's parameters, by keyword.
+    fit: Callable[..., Metric]  # Called with a `ColumnSummary` and the user's parameters.
     parameters: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
-    # If it is given no parameter, it is estimated from moments of this detail.
-    estimated_detail: int | None = None
-    # Whether `make` reads the values of the leading prototypes, rather than just their width.
-    reads_prototypes: bool = False
-    # The same as the metric's own, for checking arguments before there is one.
+    # From the user's parameters: the detail of the moments that `fit` needs, or None.
+    moment_detail: MomentDetail = lambda params: None
+    needs_first_rows: bool = False
+    # These two repeat the metric's own, for checking arguments before it has been fitted.
     allows_nan: bool = False
     may_be_negative: bool = False

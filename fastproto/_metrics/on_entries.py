@@ -6,9 +6,9 @@ from typing import Any
 
 from fastproto._data.sparse_table import StoredEntries
 from fastproto._data.table import Table
-from fastproto._jit.costs import COSTS
-from fastproto._metrics.metric import Metric
-from fastproto._sparse.matrix import OverlapMatrix
+from fastproto._jit import COSTS, cached_property
+from fastproto._metrics.metric import Metric, OverlapScreen
+from fastproto._sparse.lists import OverlapMatrix
 from fastproto._sparse.overlap import Overlap, prepared
 
 # Against dense prototypes, sparse queries that are narrower than this are quicker as dense blocks.
@@ -30,6 +30,10 @@ class OnEntries(Metric):
     @property
     def exact(self) -> Overlap:
         return Overlap(self.sparse_kind)
+
+    @cached_property
+    def screen(self) -> OverlapScreen:
+        return OverlapScreen(self.sparse_kind)
 
     @property
     def seconds_per_distance(self) -> float:
@@ -73,8 +77,8 @@ def on_entries(metric: Metric, prototypes: Table) -> OnEntries:
     return OnEntries(metric.width, metric, prototypes.entries_per_row)
 
 
-def suited(metric: Metric, queries: Table, prototypes: Table) -> tuple[Metric, Table, Table]:
-    """The same three, made to read stored entries if they should."""
+def as_searched(metric: Metric, queries: Table, prototypes: Table) -> tuple[Metric, Table, Table]:
+    """The metric and both tables, converted to stored entries if `reads_entries` says so."""
     if not reads_entries(metric, queries, prototypes):
         return metric, queries, prototypes
     return on_entries(metric, prototypes), StoredEntries.of(queries), StoredEntries.of(prototypes)

@@ -1,7 +1,9 @@
 """The metrics that follow from one or two sums of a term for each feature.
 
-Each one's record has `terms`, for both the exact distance and a float32 screen, and
-`float32_threshold`. docs/architecture.md proves the thresholds.
+Such a metric's record has `float32_threshold`, and `terms(x, z, column)`. That emits the terms for
+some cells of two rows, for both the exact distance and the float32 screen. If the record has an
+array with a parameter for each prepared column, `column(array)` gives the values for those cells.
+docs/proofs.md proves the thresholds.
 """
 
 import dataclasses
@@ -13,15 +15,14 @@ from numba import types
 
 from fastproto._data.rows import Rows, cell
 from fastproto._data.sampling import spread_sample
+from fastproto._dense.distances import PADDED_LANES, ColumnLoader, sums_over_padded_rows
 from fastproto._dense.norms import SAFE_LEAST, SAFE_MOST
-from fastproto._dense.pair_sums import PADDED_LANES, sums_over_padded_rows
-from fastproto._jit.compiling import inline, serial
-from fastproto._jit.costs import COSTS
+from fastproto._jit import COSTS, Array, cached_property
+from fastproto._jit.compiling import inline, record_method, serial
 from fastproto._jit.ir import Emitter, Value, emitted
-from fastproto._jit.memory import Array, aligned_zeros
-from fastproto._jit.records import record_method
+from fastproto._jit.memory import aligned_zeros
 from fastproto._jit.run import round_up
-from fastproto._metrics.metric import Metric, MetricDefinition
+from fastproto._metrics.metric import Metric, MetricDefinition, SumScreen
 
 _LARGEST_SCREENED, _LEAST_SCREENED = 1e15, 1e-30
 _UNDERFLOW = 2.0**-60  # Its square is more than any one term loses to underflow.
@@ -62,15 +63,18 @@ class Termwise(Metric):
 
     def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
         out = aligned_zeros((len(block), self.prepared_width), np.float64)
-        out[:, : self.width], out[:, self.width :] = block, self.padding
+        out[:, : self.width] = block
+        out[:, self.width :] = self.padding
         return out
 
+    @cached_property
+    def screen(self) -> SumScreen:
+        return SumScreen(self.origin_for, self.can_screen)
+
     def origin_for(self, prepared: Array) -> Array:
-        """What the screen takes from each row first. It must leave every distance as it is."""
         return np.zeros(self.width)
 
     def can_screen(self, prepared: Array, largest: float) -> bool:
-        """Whether the threshold holds for these rows, whose largest cell the screen sees as that."""
         return largest <= _LARGEST_SCREENED
 
 
@@ -83,7 +87,7 @@ class RelativeGaps(NamedTuple):
     width: float
 
     @staticmethod
-    def terms(x: Value, z: Value) -> list[Value]:
+    def terms(x: Value, z: Value, column: ColumnLoader) -> list[Value]:
         size = abs(x) + abs(z)
         return [abs(x - z) / (size > 0.0).choose(size, 1.0)]
 
@@ -118,7 +122,7 @@ class GapsOverSizes(NamedTuple):
     width: float
 
     @staticmethod
-    def terms(x: Value, z: Value) -> list[Value]:
+    def terms(x: Value, z: Value, column: ColumnLoader) -> list[Value]:
         return [abs(x - z), abs(x + z)]
 
     @inline
@@ -162,7 +166,7 @@ class SharedFeatures(NamedTuple):
     width: float
 
     @staticmethod
-    def terms(x: Value, z: Value) -> list[Value]:
+    def terms(x: Value, z: Value, column: ColumnLoader) -> list[Value]:
         """The squared difference in a feature that both rows have, and 1 to count it."""
         square = (x - z) * (x - z)
         is_shared = square >= 0.0  # False for NaN.
@@ -201,8 +205,8 @@ class NanEuclidean(Termwise):
         return np.nan_to_num(sample[middles, np.arange(self.width)])
 
 
-CANBERRA = MetricDefinition("canberra", lambda data: Canberra(data.prototypes.width))
-BRAY_CURTIS = MetricDefinition("braycurtis", lambda data: BrayCurtis(data.prototypes.width))
+CANBERRA = MetricDefinition("canberra", lambda summary: Canberra(summary.width))
+BRAY_CURTIS = MetricDefinition("braycurtis", lambda summary: BrayCurtis(summary.width))
 NAN_EUCLIDEAN = MetricDefinition(
-    "nan_euclidean", lambda data: NanEuclidean(data.prototypes.width), allows_nan=True
+    "nan_euclidean", lambda summary: NanEuclidean(summary.width), allows_nan=True
 )

@@ -1,52 +1,26 @@
 """The contract for an engine: which pairs can be discarded without an exact distance?
 
-The planner asks each engine that `applies` to `estimate` its time. The searcher then has the best
-one `build` on each shard of prototypes, and has what it built `search` each chunk of queries.
-Engines differ in speed alone.
+The planner asks each engine that `applies` to `estimate` some plans. The scheduler then has the
+best plan's engine `build` on each shard of prototypes, and has what it built `search` each chunk of
+queries. Engines differ in speed alone.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
-from fastproto._dense.norms import Norm
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.target import Target
+from fastproto._jit import Array, Run
+from fastproto._jit.compiling import Record
 from fastproto._metrics.metric import Metric
+from fastproto._search.collectors.collector import FusedReducer, FusedResult
 from fastproto._search.job import Job
+from fastproto._search.problem import PlanningContext, Problem
 
-if TYPE_CHECKING:
-    from fastproto._search.survey import PlanningContext
-
-
-class Problem(NamedTuple):
-    """The shape of a search."""
-
-    metric: Metric
-    n_prototypes: int
-    n_queries: int
-    k: int
-    sign: float
-    workers: int
-    target: Target
-    is_self: bool = False  # Whether the prepared prototypes can serve as the queries.
-    has_sections: bool = False  # Whether the collector has.
-    is_ranked: bool = True  # Whether it is. If not, k is the number of pairs expected.
-
-    @property
-    def width(self) -> int:
-        """Of the rows that a screen would see."""
-        norm = self.metric.screened_norm
-        return self.metric.prepared_width if norm is None else len(norm.scale)
-
-    @property
-    def norm(self) -> Norm:
-        """For a metric that the screens serve."""
-        assert self.metric.screened_norm is not None
-        return self.metric.screened_norm
+EngineSettings = Any  # Each engine has a type of its own.
 
 
 class SearchPlan(NamedTuple):
@@ -64,11 +38,8 @@ class SearchPlan(NamedTuple):
     # For engines that use candidates.py.
     extra_candidates: float = 0.0  # How many a query is expected to have waiting, beyond k.
     candidate_seconds: float = 0.0  # What one candidate costs.
-    candidate_budget: float = (
-        math.inf
-    )  # The checks after which a query is left to a plainer engine.
-
-    settings: Any = None  # Whatever else the engine's own `build` needs.
+    candidate_budget: float = math.inf  # A query that has more goes to a fallback engine.
+    settings: EngineSettings = None  # Whatever else the engine's own `build` needs.
     # Plans of one engine share what it has built, unless they differ in this.
     build_key: Hashable = None
 
@@ -93,6 +64,32 @@ class BuiltEngine:
         raise NotImplementedError
 
 
+class FusedPlan:
+    """A whole small search in one compiled call, which checks the values, searches and reduces."""
+
+    engine_name: str  # What `record_plans` reports.
+    seconds: float
+    has_screen: bool  # Whether the engine has a screen for the metric, even if it is not used.
+
+    def search(
+        self,
+        queries: Array,
+        prototypes: tuple[Array, Array],
+        excluded_ids: Array,
+        exact: Record,
+        sign: float,
+        ceiling: float,
+        reducer: FusedReducer | None,
+        run: Run,
+    ) -> FusedResult | None:
+        """Run the search. None if a value is bad or overflows, which a planned search reports.
+
+        `queries` are prepared rows as bytes. `prototypes` are the same with their ids, which may be
+        empty to mean their positions. Pairs with scores above `ceiling` are left out.
+        """
+        raise NotImplementedError
+
+
 class Engine:
     name: str
     # Whether it suits any data, and so can take over the queries that another engine gives up on.
@@ -106,14 +103,19 @@ class Engine:
     serves_sections = False
     # Whether it searches the prepared rows as they are, so that it can take over without a stall.
     builds_nothing = False
+    has_screen = True
 
-    def applies(self, metric: Metric) -> bool:
-        """Whether its screen is valid for this metric."""
+    def applies(self, metric: Metric, sign: float) -> bool:
+        """Whether this engine serves the metric's screen, in a nearest or furthest search."""
         raise NotImplementedError
 
     def estimate(self, problem: Problem, context: PlanningContext) -> Iterable[SearchPlan]:
         """The plans that it offers. It may offer none, unless `context.is_forced`."""
         raise NotImplementedError
+
+    def fused_plan(self, problem: Problem, list_length: int) -> FusedPlan | None:
+        """A plan that fills lists of this length, for a metric whose screen has a `fused_key`."""
+        return None
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
         """The most that it holds for one prototype or one query."""
@@ -122,9 +124,26 @@ class Engine:
     def build(
         self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
     ) -> BuiltEngine | None:
-        """None if these prepared rows turn out not to suit it. The planner then chooses again."""
+        """Build on prepared rows. None declines them, and the planner then chooses again."""
         raise NotImplementedError
 
     def compile_for(self, job: Job) -> None:
-        """If it `builds_nothing`: compile all that it may run for such a job, or a smaller one."""
+        """Compile all that such a job, or a smaller one, may run. Only if `builds_nothing`."""
         raise NotImplementedError
+
+
+# What `use_engine`, `record_plans` and `prepare` have set for the current thread or task.
+FORCED_ENGINE: ContextVar[Engine | None] = ContextVar("engine", default=None)
+# Each is called after every pass of an engine, with the fields of a `fastproto.Plan`.
+RECORDERS: ContextVar[tuple[Callable[..., None], ...]] = ContextVar("recorders", default=())
+# A warm-up search builds and compiles all that later searches like it could use.
+IS_WARMING_UP: ContextVar[bool] = ContextVar("warming up", default=False)
+
+
+@contextlib.contextmanager
+def overridden(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -5,18 +5,18 @@ Like a collector, a filter has a Python side, `RowFilter`, and a compiled side: 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._jit.compiling import inline
-from fastproto._jit.memory import Array
-from fastproto._jit.records import record_method
-from fastproto._search.collectors.collector import Selection
+from fastproto._jit import Array
+from fastproto._jit.compiling import Record, inline, record_method
+
+Selection = slice | Array  # Some of a search's queries.
 
 
 @record_method
-def allows(record: Any, query: int, row_id: int) -> bool:
+def allows(record: Record, query: int, row_id: int) -> bool:
     """Whether the job's query may see the prototype that has this id."""
     raise NotImplementedError
 
@@ -26,14 +26,16 @@ class RowFilter:
     # prototypes that it has not put to the filter must allow for this many of them being hidden. It
     # is infinite if there is no useful limit.
     max_excluded: float
+    # If the filter only hides one id from each query, those ids. Empty if it hides nothing.
+    excluded_ids: Array | None = None
 
-    def record(self, queries: Selection) -> Any:
+    def record(self, queries: Selection) -> Record:
         """The record for one job, in which these queries are numbered from 0."""
         raise NotImplementedError
 
 
 class ExcludedIds(NamedTuple):
-    ids: Any  # int64 (m,): the one id that each query cannot see; empty if all see every row
+    ids: Array  # int64 (m,): the one id that each query cannot see; empty if all see every row
 
     @inline
     def allows(self, query: int, row_id: int) -> bool:
@@ -49,7 +51,7 @@ class LeaveOut(RowFilter):
     max_excluded = 1
 
     def __init__(self, ids: Array) -> None:
-        self._ids = ids
+        self._ids = self.excluded_ids = np.ascontiguousarray(ids, np.int64)
 
     def record(self, queries: Selection) -> ExcludedIds:
         return ExcludedIds(self._ids[queries])
@@ -59,6 +61,7 @@ class _NoFilter(RowFilter):
     """Shares `LeaveOut`'s record, so that the kernels are compiled once for both."""
 
     max_excluded = 0
+    excluded_ids: Array | None = _NOTHING_EXCLUDED.ids
 
     def record(self, queries: Selection) -> ExcludedIds:
         return _NOTHING_EXCLUDED
@@ -68,17 +71,17 @@ NO_FILTER = _NoFilter()
 
 
 class Restrictions(NamedTuple):
-    """Each array is empty if it hides nothing. A row's place in them is its id less `first_id`."""
+    """The record of `Restricted`. Unused arrays are empty, and a row is at id - `first_id`."""
 
-    first_id: Any = 0
+    first_id: int = 0
     # int64 (n,): 0 for a live row. Otherwise the count of removed rows just after its own removal.
-    removed_at: Any = _NOTHING_EXCLUDED.ids
-    n_removed: Any = 0  # Rows that were removed later than this are still to be seen.
-    is_allowed: Any = np.empty(0, bool)  # (n,)
-    class_numbers: Any = np.empty(0, np.int32)  # (n,)
-    query_classes: Any = np.empty(0, np.int32)  # (m,)
-    wants_same: Any = False  # Whether a query sees the rows of its class, or all the others.
-    own_ids: Any = _NOTHING_EXCLUDED.ids  # (m,), as in `ExcludedIds`
+    removed_at: Array = _NOTHING_EXCLUDED.ids
+    n_removed: int = 0  # Rows that were removed later than this are still to be seen.
+    is_allowed: Array = np.empty(0, bool)  # (n,)
+    class_numbers: Array = np.empty(0, np.int32)  # (n,)
+    query_classes: Array = np.empty(0, np.int32)  # (m,)
+    wants_same: bool = False  # Whether a query sees the rows of its class, or all the others.
+    own_ids: Array = _NOTHING_EXCLUDED.ids  # (m,), as in `ExcludedIds`
 
     @inline
     def allows(self, query: int, row_id: int) -> bool:
@@ -109,7 +112,7 @@ class Restricted(RowFilter):
 
 
 def by_label(row_labels: Array, query_labels: Array, *, wants_same: bool) -> Restricted:
-    """For prototypes whose ids are their indices. Both arrays hold numbers that fit int32."""
+    """A filter on int32 labels, for prototypes whose ids are their indices."""
     rows, queries = (np.require(each, np.int32, ["C", "W"]) for each in (row_labels, query_labels))
     return Restricted(
         Restrictions(class_numbers=rows, query_classes=queries, wants_same=wants_same)
@@ -117,7 +120,7 @@ def by_label(row_labels: Array, query_labels: Array, *, wants_same: bool) -> Res
 
 
 def left_out(indices: Array, groups: Array | None) -> RowFilter:
-    """For queries that are these prototypes. It hides each from itself, or hides its group."""
+    """Hide each of these prototypes, as a query, from itself or from its whole group."""
     if groups is None:
         return LeaveOut(indices)
     return by_label(groups, groups[indices], wants_same=False)

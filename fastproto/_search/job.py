@@ -1,17 +1,16 @@
 """One chunk of queries against one shard of prototypes, as an engine receives it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastproto._data.rows import Rows
-from fastproto._jit.compiling import inline
-from fastproto._jit.memory import Array
-from fastproto._jit.tuning import TUNING
+from fastproto._jit import TUNING, Array
+from fastproto._jit.compiling import FloatField, Record, inline
 from fastproto._metrics.metric import Metric
-from fastproto._search.collectors.collector import Collector, Selection
-from fastproto._search.filters import RowFilter
+from fastproto._search.collectors.collector import Collector
+from fastproto._search.filters import RowFilter, Selection
 
 _NO_QUERIES = _NO_SECTIONS = np.empty(0, np.int64)
 
@@ -19,20 +18,20 @@ _NO_QUERIES = _NO_SECTIONS = np.empty(0, np.int64)
 class KernelJob(NamedTuple):
     """A job as compiled code sees it."""
 
-    metric: Any  # has `distance` and, if a screen serves it, `length_of`
-    collector: Any  # has `cutoff`, `keep` and `prefetch_query`
-    row_filter: Any  # has `allows`
+    metric: Record  # has `distance` and, if a screen serves it, `length_of`
+    collector: Record  # has `cutoff`, `keep` and `prefetch_query`
+    row_filter: Record  # has `allows`
     queries: Rows  # or what else the metric reads, whose `raw` has a row for each too
     prototypes: Rows
-    ids: Any  # int64 (n,): the id of the prototype at each of the engine's positions
-    sign: Any
-    rank: Any  # k if the collector wants only the best k, else 0
-    sections: Any  # int64: the collector's, as positions within this job; empty if it has none
+    ids: Array  # int64 (n,): the id of the prototype at each of the engine's positions
+    sign: FloatField
+    rank: int  # k if the collector wants only the best k, else 0
+    sections: Array  # int64: the collector's, as positions within this job; empty if it has none
 
 
 @inline
 def id_at(job: KernelJob, position: int) -> int:
-    """For an engine that the shortcut calls too, whose `ids` may be empty to mean the positions."""
+    """A prototype's id. In a fused search `ids` may be empty, to mean the positions."""
     return job.ids[position] if len(job.ids) else position
 
 
@@ -45,7 +44,8 @@ def part_stop(job: KernelJob, part: int) -> int:
 @inline
 def share_of_rows(job: KernelJob, share: int, n_shares: int) -> tuple[int, int, int]:
     """One thread's (first position, stop position, first part). It divides no section."""
-    n_rows, sections = len(job.prototypes.raw), job.sections
+    n_rows = len(job.prototypes.raw)
+    sections = job.sections
     first, stop = n_rows * share // n_shares, n_rows * (share + 1) // n_shares
     if not len(sections):
         return first, stop, share
@@ -64,9 +64,9 @@ class Job(NamedTuple):
     queries: Array  # prepared
     prototypes: Array  # prepared
     ids: Array
-    first_row: int = 0  # Where the prototypes start among the searcher's rows.
+    first_row: int = 0  # Where the prototypes start among the dataset's rows.
     check_rows: Callable[[], None] = lambda: None  # Raises if a query or a prototype is bad.
-    exact: Any = None  # The metric's record, if it is not just `metric.exact`.
+    exact: Record = None  # The metric's record, if it is not just `metric.exact`.
 
     def run(
         self, search: Callable[[KernelJob], None], parts: int = 1, gave_up: Array | None = None
@@ -79,7 +79,7 @@ class Job(NamedTuple):
         collector = self.collector
         sections = _NO_SECTIONS
         if collector.sections is not None:
-            sections = np.clip(collector.sections - self.first_row, 0, len(self.ids))
+            sections = np.minimum(np.maximum(collector.sections - self.first_row, 0), len(self.ids))
         record = collector.begin(self.selection, parts, gave_up is not None)
         exact = self.metric.exact if self.exact is None else self.exact
         search(
@@ -105,11 +105,11 @@ class Job(NamedTuple):
 
         They divide the prototypes only if there are not `least_queries` for each of them.
         """
-        n_queries, collector = len(self.queries), self.collector
+        n_queries = len(self.queries)
         workers = max(1, min(workers, int(n_queries * query_seconds / TUNING.task_seconds)))
-        if workers == 1 or n_queries >= least_queries * workers:
+        if workers == 1 or n_queries >= least_queries * workers or not self.collector.allows_parts:
             return workers, 1
-        by_memory = TUNING.buffer_bytes // max(1, n_queries * collector.bytes_per_query)
-        worth_merging = len(self.ids) // (4 * collector.k)
+        by_memory = TUNING.buffer_bytes // max(1, n_queries * self.collector.bytes_per_query)
+        worth_merging = len(self.ids) // (4 * self.collector.k)
         parts = max(1, min(workers, worth_merging, by_memory))
         return min(n_queries, workers // parts), parts

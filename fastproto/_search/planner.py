@@ -1,86 +1,187 @@
-"""Choosing the quickest of the plans that the engines offer. It knows no engine by name."""
+"""Choosing the quickest of the plans that the engines offer, and caching it. No engine is named."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any, NamedTuple
 
 from fastproto._data.sampling import spread_indices
 from fastproto._data.table import Table
-from fastproto._jit.costs import COSTS
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
-from fastproto._search.engine import Engine, Problem, SearchPlan
-from fastproto._search.engines import cost_model
-from fastproto._search.engines.catalogue import ENGINES_BY_NAME
-from fastproto._search.overrides import BUILDING, FORCED_ENGINE, Building
-from fastproto._search.pinned import PinnedPlans
-from fastproto._search.probe import PROBED_ROWS
-from fastproto._search.request import Search
+from fastproto._jit import COSTS, TUNING, Array, Run
+from fastproto._metrics.metric import Metric
+from fastproto._search.collectors.collector import NEAREST, Search
+from fastproto._search.engine import FORCED_ENGINE, IS_WARMING_UP, Engine, FusedPlan, SearchPlan
+from fastproto._search.engines import ENGINES_BY_NAME
+from fastproto._search.problem import PROBED_ROWS, PlanningContext, Problem, problem_for
 from fastproto._search.shards import Shards
-from fastproto._search.survey import PlanningContext
 
-_REMEMBERED_PLANS = 16
-_CALLS_AFTER_A_REHEARSAL = 4096  # A rehearsal builds what so many calls would repay.
+LARGEST_WARM_UP_BATCH = 4096  # A plan for so many queries suits any more.
+_CAPACITY = 1024
+# A plan that was made from a sample may hold arrays, so fewer of those are kept.
+_SAMPLED_PLAN_WEIGHT = 48
+
+
+class _Pinned(NamedTuple):
+    most_queries: float
+    most_k: float
+    plan: SearchPlan
+
+
+class PlanCache:
+    """Threads may share it. A race only makes a plan twice."""
+
+    def __init__(self) -> None:
+        # A `FusedPlan`, a `SearchPlan`, or False for a search that is too large to fuse.
+        self.plans: dict[Hashable, Any] = {}
+        self._weight = 0
+        self._pinned: dict[Hashable, list[_Pinned]] = {}
+
+    def add(self, key: Hashable, plan: FusedPlan | SearchPlan | bool) -> Any:
+        weight = _SAMPLED_PLAN_WEIGHT if isinstance(plan, SearchPlan) else 1
+        if self._weight + weight > _CAPACITY:
+            self.plans = {}
+            self._weight = 0
+        self._weight += weight
+        self.plans[key] = plan
+        return plan
+
+    @property
+    def has_pinned(self) -> bool:
+        return bool(self._pinned)
+
+    def pin(self, kind: Hashable, search: Search, plan: SearchPlan) -> None:
+        """Keep a warm-up's plan for good, for any search of this kind that is no larger."""
+        is_largest = search.n_queries >= LARGEST_WARM_UP_BATCH
+        # A radius search's k is only a forecast, which differs from call to call.
+        most_k = search.collector.k if search.collector.is_ranked else math.inf
+        new = _Pinned(math.inf if is_largest else search.n_queries, most_k, plan)
+        others = [each for each in self._pinned.get(kind, ()) if each[:2] != new[:2]]
+        self._pinned[kind] = sorted([*others, new], key=lambda each: each[:2])
+
+    def pinned(self, kind: Hashable, search: Search) -> SearchPlan | None:
+        """The plan cached by the smallest warm-up batch that covers this one."""
+        for most_queries, most_k, plan in self._pinned.get(kind, ()):
+            if search.n_queries <= most_queries and search.collector.k <= most_k:
+                return plan
+        return None
+
+
+# A fused plan depends on no row, so datasets that are searched only once all share these.
+SHARED_PLANS = PlanCache()
+
+
+_CALLS_AFTER_A_WARM_UP = 4096  # A warm-up builds what so many calls would repay.
 # A query that an engine has given up on is taken to have this share of the rows as candidates.
 _CANDIDATES_OF_HARD_QUERY = 0.4
+_QUERIES_THAT_REPAY_NO_BUILD = 16
+_PROTOTYPES_THAT_REPAY_NO_BUILD = 64
+_EXPECTED_MATCHES = 8  # For each query of a fused radius search, however long its list.
+
+
+def engines(declined: Collection[Engine] = ()) -> list[Engine]:
+    return [engine for engine in ENGINES_BY_NAME.values() if engine not in declined]
+
+
+def screens_without_building(metric: Metric) -> bool:
+    """Whether a search of a few rows, or of many small sections, can have a screen."""
+    return any(e.builds_nothing and e.has_screen and e.applies(metric, NEAREST) for e in engines())
+
+
+def may_use_sections() -> bool:
+    """False while an engine is forced that cannot keep a list for each section."""
+    return (forced := FORCED_ENGINE.get()) is None or forced.serves_sections
+
+
+def _longest_fused_seconds(problem: Problem, plan: FusedPlan, is_reused: bool) -> float:
+    """The time of the longest search that planning could not shorten."""
+    limit = TUNING.kept_fused_seconds if is_reused else TUNING.fused_seconds
+    if not plan.has_screen:
+        return limit / 2
+    if not (limit and problem.is_ranked):  # A fused radius search is wasted if a list overflows.
+        return limit
+    if problem.n_prototypes <= _PROTOTYPES_THAT_REPAY_NO_BUILD:
+        return TUNING.step_seconds
+    if problem.n_queries <= _QUERIES_THAT_REPAY_NO_BUILD and not is_reused:
+        return TUNING.step_seconds / 8  # Masses of ties may make it many times as long.
+    return limit
+
+
+def plan_fused(problem: Problem, copied_rows: int, is_reused: bool) -> FusedPlan | None:
+    """A plan for lists of length `problem.k`, unless the search is long enough to plan in full."""
+    length = problem.k
+    copied_cells = copied_rows * problem.metric.prepared_width
+    if not (problem.n_queries and 0 < length <= problem.n_prototypes - problem.max_excluded):
+        return None
+    if (
+        8 * copied_cells > TUNING.chunk_bytes
+        or 16 * length * problem.n_queries > TUNING.shard_bytes
+    ):
+        return None
+    if not problem.is_ranked:
+        problem = problem._replace(k=min(length, _EXPECTED_MATCHES))
+    for plan in filter(None, (engine.fused_plan(problem, length) for engine in engines())):
+        seconds = plan.seconds + copied_cells * COSTS.encode_cell
+        if seconds <= _longest_fused_seconds(problem, plan, is_reused):
+            return plan
+    return None
+
+
+def _kind(search: Search, n_prototypes: int, declined: tuple[Engine, ...]) -> Hashable:
+    """What searches must have in common, besides their size, to share a plan."""
+    collector = search.collector
+    wanted = collector.sign, collector.is_ranked, collector.sections is None
+    return n_prototypes, declined, *wanted, search.row_filter.max_excluded == math.inf
 
 
 class Planner:
-    """Plans the searches of one set of prototypes.
+    """Plans the searches of one dataset.
 
-    If they are kept, it expects as many calls again as it has had. A costly engine is therefore
-    built once the calls so far would have repaid it. A rehearsal ends that: it pins the plans for
-    searches like itself, and any other builds only what it repays by itself.
+    If that is reused, the planner expects as many calls again as it has had. A costly engine is
+    therefore built once the calls so far would have repaid it. After a warm-up, any search that its
+    plans do not cover builds only what it repays by itself.
     """
 
-    def __init__(self, shards: Shards) -> None:
-        self._shards, self._calls = shards, 0
-        self._remembered: dict[tuple[object, ...], SearchPlan] = {}
-        self._pinned = PinnedPlans()
+    def __init__(self, shards: Shards, cache: PlanCache) -> None:
+        self._shards = shards
+        self._cache = cache
+        self._calls = 0
 
-    @staticmethod
-    def engines(declined: Collection[Engine] = ()) -> list[Engine]:
-        return [engine for engine in ENGINES_BY_NAME.values() if engine not in declined]
-
-    def count_call(self) -> None:
-        self._calls += self._shards.is_reused and BUILDING.get() is Building.ONCE_REPAID
+    def count_call(self, run: Run) -> None:
+        self._calls += self._shards.is_reused and run.may_build and not IS_WARMING_UP.get()
 
     @property
     def _expected_calls(self) -> int:
-        if self._shards.is_reused and BUILDING.get() is Building.NOW:
-            return _CALLS_AFTER_A_REHEARSAL
-        return 1 if self._pinned else max(1, self._calls)
+        if self._shards.is_reused and IS_WARMING_UP.get():
+            return _CALLS_AFTER_A_WARM_UP
+        return 1 if self._cache.has_pinned else max(1, self._calls)
 
-    @property
-    def _may_build(self) -> bool:
+    def _may_build(self, run: Run) -> bool:
         """Nothing stays built on a large file, so it has no stall to avoid."""
-        is_barred = BUILDING.get() is Building.NEVER and FORCED_ENGINE.get() is None
-        return not is_barred or self._shards.table.is_too_large_to_copy
+        is_forced = FORCED_ENGINE.get() is not None
+        return run.may_build or is_forced or self._shards.table.is_too_large_to_copy
 
     def plan(
         self, search: Search, n_prototypes: int, run: Run, declined: tuple[Engine, ...] = ()
     ) -> SearchPlan:
         """The best plan for so many of the prototypes, by an engine that has not declined them."""
-        shards, collector, forced = self._shards, search.collector, FORCED_ENGINE.get()
-        is_self = n_prototypes == len(shards) and search.is_whole and shards.are(search.queries)
+        shards = self._shards
+        is_whole = n_prototypes == len(shards) and search.remaining is None
+        is_self = is_whole and shards.are(search.queries)
         if not shards.is_reused:
             return self._choose(search, n_prototypes, is_self, run, declined)
+        kind = _kind(search, n_prototypes, declined)
+        forced = FORCED_ENGINE.get()
         if forced is None and not is_self:
-            rows = n_prototypes, declined
-            if BUILDING.get() is Building.NOW:
-                best = self._choose(search, n_prototypes, False, run, declined)
-                self._pinned.pin(search, rows, best)
-            if plan := self._pinned.plan_for(search, rows):
+            if IS_WARMING_UP.get():
+                self._cache.pin(
+                    kind, search, self._choose(search, n_prototypes, False, run, declined)
+                )
+            if plan := self._cache.pinned(kind, search):
                 return plan
-        sizes = n_prototypes, search.n_queries.bit_length(), self._expected_calls.bit_length()
-        wanted = collector.k, collector.sign, collector.is_ranked
-        key = *sizes, *wanted, run.workers, is_self, forced, declined, self._may_build
-        if (plan := self._remembered.get(key)) is None:
-            plan = self._choose(search, n_prototypes, is_self, run, declined)
-            # A new dictionary, since other threads may be reading the old one.
-            recent = list(self._remembered.items())[1 - _REMEMBERED_PLANS :]
-            self._remembered = dict([*recent, (key, plan)])
-        return plan
+        sizes = search.n_queries.bit_length(), search.collector.k, self._expected_calls.bit_length()
+        key = kind, *sizes, run.workers, is_self, forced, self._may_build(run), TUNING.version
+        return self._cache.plans.get(key) or self._cache.add(
+            key, self._choose(search, n_prototypes, is_self, run, declined)
+        )
 
     def plan_retry(
         self,
@@ -107,28 +208,24 @@ class Planner:
         )
         # Queries that are hard for one screen mostly are for others, unless it failed on most.
         asks_all = is_most and FORCED_ENGINE.get() is None
-        others = [e for e in self.engines((*declined, failed.engine)) if asks_all or e.is_fallback]
-        if self._pinned.plan_for(search, (len(self._shards), ())):  # Then it must not stall.
+        others = [e for e in engines((*declined, failed.engine)) if asks_all or e.is_fallback]
+        if self._cache.pinned(_kind(search, len(self._shards), ()), search):  # It must not stall.
             others = [e for e in others if e.builds_nothing and self._shards.are_read_in_place]
-        plans = self._offers(others, problem, self._survey(problem, search.queries, run, False))
+        plans = self._offers(
+            others, problem, self._context(problem, search.queries, run, False), run
+        )
         return min([*plans, same_engine], key=lambda plan: self._seconds(problem, plan))
 
     def _problem(self, search: Search, n_prototypes: int, is_self: bool, run: Run) -> Problem:
-        shards, collector = self._shards, search.collector
-        return Problem(
-            metric=shards.metric,
-            n_prototypes=n_prototypes,
-            n_queries=search.n_queries,
-            k=min(collector.k, n_prototypes),
-            sign=collector.sign,
-            workers=run.workers,
-            target=TUNING.plan_for,
-            is_self=is_self and shards.metric.prepares_both_sides_alike(shards.table, run),
-            has_sections=collector.sections is not None,
-            is_ranked=collector.is_ranked,
+        sizes = n_prototypes, search.n_queries
+        problem = problem_for(
+            self._shards.metric, *sizes, search.collector, search.row_filter, run.workers
         )
+        if is_self and self._shards.metric.prepares_both_sides_alike(self._shards.table, run):
+            return problem._replace(is_self=True)
+        return problem
 
-    def _survey(
+    def _context(
         self, problem: Problem, queries: Table, run: Run, is_forced: bool
     ) -> PlanningContext:
         def sample(of_queries: bool, count: int, skip: int) -> Array:
@@ -148,13 +245,13 @@ class Planner:
     ) -> SearchPlan:
         problem = self._problem(search, n_prototypes, is_self, run)
         forced = FORCED_ENGINE.get()
-        engines = self.engines(declined)
-        if problem.has_sections:
-            engines = [engine for engine in engines if engine.serves_sections]
+        asked = engines(declined)
+        if problem.n_sections:
+            asked = [engine for engine in asked if engine.serves_sections]
         if forced is not None:  # The fallbacks are asked too, in case it has nothing to offer.
-            engines = [engine for engine in engines if engine is forced or engine.is_fallback]
-        context = self._survey(problem, search.queries, run, forced is not None)
-        plans = self._offers(engines, problem, context)
+            asked = [engine for engine in asked if engine is forced or engine.is_fallback]
+        context = self._context(problem, search.queries, run, forced is not None)
+        plans = self._offers(asked, problem, context, run)
         if forced is not None:
             plans = [plan for plan in plans if plan.engine is forced] or plans
         if TUNING.symmetric is not None:
@@ -163,16 +260,21 @@ class Planner:
         return best if TUNING.gives_up else best._replace(candidate_budget=math.inf)
 
     def _offers(
-        self, engines: Iterable[Engine], problem: Problem, context: PlanningContext
+        self, asked: Iterable[Engine], problem: Problem, context: PlanningContext, run: Run
     ) -> list[SearchPlan]:
-        plans, calls, may_build = [], self._expected_calls, self._may_build
-        for engine in engines:
-            if not (engine.applies(problem.metric) and (may_build or engine.builds_nothing)):
+        plans = []
+        calls = self._expected_calls
+        may_build = self._may_build(run)
+        for engine in asked:
+            if not (
+                engine.applies(problem.metric, problem.sign)
+                and (may_build or engine.builds_nothing)
+            ):
                 continue
             for plan in engine.estimate(problem, context):
                 if plan.symmetric and not self._shards.fit_in_one(plan):
                     continue
-                plans.append(plan := cost_model.with_embedding(problem, plan))
+                plans.append(plan)
                 seconds = calls * self._seconds(problem, plan)
                 context.best_seconds = min(context.best_seconds, seconds)
                 if engine.is_fallback and not plan.symmetric:

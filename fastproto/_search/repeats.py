@@ -12,13 +12,11 @@ from numba import types
 from fastproto._data.entries import Entries
 from fastproto._data.rows import raw_bytes
 from fastproto._data.sampling import spread_indices
-from fastproto._jit.compiling import as_int64, inline
-from fastproto._jit.costs import COSTS
+from fastproto._jit import COSTS, Array, Run
+from fastproto._jit.compiling import Record, as_int64, inline, record_method
 from fastproto._jit.ir import I32, I64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._jit.records import record_method
-from fastproto._jit.run import Run, ceil_div
+from fastproto._jit.run import ceil_div
 from fastproto._jit.tuning import rows_per_task
 from fastproto._search.shards import Shards
 
@@ -34,7 +32,8 @@ _LEAST_SURPLUS_SHARE = 0.02  # Even a few rows make a large tie, if they are all
 
 @emitted(types.int64)
 def _hash_row(e: Emitter, raw: Pointer, index: Value) -> Value:
-    row, n_bytes = raw.row(index), raw.shape[1]
+    row = raw.row(index)
+    n_bytes = raw.shape[1]
     # Whole vectors first. Their lanes start apart, so that equal cells in two lanes do not cancel.
     lanes = Variable(e.lane_numbers(_LANES))
     for at in e.loop(0, n_bytes >> 5):
@@ -77,7 +76,7 @@ def are_copies(contents: Any, first: int, second: int) -> bool:
 
 
 class _DenseContents(NamedTuple):
-    raw: Any
+    raw: Array
 
     @inline
     def hash_of(self, row: int) -> int:
@@ -89,9 +88,9 @@ class _DenseContents(NamedTuple):
 
 
 class _SparseContents(NamedTuple):
-    starts: Any
-    columns: Any
-    value_bits: Any  # int64
+    starts: Array
+    columns: Array
+    value_bits: Array  # int64
 
     @inline
     def hash_of(self, row: int) -> int:
@@ -104,7 +103,9 @@ class _SparseContents(NamedTuple):
 
     @inline
     def are_copies(self, first: int, second: int) -> bool:
-        start, stop, other = self.starts[first], self.starts[first + 1], self.starts[second]
+        start = self.starts[first]
+        stop = self.starts[first + 1]
+        other = self.starts[second]
         are_same = stop - start == self.starts[second + 1] - other
         for at in range((stop - start) * are_same):
             are_same &= self.columns[start + at] == self.columns[other + at]
@@ -125,18 +126,20 @@ def _hash_rows(task: int, worker: int, contents: Any, step: int, hashes: Array) 
 
 
 class _Counting(NamedTuple):
-    contents: Any
-    hashes: Any
-    order: Any  # the rows, by ascending id
+    contents: Record
+    hashes: Array
+    order: Array  # the rows, by ascending id
     # int32 (tasks, slots, 2). A slot has one more than a row's index, and its copies so far.
-    tables: Any
-    copy_numbers: Any  # int32, for each row: how many copies of it come earlier
+    tables: Array
+    copy_numbers: Array  # int32, for each row: how many copies of it come earlier
 
 
 @Kernel
 def _count_copies(task: int, worker: int, work: _Counting) -> None:
     """Each task counts the rows of its own share of the hashes, in a table of its own."""
-    table, n_tasks, hashes = work.tables[task], len(work.tables), work.hashes
+    table = work.tables[task]
+    n_tasks = len(work.tables)
+    hashes = work.hashes
     last_slot = len(table) - 1
     for row in work.order:
         if (hashes[row] >> 47) * n_tasks >> 16 != task:
@@ -160,7 +163,7 @@ def _hashes_of(block: Array, workers: int) -> Array:
 
 
 def _surplus_share(shards: Shards, copies: int, n_queries: int, run: Run) -> float:
-    """From a sample, about what share of the rows have more than so many earlier copies."""
+    """Estimate the share of the rows that have more than so many earlier copies."""
     affordable = _SAMPLED_ROWS if shards.is_reused else min(_SAMPLED_ROWS, n_queries // 4)
     count = max(_FEWEST_SAMPLED_ROWS, min(affordable, _SAMPLED_BYTES // shards.table.row_bytes))
     sample = shards.block(spread_indices(len(shards), count), run)
@@ -172,13 +175,15 @@ def _surplus_share(shards: Shards, copies: int, n_queries: int, run: Run) -> flo
 
 def _first_copies(shards: Shards, copies: int, run: Run) -> Array:
     """The ascending table indices of the rows that have fewer than so many earlier copies."""
-    table, kept = shards.table, []
-    is_in_place = table.is_native and shards.are_whole_table
-    most_copied = _MOST_COPIED_BLOCK_BYTES // table.row_bytes
+    kept = []
+    is_in_place = shards.table.is_native and shards.are_whole_table
+    most_copied = _MOST_COPIED_BLOCK_BYTES // shards.table.row_bytes
     step = _MOST_BLOCK_ROWS if is_in_place else min(_MOST_BLOCK_ROWS, most_copied)
     for span in run.spans(len(shards), step):
-        block, indices = shards.block(span, run), shards.indices_of(span)
-        ids, hashes = shards.ids_of(indices), _hashes_of(block, run.workers)
+        block = shards.block(span, run)
+        indices = shards.indices_of(span)
+        ids = shards.ids_of(indices)
+        hashes = _hashes_of(block, run.workers)
         order = np.argsort(ids) if (ids[1:] < ids[:-1]).any() else np.arange(len(ids))
         n_slots = 1 << (2 * len(block) // run.workers).bit_length()
         tables = np.zeros((run.workers, n_slots, 2), np.int32)
@@ -189,7 +194,8 @@ def _first_copies(shards: Shards, copies: int, run: Run) -> Array:
     return np.concatenate(kept)
 
 
-def are_worth_a_look(shards: Shards, copies: float, n_queries: int) -> bool:
+def may_pay(shards: Shards, copies: float, n_queries: int) -> bool:
+    """Whether the search is large enough to sample for repeated rows."""
     has_enough_rows = len(shards) >= max(2 * _FEWEST_SAMPLED_ROWS, 4 * copies)
     has_enough_rows &= shards.table.can_spare(_FEWEST_SAMPLED_ROWS)
     return has_enough_rows and (shards.is_reused or n_queries >= _FEWEST_QUERIES)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from fastproto._jit import Array
 from fastproto._jit.compiling import as_int64, inline, serial
 from fastproto._jit.ir import I32, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import Array
 
 KEY_BLOCK = 16  # Sorted keys are held in whole blocks of this many.
 
@@ -21,14 +21,18 @@ def select(keys: Array, count: int) -> None:
     """Quickselect: move the `count` least of some distinct keys to the front."""
     low, high = 0, len(keys)
     while low < count < high:
-        at, third = pivot_place(low, high), (high - low) // 3
-        a, b, c = keys[at], keys[at + third], keys[high - 1]
+        at = pivot_place(low, high)
+        third = (high - low) // 3
+        a = keys[at]
+        b = keys[at + third]
+        c = keys[high - 1]
         # Some key lies on each side of this pivot, so the range always shrinks.
         pivot = max(min(a, b), min(max(a, b), c)) if third else max(a, c)
         front = np.uint64(low)  # Unsigned indices spare Numba's test for negative ones.
         for scan in range(np.uint64(low), np.uint64(high)):
             key = keys[scan]
-            keys[scan], keys[front] = keys[front], key
+            keys[scan] = keys[front]
+            keys[front] = key
             front += np.uint64(key < pivot)
         split = as_int64(front)
         low, high = (split, high) if split <= count else (low, split)

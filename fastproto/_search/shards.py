@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto._data.table import Table
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run, even_step
-from fastproto._jit.tuning import TUNING
+from fastproto._jit import TUNING, Array, Run
+from fastproto._jit.run import even_step
 from fastproto._metrics.metric import Metric
 from fastproto._search.engine import BuiltEngine, Engine, SearchPlan
 
@@ -27,22 +26,30 @@ class Shard(NamedTuple):
     first_row: int
 
     def as_queries(self) -> Array:
-        """Its own rows, for a symmetric search. Kernels read float16 as prototypes only."""
+        """The shard's rows, for a symmetric search. Queries cannot be float16."""
         return self.rows.astype(np.float32) if self.rows.dtype == np.float16 else self.rows
 
 
 class Shards:
     """A table's rows, or those of them in `members`.
 
-    A row's id is its entry in `ids`, or else its index in the table. With `keep`, built shards stay
-    for the next call, unless the table is too large to copy.
+    A row's id is its entry in `ids`, or else its index in the table. If it `is_reused`, built
+    shards stay for the next call, unless the table is too large to copy.
     """
 
     def __init__(
-        self, table: Table, metric: Metric, members: Array | None, ids: Array | None, keep: bool
+        self,
+        table: Table,
+        metric: Metric,
+        members: Array | None,
+        ids: Array | None,
+        is_reused: bool,
     ) -> None:
-        self.table, self.metric, self._members, self._ids = table, metric, members, ids
-        self.is_reused = keep and not table.is_too_large_to_copy
+        self.table = table
+        self.metric = metric
+        self._members = members
+        self._ids = ids
+        self.is_reused = is_reused and not table.is_too_large_to_copy
         self._keeps_halves = table.holds_halves and metric.reads_halves
         # None records that the engine declined the rows.
         self._kept: dict[tuple[Engine, Hashable, range], Shard | None] = {}

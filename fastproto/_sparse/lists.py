@@ -10,12 +10,14 @@ import numpy as np
 from numba import types
 
 from fastproto._data.entries import Entries, EntryRows, read_only
-from fastproto._jit.compiling import as_int64, inline
-from fastproto._jit.costs import COSTS
+from fastproto._dense.distances import store_columns
+from fastproto._jit import COSTS, TUNING, Array
+from fastproto._jit.compiling import ArrayField, as_int64, inline
 from fastproto._jit.ir import F64, Emitter, Pointer, Value, emitted
-from fastproto._jit.memory import Array
-from fastproto._jit.parallel import Kernel
-from fastproto._jit.tuning import TUNING
+from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.run import ceil_div
+from fastproto._jit.tuning import rows_per_task
+from fastproto._sparse.overlap import distance_with, term
 
 _FREE = -1
 _MULTIPLIER = -0x61C8864680B583EB  # 2^64 over the golden ratio, which spreads every bit upwards.
@@ -25,9 +27,9 @@ _PREFETCH_AHEAD = 16
 
 
 class Lists(NamedTuple):
-    table: Any  # int64 (slots,): each slot's column, or _FREE; empty if slots are columns
-    starts: Any  # int64 (slots + 1,): where each list starts among the postings
-    postings: Any  # int32 (entries, 3): a row, then the two halves of its float64 value
+    table: ArrayField  # int64 (slots,): each slot's column, or _FREE; empty if slots are columns
+    starts: ArrayField  # int64 (slots + 1,): where each list starts among the postings
+    postings: ArrayField  # int32 (entries, 3): a row, then the two halves of its float64 value
 
 
 @emitted(types.float64)
@@ -53,7 +55,7 @@ def _home_slot(table: Array, column: int) -> int:
 
 @inline
 def slot_of(table: Array, column: int) -> int:
-    """For a column that no row has, the slot of an empty list."""
+    """A column's slot. A column that no row has gets the slot of an empty list."""
     if not len(table):
         return column
     slot = _home_slot(table, column)
@@ -83,10 +85,12 @@ def _slots_for(rows: Entries) -> tuple[Array, Array]:
     columns = rows.columns
     if rows.width <= _SLOTS_PER_ENTRY * len(columns):
         return np.empty(0, np.int64), columns
-    slots, ample = np.empty_like(columns), 2 << len(columns).bit_length()
+    slots = np.empty_like(columns)
+    ample = 2 << len(columns).bit_length()
     size = min(ample, _FIRST_TABLE_SLOTS)
     while True:
-        table, is_full = np.full(size, _FREE, np.int64), np.zeros(1, bool)
+        table = np.full(size, _FREE, np.int64)
+        is_full = np.zeros(1, bool)
         _fill_table(1, 1, columns, table, slots, is_full)
         if not is_full[0]:
             return table, read_only(slots, slots.dtype)
@@ -95,16 +99,17 @@ def _slots_for(rows: Entries) -> tuple[Array, Array]:
 
 class _Inversion(NamedTuple):
     rows: EntryRows
-    slots: Any  # of each entry
-    first_rows: Any  # of each task, and where the last ends
+    slots: Array  # of each entry
+    first_rows: Array  # of each task, and where the last ends
     # int32 (tasks, slots): each task's entries in each list, and later its next place within it.
-    counts: Any
+    counts: Array
     lists: Lists
 
 
 @Kernel
 def _count_entries(task: int, worker: int, work: _Inversion) -> None:
-    counts, spans = work.counts[task], work.rows.raw
+    counts = work.counts[task]
+    spans = work.rows.raw
     for row in range(work.first_rows[task], work.first_rows[task + 1]):
         for slot in work.slots[spans[row, 0] : spans[row, 1]]:
             counts[np.uint64(slot)] += 1
@@ -112,7 +117,8 @@ def _count_entries(task: int, worker: int, work: _Inversion) -> None:
 
 @Kernel
 def _place_lists(task: int, worker: int, work: _Inversion) -> None:
-    counts, starts = work.counts, work.lists.starts
+    counts = work.counts
+    starts = work.lists.starts
     starts[0] = 0
     for slot in range(counts.shape[1]):
         length = 0
@@ -123,9 +129,12 @@ def _place_lists(task: int, worker: int, work: _Inversion) -> None:
 
 @Kernel
 def _post_entries(task: int, worker: int, work: _Inversion) -> None:
-    """Each entry needs a slot's counts and then a posting, so both are asked for ahead."""
-    places, (_, starts, postings), slots = work.counts[task], work.lists, work.slots
-    spans, last = work.rows.raw, len(work.slots) - 1
+    """Write the postings. Each needs a slot's counts first, so both are prefetched."""
+    places = work.counts[task]
+    (_, starts, postings) = work.lists
+    slots = work.slots
+    spans = work.rows.raw
+    last = len(work.slots) - 1
     for row in range(work.first_rows[task], work.first_rows[task + 1]):
         for at in range(spans[row, 0], spans[row, 1]):
             far = as_int64(slots[np.uint64(min(at + 2 * _PREFETCH_AHEAD, last))])
@@ -139,7 +148,8 @@ def _post_entries(task: int, worker: int, work: _Inversion) -> None:
 
 
 def invert(rows: Entries, workers: int) -> Lists:
-    (table, slots), n_entries = _slots_for(rows), len(rows.values)
+    (table, slots) = _slots_for(rows)
+    n_entries = len(rows.values)
     n_slots = len(table) or rows.width
     lists = Lists(table, np.empty(n_slots + 1, np.int64), np.empty((n_entries, 3), np.int32))
     # Each task has counts of its own, which must not outweigh its entries.
@@ -152,3 +162,48 @@ def invert(rows: Entries, workers: int) -> Lists:
     _place_lists(1, 1, work)
     _post_entries(n_tasks, workers, work)
     return lists
+
+
+class _MatrixWork(NamedTuple):
+    kind: int
+    queries: EntryRows
+    prototypes: EntryRows
+    lists: Lists
+
+
+@Kernel
+def _fill_rows(task: int, worker: int, work: _MatrixWork, step: int, out: Array) -> None:
+    kind, queries, prototypes, (table, starts, postings) = work
+    for query in task_rows(task, step, len(out)):
+        overlaps = out[query]
+        for row in range(len(overlaps)):
+            overlaps[row] = 0.0
+        for entry in range(queries.raw[query, 0], queries.raw[query, 1]):
+            slot = slot_of(table, as_int64(queries.columns[entry]))
+            x = queries.values[entry]
+            for at in range(starts[slot], starts[slot + 1]):
+                position = np.uint64(postings[np.uint64(at), 0])
+                overlaps[position] += term(kind, x, posted_value(postings, at))
+        for row in range(len(overlaps)):
+            overlaps[row] = distance_with(kind, queries, query, prototypes, row, overlaps[row])
+
+
+class OverlapMatrix:
+    """A `DistanceMatrix` for prepared entries. It has the bits that a search reports."""
+
+    def __init__(self, kind: int, prototypes: Entries) -> None:
+        self._kind = kind
+        self._prototypes = prototypes.record
+        self._lists = invert(prototypes, 1)
+        # A query that is like the prototypes shares this many columns with each.
+        shared = float(np.square(np.diff(self._lists.starts) / len(prototypes)).sum())
+        self.seconds_per_distance = COSTS.distance / 2 + shared * COSTS.posting
+
+    def fill(self, queries: Any, out: Array, workers: int, first_column: int = 0) -> bool:
+        shape = len(queries), len(self._prototypes.raw)
+        is_in_place = out.shape == shape and out.dtype == np.float64
+        distances = out if is_in_place else np.empty(shape)
+        step = rows_per_task(shape[0], shape[1] * self.seconds_per_distance, workers)
+        work = _MatrixWork(self._kind, queries.record, self._prototypes, self._lists)
+        _fill_rows(ceil_div(shape[0], step), workers, work, step, distances)
+        return is_in_place or store_columns(distances, out, first_column)

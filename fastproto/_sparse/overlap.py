@@ -18,7 +18,7 @@ INNER_PRODUCT  norm(x)       x z                           -s
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -26,10 +26,9 @@ from numba import types
 from fastproto._data.entries import Entries, EntryRows, read_only
 from fastproto._data.rows import ROW_WIDTHS, RowTotal
 from fastproto._dense.norms import SAFE_LEAST, SAFE_MOST
+from fastproto._jit import COSTS, Array
 from fastproto._jit.compiling import as_int64, inline, serial
-from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import Emitter, Pointer, Value, emitted
-from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div
 from fastproto._jit.tuning import rows_per_task
@@ -97,8 +96,13 @@ def overlap_of(kind: int, xs: EntryRows, i: int, zs: EntryRows, j: int) -> tuple
     """The overlap, and the number of columns that the rows share."""
     if xs.raw[i, 1] - xs.raw[i, 0] > zs.raw[j, 1] - zs.raw[j, 0]:
         xs, i, zs, j = zs, j, xs, i
-    at, stop, other, other_stop = xs.raw[i, 0], xs.raw[i, 1], zs.raw[j, 0], zs.raw[j, 1]
-    bisects, total, n_shared = other_stop - other > _BISECTED_RATIO * (stop - at), 0.0, 0
+    at = xs.raw[i, 0]
+    stop = xs.raw[i, 1]
+    other = zs.raw[j, 0]
+    other_stop = zs.raw[j, 1]
+    bisects = other_stop - other > _BISECTED_RATIO * (stop - at)
+    total = 0.0
+    n_shared = 0
     while at < stop:
         column = xs.columns[np.uint64(at)]  # Unsigned indices spare Numba's test for negative ones.
         if bisects:
@@ -118,14 +122,18 @@ def _sum_differences(
     kind: int, xs: EntryRows, i: int, zs: EntryRows, j: int, unit: float
 ) -> tuple[float, float]:
     """The sum of the differences in this unit, or of their squares, and the largest of them."""
-    at, stop, other, other_stop = xs.raw[i, 0], xs.raw[i, 1], zs.raw[j, 0], zs.raw[j, 1]
+    at = xs.raw[i, 0]
+    stop = xs.raw[i, 1]
+    other = zs.raw[j, 0]
+    other_stop = zs.raw[j, 1]
     total = largest = 0.0
     while at < stop or other < other_stop:
         has_both = at < stop and other < other_stop
         takes_x = xs.columns[at] <= zs.columns[other] if has_both else at < stop
         takes_z = zs.columns[other] <= xs.columns[at] if has_both else other < other_stop
         gap = abs((xs.values[at] if takes_x else 0.0) - (zs.values[other] if takes_z else 0.0))
-        largest, gap = max(largest, gap), gap / unit
+        largest = max(largest, gap)
+        gap = gap / unit
         total += gap if kind == MANHATTAN else gap * gap
         at, other = at + takes_x, other + takes_z
     return total, largest
@@ -154,7 +162,7 @@ def distance_with(kind: int, xs: EntryRows, i: int, zs: EntryRows, j: int, overl
 class Overlap(NamedTuple):
     """A metric's record, for prepared `EntryRows`."""
 
-    kind: Any
+    kind: int
 
     @inline
     def distance(self, xs: EntryRows, i: int, zs: EntryRows, j: int) -> float:
@@ -200,10 +208,11 @@ def _prepare_rows(
 
 
 def prepared(kind: int, rows: Entries, workers: int) -> Entries:
-    """With their sizes, and with the values that the overlap is taken from."""
+    """Add the rows' sizes, and convert their values to those that the overlap uses."""
     n_entries = len(rows.values)
     if kind == JACCARD:
-        ones, counts = read_only(np.ones(n_entries), np.float64), np.diff(rows.starts)
+        ones = read_only(np.ones(n_entries), np.float64)
+        counts = np.diff(rows.starts)
         return dataclasses.replace(rows, values=ones, sizes=counts.astype(np.float64))
     rows = dataclasses.replace(rows, sizes=np.empty(len(rows)))
     unit_values = np.empty(n_entries if kind == COSINE else 0)

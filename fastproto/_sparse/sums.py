@@ -9,16 +9,16 @@ import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from fastproto._data.entries import Entries, EntryRows
+from fastproto._data.sparse_formats import SparseRows
 from fastproto._data.sparse_table import StoredEntries
 from fastproto._data.table import Table
 from fastproto._dense.moments import MEANS, Moments
 from fastproto._dense.norms import SAFE_LEAST, SAFE_MOST
+from fastproto._jit import COSTS, TUNING, Array, Run
 from fastproto._jit.compiling import as_int64
-from fastproto._jit.costs import COSTS
-from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._jit.run import Run, ceil_div
-from fastproto._jit.tuning import TUNING, rows_per_task
+from fastproto._jit.run import ceil_div
+from fastproto._jit.tuning import rows_per_task
 from fastproto._sparse.overlap import (
     COSINE,
     JACCARD,
@@ -53,8 +53,8 @@ def rows_or_zeros(rows: Any, indices: Array) -> Any:
 class SparseMoments(NamedTuple):
     """`Moments` that have only the detail for means. A saved model keeps these fields."""
 
-    weights: Any  # (C,)
-    sums: Any  # (C, d) canonical CSR
+    weights: Array  # (C,)
+    sums: SparseRows  # (C, d) canonical CSR
 
     @property
     def detail(self) -> int:
@@ -69,7 +69,8 @@ class SparseMoments(NamedTuple):
         return scaled_rows(self.sums, self.weights, np.divide)
 
     def dense(self) -> Moments:
-        totals, no_scatter = self.sums.toarray(), np.empty((len(self.weights), 0))
+        totals = self.sums.toarray()
+        no_scatter = np.empty((len(self.weights), 0))
         return Moments(self.weights, np.zeros_like(totals), totals, no_scatter)
 
     def placed(self, class_numbers: Array, n_classes: int) -> SparseMoments:
@@ -105,7 +106,8 @@ def _summed_by_class(rows: Any, class_numbers: Array) -> tuple[Any, Array]:
 def sum_classes(
     table: Table, run: Run, class_numbers: Array, n_classes: int, weights: Array | None
 ) -> SparseMoments:
-    weights, pieces = np.ones(len(table)) if weights is None else weights, []
+    weights = np.ones(len(table)) if weights is None else weights
+    pieces = []
     for span in run.spans(len(table), TUNING.shard_bytes // StoredEntries(table).row_bytes):
         rows = scaled_rows(table.values[span], weights[span])
         pieces.append(_summed_by_class(rows, class_numbers[span]))
@@ -116,11 +118,11 @@ def sum_classes(
 
 
 class _LeftOutWork(NamedTuple):
-    kind: Any
+    kind: int
     rows: EntryRows  # with sums of squares as their sizes
     sums: EntryRows  # likewise
-    class_numbers: Any
-    weights: Any
+    class_numbers: Array
+    weights: Array
 
 
 @Kernel
@@ -128,16 +130,25 @@ def _to_other_rows(task: int, worker: int, work: _LeftOutWork, step: int, out: A
     """A sum changes only in the columns of the row that leaves it."""
     kind, rows, sums, class_numbers, weights = work
     for row in task_rows(task, step, len(out)):
-        number, start, stop = class_numbers[row], rows.raw[row, 0], rows.raw[row, 1]
-        at, sum_stop, squares = sums.raw[number, 0], sums.raw[number, 1], sums.sizes[number]
-        n_entries, n_shared, product = sum_stop - at, 0, 0.0
+        number = class_numbers[row]
+        start = rows.raw[row, 0]
+        stop = rows.raw[row, 1]
+        at = sums.raw[number, 0]
+        sum_stop = sums.raw[number, 1]
+        squares = sums.sizes[number]
+        n_entries = sum_stop - at
+        n_shared = 0
+        product = 0.0
         for entry in range(start, stop):
-            column, x = as_int64(rows.columns[entry]), rows.values[entry]
+            column = as_int64(rows.columns[entry])
+            x = rows.values[entry]
             at = first_at_least(sums.columns, at, sum_stop, column)
             before = sums.values[at] if at < sum_stop and sums.columns[at] == column else 0.0
             after = before - x
-            n_shared, n_entries = n_shared + (after != 0), n_entries + (after != 0) - (before != 0)
-            product, squares = product + x * after, squares + (after * after - before * before)
+            n_shared = n_shared + (after != 0)
+            n_entries = n_entries + (after != 0) - (before != 0)
+            product = product + x * after
+            squares = squares + (after * after - before * before)
         if kind == JACCARD:
             out[row] = from_overlap(kind, float(stop - start), float(n_entries), float(n_shared))
         elif kind != COSINE:
@@ -160,7 +171,8 @@ def to_means_of_others(
     NaN where rounding or range would spoil it.
     """
     own, sums = (prepared(SQEUCLIDEAN, each, workers) for each in (rows, Entries.of(moments.sums)))
-    numbers, out = class_numbers.astype(np.int64), np.empty(len(rows))
+    numbers = class_numbers.astype(np.int64)
+    out = np.empty(len(rows))
     work = _LeftOutWork(kind, own.record, sums.record, numbers, moments.weights.copy())
     step = rows_per_task(len(rows), COSTS.distance * (1 + len(rows.values) / len(rows)), workers)
     _to_other_rows(ceil_div(len(rows), step), workers, work, step, out)

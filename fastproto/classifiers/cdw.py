@@ -16,13 +16,12 @@ from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, Moments
 from fastproto._estimators.moments.quadratic_predictor import Settings
 from fastproto._estimators.moments.summary import Summary
-from fastproto._estimators.prototypes.cdw_objective import Objective
-from fastproto._estimators.prototypes.cdw_training import Schedule, cluster, descend
-from fastproto._estimators.prototypes.class_weights import feature_scales
-from fastproto._estimators.prototypes.classifier import WeightedClassifier
+from fastproto._estimators.prototypes.cdw_training import Objective, Schedule, cluster, descend
+from fastproto._estimators.prototypes.criterion import feature_scales
+from fastproto._estimators.prototypes.search import WeightedClassifier
 from fastproto._estimators.targets import as_targets
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array, refuse_oversized
+from fastproto._jit import Array, default_float_errors
+from fastproto._jit.memory import refuse_oversized
 from fastproto._jit.run import ceil_div
 from fastproto.boundaries import Quadric
 from fastproto.classifiers.gaussian import GaussianClassifier
@@ -144,9 +143,13 @@ class CDWClassifier(WeightedClassifier):
         self.max_iter = max_iter
         self.learning_rate = learning_rate
         self.n_iter_no_change = n_iter_no_change
-        self.beta, self.shrinkage, self.batch_size = beta, shrinkage, batch_size
-        self.warm_start, self.random_state = warm_start, random_state
-        self.n_jobs, self.progress = n_jobs, progress
+        self.beta = beta
+        self.shrinkage = shrinkage
+        self.batch_size = batch_size
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     def _kind(self) -> str:
         """The `Objective`'s."""
@@ -167,7 +170,8 @@ class CDWClassifier(WeightedClassifier):
         return Objective(rows, class_numbers, prototype_classes, self._kind(), slope)
 
     def _schedule(self, n_rows: int) -> Schedule:
-        patience, batch_size = self.n_iter_no_change, self.batch_size
+        patience = self.n_iter_no_change
+        batch_size = self.batch_size
         batch_size = n_rows if batch_size is None else check_count(batch_size, "batch_size")
         return Schedule(
             check_count(self.max_iter, "max_iter", 0),
@@ -214,8 +218,10 @@ class CDWClassifier(WeightedClassifier):
         >>> fp.CDWClassifier().fit(X, [0, 0, 1, 1]).predict([[0, 390]]).tolist()
         [0]
         """
-        table, kind = as_table(X, "X"), self._kind()
-        labels, schedule = as_targets(y, len(table)), self._schedule(len(table))
+        table = as_table(X, "X")
+        kind = self._kind()
+        labels = as_targets(y, len(table))
+        schedule = self._schedule(len(table))
         classes, class_numbers = labels.classes, labels.class_numbers
         resumes = self._resumes(X, labels)
         if len(classes) < 2:
@@ -240,7 +246,8 @@ class CDWClassifier(WeightedClassifier):
                 )
             objective = self._objective(rows, class_numbers, prototype_classes)
             if resumes:
-                start, sigma = self._saved["start"], self.sigma_
+                start = self._saved["start"]
+                sigma = self.sigma_
             else:
                 starts = [np.tile(scales, (len(classes), 1)) for scales in (deviations, ranges)]
                 start = sigma = min(

@@ -8,11 +8,10 @@ from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
 from fastproto._data.arrays import as_finite_array
-from fastproto._data.names import is_numbered, named_values
+from fastproto._data.parameters import is_numbered, named_values
 from fastproto._estimators.moments.covariance import CovarianceClassifier
 from fastproto._estimators.moments.quadratic_predictor import Settings
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
+from fastproto._jit import Array, default_float_errors
 
 __all__ = ["GaussianClassifier"]
 
@@ -63,8 +62,11 @@ class GaussianClassifier(CovarianceClassifier):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.covariance, self.regularization, self.priors = covariance, regularization, priors
-        self.n_jobs, self.progress = n_jobs, progress
+        self.covariance = covariance
+        self.regularization = regularization
+        self.priors = priors
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     def _settings(self) -> Settings:
         settings = super()._settings()._replace(gaussian=True)

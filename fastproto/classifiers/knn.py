@@ -1,7 +1,7 @@
 """The vote of the k nearest neighbours."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -9,27 +9,30 @@ from numpy.typing import ArrayLike
 from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.parameters import check_choice, check_count
-from fastproto._data.table import Table
-from fastproto._estimators.held_out.folds import Folds
-from fastproto._estimators.held_out.refits import by_search
-from fastproto._estimators.moments.fit_spec import NeighborSpec
-from fastproto._estimators.neighbors.model import stands_in_for_scikit_learn
+from fastproto._estimators.neighbors.model import Voter, read_labels, stands_in_for_scikit_learn
 from fastproto._estimators.neighbors.options import MetricChoice
-from fastproto._estimators.neighbors.searches import NearestSearches
+from fastproto._estimators.neighbors.searches import NearestReduction
 from fastproto._estimators.neighbors.source import Queries
-from fastproto._estimators.neighbors.voter import ADVICE, Voter, read_labels
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run
-from fastproto._search.reducers.class_prototypes import Vote
-from fastproto._search.reducers.decisions import HeldOutResult
-from fastproto._search.reducers.weighting import as_weighting
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._search.dataset import check_k
+from fastproto._search.reducers.reducer import Decision
+from fastproto._search.reducers.votes import Vote, as_weighting
 
 __all__ = ["KNeighborsClassifier"]
 
 
+def _vote(k: Any, weights: Any, tie_break: Any) -> Vote:
+    k = check_count(k, "n_neighbors")
+    tie_break = check_choice(tie_break, "tie_break", ("first", "nearest"))
+    return Vote(k, as_weighting(weights), tie_break == "nearest")
+
+
+# Making a vote would be a tenth of the time that a single row takes.
+_remembered_vote = functools.lru_cache(64)(_vote)
+
+
 @stands_in_for_scikit_learn
-class KNeighborsClassifier(NearestSearches, Voter):
+class KNeighborsClassifier(NearestReduction, Voter):
     """Exact k-nearest neighbours (kNN): the `n_neighbors` nearest training rows vote.
 
     It stands in for scikit-learn's class of the same name.
@@ -65,7 +68,7 @@ class KNeighborsClassifier(NearestSearches, Voter):
     ['a', 'b']
     """
 
-    _shared_parameters, _k_parameter = ("n_neighbors", "weights", "tie_break"), "n_neighbors"
+    _shared_parameters = ("n_neighbors", "weights", "tie_break")
 
     def __init__(
         self,
@@ -81,24 +84,25 @@ class KNeighborsClassifier(NearestSearches, Voter):
         tie_break: str = "first",
         progress: bool | None = None,
     ) -> None:
-        self.n_neighbors, self.weights, self.tie_break = n_neighbors, weights, tie_break
-        self.algorithm, self.leaf_size = algorithm, leaf_size
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.progress = n_jobs, progress
+        self.n_neighbors = n_neighbors
+        self.weights = weights
+        self.tie_break = tie_break
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.progress = progress
 
-    def _vote(self) -> Vote:
-        """Made anew for each call, since these parameters may be changed without a refit."""
-        k = check_count(self.n_neighbors, "n_neighbors")
-        tie_break = check_choice(self.tie_break, "tie_break", ("first", "nearest"))
-        return Vote(k, as_weighting(self.weights), tie_break == "nearest")
+    def _reducer(self) -> Vote:
+        k = self.n_neighbors
+        is_plain = type(k) is int and type(self.weights) is str and type(self.tie_break) is str
+        return (_remembered_vote if is_plain else _vote)(k, self.weights, self.tie_break)
 
     def _check_options(self, choice: MetricChoice) -> None:
-        """It takes any metric with any `algorithm`, which changes no search."""
-        self._vote()
-
-    def __fastproto_fit_spec__(self) -> NeighborSpec:
-        metric, params, _ = self._metric_choice()
-        return NeighborSpec(self._vote(), metric, params, "n_neighbors", weighs_votes=True)
+        """Accept any metric with any `algorithm`, which changes no search."""
+        self._reducer()
 
     @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -172,20 +176,14 @@ class KNeighborsClassifier(NearestSearches, Voter):
         read_targets = functools.partial(self._labels_with_batch, y, classes)
         return self._fit(X, read_targets, sample_weight, adds=True)
 
-    def _left_out(
-        self, estimators: Sequence[Any], folds: Folds, run: Run
-    ) -> Iterator[HeldOutResult]:
-        folds.exclusion.check_k(max(each._vote().request.k for each in estimators), "n_neighbors")
-        return by_search(estimators, folds, self._estimates_metric(), run)
-
-    def _judge(
-        self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
-    ) -> Iterator[HeldOutResult]:
-        (finder, (training,)), votes = self._live, [each._vote() for each in estimators]
-        longest = max(vote.request.k for vote in votes)
-        for span, found in finder.nearest_in_chunks(queries, longest, run, groups):
-            for at, decision in enumerate(Vote.judge_each(votes, *found, training, run)):
-                yield at, span, decision
+    def _each_output(self, queries: Queries, run: Run) -> Iterator[tuple[slice, int, Decision]]:
+        """The vote on each column of labels, from one search."""
+        source, outputs = self._live
+        vote = self._reducer()
+        check_k(vote.request.k, source.n_live, queries is None, "n_neighbors")
+        for span, chunk, found in source.find_in_chunks(vote.request, queries, run):
+            for output, training in enumerate(outputs):
+                yield span, output, vote.reduce(found, chunk, training, run)
 
     def predict(self, X: ArrayLike | None) -> Array:
         """The class with the most votes for each row.
@@ -211,30 +209,15 @@ class KNeighborsClassifier(NearestSearches, Voter):
         >>> model.predict(None).tolist()
         ['a', 'b', 'a']
         """
-        queries, vote = self._queries_or_self(X), self._vote()
-        winners = None if queries is None or self.outputs_2d_ else self._by_shortcut(queries, vote)
-        return self._predict_in_chunks(queries, vote) if winners is None else self.classes_[winners]
-
-    def _by_shortcut(self, queries: Queries, vote: Vote) -> Array | None:
-        """The winning class numbers, if the search is too short to plan."""
-        (finder, (training,)), k, winners = self._live, vote.request.k, None
-        if electorate := vote.electorate(training):
-            winners = finder.vote_by_shortcut(queries, k, electorate, self.n_jobs, self.progress)
-        if winners is None and (
-            found := finder.by_shortcut(queries, k, self.n_jobs, self.progress)
-        ):
-            winners = vote.winners(*found, training, workers=1)
-        return winners
-
-    @default_float_errors
-    def _predict_in_chunks(self, queries: Queries, vote: Vote) -> Array:
-        (finder, outputs), classes = self._live, self._classes_by_output()
-        results = [np.empty(finder.count(queries), names.dtype) for names in classes]
+        queries = self._queries_or_self(X)
         with self._run() as run:
-            for span, found in finder.nearest_in_chunks(queries, vote.request.k, run):
-                for result, names, training in zip(results, classes, outputs, strict=True):
-                    result[span] = names[vote.winners(*found, training, run.workers)]
-        return np.column_stack(results) if self.outputs_2d_ else results[0]
+            if not self.outputs_2d_:
+                return self.classes_[self._predictor_for(queries).predict(queries, run)]
+            count = self._live.source.count(queries)
+            results = [np.empty(count, names.dtype) for names in self.classes_]
+            for span, output, decision in self._each_output(queries, run):
+                results[output][span] = self.classes_[output][decision.predictions]
+        return np.column_stack(results)
 
     @default_float_errors
     def predict_proba(self, X: ArrayLike | None) -> Any:
@@ -263,15 +246,11 @@ class KNeighborsClassifier(NearestSearches, Voter):
         >>> model.predict_proba([[1]]).tolist()
         [[0.75, 0.25]]
         """
-        queries, vote, (finder, outputs) = self._queries_or_self(X), self._vote(), self._live
-        if not self.outputs_2d_ and (
-            quick := finder.by_shortcut(queries, vote.request.k, self.n_jobs, self.progress)
-        ):
-            refuse_oversized((len(quick[1]), outputs[0].n_classes), 8, ADVICE)
-            return vote.shares(*quick, outputs[0], workers=1)
-        results = self._empty_shares(finder.count(queries))
+        queries = self._queries_or_self(X)
         with self._run() as run:
-            for span, found in finder.nearest_in_chunks(queries, vote.request.k, run):
-                for result, training in zip(results, outputs, strict=True):
-                    result[span] = vote.shares(*found, training, run.workers)
-        return results if self.outputs_2d_ else results[0]
+            if not self.outputs_2d_:
+                return self._predictor_for(queries).predict_proba(queries, run)
+            results = self._empty_shares(self._live.source.count(queries))
+            for span, output, decision in self._each_output(queries, run):
+                results[output][span] = decision.predict_proba(run)
+        return results

@@ -14,50 +14,41 @@ from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
 from fastproto._dense.moments import MEANS, Moments
-from fastproto._estimators.held_out.folds import Folds
-from fastproto._estimators.held_out.refits import by_search
+from fastproto._estimators.held_out.folds import Folds, HeldOutResult, by_search
 from fastproto._estimators.model import CHANGED_PARAMETERS
 from fastproto._estimators.moments.classifier import MomentClassifier
-from fastproto._estimators.moments.fit_spec import FitSpec, MomentSpec, NeighborSpec
-from fastproto._estimators.moments.gapped_means import (
+from fastproto._estimators.moments.downdates import MeanDowndater
+from fastproto._estimators.moments.fit_spec import MomentSpec
+from fastproto._estimators.moments.mean_predictor import (
     GappedMeanPredictor,
+    MeanPredictor,
+    SparseMeanPredictor,
     gapped_means,
-    measure_spread,
+    measure_with_gaps,
 )
-from fastproto._estimators.moments.mean_predictor import MeanPredictor
-from fastproto._estimators.moments.means import MeanDowndater
-from fastproto._estimators.moments.sparse_means import SparseMeanPredictor
 from fastproto._estimators.moments.summary import Summary
-from fastproto._estimators.neighbors.predictor import NeighborPredictor
+from fastproto._estimators.neighbors.predictor import NeighborPredictor, NeighborSpec
+from fastproto._estimators.neighbors.source import DatasetSource
 from fastproto._estimators.predictor import Predictor, in_chunks
 from fastproto._estimators.targets import as_batch_targets, as_targets, with_batch
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
+from fastproto._jit import TUNING, Array, Run, default_float_errors
+from fastproto._jit.memory import refuse_oversized
 from fastproto._metrics.catalogue import (
     MetricName,
     allows_nan,
     estimated_detail,
     estimator_params,
+    fit_metric,
     kept_rows,
     refuse_unused_p,
-    resolve,
     restore,
     save,
 )
-from fastproto._metrics.metric import Metric
+from fastproto._metrics.metric import Metric, NormScreen
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
-from fastproto._search.prototypes import Prototypes
-from fastproto._search.reducers.class_prototypes import (
-    ClassPrototypeRule,
-    ExtremeMember,
-    LocalMean,
-    NearestRow,
-    Reducer,
-    TrainingLabels,
-)
-from fastproto._search.reducers.decisions import HeldOutResult
+from fastproto._search.reducers.class_prototypes import ExtremeMember, LocalMean
+from fastproto._search.reducers.reducer import Reducer, TrainingData
+from fastproto._search.reducers.votes import NearestRow
 from fastproto._sparse.overlap import JACCARD
 from fastproto._sparse.sums import SparseMoments, sum_classes
 from fastproto.boundaries import Hyperplane
@@ -81,13 +72,14 @@ class _MeanSpec(MomentSpec):
     detail = MEANS
 
     def __init__(self, metric: MetricName, metric_params: dict[str, Any]) -> None:
-        self._metric, self._metric_params = metric, metric_params
+        self._metric = metric
+        self._metric_params = metric_params
         self.overall_detail = estimated_detail(metric, metric_params)
 
     def _measure(self, table: Table, labels: Labels, weights: Array | None, run: Run) -> Any:
         classes = labels.class_numbers, len(labels.classes)
         if allows_nan(self._metric):
-            return measure_spread(table, run, *classes, weights)
+            return measure_with_gaps(table, run, *classes, weights)
         if table.is_mostly_zeros:
             return sum_classes(table, run, *classes, weights)
         return super()._measure(table, labels, weights, run)
@@ -99,7 +91,7 @@ class _MeanSpec(MomentSpec):
     def metric_for(self, summary: Summary) -> Metric:
         present = np.flatnonzero(summary.moments.weights)
         means = checked_table(self.means(summary)[present], "X", summary.columns)
-        return resolve(self._metric, self._metric_params, means, Run(1), summary.overall)
+        return fit_metric(self._metric, self._metric_params, means, Run(1), summary.overall)
 
     def predictor(self, summary: Summary, *, warn: bool = True) -> MeanPredictor:
         return _mean_predictor(summary.moments, self.metric_for(summary))
@@ -107,7 +99,9 @@ class _MeanSpec(MomentSpec):
     def downdater(self, predictor: Any, keeps_estimates: bool) -> MeanDowndater | None:
         # The other metrics can tell a true zero from what rounding leaves of a downdater.
         kind = predictor.metric.sparse_kind  # Asked first, as a norm has a cell for each column.
-        is_smooth = predictor.metric.screened_norm is not None if kind is None else kind != JACCARD
+        is_smooth = (
+            isinstance(predictor.metric.screen, NormScreen) if kind is None else kind != JACCARD
+        )
         is_fixed = keeps_estimates or self.overall_detail is None
         return MeanDowndater(predictor) if is_smooth and is_fixed else None
 
@@ -125,14 +119,12 @@ class _NotReady(Predictor):
         raise ValueError(self._reason)
 
 
-def _rules(
-    prototype: str, k: int, weights: Array | None = None
-) -> tuple[Reducer, ClassPrototypeRule]:
-    """The rule that predicts, and the one that gives each class's distance."""
+def _reducers(prototype: str, k: int, weights: Array | None = None) -> tuple[Reducer, Reducer]:
+    """The reducer that predicts, and the one that gives each class's distance."""
     if prototype == "nearest":
         return NearestRow(), ExtremeMember(NEAREST)
-    rule = LocalMean([k], weights) if prototype == "k_nearest" else ExtremeMember(FURTHEST)
-    return rule, rule
+    reducer = LocalMean(k, weights) if prototype == "k_nearest" else ExtremeMember(FURTHEST)
+    return reducer, reducer
 
 
 class MEDClassifier(MomentClassifier):
@@ -186,9 +178,13 @@ class MEDClassifier(MomentClassifier):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.prototype, self.k = prototype, k
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.progress = n_jobs, progress
+        self.prototype = prototype
+        self.k = k
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     def _metric_params(self) -> dict[str, Any]:
         params = estimator_params(self.metric, self.p, self.metric_params)
@@ -216,13 +212,13 @@ class MEDClassifier(MomentClassifier):
     def _moment_spec(self) -> _MeanSpec:
         return _MeanSpec(self.metric, self._metric_params())
 
-    def __fastproto_fit_spec__(self) -> FitSpec:
+    def __fastproto_fit_spec__(self) -> NeighborSpec | MomentSpec:
         params = self._rule_params()
         if params["prototype"] == "mean":
             return self._moment_spec()
-        rule, class_rule = _rules(**params)
-        judging_rule = None if rule is class_rule else class_rule
-        return NeighborSpec(rule, self.metric, self._metric_params(), None, judging_rule)
+        reducer, by_class = _reducers(**params)
+        class_reducer = None if reducer is by_class else by_class
+        return NeighborSpec(reducer, self.metric, self._metric_params(), None, class_reducer)
 
     _shared_parameters = ("k",)
 
@@ -238,21 +234,19 @@ class MEDClassifier(MomentClassifier):
         is_estimated = estimated_detail(self.metric, self._metric_params()) is not None
         return by_search(estimators, folds, is_estimated, run)
 
-    def _judge(
+    def _decisions(
         self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
     ) -> Iterator[HeldOutResult]:
-        ks = np.array([each._rule_params()["k"] for each in estimators])
-        weights = self._saved["weights"]
-        distinct, settings = np.unique(ks if self._k_parameter else 0 * ks, return_inverse=True)
+        if self.prototype == "k_nearest":
+            weights = self._saved["weights"]
+            reducers = [LocalMean(each._rule_params()["k"], weights) for each in estimators]
+            return self._live.decisions(reducers, queries, run, groups)
         if self.prototype == "nearest" and queries is None and groups is None:
-            found: Iterator[HeldOutResult] = self._live.nearest_others(run)
-        elif self.prototype == "k_nearest" and weights is None:
-            found = self._live.judge_by([LocalMean(distinct)], queries, groups, run)
+            found = self._live.held_out_lazily(run)
         else:
-            rules = [_rules(self.prototype, k, weights)[1] for k in distinct.tolist()]
-            found = self._live.judge_by(rules, queries, groups, run)
-        for setting, span, decision in found:
-            yield from ((int(at), span, decision) for at in np.flatnonzero(settings == setting))
+            found = self._live.decisions([_reducers(self.prototype, 1)[1]], queries, run, groups)
+        # The estimators differ only in k, which these kinds of prototype do not use.
+        return ((at, span, each) for _, span, each in found for at in range(len(estimators)))
 
     @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -281,7 +275,8 @@ class MEDClassifier(MomentClassifier):
         >>> fp.MEDClassifier().fit([[0], [4], [9]], [0, 0, 1], [1, 3, 1]).means_.tolist()
         [[3.0], [9.0]]
         """
-        table, saved = as_table(X, "X", allows_nan=allows_nan(self.metric)), self._rule_params()
+        table = as_table(X, "X", allows_nan=allows_nan(self.metric))
+        saved = self._rule_params()
         labels = as_targets(y, len(table))
         if self.prototype == "mean":
             summary = self._summarize(table, labels, sample_weight)
@@ -291,7 +286,9 @@ class MEDClassifier(MomentClassifier):
 
     def _keep_rows(self, table: Table, labels: Labels, saved: dict[str, Any]) -> Self:
         """`saved` has the rule, the weights, the columns, and any rows of earlier batches."""
-        params, weights, earlier = self._metric_params(), saved["weights"], saved.get("rows")
+        params = self._metric_params()
+        weights = saved["weights"]
+        earlier = saved.get("rows")
         table = table.named(saved["columns"])
         with self._run() as run:
             rows, metric = kept_rows(self.metric, params, table, weights, run, earlier)
@@ -303,21 +300,25 @@ class MEDClassifier(MomentClassifier):
         if (rule := self._rule_params())["prototype"] == "mean":
             return super()._add_batch(X, y, classes, sample_weight)
         if not self.__sklearn_is_fitted__():
-            table, earlier = as_table(X, "X", allows_nan=allows_nan(self.metric)), None
+            table = as_table(X, "X", allows_nan=allows_nan(self.metric))
+            earlier = None
             saved: dict[str, Any] = {"columns": table.columns}
         elif "rows" in self._saved and self._allows_nan == allows_nan(self.metric):
-            table, saved = self._queries(X), self._saved
+            table = self._queries(X)
+            saved = self._saved
             earlier = Labels(self.classes_, saved["codes"])
         else:
             raise ValueError(CHANGED_PARAMETERS)
-        were_listed, count = saved.get("closed", False), len(table)
+        were_listed = saved.get("closed", False)
+        count = len(table)
         labels = with_batch(earlier, as_batch_targets(y, count), classes, were_listed)
         weights = appended_weights(saved.get("weights"), len(labels) - count, sample_weight, count)
         changed = {"weights": weights, "closed": were_listed or classes is not None}
         return self._keep_rows(table, labels, saved | rule | changed)
 
     def _draft_from(self, summary: Summary, *, final: bool) -> Self:
-        saved, means = self._rule_params() | summary.saved(), self._moment_spec().means(summary)
+        saved = self._rule_params() | summary.saved()
+        means = self._moment_spec().means(summary)
         try:
             saved["metric"] = save(self._moment_spec().metric_for(summary))
         except DegenerateEstimate as error:
@@ -336,11 +337,12 @@ class MEDClassifier(MomentClassifier):
         if saved["prototype"] == "mean":
             return _mean_predictor(Summary.from_saved(saved).moments, metric)
         table = checked_table(saved["rows"], "X", allows_nan=metric.allows_nan)
-        labels, weights = Labels(self.classes_, saved["codes"]), saved["weights"]
-        prototypes = Prototypes(table, metric, labels, keep=True, weights=weights)
-        training = TrainingLabels(saved["codes"], len(self.classes_), weights, table, metric)
-        rules = _rules(saved["prototype"], saved["k"], weights)
-        return NeighborPredictor(prototypes, training, *rules)
+        labels = Labels(self.classes_, saved["codes"])
+        weights = saved["weights"]
+        source = DatasetSource(table, metric, labels, weights)
+        training = TrainingData(saved["codes"], len(self.classes_), weights, table, metric)
+        reducers = _reducers(saved["prototype"], saved["k"], weights)
+        return NeighborPredictor(source, training, *reducers)
 
     @default_float_errors
     def class_prototypes(self, X: ArrayLike) -> Array:
@@ -405,7 +407,8 @@ class MEDClassifier(MomentClassifier):
         >>> fp.MEDClassifier().fit([[2], [4]], [0, 1]).discriminants([[1]]).tolist()
         [[0.0, 4.0]]
         """
-        table, means = self._queries(X), self._euclidean_means("discriminants")
+        table = self._queries(X)
+        means = self._euclidean_means("discriminants")
         with self._run() as run:
             return in_chunks(table, means.chunk_rows(table), means.discriminants, run)
 

@@ -60,5 +60,7 @@ class MICDClassifier(CovarianceClassifier):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.covariance, self.regularization = covariance, regularization
-        self.n_jobs, self.progress = n_jobs, progress
+        self.covariance = covariance
+        self.regularization = regularization
+        self.n_jobs = n_jobs
+        self.progress = progress

@@ -9,15 +9,13 @@ from sklearn.utils import check_random_state
 
 from fastproto._data.arrays import as_table, as_weights
 from fastproto._data.parameters import check_choice, check_count, check_number
-from fastproto._estimators.prototypes.classifier import WeightedClassifier
-from fastproto._estimators.prototypes.descent import Codebook, Settings, descend, error_and_loss
+from fastproto._estimators.prototypes import codebook
 from fastproto._estimators.prototypes.distinct_rows import DistinctRows
-from fastproto._estimators.prototypes.kmeans import refine
+from fastproto._estimators.prototypes.search import WeightedClassifier
 from fastproto._estimators.prototypes.trials import Choice, Options, choose, start_for
 from fastproto._estimators.targets import as_targets
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._jit.memory import refuse_oversized
 
 __all__ = ["PrototypeClassifier"]
 
@@ -43,17 +41,19 @@ def _count_prototypes(asked: int | None, rows: DistinctRows) -> int:
 
 def _train(
     rows: DistinctRows, choice: Choice, options: Options, run: Run
-) -> tuple[Codebook, Array]:
+) -> tuple[codebook.Codebook, Array]:
     """The codebook from all the rows, and its error and criterion from the start on."""
-    settings, n_passes = choice.settings, options.n_passes
+    settings = choice.settings
     with run.stage(0.1):
         start = start_for(rows, choice.scales, options, run.without_progress())
-        refine(rows, *start, _ROUNDS_ON_ALL_ROWS, run)
-        history = error_and_loss(start, rows, settings.beta, run.without_progress())[None]
+        codebook.refine(rows, *start, _ROUNDS_ON_ALL_ROWS, run)
+        history = codebook.error_and_loss(start, rows, settings.beta, run.without_progress())[None]
     book = start
     with run.stage(0.9):
         if settings.learning_rate:
-            book, passes = descend(start, rows, settings, n_passes, options.seed, run)
+            book, passes = codebook.descend(
+                start, rows, settings, options.n_passes, options.seed, run
+            )
             history = np.vstack([history, passes])
     return book, history / rows.weights.sum()
 
@@ -130,12 +130,17 @@ class PrototypeClassifier(WeightedClassifier):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.n_prototypes, self.learn_weights = n_prototypes, learn_weights
-        self.beta, self.learning_rate, self.max_iter = beta, learning_rate, max_iter
-        self.random_state, self.n_jobs, self.progress = random_state, n_jobs, progress
+        self.n_prototypes = n_prototypes
+        self.learn_weights = learn_weights
+        self.beta = beta
+        self.learning_rate = learning_rate
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     def _options(self) -> Options:
-        """Its `n_prototypes` is 0 for "auto"."""
+        """The checked parameters, in which `n_prototypes` is 0 for "auto"."""
 
         def number(name: str) -> float | None:
             is_auto = _is_auto(value := getattr(self, name), name, "a number")
@@ -182,11 +187,14 @@ class PrototypeClassifier(WeightedClassifier):
         >>> model.prototypes_.tolist()
         [[1.0], [11.0]]
         """
-        table, options = as_table(X, "X"), self._options()
-        labels, weights = as_targets(y, len(table)), as_weights(sample_weight, len(table))
+        table = as_table(X, "X")
+        options = self._options()
+        labels = as_targets(y, len(table))
+        weights = as_weights(sample_weight, len(table))
         table.require_dense_rows()
         with self._run() as run:
-            random, quiet = np.random.default_rng(options.seed), run.without_progress()
+            random = np.random.default_rng(options.seed)
+            quiet = run.without_progress()
             rows = DistinctRows.of(table, labels, weights, random, quiet)
             rows, present = rows.without_empty_classes()
             count = _count_prototypes(options.n_prototypes or None, rows)
@@ -197,11 +205,12 @@ class PrototypeClassifier(WeightedClassifier):
                 choice = choose(rows, options, run)
             with run.stage(0.5):
                 book, history = _train(rows, choice, options, run)
-        owners, sigma = present[book.owners], np.tile(choice.scales, (len(labels.classes), 1))
+        owners = present[book.owners]
+        sigma = np.tile(choice.scales, (len(labels.classes), 1))
         sigma[present] = book.sigma
         tried = {
             name: np.array([getattr(each, name) for each in choice.errors])
-            for name in Settings._fields
+            for name in codebook.Settings._fields
         }
         fitted = {
             "classes_": labels.classes,

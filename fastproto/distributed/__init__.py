@@ -13,8 +13,7 @@ except ImportError as error:
 
 from fastproto.distributed._left_out import leave_one_out
 from fastproto.distributed._models import classify, fit, predict
-from fastproto.distributed._radius import count_within, within
-from fastproto.distributed._search import furthest, nearest
+from fastproto.distributed._search import count_within, furthest, nearest, within
 
 __all__ = [
     "classify",

@@ -15,14 +15,12 @@ from scipy.sparse import csr_array, issparse, vstack
 from fastproto._data.arrays import as_table, check_same_features
 from fastproto._data.files import MappedFile, must_stay_mapped
 from fastproto._data.labels import in_common_type, label_array
-from fastproto._data.names import column_names
+from fastproto._data.parameters import column_names
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto.distributed._partitions import Partitions, partitioned
-from fastproto.distributed._tasks import Lazy, later, opaque, spans_of
+from fastproto._jit import Array, Run
+from fastproto.distributed._tasks import Lazy, Partitions, later, opaque, partitioned, spans_of
 
 _ENTRIES_PER_BLOCK = 2**23
 
@@ -31,7 +29,8 @@ class _MappedRows:
     """A block of a file that is too large to copy. It is read only if the file has not changed."""
 
     def __init__(self, rows: Array, file: MappedFile) -> None:
-        self._rows, self._file = rows, file
+        self._rows = rows
+        self._file = file
 
     def read(self) -> Array:
         self._file.check_status()
@@ -54,7 +53,8 @@ def _table(block: Any, name: str, columns: Array | None, span: range, allows_nan
     table = as_table(block, name, first_row=span.start, allows_nan=allows_nan)
     _require_length(len(table), span, name)
     # Every block must be searched in the same way, or equal rows might not tie.
-    table.columns, table.is_mostly_zeros = columns, table.is_sparse
+    table.columns = columns
+    table.is_mostly_zeros = table.is_sparse
     return table
 
 
@@ -75,7 +75,8 @@ def _recut(source: Partitions, name: str, spans: list[range]) -> list[Lazy]:
     """A collection's values, in blocks that have these rows."""
     pairs = zip(source.parts, source.spans, strict=True)
     held = [(later(_values, part, name, opaque(span)), span) for part, span in pairs if span]
-    stops, blocks = [span.stop for _, span in held], []
+    stops = [span.stop for _, span in held]
+    blocks = []
     for wanted in spans:
         first, last = np.searchsorted(stops, [wanted.start, wanted.stop - 1], "right")
         pieces = [
@@ -102,7 +103,7 @@ def _cut_locally(data: Any) -> Partitions:
 
 
 def gather(table: Table, indices: Array) -> Any:
-    """Those of some ascending rows of the whole array that this block holds, checked."""
+    """This block's share of some ascending rows of the whole array, checked."""
     first, stop = np.searchsorted(indices, [table.first_row, table.first_row + len(table)])
     if table.is_sparse:
         return table.values[indices[first:stop] - table.first_row]
@@ -112,7 +113,7 @@ def gather(table: Table, indices: Array) -> Any:
 
 
 def joined_table(allows_nan: bool, *pieces: Any) -> Table:
-    """From what `gather` gave."""
+    """Join the pieces that `gather` gave into one table."""
     is_sparse = any(map(issparse, pieces))
     rows = csr_array(vstack([*map(csr_array, pieces)])) if is_sparse else np.concatenate(pieces)
     table = checked_table(rows, "X", allows_nan=allows_nan)
@@ -121,7 +122,7 @@ def joined_table(allows_nan: bool, *pieces: Any) -> Table:
 
 
 def _has_rows(value: Any) -> bool:
-    """False for None, and for one number that stands for every row."""
+    """Whether an argument has a value for each row, and is not None or a single number."""
     return isinstance(value, list | tuple) or getattr(value, "ndim", hasattr(value, "__len__")) > 0
 
 
@@ -166,10 +167,12 @@ class Blocks(NamedTuple):
         given = {key: value for key, value in companions.items() if _has_rows(value)}
         cut = partitioned({name: data, **given})
         if name in cut:
-            columns, (blocks, spans, shape) = column_names(data), cut.pop(name)
+            columns = column_names(data)
+            (blocks, spans, shape) = cut.pop(name)
         else:
             table = as_table(data, name, may_be_empty=may_be_empty, allows_nan=allows_nan)
-            data, columns = table.values, table.columns
+            data = table.values
+            columns = table.columns
             blocks, spans, shape = _cut_locally(data)
         meta = meta_from_array(data) if isinstance(data, da.Array) else data
         has_sparse_blocks = len(shape) == 2 and (
@@ -177,7 +180,8 @@ class Blocks(NamedTuple):
         )
         zeros = csr_array(shape) if has_sparse_blocks else np.broadcast_to(np.uint8(0), shape)
         outline = as_table(zeros, name, may_be_empty=may_be_empty)
-        outline.columns, outline.allows_nan = columns, allows_nan
+        outline.columns = columns
+        outline.allows_nan = allows_nan
         tables = [
             later(_table, block, name, opaque(columns), opaque(span), allows_nan)
             for block, span in zip(blocks, spans, strict=True)

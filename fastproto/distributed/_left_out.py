@@ -1,27 +1,167 @@
-"""Leave-one-out over blocks."""
+"""Leave-one-out over blocks.
+
+Subtracting a group needs all its rows in one task, so small groups are gathered into *batches* of
+about a block's size. A larger group is a batch by itself, and stays in pieces. Each batch gets the
+merged summaries of all the others, to refit from.
+"""
 
 import contextlib
-from typing import Any
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
 
 from fastproto._data.labels import Labels, class_members
 from fastproto._data.table import Table
-from fastproto._estimators.held_out.folds import Exclusion
-from fastproto._estimators.moments.fit_spec import FitSpec, MomentSpec, NeighborSpec
+from fastproto._dense.moments import Moments
+from fastproto._estimators.held_out.folds import MARGINS, Answers, Exclusion, Folds
+from fastproto._estimators.moments import fit_spec
+from fastproto._estimators.moments.fit_spec import MomentModel, MomentSpec
+from fastproto._estimators.moments.summary import Summary
+from fastproto._estimators.neighbors.predictor import NeighborSpec
 from fastproto._estimators.targets import as_regression_targets, as_targets
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
+from fastproto._jit import Array, Run, default_float_errors
 from fastproto._metrics.catalogue import estimated_detail
+from fastproto._search.reducers.reducer import UNDECIDED
 from fastproto.distributed._blocks import Blocks, joined_values
-from fastproto.distributed._left_out_moments import left_out_by_moments
-from fastproto.distributed._models import blocks_for, spec_of
+from fastproto.distributed._models import FitSpec, blocks_for, spec_of
 from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
-from fastproto.distributed._partitions import has_no_fixed_order
-from fastproto.distributed._tasks import later, opaque
+from fastproto.distributed._tasks import Lazy, has_no_fixed_order, later, merged, opaque
 from fastproto.evaluation import LeaveOneOutResult, result_from
 from fastproto.neighbors import KNeighborsRegressor
+
+
+class _Piece(NamedTuple):
+    rows: Array  # ascending
+    folds: Lazy
+
+
+def _folds(table: Table, labels: Labels, weights: Array | None, groups: Array | None) -> Folds:
+    table.check(Run(1))
+    return Folds(table, table, labels, Exclusion(len(table), weights, groups))
+
+
+def _piece(table: Lazy, rows: Array, labels: Labels, exclusion: Exclusion) -> _Piece:
+    own = Labels(labels.classes, labels.class_numbers[rows])
+    rest = (each if each is None else each[rows] for each in (exclusion.weights, exclusion.groups))
+    return _Piece(rows, later(_folds, table, *map(opaque, (own, *rest))))
+
+
+def _batches(blocks: Blocks, labels: Labels, exclusion: Exclusion) -> list[list[_Piece]]:
+    """Divide the rows into batches. Only a batch that is one large group has several pieces."""
+    if exclusion.groups is None:
+        pairs = zip(blocks.tables, blocks.spans, strict=True)
+        return [
+            [_piece(table, np.arange(span.start, span.stop), labels, exclusion)]
+            for table, span in pairs
+        ]
+    sizes = np.bincount(exclusion.groups)
+    most = max(map(len, blocks.spans))
+    is_large = sizes > most
+    # Groups go by their first rows, so that those which lie together stay together.
+    order = np.argsort(np.unique(exclusion.groups, return_index=True)[1])
+    batches = np.empty(len(sizes), np.int64)
+    batches[order] = np.cumsum((sizes * ~is_large)[order]) // most
+    batches[is_large] = batches.max() + 1 + np.arange(is_large.sum())
+    found = []
+    for rows in filter(len, class_members(batches[exclusion.groups], 0)):
+        cut = blocks.by_block(rows) if is_large[exclusion.groups[rows[0]]] else [rows]
+        found.append([_piece(blocks.take(own), own, labels, exclusion) for own in filter(len, cut)])
+    return found
+
+
+def _summarize(spec: MomentSpec, folds: Folds, n_jobs: int) -> Summary | None:
+    return fit_spec.summary_of(spec, folds, np.arange(len(folds.table)), Run(n_jobs))
+
+
+def _outcome(decisions: Iterable[Any], folds: Folds, run: Run) -> Array:
+    """(m, 2) winners and margins."""
+    answers = Answers(folds.targets, MARGINS)
+    for rows, decision in decisions:
+        answers.take(rows, decision, run)
+    return np.column_stack([answers.predictions, answers.details()])
+
+
+def _singly(model: MomentModel, folds: Folds, n_jobs: int) -> Array:
+    run = Run(n_jobs)
+    numbers = folds.targets.class_numbers
+    return _outcome(model.predictor.leave_one_out(folds.table, numbers, run), folds, run)
+
+
+def _by_groups(model: MomentModel, folds: Folds, others: Summary | None, n_jobs: int) -> Array:
+    return _outcome(fit_spec.without_groups(model, folds, run := Run(n_jobs), others), folds, run)
+
+
+def _by_refit(refit: Any, folds: Folds, n_jobs: int) -> Array:
+    run = Run(n_jobs)
+    rows = np.arange(len(folds.table))
+    return _outcome(fit_spec.decide_rows(refit, folds, rows, run), folds, run)
+
+
+def _split_undecided(predictor: Any, folds: Folds, is_undecided: Array, n_jobs: int) -> Any:
+    numbers = folds.targets.class_numbers
+    return predictor.split_undecided(folds.table, numbers, is_undecided, Run(n_jobs))
+
+
+def _refit_undecided(
+    predictor: Any, pieces: list[_Piece], labels: Labels, outcome: Array, n_jobs: int
+) -> None:
+    """Refit locally for the undecided rows, which are few."""
+    is_undecided = outcome[:, 0] == UNDECIDED
+    shared = opaque(predictor)
+    run = Run()
+    splits = [
+        later(_split_undecided, shared, folds, opaque(is_undecided[rows]), n_jobs)
+        for rows, folds in pieces
+    ]
+    lazy_moments = merged(Moments.merged, [split[0] for split in splits])
+    decided, rows = dask.compute(lazy_moments, [split[1] for split in splits])
+    indices, numbers = np.flatnonzero(is_undecided), labels.class_numbers
+    for some, decision in predictor.refit_undecided(
+        indices, numbers[indices], decided, np.concatenate(rows), run
+    ):
+        outcome[some, 0] = decision.predictions
+        outcome[some, 1] = decision.margins(numbers[some], run)
+
+
+def _all_but_each(summaries: list[Lazy]) -> list[Lazy]:
+    def running(some: list[Lazy]) -> list[Lazy]:
+        return [None, *itertools.accumulate(some[:-1], lambda a, b: later(fit_spec.merge, a, b))]
+
+    sides = zip(running(summaries), running(summaries[::-1])[::-1], strict=True)
+    return [later(fit_spec.merge, before, after) for before, after in sides]
+
+
+def left_out_by_moments(
+    spec: MomentSpec, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
+) -> Array:
+    """(n, 2) winners and margins."""
+    batches = _batches(blocks, labels, exclusion)
+    shared = opaque(spec)
+    each = [
+        merged(fit_spec.merge, [later(_summarize, shared, one.folds, n_jobs) for one in batch])
+        for batch in batches
+    ]
+    predictor = spec.predictor(merged(fit_spec.merge, each).compute())
+    model = opaque(MomentModel(spec, predictor, keeps_estimates=exclusion.groups is None))
+    is_plain = exclusion.groups is None and exclusion.weights is None
+    lazy = []
+    for batch, others in zip(batches, _all_but_each(each), strict=True):
+        if is_plain:
+            lazy.append(later(_singly, model, batch[0].folds, n_jobs))
+        elif len(batch) == 1:
+            lazy.append(later(_by_groups, model, batch[0].folds, others, n_jobs))
+        else:
+            refit = later(MomentModel.refitted, model, others)
+            lazy += [later(_by_refit, refit, piece.folds, n_jobs) for piece in batch]
+    pieces = [*itertools.chain(*batches)]
+    outcome = np.empty((len(labels), 2))
+    outcome[np.concatenate([piece.rows for piece in pieces])] = np.vstack(dask.compute(*lazy))
+    if (outcome[:, 0] == UNDECIDED).any():
+        _refit_undecided(predictor, pieces, labels, outcome, n_jobs)
+    return outcome
 
 
 class _RowsMoved(ValueError):
@@ -86,16 +226,16 @@ def _left_out_classes(
 ) -> LeaveOneOutResult:
     numbers = blocks.cut_like(labels.class_numbers)
     training = TrainingSet(blocks, numbers, opaque(labels.classes), *exclusion[1:])
-    judging = spec._replace(rule=spec.judging_rule or spec.rule)
+    with_margins = spec._replace(reducer=spec.class_reducer or spec.reducer)
 
-    def judged() -> Array:
-        return _by_neighbors(judging, training, labels.class_numbers, n_jobs).T
+    def winners_and_margins() -> Array:
+        return _by_neighbors(with_margins, training, labels.class_numbers, n_jobs).T
 
-    if spec.judging_rule is None or exclusion.groups is not None:
-        winners, margins = judged()
+    if spec.class_reducer is None or exclusion.groups is not None:
+        winners, margins = winners_and_margins()
         return result_from(labels, winners.astype(np.int64), exclusion, margins.copy)
     winners = _by_neighbors(spec, training, None, n_jobs)
-    return result_from(labels, winners, exclusion, lambda: judged()[1].copy())
+    return result_from(labels, winners, exclusion, lambda: winners_and_margins()[1].copy())
 
 
 def _left_out_targets(
@@ -110,7 +250,8 @@ def _left_out(
     estimator: Any, spec: FitSpec, blocks: Blocks, given: dict[str, Any], n_jobs: int
 ) -> LeaveOneOutResult:
     blocks, computed = _with_companions_computed(blocks)
-    given, n_rows = given | computed, len(blocks.outline)
+    given = given | computed
+    n_rows = len(blocks.outline)
     is_regression = isinstance(estimator, KNeighborsRegressor)
     targets: Any = (as_regression_targets if is_regression else as_targets)(given["y"], n_rows)
     exclusion = Exclusion.of(estimator, n_rows, given["groups"], given["sample_weight"])
@@ -118,7 +259,7 @@ def _left_out(
         winners, margins = left_out_by_moments(spec, blocks, targets, exclusion, n_jobs).T
         return result_from(targets, winners.astype(np.int64), exclusion, margins.copy)
     if spec.k_name is not None:
-        exclusion.check_k(spec.rule.request.k, spec.k_name)
+        exclusion.check_k(spec.reducer.request.k, spec.k_name)
     left_out = _left_out_targets if is_regression else _left_out_classes
     return left_out(spec, blocks, targets, exclusion, n_jobs)
 

@@ -10,18 +10,19 @@ from sklearn.utils import get_tags
 from fastproto._data.labels import number_labels, places_in, union_of_classes
 from fastproto._data.table import Table
 from fastproto._estimators.classifier import require_classifier
-from fastproto._estimators.moments.fit_spec import FitSpec, MomentSpec
+from fastproto._estimators.model import Wrapper
+from fastproto._estimators.moments.fit_spec import MomentSpec
 from fastproto._estimators.moments.summary import Summary
+from fastproto._estimators.neighbors.predictor import NeighborSpec
 from fastproto._estimators.predictor import Predictor
 from fastproto._estimators.targets import refuse_continuous
-from fastproto._estimators.wrapper import Wrapper
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._search.prototypes import check_k
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._search.dataset import check_k
 from fastproto.distributed._blocks import Blocks, label_type
 from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
 from fastproto.distributed._tasks import Lazy, later, merged, opaque
+
+FitSpec = NeighborSpec | MomentSpec
 
 
 def spec_of(estimator: Any) -> FitSpec:
@@ -198,16 +199,19 @@ def classify(estimator: Any, X: Any, y: Any, queries: Any, *, n_jobs: int = 1) -
     >>> lazy.compute().tolist()
     [False, True]
     """
-    spec, training = spec_of(estimator), blocks_for(estimator, X, y=y)
-    asked, labels = training.like(queries, "queries"), training.beside(y, "y")
+    spec = spec_of(estimator)
+    training = blocks_for(estimator, X, y=y)
+    asked = training.like(queries, "queries")
+    labels = training.beside(y, "y")
     if isinstance(spec, MomentSpec):
         summary = lazy_summary(spec, training, labels, None, n_jobs)
-        classes, predictor = summary.classes, later(type(spec).predictor, opaque(spec), summary)
+        classes = summary.classes
+        predictor = later(type(spec).predictor, opaque(spec), summary)
         winners = [later(_winners, predictor, table, n_jobs) for table in asked.tables]
     else:
         classes, class_numbers = _numbered(labels, len(training.outline))
         if spec.k_name is not None:
-            check_k(spec.rule.request.k, len(training.outline), False, spec.k_name)
+            check_k(spec.reducer.request.k, len(training.outline), False, spec.k_name)
         labelled = TrainingSet(training, class_numbers, classes)
         winners = neighbor_decisions(spec, labelled, asked, None, n_jobs)
     return asked.joined([later(np.take, classes, block) for block in winners], (), label_type(y))

@@ -1,7 +1,7 @@
-"""Answering a neighbour rule's request from a training set that no one worker holds.
+"""Answering a reducer's request from a training set that no one worker holds.
 
 Each block answers the request for its own rows, and the lists are merged. An id holds a row's class
-number as well as its index, so labels travel with the lists. The rule's own `decide` then runs on
+number as well as its index, so labels travel with the lists. The reducer then runs on
 a small training set of just the rows that were found.
 """
 
@@ -11,17 +11,15 @@ import numpy as np
 
 from fastproto._data.arrays import rows_with_weight
 from fastproto._data.table import Table
-from fastproto._estimators.moments.fit_spec import NeighborSpec
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
+from fastproto._estimators.neighbors.predictor import NeighborSpec
+from fastproto._jit import Array, Run
 from fastproto._metrics.metric import Metric
-from fastproto._search.by_class import ClassSearch
+from fastproto._search.by_class import ClassPartition, RowIds
 from fastproto._search.collectors.sorted_lists import VACANT
 from fastproto._search.collectors.top_k import TopK
+from fastproto._search.dataset import Dataset
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter, by_label
-from fastproto._search.prototypes import RowIds
-from fastproto._search.ranking import Ranker
-from fastproto._search.reducers.class_prototypes import NeighborLists, Reducer, TrainingLabels
+from fastproto._search.reducers.reducer import NeighborLists, Reducer, TrainingData
 from fastproto.distributed._blocks import Blocks, gather, joined_table
 from fastproto.distributed._search import all_pairs, finished, lazy_metric
 from fastproto.distributed._tasks import Lazy, later, opaque
@@ -42,7 +40,7 @@ class TrainingSet(NamedTuple):
 class _Setting(NamedTuple):
     """What every task of one call needs."""
 
-    rule: Reducer
+    reducer: Reducer
     row_ids: RowIds
     metric: Metric
     weights: Array | None
@@ -52,8 +50,8 @@ class _Setting(NamedTuple):
     n_jobs: int
 
 
-def _setting(rule: Reducer, n_rows: int, classes: Array, *rest: Any) -> _Setting:
-    return _Setting(rule, RowIds(n_rows, len(classes), rule.request.ties_by_class), *rest)
+def _setting(reducer: Reducer, n_rows: int, classes: Array, *rest: Any) -> _Setting:
+    return _Setting(reducer, RowIds(n_rows, len(classes), reducer.request.ties_by_class), *rest)
 
 
 def _search_block(
@@ -64,24 +62,31 @@ def _search_block(
     setting: _Setting,
 ) -> TopK:
     """A list for each query or, for a per-class request, for each query and then each class."""
-    request, row_ids, run = setting.rule.request, setting.row_ids, Run(setting.n_jobs)
-    rows, weights, groups = table.row_indices, setting.weights, setting.groups
-    ids, k = row_ids.pack(rows, class_numbers), min(request.k, row_ids.n_rows)
+    request = setting.reducer.request
+    row_ids = setting.row_ids
+    run = Run(setting.n_jobs)
+    rows = table.row_indices
+    weights = setting.weights
+    groups = setting.groups
+    ids = row_ids.pack(rows, class_numbers)
+    k = min(request.k, row_ids.n_rows)
     members = None if weights is None else rows_with_weight(weights[rows])
-    hidden: RowFilter = NO_FILTER
+    row_filter: RowFilter = NO_FILTER
     if groups is not None:  # That filter goes by places in the block, so the ids come afterwards.
-        hidden = by_label(groups[rows], groups[queries.row_indices], wants_same=False)
+        row_filter = by_label(groups[rows], groups[queries.row_indices], wants_same=False)
     elif setting.leaves_out and query_classes is not None:
-        hidden = LeaveOut(row_ids.pack(queries.row_indices, query_classes))
-    options: Any = {"ids": ids if groups is None else None, "keep": False}
+        row_filter = LeaveOut(row_ids.pack(queries.row_indices, query_classes))
+    searched_ids = ids if groups is None else None
     if request.per_class:
         classes = class_numbers, row_ids.n_classes
-        search = ClassSearch(table, [setting.metric], *classes, members, **options)
-        scores, found = search.search_all(queries, k, request.sign, hidden, run)
-        best = TopK(scores.reshape(-1, k), found.reshape(-1, k), request.sign)
+        partition = ClassPartition(table, [setting.metric], *classes, members, ids=searched_ids)
+        best = partition.top_k_of_all(queries, k, request.sign, row_filter, run)
     else:
-        ranker = Ranker(table, setting.metric, members, **options)
-        best = ranker.top_k(queries, k, request.sign, hidden, run)
+        best = TopK(len(queries), k, request.sign)
+        Dataset(table, setting.metric, members, ids=searched_ids).search(
+            queries, best, row_filter, run
+        )
+        best.compact(run)
     if groups is not None:
         best.ids = np.where(best.ids == VACANT, VACANT, ids.take(best.ids, mode="clip"))
     return best
@@ -100,7 +105,8 @@ def _results(
     merged: tuple[Array, Array], n_queries: int, span: slice, setting: _Setting
 ) -> _Results:
     distances, ids = (each.reshape(n_queries, -1, each.shape[1])[span] for each in merged)
-    all_indices, is_filled = setting.row_ids.indices(ids), ids != VACANT
+    all_indices = setting.row_ids.indices(ids)
+    is_filled = ids != VACANT
     indices, firsts = np.unique(all_indices[is_filled], return_index=True)
     places = np.where(is_filled, np.searchsorted(indices, all_indices), VACANT)
     class_numbers = setting.row_ids.class_numbers(ids[is_filled][firsts])
@@ -110,18 +116,20 @@ def _results(
 def _decide(
     queries: Table, own: Array | None, span: slice, results: _Results, setting: _Setting, *rows: Any
 ) -> Array:
-    """The rule's decisions or, given the queries' `own` classes, (m, 2) winners and margins."""
-    n_classes, metric, run = setting.row_ids.n_classes, setting.metric, Run(setting.n_jobs)
+    """The reducer's decisions or, given the queries' `own` classes, (m, 2) winners and margins."""
+    n_classes = setting.row_ids.n_classes
+    metric = setting.metric
+    run = Run(setting.n_jobs)
     table = joined_table(metric.allows_nan, *rows) if rows else None
     weights = None if setting.weights is None else setting.weights[results.indices]
     targets = None if setting.targets is None else setting.targets[results.indices]
-    training = TrainingLabels(results.class_numbers, n_classes, weights, table, metric, targets)
+    training = TrainingData(results.class_numbers, n_classes, weights, table, metric, targets)
     found = NeighborLists(results.distances, results.places, np.arange(n_classes))
-    if not setting.rule.request.per_class:
+    if not setting.reducer.request.per_class:
         found = NeighborLists(results.distances[:, 0], results.places[:, 0])
+    decision = setting.reducer.reduce([found], queries.chunk(span), training, run)
     if own is None:
-        return setting.rule.decide([found], queries.chunk(span), training, run)
-    decision = setting.rule.judge([found], queries.chunk(span), training, run)
+        return decision.predictions
     return np.column_stack([decision.predictions, decision.margins(own[span], run)])
 
 
@@ -134,18 +142,21 @@ def neighbor_decisions(
 ) -> list[Lazy]:
     """What `_decide` gives for each block of queries or, without any, of left-out rows."""
     blocks, class_numbers, classes, weights, groups, targets = training
-    n_rows, rule = len(blocks.outline), spec.rule.with_weights(weights)
+    n_rows = len(blocks.outline)
+    reducer = spec.reducer.with_weights(weights)
     counts = np.sign(weights) if weights is not None and spec.weighs_votes else weights
     metric = lazy_metric(spec.metric, spec.metric_params, blocks, n_jobs, counts)
     rest = metric, opaque(weights), opaque(groups), opaque(targets), queries is None, n_jobs
-    setting, request = later(_setting, opaque(rule), n_rows, classes, *rest), rule.request
+    setting = later(_setting, opaque(reducer), n_rows, classes, *rest)
+    request = reducer.request
     training_blocks = list(zip(blocks.tables, class_numbers, strict=True))
     asked = blocks if queries is None else queries
     query_blocks = training_blocks if queries is None else [(table, None) for table in asked.tables]
     lists = all_pairs(_search_block, query_blocks, training_blocks, setting)
 
     def decide(table: Lazy, own: Lazy, n_queries: int, best: Lazy) -> Lazy:
-        merged, pieces = later(finished, best, metric), []
+        merged = later(finished, best, metric)
+        pieces = []
         outline = blocks.outline
         cells_per_row = (
             min(outline.width, _SPARSE_ROW_CELLS) if outline.is_sparse else outline.width
@@ -156,7 +167,8 @@ def neighbor_decisions(
             span = opaque(slice(start, start + step))
             results = later(_results, merged, n_queries, span, setting)
             # The rows themselves are fetched, so that sums of them have the same order as locally.
-            sources, indices = blocks.tables if request.needs_rows else [], results.indices
+            sources = blocks.tables if request.needs_rows else []
+            indices = results.indices
             rows = [later(gather, source, indices) for source in sources]
             pieces.append(later(_decide, table, own, span, results, setting, *rows))
         return later(np.concatenate, pieces)

@@ -14,7 +14,7 @@ from fastproto._estimators.neighbors.model import (
     stands_in_for_scikit_learn,
 )
 from fastproto._estimators.neighbors.searches import NearestSearches, RadiusSearches
-from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit import default_float_errors
 from fastproto.neighbors.unsupervised import NearestNeighbors
 
 __all__ = [
@@ -266,10 +266,15 @@ class KNeighborsTransformer(_GraphTransformer, NearestSearches):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.mode, self.n_neighbors = mode, n_neighbors
-        self.algorithm, self.leaf_size = algorithm, leaf_size
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.progress = n_jobs, progress
+        self.mode = mode
+        self.n_neighbors = n_neighbors
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     def _graph(self, X: Any) -> Any:
         count = check_count(self.n_neighbors, "n_neighbors") + (self.mode == "distance")
@@ -317,10 +322,15 @@ class RadiusNeighborsTransformer(_GraphTransformer, RadiusSearches):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.mode, self.radius = mode, radius
-        self.algorithm, self.leaf_size = algorithm, leaf_size
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.progress = n_jobs, progress
+        self.mode = mode
+        self.radius = radius
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     def _graph(self, X: Any) -> Any:
         return self.radius_neighbors_graph(X, mode=self.mode, sort_results=True)

@@ -9,26 +9,21 @@ from scipy.sparse import csr_array
 
 from fastproto._data.labels import in_common_type, one_label, place_of
 from fastproto._data.table import Table
-from fastproto._estimators.held_out.folds import Folds
-from fastproto._estimators.held_out.refits import by_search
+from fastproto._estimators.held_out.folds import Folds, HeldOutResult, by_search
 from fastproto._estimators.model import warn_caller
-from fastproto._estimators.neighbors.model import Targets, stands_in_for_scikit_learn
+from fastproto._estimators.neighbors import model
 from fastproto._estimators.neighbors.searches import RadiusSearches
 from fastproto._estimators.neighbors.source import Queries
-from fastproto._estimators.neighbors.voter import Voter, read_labels
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
+from fastproto._jit import TUNING, Array, Run, default_float_errors
 from fastproto._search.collectors.within import MatchLists
-from fastproto._search.reducers.decisions import ByShares, HeldOutResult
-from fastproto._search.reducers.weighting import as_weighting, weigh_matches
+from fastproto._search.reducers.reducer import ByShares
+from fastproto._search.reducers.votes import as_weighting, weigh_matches
 
 __all__ = ["RadiusNeighborsClassifier"]
 
 
 def _suits(label: Any, classes: Array) -> bool:
-    """Whether it is one label, of the kind that the classes are."""
+    """Whether a value is one label, of the same kind as the classes."""
     kinds = ("U" if isinstance(label, str) else np.asarray(label).dtype.kind) + classes.dtype.kind
     is_alike = kinds[0] == kinds[1] or kinds[1] == "O" or kinds in ("iu", "ui", "if", "uf", "UT")
     return np.ndim(label) == 0 and is_alike
@@ -67,8 +62,8 @@ def _of_other_groups(found: MatchLists, query_groups: Array, groups: Array) -> M
     return MatchLists(found.distances[is_kept], found.ids[is_kept], offsets)
 
 
-@stands_in_for_scikit_learn
-class RadiusNeighborsClassifier(RadiusSearches, Voter):
+@model.stands_in_for_scikit_learn
+class RadiusNeighborsClassifier(RadiusSearches, model.Voter):
     """The training rows within a radius vote. A tie goes to the earlier class in `classes_`.
 
     It stands in for scikit-learn's class of the same name.
@@ -118,10 +113,16 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.radius, self.weights, self.outlier_label = radius, weights, outlier_label
-        self.algorithm, self.leaf_size = algorithm, leaf_size
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.progress = n_jobs, progress
+        self.radius = radius
+        self.weights = weights
+        self.outlier_label = outlier_label
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     @default_float_errors
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
@@ -149,11 +150,11 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         [-1]
         """
 
-        def read_targets(count: int) -> Targets:
-            saved, fitted = read_labels(y, count)
+        def read_targets(count: int) -> model.Targets:
+            saved, fitted = model.read_labels(y, count)
             classes = fitted["classes_"] if fitted["outputs_2d_"] else [fitted["classes_"]]
             labels = _outlier_labels(self.outlier_label, classes, saved["codes"])
-            return Targets(saved, fitted | {"outlier_label_": labels})
+            return model.Targets(saved, fitted | {"outlier_label_": labels})
 
         as_weighting(self.weights)
         return self._fit(X, read_targets)
@@ -162,11 +163,12 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         self, queries: Queries, run: Run, groups: Array | None = None
     ) -> Iterator[tuple[slice, int, Array]]:
         """(some queries, a column of y, each class's votes). An outlier's are all zero."""
-        finder, outputs = self._live
+        source, outputs = self._live
         most_queries = TUNING.chunk_bytes // (8 * max(each.n_classes for each in outputs)) + 1
-        for span, found in finder.within_in_chunks(queries, self.radius, most_queries, run):
+        for span, found in source.within_in_chunks(queries, self.radius, most_queries, run):
             found = found if groups is None else _of_other_groups(found, groups[span], groups)
-            weights, count = weigh_matches(self.weights, found), span.stop - span.start
+            weights = weigh_matches(self.weights, found)
+            count = span.stop - span.start
             owners = np.repeat(np.arange(count), np.diff(found.offsets))
             is_outlier = np.bincount(owners, weights, count) == 0
             if self.outlier_label_ is None and is_outlier.any():
@@ -180,13 +182,14 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
                 yield span, output, tally
 
     def _outlier_class(self, output: int) -> int:
-        """Its number, which is one past the last if the label is not among the classes."""
+        """The outlier label's class number, or one past the last if it is not a class."""
         assert self.outlier_label_ is not None
-        classes, label = self._classes_by_output()[output], self.outlier_label_[output]
+        classes = self._classes_by_output()[output]
+        label = self.outlier_label_[output]
         return place_of(label, classes) % (len(classes) + 1)
 
     def _warn_of_new_labels(self, outputs: set[int]) -> None:
-        """For the columns of y in which outliers have been given their label."""
+        """Warn for each column of y in which outliers got a label that is not a class."""
         for output in sorted(outputs):
             if self._outlier_class(output) == self._live.targets[output].n_classes:
                 assert self.outlier_label_ is not None
@@ -195,7 +198,7 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
 
     def _winners(self, queries: Queries, run: Run) -> Array:
         """(outputs, m) class numbers."""
-        winners = np.empty((len(self._live.targets), self._live.finder.count(queries)), np.int64)
+        winners = np.empty((len(self._live.targets), self._live.source.count(queries)), np.int64)
         with_outliers = set()
         for span, output, tally in self._tallies(queries, run):
             winners[output, span] = tally.argmax(axis=1)
@@ -211,14 +214,14 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         return by_search(estimators, folds, self._estimates_metric(), run)
 
     def _outlier_classes(self, rows: Array, groups: Array | None) -> Array | int:
-        """For these training rows. Without a group, another class may be the most frequent."""
+        """These rows' outlier classes. Without a group, another class may be most frequent."""
         numbers, n_classes = self._live.targets[0][:2]
         if groups is None or not np.array_equal(self.outlier_label, "most_frequent"):
             return self._outlier_class(0)
         counts = csr_array((np.ones(len(groups)), (groups, numbers)), (groups.max() + 1, n_classes))
         return (counts.sum(axis=0) - counts[groups[rows]].toarray()).argmax(axis=1)
 
-    def _judge(
+    def _decisions(
         self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
     ) -> Iterator[HeldOutResult]:
         if self.outlier_label_ is not None and self._outlier_class(0) == len(self.classes_):
@@ -255,7 +258,8 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         >>> RadiusNeighborsClassifier(3).fit([[0], [1], [3]], [7, 7, 8]).predict([[5]]).tolist()
         [8]
         """
-        queries, by_output = self._queries_or_self(X), self._classes_by_output()
+        queries = self._queries_or_self(X)
+        by_output = self._classes_by_output()
         with self._run() as run:
             winners = self._winners(queries, run)
         if self.outlier_label_ is not None:
@@ -291,10 +295,12 @@ class RadiusNeighborsClassifier(RadiusSearches, Voter):
         array([[0.5, 0.5]])
         """
         queries = self._queries_or_self(X)
-        results, with_outliers = self._empty_shares(self._live.finder.count(queries)), set()
+        results = self._empty_shares(self._live.source.count(queries))
+        with_outliers = set()
         with self._run() as run:
             for span, output, tally in self._tallies(queries, run):
-                totals, shares = tally.sum(axis=1, keepdims=True), results[output][span]
+                totals = tally.sum(axis=1, keepdims=True)
+                shares = results[output][span]
                 shares[:] = tally / np.where(totals, totals, 1)
                 if (is_outlier := totals[:, 0] == 0).any():
                     shares[is_outlier] = np.arange(tally.shape[1]) == self._outlier_class(output)

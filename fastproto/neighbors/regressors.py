@@ -1,84 +1,47 @@
 """The mean of the neighbours' targets."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.joining import appended
 from fastproto._data.parameters import check_count
-from fastproto._data.table import Table
-from fastproto._estimators.held_out.folds import Folds
-from fastproto._estimators.held_out.refits import by_search
 from fastproto._estimators.model import warn_caller
-from fastproto._estimators.moments.fit_spec import NeighborSpec
 from fastproto._estimators.neighbors.model import NeighborModel, Targets, stands_in_for_scikit_learn
-from fastproto._estimators.neighbors.searches import NearestSearches, RadiusSearches
+from fastproto._estimators.neighbors.searches import NearestReduction, RadiusSearches
 from fastproto._estimators.neighbors.source import Queries
+from fastproto._estimators.predictor import BATCH_ADVICE
 from fastproto._estimators.targets import as_regression_targets, output_names
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run
-from fastproto._search.reducers.class_prototypes import (
-    NeighborLists,
-    Reducer,
-    Request,
-    TrainingLabels,
-)
-from fastproto._search.reducers.decisions import Decision, HeldOutResult
-from fastproto._search.reducers.weighting import Weighting, as_weighting, weigh_matches
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._jit.memory import refuse_oversized
+from fastproto._search.reducers import votes
+from fastproto._search.reducers.reducer import TrainingData
 
 __all__ = ["KNeighborsRegressor", "RadiusNeighborsRegressor"]
-
-_Weighed = tuple[Array, Array, Array]  # Neighbours' weights and indices, and each query's offset.
 
 
 def _read_targets(y: Any, count: int) -> Targets:
     return Targets({"targets": as_regression_targets(y, count), "outputs": output_names(y)})
 
 
-def _means_of(weighed: _Weighed, targets: Array) -> tuple[Array, Array]:
-    """With each query's total weight. Where that is 0, its mean is NaN."""
-    graph = csr_array(weighed, shape=(len(weighed[2]) - 1, len(targets)))
-    totals = graph.sum(axis=1)
-    return ((graph @ targets).T / np.where(totals, totals, np.nan)).T, totals
-
-
-class _MeanTarget(Reducer):
-    """The weighted mean of the k nearest rows' targets."""
-
-    def __init__(self, k: int, weighting: Weighting) -> None:
-        self.request, self._weighting = Request(k), weighting
-
-    def weigh(self, distances: Array, indices: Array) -> _Weighed:
-        """The lists may be longer than k."""
-        k = self.request.k
-        offsets = np.arange(0, len(indices) * k + 1, k)
-        return self._weighting(distances[:, :k]).ravel(), indices[:, :k].ravel(), offsets
-
-    def decide(
-        self, found: Iterable[NeighborLists], queries: Table, training: TrainingLabels, run: Run
-    ) -> Array:
-        ((distances, indices, _),) = found
-        assert training.targets is not None
-        return _means_of(self.weigh(distances, indices), training.targets)[0]
-
-
 class _Regressor(RegressorMixin, NeighborModel):
-    weights: Any
+    weights: str | votes.Weighting | None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
+    def _live_targets(self) -> list[TrainingData]:
+        return [TrainingData(np.empty(0, np.int64), 1, None, targets=self._saved["targets"])]
+
+    def _means(self, queries: Queries, run: Run) -> Array:
         raise NotImplementedError
 
     @default_float_errors
@@ -105,7 +68,7 @@ class _Regressor(RegressorMixin, NeighborModel):
         >>> KNeighborsRegressor(2).fit([[0], [1], [5]], [[0, 1], [2, 3], [9, 9]]).predict([[0]])
         array([[1., 2.]])
         """
-        as_weighting(self.weights)
+        votes.as_weighting(self.weights)
         return self._fit(X, functools.partial(_read_targets, y))
 
     @default_float_errors
@@ -133,15 +96,12 @@ class _Regressor(RegressorMixin, NeighborModel):
         >>> KNeighborsRegressor(1).fit([[0], [1], [5]], [10, 20, 30]).predict(None)
         array([20., 10., 20.])
         """
-        queries, targets = self._queries_or_self(X), self._saved["targets"]
-        shape = (self._live.finder.count(queries), *targets.shape[1:])
-        refuse_oversized(shape, 8, "Pass the rows in batches.")
-        means, has_gaps = np.empty(shape), False
+        queries = self._queries_or_self(X)
+        shape = (self._live.source.count(queries), *self._saved["targets"].shape[1:])
+        refuse_oversized(shape, 8, BATCH_ADVICE)
         with self._run() as run:
-            for span, weighed in self._weighed(queries, run):
-                means[span], totals = _means_of(weighed, targets)
-                has_gaps |= not totals.all()
-        if has_gaps:  # In scikit-learn's words, which programs filter warnings by.
+            means = self._means(queries, run)
+        if np.isnan(means).any():  # In scikit-learn's words, which programs filter warnings by.
             message = (
                 "One or more samples have no neighbors within specified radius; predicting NaN."
             )
@@ -175,7 +135,7 @@ class _Regressor(RegressorMixin, NeighborModel):
 
 
 @stands_in_for_scikit_learn
-class KNeighborsRegressor(_Regressor, NearestSearches):
+class KNeighborsRegressor(_Regressor, NearestReduction):
     """Predicts the mean target of the `n_neighbors` nearest training rows.
 
     It stands in for scikit-learn's class of the same name.
@@ -214,10 +174,15 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.n_neighbors, self.weights = n_neighbors, weights
-        self.algorithm, self.leaf_size = algorithm, leaf_size
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.progress = n_jobs, progress
+        self.n_neighbors = n_neighbors
+        self.weights = weights
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     @available_if(lambda model: model._can_add_rows())
     @default_float_errors
@@ -246,7 +211,7 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
         >>> model.partial_fit([[1]], [20]).predict([[2]])
         array([15.])
         """
-        as_weighting(self.weights)
+        votes.as_weighting(self.weights)
         return self._fit(X, functools.partial(self._targets_with_batch, y), adds=True)
 
     def _targets_with_batch(self, y: Any, count: int) -> Targets:
@@ -259,35 +224,14 @@ class KNeighborsRegressor(_Regressor, NearestSearches):
             raise ValueError(f"y must have shape {wanted}, like the earlier ones, not {new.shape}.")
         return Targets({"targets": appended(earlier, new), "outputs": self._saved.get("outputs")})
 
-    def _rule(self) -> _MeanTarget:
+    _shared_parameters = ("n_neighbors", "weights")
+
+    def _reducer(self) -> votes.MeanTarget:
         k = check_count(self.n_neighbors, "n_neighbors")
-        return _MeanTarget(k, as_weighting(self.weights, may_be_negative=True))
+        return votes.MeanTarget(k, votes.as_weighting(self.weights, may_be_negative=True))
 
-    def __fastproto_fit_spec__(self) -> NeighborSpec:
-        metric, params, _ = self._metric_choice()
-        return NeighborSpec(self._rule(), metric, params, "n_neighbors")
-
-    def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
-        for span, found in self._live.finder.nearest_in_chunks(queries, self.n_neighbors, run):
-            yield span, self._rule().weigh(*found)
-
-    # For leave-one-out, these are as a classifier has them.
-    _shared_parameters, _k_parameter = ("n_neighbors", "weights"), "n_neighbors"
-
-    def _left_out(
-        self, estimators: Sequence[Any], folds: Folds, run: Run
-    ) -> Iterator[HeldOutResult]:
-        longest = max(check_count(each.n_neighbors, "n_neighbors") for each in estimators)
-        folds.exclusion.check_k(longest, "n_neighbors")
-        return by_search(estimators, folds, self._estimates_metric(), run)
-
-    def _judge(
-        self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
-    ) -> Iterator[HeldOutResult]:
-        longest, targets = max(each.n_neighbors for each in estimators), self._saved["targets"]
-        for span, found in self._live.finder.nearest_in_chunks(queries, longest, run, groups):
-            for at, estimator in enumerate(estimators):
-                yield at, span, Decision(_means_of(estimator._rule().weigh(*found), targets)[0])
+    def _means(self, queries: Queries, run: Run) -> Array:
+        return self._predictor_for(queries).predict(queries, run)
 
 
 @stands_in_for_scikit_learn
@@ -330,15 +274,21 @@ class RadiusNeighborsRegressor(_Regressor, RadiusSearches):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.radius, self.weights = radius, weights
-        self.algorithm, self.leaf_size = algorithm, leaf_size
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.progress = n_jobs, progress
+        self.radius = radius
+        self.weights = weights
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.progress = progress
 
-    def _weighed(self, queries: Queries, run: Run) -> Iterator[tuple[slice, _Weighed]]:
-        finder = self._live.finder
-        for span, found in finder.within_in_chunks(
-            queries, self.radius, finder.count(queries), run
-        ):
-            weights = weigh_matches(self.weights, found, may_be_negative=True)
-            yield span, (weights, found.ids, found.offsets)
+    def _means(self, queries: Queries, run: Run) -> Array:
+        source = self._live.source
+        targets = self._saved["targets"]
+        means = np.empty((source.count(queries), *targets.shape[1:]))
+        for span, found in source.within_in_chunks(queries, self.radius, len(means), run):
+            weights = votes.weigh_matches(self.weights, found, may_be_negative=True)
+            means[span] = votes.weighted_means(weights, found.ids, found.offsets, targets)
+        return means

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from fastproto._estimators.neighbors.model import stands_in_for_scikit_learn
 from fastproto._estimators.neighbors.searches import NearestSearches, RadiusSearches
-from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit import default_float_errors
 
 __all__ = ["NearestNeighbors"]
 
@@ -67,10 +67,15 @@ class NearestNeighbors(NearestSearches, RadiusSearches):
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.n_neighbors, self.radius = n_neighbors, radius
-        self.algorithm, self.leaf_size = algorithm, leaf_size
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.n_jobs, self.progress = n_jobs, progress
+        self.n_neighbors = n_neighbors
+        self.radius = radius
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.progress = progress
 
     @default_float_errors
     def fit(self, X: ArrayLike, y: Any = None) -> Self:
@@ -99,6 +104,6 @@ class NearestNeighbors(NearestSearches, RadiusSearches):
         return self._fit(X)
 
     def _warm_up(self, rows: Any) -> None:
-        """Only one of its two parameters may be meant, and the other may not suit the rows."""
+        """Warm up both searches if possible. An unused parameter may not suit the rows."""
         distances, _ = self.kneighbors(rows, min(self.n_neighbors or 1, self.n_samples_fit_))
         self.radius_neighbors(rows, distances[:, -1])

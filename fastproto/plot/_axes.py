@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fastproto._jit.memory import Array
+from fastproto._jit import Array
 
 Axes = Any
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text stays text.

@@ -11,8 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from fastproto._data.labels import class_members
 from fastproto._data.parameters import check_count
 from fastproto._data.sampling import spread_sample
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
+from fastproto._jit import Array, default_float_errors
 from fastproto.plot._axes import Axes, axes_for, draw_errors, name_ticks
 
 
@@ -52,7 +51,8 @@ def training_history(cdw: Any, ax: Axes | None = None) -> Axes:
     'step'
     """
     check_is_fitted(cdw)
-    ax, is_cdw = axes_for(ax), "loo_error" in cdw.history_
+    ax = axes_for(ax)
+    is_cdw = "loo_error" in cdw.history_
     errors = cdw.history_["loo_error" if is_cdw else "error"]
     kept = cdw.best_iteration_ if is_cdw else len(errors) - 1
     unit = "step" if is_cdw and cdw.batch_size is None else "pass"
@@ -95,7 +95,8 @@ def class_weights(cdw: Any, ax: Axes | None = None) -> Axes:
     'class'
     """
     check_is_fitted(cdw)
-    ax, weights = axes_for(ax), cdw._saved["start"] / cdw.sigma_
+    ax = axes_for(ax)
+    weights = cdw._saved["start"] / cdw.sigma_
     image = ax.imshow(weights, aspect="auto", norm="log", interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="relative weight")
     name_ticks(ax.yaxis, cdw.classes_)
@@ -105,7 +106,8 @@ def class_weights(cdw: Any, ax: Axes | None = None) -> Axes:
 
 def _draw_images(ax: Axes, by_class: list[Array], shape: tuple[int, ...]) -> Array:
     """A row of images for each class, with gaps between them. Returns the rows' middles."""
-    (height, width, *colours), most = shape, max(map(len, by_class))
+    (height, width, *colours) = shape
+    most = max(map(len, by_class))
     low, high = np.percentile(
         np.concatenate(by_class), [0.5, 99.5]
     )  # Learning overshoots a little.
@@ -124,7 +126,8 @@ def _draw_images(ax: Axes, by_class: list[Array], shape: tuple[int, ...]) -> Arr
 
 def _draw_heat_map(ax: Axes, by_class: list[Array]) -> Array:
     """Each feature is standardised, so that units do not matter. Returns each class's middle."""
-    rows, sizes = np.concatenate(by_class), np.array(list(map(len, by_class)))
+    rows = np.concatenate(by_class)
+    sizes = np.array(list(map(len, by_class)))
     spreads = rows.std(axis=0)
     scores = (rows - rows.mean(axis=0)) / np.where(spreads > 0, spreads, 1)
     image = ax.imshow(scores, "RdBu_r", aspect="auto", interpolation="nearest", vmin=-3, vmax=3)
@@ -179,7 +182,8 @@ def prototypes(
         rows = model.means_[owners]
     else:
         raise TypeError(f"This {type(model).__name__} has no prototypes_, and no dense means_.")
-    most, members = check_count(most_per_class, "most_per_class"), class_members(owners, 0)
+    most = check_count(most_per_class, "most_per_class")
+    members = class_members(owners, 0)
     by_class = [rows[spread_sample(each, most)].astype(np.float64) for each in members if len(each)]
     if shape is None:
         middles = _draw_heat_map(ax := axes_for(ax), by_class)

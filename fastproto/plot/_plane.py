@@ -9,9 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.arrays import as_table
 from fastproto._data.labels import as_labels
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
+from fastproto._jit import Array, Run, default_float_errors
 from fastproto.plot._axes import MOST_NAMES, Axes, add_legend, axes_for, name_axes
 from fastproto.statistics import equiprobability_contour, sample_covariance
 from fastproto.whitener import Whitener
@@ -95,16 +93,19 @@ def decision_regions(
     """
     check_is_fitted(classifier)
     rows, names = _plane(X)
-    labels, classes = as_labels(y, len(rows), "y"), classifier.classes_
+    labels = as_labels(y, len(rows), "y")
+    classes = classifier.classes_
     owners = labels.numbers_in(classes)
     if (owners < 0).any():
         raise ValueError("y has a class that the classifier was not fitted to.")
     classifier.predict(X[:1])  # type: ignore[index]  # Refuses other columns than it was fitted to.
     margin = np.where(np.ptp(rows, axis=0) > 0, 0.1 * np.ptp(rows, axis=0), 1.0)
-    (left, bottom), (right, top) = rows.min(axis=0) - margin, rows.max(axis=0) + margin
+    (left, bottom) = rows.min(axis=0) - margin
+    (right, top) = rows.max(axis=0) + margin
     grid = np.meshgrid(np.linspace(left, right, resolution), np.linspace(bottom, top, resolution))
     regions = np.searchsorted(classes, classifier.predict(np.dstack(grid).reshape(-1, 2)))
-    ax, colours = axes_for(ax), _colours(len(classes))
+    ax = axes_for(ax)
+    colours = _colours(len(classes))
     tints = (0.75 + 0.25 * colours)[regions.reshape(resolution, resolution)]
     ax.imshow(tints, origin="lower", extent=(left, right, bottom, top), aspect="auto")
     dots = [

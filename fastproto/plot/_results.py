@@ -11,17 +11,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastproto._data.labels import as_labels, name_classes
 from fastproto._data.parameters import check_choice, check_count
-from fastproto._jit.float_errors import default_float_errors
+from fastproto._jit import default_float_errors
 from fastproto.evaluation import LeaveOneOutCurve, LeaveOneOutResult
-from fastproto.plot._axes import (
-    MOST_NAMES,
-    Axes,
-    add_legend,
-    axes_for,
-    draw_errors,
-    name_axes,
-    name_ticks,
-)
+from fastproto.plot import _axes
+from fastproto.plot._axes import Axes
 
 
 @default_float_errors
@@ -46,9 +39,10 @@ def loo_curve(curve: LeaveOneOutCurve, ax: Axes | None = None) -> Axes:
     >>> fp.plot.loo_curve(fp.leave_one_out_curve(fp.KNeighborsClassifier(), X, y)).get_xlabel()
     'k'
     """
-    ax, order = axes_for(ax), np.argsort(curve.ks)
+    ax = _axes.axes_for(ax)
+    order = np.argsort(curve.ks)
     name = f"best k = {curve.best_k}"
-    draw_errors(ax, curve.ks[order], curve.errors[order], curve.best_k, name, marker="o")
+    _axes.draw_errors(ax, curve.ks[order], curve.errors[order], curve.best_k, name, marker="o")
     if curve.is_regression:
         ax.yaxis.set_major_formatter(ScalarFormatter())
         ax.set_ylabel("leave-one-out mean squared error")
@@ -79,17 +73,17 @@ def confusion(result: LeaveOneOutResult, ax: Axes | None = None) -> Axes:
     >>> fp.plot.confusion(fp.leave_one_out(fp.MEDClassifier(), X, y)).get_ylabel()
     'true class'
     """
-    if (counts := result.confusion) is None:
+    if (counts := result.confusion) is None or result.classes is None:
         raise ValueError("A regressor's result has no confusion matrix.")
-    ax = axes_for(ax)
+    ax = _axes.axes_for(ax)
     ax.figure.colorbar(ax.imshow(counts, cmap="Blues", vmin=0), ax=ax, label="rows")
     if len(counts) <= 15:
         for (row, column), count in np.ndenumerate(counts):
             colour = "white" if count > counts.max() / 2 else "black"
             text = f"{count:.3g}" if counts.dtype.kind == "f" else count
             ax.text(column, row, text, ha="center", va="center", color=colour, size="small")
-    name_ticks(ax.xaxis, result.classes)
-    name_ticks(ax.yaxis, result.classes)
+    _axes.name_ticks(ax.xaxis, result.classes)
+    _axes.name_ticks(ax.yaxis, result.classes)
     ax.set(xlabel="predicted class", ylabel="true class", title=f"error {result.error:.2%}")
     return ax
 
@@ -133,15 +127,18 @@ def search_scores(search: Any, ax: Axes | None = None, *, by: str | None = None)
     'n_neighbors'
     """
     check_is_fitted(search)
-    candidates, scores = search.cv_results_["params"], search.cv_results_["mean_test_score"]
-    defaults, names = search.estimator.get_params(), sorted({*chain(*candidates)})
+    candidates = search.cv_results_["params"]
+    scores = search.cv_results_["mean_test_score"]
+    defaults = search.estimator.get_params()
+    names = sorted({*chain(*candidates)})
     values = {name: [(defaults | each)[name] for each in candidates] for name in names}
     texts = {name: list(map(_text, each)) for name, each in values.items()}
     if by is None:
         by = max(names, key=lambda name: len(set(texts[name])), default="")
     else:
         check_choice(by, "by", names)
-    ax, ticks = axes_for(ax), texts.get(by, [""] * len(scores))
+    ax = _axes.axes_for(ax)
+    ticks = texts.get(by, [""] * len(scores))
     if (
         is_numeric := by in values
         and all(map(_is_number, values[by]))
@@ -153,7 +150,7 @@ def search_scores(search: Any, ax: Axes | None = None, *, by: str | None = None)
         elif xs.dtype.kind in "iu":
             ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
-        name_ticks(ax.xaxis, distinct := list(dict.fromkeys(ticks)))
+        _axes.name_ticks(ax.xaxis, distinct := list(dict.fromkeys(ticks)))
         xs = np.array(list(map(distinct.index, ticks)))
     others = [name for name in names if name != by and len(set(texts[name])) > 1]
     lines: dict[str, list[int]] = {}
@@ -164,9 +161,9 @@ def search_scores(search: Any, ax: Axes | None = None, *, by: str | None = None)
         ax.plot(xs[places], scores[places], style, markersize=4)[0] for places in lines.values()
     ]
     best = ax.scatter(xs[search.best_index_], search.best_score_, 160, "none", edgecolors="black")
-    n_named = len(lines) if others and len(lines) <= MOST_NAMES else 0
-    add_legend(ax, [*handles[:n_named], best], [*list(lines)[:n_named], "best"])
-    name_axes(ax, by, "score" if search.scoring is None else _text(search.scoring))
+    n_named = len(lines) if others and len(lines) <= _axes.MOST_NAMES else 0
+    _axes.add_legend(ax, [*handles[:n_named], best], [*list(lines)[:n_named], "best"])
+    _axes.name_axes(ax, by, "score" if search.scoring is None else _text(search.scoring))
     return ax
 
 
@@ -212,7 +209,8 @@ def reliability(
     if not hasattr(classifier, "predict_proba"):
         kind = type(classifier).__name__
         raise TypeError(f"{kind} has no probabilities. Wrap it in CalibratedClassifier.")
-    n_bins, found = check_count(n_bins, "n_bins"), classifier.predict_proba(X)
+    n_bins = check_count(n_bins, "n_bins")
+    found = classifier.predict_proba(X)
     labels = as_labels(y, len(found), "y")
     class_numbers = labels.numbers_in(classifier.classes_)
     if (class_numbers < 0).all():
@@ -220,18 +218,19 @@ def reliability(
             f"y has {name_classes(labels.classes)}, but the classifier has "
             f"{name_classes(classifier.classes_)}."
         )
-    is_right, sureness = class_numbers == found.argmax(axis=1), found.max(axis=1)
+    is_right = class_numbers == found.argmax(axis=1)
+    sureness = found.max(axis=1)
     bins = np.minimum(sureness * n_bins, n_bins - 1).astype(np.intp)
     counts = np.bincount(bins)
     xs, ys = (
         np.bincount(bins, each)[counts > 0] / counts[counts > 0] for each in (sureness, is_right)
     )
-    ax = axes_for(ax)
+    ax = _axes.axes_for(ax)
     (line,) = ax.plot(xs, ys)
     ax.scatter(xs, ys, 8 + 300 * counts[counts > 0] / len(bins), color=line.get_color())
     ax.axline((0, 0), (1, 1), color="black", linestyle=":")
     ax.set(xlim=(0, 1.04), ylim=(0, 1.04))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
-    name_axes(ax, "probability of the predicted class", "share that is right")
+    _axes.name_axes(ax, "probability of the predicted class", "share that is right")
     return ax

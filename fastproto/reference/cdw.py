@@ -36,7 +36,9 @@ def cdw_distances(prototypes: Any, labels: Any, sigma: Any, x: Any) -> dict[Any,
 
 def _left_out(X: Any, y: Any, sigma: Any, prototypes: Any) -> list[dict[Any, float]]:
     """`prototypes` is "all", "mean", or fixed (rows, labels) that no sample is taken out of."""
-    X, y, found = list(X), list(y), []
+    X = list(X)
+    y = list(y)
+    found = []
     for i, x in enumerate(X):
         rest: Any = X[:i] + X[i + 1 :], y[:i] + y[i + 1 :]
         if not isinstance(prototypes, str):

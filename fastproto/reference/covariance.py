@@ -31,7 +31,8 @@ def log_density(x: Any, centre: Any, matrix: Any) -> float:
 
 def eigen(matrix: Any) -> tuple[Vector, Matrix]:
     """Descending eigenvalues, and eigenvectors in rows, by Jacobi's rotations."""
-    S, d = floats(matrix), len(matrix)
+    S = floats(matrix)
+    d = len(matrix)
     axes = [[float(i == j) for j in range(d)] for i in range(d)]
 
     def between(u: Vector, v: Vector) -> float:
@@ -40,7 +41,8 @@ def eigen(matrix: Any) -> tuple[Vector, Matrix]:
     for i, j in 20 * list(itertools.combinations(range(d), 2)):
         u, v = axes[i], axes[j]
         angle = math.atan2(2 * between(u, v), between(u, u) - between(v, v)) / 2
-        c, s = math.cos(angle), math.sin(angle)
+        c = math.cos(angle)
+        s = math.sin(angle)
         axes[i] = [c * a + s * b for a, b in zip(u, v, strict=True)]
         axes[j] = [c * b - s * a for a, b in zip(u, v, strict=True)]
     axes.sort(key=lambda u: -between(u, u))
@@ -70,7 +72,8 @@ def _gap_between_separated(classes: list[Matrix], j: int) -> float:
 
 def feature_ridges(X: Any, y: Any, range_share: float = 0.05) -> Vector:
     """What "auto" adds to each feature's variance, in a class that needs it."""
-    classes, ridge = list(by_class(X, y).values()), []
+    classes = list(by_class(X, y).values())
+    ridge = []
     for j, column in enumerate(zip(*floats(X), strict=True)):
         variances = [covariance([[row[j]] for row in rows])[0][0] for rows in classes]
         ranges = [max(row[j] for row in rows) - min(row[j] for row in rows) for rows in classes]
@@ -189,7 +192,8 @@ def gaussian_distances(
     >>> reference.gaussian_distances([[0], [2], [10], [14]], "aabb", [4])["a"]  # doctest: +ELLIPSIS
     12.22...
     """
-    S, classes = class_covariances(X, y, **options), by_class(X, y)
+    S = class_covariances(X, y, **options)
+    classes = by_class(X, y)
     priors = priors or {c: len(rows) / len(y) for c, rows in classes.items()}
     return {
         c: -2 * (log_density(x, mean(rows), S[c]) + math.log(priors[c]))

@@ -51,7 +51,7 @@ def centred(x: Vector, w: Any = None) -> Vector:
 
 
 def solve(matrix: Any, b: Vector) -> Vector:
-    """For a positive definite matrix, by exact elimination."""
+    """Solve a positive definite system by exact elimination."""
     rows = [[*map(Fraction, row), Fraction(at)] for row, at in zip(floats(matrix), b, strict=True)]
     for i in range(len(rows)):
         pivot = [cell / rows[i][i] for cell in rows[i]]
@@ -115,7 +115,8 @@ def distance(x: Any, z: Any, metric: Any = "euclidean", **params: Any) -> float:
     >>> reference.distance([0, 0], [3, 4])
     5.0
     """
-    (x, z), e = floats([x, z]), minus(x, z)
+    (x, z) = floats([x, z])
+    e = minus(x, z)
     match metric:
         case "euclidean" | "l2":
             return minkowski(e, 2, **params)

@@ -17,7 +17,7 @@ from fastproto.reference.distances import (
 
 
 def mean(rows: Any) -> Vector:
-    """Of each feature's values that are not missing."""
+    """Each feature's mean over the values that are not missing."""
     columns = ([a for a in column if a == a] for column in zip(*floats(rows), strict=True))
     return [math.fsum(column) / len(column) if column else math.nan for column in columns]
 
@@ -95,7 +95,7 @@ def med_predict(X: Any, y: Any, x: Any, **options: Any) -> Any:
 
 
 def weight_of(d: float, distances: Vector, weights: str) -> float:
-    """One neighbour's, among those at these distances."""
+    """One neighbour's weight, among neighbours at these distances."""
     if weights == "uniform" or min(distances) == math.inf:
         return float(d < math.inf or min(distances) == math.inf)
     return float(d == 0) if 0 in distances else 1 / d
@@ -221,7 +221,9 @@ def leave_one_out(
     >>> reference.leave_one_out(reference.med_predict, [[0], [4], [6], [7]], "aabb")
     ['a', 'b', 'b', 'b']
     """
-    X, groups, found = floats(X), range(len(y)) if groups is None else groups, []
+    X = floats(X)
+    groups = range(len(y)) if groups is None else groups
+    found = []
     for x, own in zip(X, groups, strict=True):
         rest = [j for j, group in enumerate(groups) if group != own]
         found.append(predict([X[j] for j in rest], [y[j] for j in rest], x, **options))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from fastproto._dense.margins import DEVIANCES, score_margins
+from fastproto._dense.votes import DEVIANCES, score_margins
 
 
 @pytest.mark.parametrize("spread", [1e-3, 1, 30, 100, 1e300])

@@ -193,7 +193,7 @@ def test_fractional_labels_are_judged_over_all_blocks(rng):
 def test_the_scheduler_sees_real_sizes(rng):
     rows = rng.normal(size=(10_000, 10))
     model = fp.KNeighborsClassifier().fit(rows, rows[:, 0] > 0)
-    for holder in (Table(rows, "X"), TopK.empty(5000, 10, 1.0), model):
+    for holder in (Table(rows, "X"), TopK(5000, 10, 1.0).allocate(), model):
         assert rows.nbytes <= sizeof(holder) < 4 * rows.nbytes
 
 

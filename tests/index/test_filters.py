@@ -42,13 +42,13 @@ def test_hidden_rows_that_are_nearest_set_no_threshold(rng, engine, n_queries):
         np.testing.assert_allclose(result.distances, wanted[0], rtol=1e-13)
 
 
-@pytest.mark.parametrize("way", ["QueryMajor", "SingleQuery"])
+@pytest.mark.parametrize("variant", ["QueryMajor", "SingleQuery"])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_hidden_rows_use_up_no_place_in_a_tie(rng, way, sign):
+def test_hidden_rows_use_up_no_place_in_a_tie(rng, variant, sign):
     rows, mask = np.eye(3)[rng.integers(0, 3, 4000)], np.arange(4000) >= 700
     index, distances = fp.PrototypeIndex(rows), fp.pairwise_distances(rows[:9], rows)
     search = index.nearest if sign > 0 else index.furthest
-    with only_engine("stream"), tuning.override(gathers=False, stream_variant=way):
+    with only_engine("stream"), tuning.override(gathers=False, stream_variant=variant):
         found = search(rows[:9], 4, where=mask)
     assert_same(found, expected(distances, mask, 4, sign))
 

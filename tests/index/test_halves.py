@@ -25,9 +25,9 @@ def test_every_finite_value_is_read_exactly():
 
 
 @pytest.mark.parametrize(
-    ("engine", "way", "metric"),
+    ("engine", "variant", "metric"),
     [
-        *(("stream", way, "euclidean") for way in STREAM_VARIANTS),
+        *(("stream", variant, "euclidean") for variant in STREAM_VARIANTS),
         ("int8", None, "euclidean"),
         ("narrow", None, "manhattan"),
         ("projection", None, "euclidean"),
@@ -36,11 +36,11 @@ def test_every_finite_value_is_read_exactly():
         ("int16", None, "cosine"),
     ],
 )
-def test_the_bits_are_those_of_float64(rng, engine, way, metric):
+def test_the_bits_are_those_of_float64(rng, engine, variant, metric):
     rows = rng.normal(size=(700, 21)).astype(np.float16)
     index, wide = fp.PrototypeIndex(rows, metric=metric), rows.astype("f8")
     for queries in (rows[:30], wide[:30] + 0.1):
-        with only_engine(engine), tuning.override(stream_variant=way):
+        with only_engine(engine), tuning.override(stream_variant=variant):
             found = index.nearest(queries, 4)
         assert_same(found, directly(fp.nearest, queries, wide, 4, metric=metric))
 

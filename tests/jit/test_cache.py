@@ -112,7 +112,7 @@ from numba import types
 from fastproto._data.added import constants
 from fastproto._jit.compiling import inline
 from fastproto._jit.ir import emitted
-from fastproto._jit.records import record_method
+from fastproto._jit.compiling import record_method
 
 @record_method
 def value(record): ...

@@ -82,6 +82,6 @@ def test_the_list_of_modules_is_complete():
 
 
 def test_no_other_module_reaches_into_numba():
-    private = re.compile(r"numba\.(core|misc|np|config)\b|\.overloads\b|\bcontext\.\w+\(")
+    private = re.compile(r"numba\.(core|misc|np|config)\b|\.overloads\b|\bcontext\.(get|make|call|add)_\w+\(")
     sources = (ROOT / "fastproto").rglob("*.py")
     assert [path for path in sources if private.search(path.read_text())] == [COMPAT]

@@ -263,7 +263,7 @@ def test_n_jobs_changes_no_setting(rng):
     ],
 )
 def test_when_a_bar_shows(monkeypatch, small_blocks, progress, terminal, delay, shown):
-    screen = type("Screen", (io.StringIO,), {"isatty": lambda self: terminal})()
+    screen = type("Encoding", (io.StringIO,), {"isatty": lambda self: terminal})()
     monkeypatch.setattr("sys.stderr", screen)
     monkeypatch.setattr(run, "BAR_DELAY_SECONDS", delay)
     fp.nearest(None, np.arange(900.0).reshape(-1, 3), progress=progress)

@@ -24,7 +24,7 @@ from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.engines.projection import engine as projection
 from fastproto._search.engines.projection.basis import Basis
 from fastproto._search.engines.projection.projector import Projector
-from fastproto._search.quantize import rough_power
+from fastproto._search.quantize import operations as rough_power
 from fastproto._search.quantize.dots import byte_squares
 from fastproto._search.quantize.tiles import Tile
 

@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same, directly
+from support import assert_same, directly, only_engine
 
-import fastproto as fp
 from fastproto import reference
+from fastproto._estimators.prototypes.search import ClassWeightedRows
 from fastproto._jit import tuning
 from fastproto._jit.run import Run
-from fastproto._search.class_weighted import OwnAndOther
 
 
 def streamed(search, *arguments, **options):
-    with fp.record_plans() as plans:
+    with only_engine("stream") as plans:
         found = search.find(*arguments, Run(), **options)
     assert [plan.engine for plan in plans] == ["stream"]
     return found
@@ -23,7 +22,7 @@ def streamed(search, *arguments, **options):
 def test_against_the_oracle(rng):
     rows, owners, sigma = rng.normal(size=(20, 3)), np.arange(20) % 3, rng.uniform(0.5, 2, (3, 3))
     queries, classes = rng.normal(size=(9, 3)), np.arange(9) % 3
-    distances, _ = streamed(OwnAndOther(rows, owners, 3), queries, classes, sigma)
+    distances, _ = streamed(ClassWeightedRows(rows, owners, 3), queries, classes, sigma)
     for x, label, found in zip(queries, classes, distances.T, strict=True):
         expected = reference.cdw_distances(rows, owners, sigma, x)
         np.testing.assert_allclose(found, [expected.pop(label), min(expected.values())], 1e-13)
@@ -43,9 +42,9 @@ def test_the_stream_has_the_bits_of_direct(integers, seed, count, width, kind, l
     sigma = 10 ** random.uniform(-6, 6, (4, width)) if kind == "units" else np.ones((4, width))
     rows = np.rint(rows).astype("f4") if kind == "ties" else rows + 1e9 * (kind == "far")
     chosen = random.integers(0, count, 100)
-    options = {"hidden": chosen} if leaves_out else {}
+    options = {"excluded": chosen} if leaves_out else {}
     search, arguments = (
-        OwnAndOther(rows, owners, 4),
+        ClassWeightedRows(rows, owners, 4),
         (rows[chosen] + 1 - leaves_out, owners[chosen], sigma),
     )
     with tuning.override(streams_integers=integers, panel_bytes=4000, task_seconds=1e-9):
@@ -54,7 +53,7 @@ def test_the_stream_has_the_bits_of_direct(integers, seed, count, width, kind, l
 
 
 def test_own_class_only(rng):
-    search = OwnAndOther(rng.normal(size=(30, 4)), np.arange(30) // 6, 5)
+    search = ClassWeightedRows(rng.normal(size=(30, 4)), np.arange(30) // 6, 5)
     arguments = rng.normal(size=(2000, 4)), np.sort(rng.integers(0, 5, 2000)), np.ones((5, 4))
     own, both = streamed(search, *arguments, own_only=True), streamed(search, *arguments)
     assert_same(*([each.distances[0], each.indices[0]] for each in (own, both)))

@@ -1,4 +1,4 @@
-"""An engine, a collector and a filter from outside the package work with all the other parts."""
+"""An engine, a collector, a filter and a reducer from outside work with all the other parts."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,17 +11,22 @@ import fastproto as fp
 from fastproto._data.table import Table
 from fastproto._dense.distances import distance
 from fastproto._dense.norms import PLAIN
+from fastproto._estimators.neighbors.predictor import NeighborPredictor
+from fastproto._estimators.neighbors.source import DatasetSource
 from fastproto._jit import tuning
 from fastproto._jit.compiling import inline
 from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import Run
+from fastproto._metrics.metric import ExactNorm
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._search.collectors.collector import NEAREST, Batch, Collector, cutoff, keep
 from fastproto._search.collectors.top_k import TopK
+from fastproto._search.collectors.within import Within
+from fastproto._search.dataset import Dataset
 from fastproto._search.engine import BuiltEngine, Engine, SearchPlan
-from fastproto._search.engines.catalogue import ENGINES_BY_NAME
-from fastproto._search.filters import RowFilter, allows
-from fastproto._search.searcher import Searcher
+from fastproto._search.engines import ENGINES_BY_NAME
+from fastproto._search.filters import NO_FILTER, RowFilter, allows
+from fastproto._search.reducers.reducer import Decision, Reducer, Request, TrainingData
 
 
 @Kernel
@@ -55,9 +60,10 @@ class FirstColumn(Engine):
     def __init__(self):
         self.query_seconds = 1.0
 
-    def applies(self, metric):
-        norm = metric.norm
-        return norm is not None and norm.report == PLAIN and not norm.weighted
+    def applies(self, metric, sign):
+        screen = metric.screen
+        is_norm = isinstance(screen, ExactNorm)
+        return is_norm and screen.norm.report == PLAIN and not screen.norm.weighted
 
     def estimate(self, problem, context):
         return [SearchPlan(self, self.query_seconds, build_seconds=1e-9)]
@@ -111,10 +117,6 @@ class RadiusCounts(NamedTuple):
     def keep(self, part, query, batch, count):
         self.counts[part, query] += count
 
-    @inline
-    def prefetch_query(self, query):
-        pass
-
 
 class CountWithin(Collector):
     sign, k, is_ranked = NEAREST, 5, False
@@ -149,8 +151,8 @@ class Mask(RowFilter):
 
 
 def search_with(collector, row_filter, queries, rows):
-    searcher = Searcher(Table(rows, "rows"), Minkowski(rows.shape[1]), keep=False)
-    searcher.search(Table(queries, "queries"), collector, row_filter, Run())
+    dataset = Dataset(Table(rows, "rows"), Minkowski(rows.shape[1]))
+    dataset.search(Table(queries, "queries"), collector, row_filter, Run())
     return collector
 
 
@@ -165,11 +167,52 @@ def test_an_outside_collector_and_filter_serve_every_engine(rng, outside_engine,
     np.testing.assert_array_equal(found.counts, expected)
 
 
-def test_priming_does_not_count_hidden_rows(rng):
+def test_seeding_does_not_count_hidden_rows(rng):
     rows, mask = rng.normal(size=(3000, 4)), rng.random(3000) < 0.05
     with only_engine("float32"):
-        found = search_with(TopK.empty(60, 3, NEAREST), Mask(mask), rows[:60], rows)
+        found = search_with(TopK(60, 3, NEAREST), Mask(mask), rows[:60], rows)
     expected = fp.nearest(rows[:60], rows[mask], 3)
     assert_same(
-        found.finish(Minkowski(4)), (expected.distances, np.flatnonzero(mask)[expected.indices])
+        found.results(Minkowski(4)), (expected.distances, np.flatnonzero(mask)[expected.indices])
     )
+
+
+class KernelSum(Reducer):
+    """A sum whose last bits depend on the order of its terms."""
+
+    request = Request(25)
+
+    def reduce(self, found, queries, training, run):
+        (lists,) = found
+        terms = np.exp(-lists.distances) * training.targets[lists.indices]
+        return Decision(terms.cumsum(axis=1)[:, -1])
+
+
+@pytest.mark.parametrize("name", [*NORM_ENGINES, "first column"])
+def test_an_outside_reducer_has_the_same_bits_on_every_engine(rng, outside_engine, name):
+    rows, targets = rng.integers(0, 5, (1200, 4)) / 4, rng.lognormal(0, 5, 1200)
+    source = DatasetSource(Table(rows, "X"), Minkowski(4))
+    training = TrainingData(np.zeros(1200, np.int64), 1, None, targets=targets)
+    with only_engine(name), tuning.override(task_seconds=1e-9):
+        found = NeighborPredictor(source, training, KernelSum()).predict(None, Run())
+    distances = fp.pairwise_distances(rows) + np.diag(np.full(1200, np.inf))
+    order = distances.argsort(kind="stable")[:, :25]
+    terms = np.exp(-np.take_along_axis(distances, order, 1)) * targets[order]
+    np.testing.assert_array_equal(found, terms.cumsum(axis=1)[:, -1])
+
+
+def test_collectors_that_searched_different_rows_merge(rng):
+    rows, queries = rng.integers(0, 5, (600, 3)) / 2, rng.integers(0, 5, (40, 3)) / 2
+    metric, run = Minkowski(3), Run()
+
+    def merged(make):
+        first, second = make(), make()
+        for collector, members in (first, np.arange(0, 600, 2)), (second, np.arange(1, 600, 2)):
+            dataset = Dataset(Table(rows, "rows"), metric, members)
+            dataset.search(Table(queries, "queries"), collector, NO_FILTER, run)
+            collector.compact(run)
+        return second.merge(first)
+
+    best = merged(lambda: TopK(40, 9, NEAREST))
+    assert_same(best.results(metric), fp.nearest(queries, rows, 9))
+    assert_same(merged(lambda: Within(40, 0.8, metric)).matches(run), fp.within(queries, rows, 0.8))

@@ -19,12 +19,16 @@ import fastproto as fp
 from fastproto._data.rows import as_rows
 from fastproto._jit import tuning
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.engine import Problem
-from fastproto._search.engines.buffers import launch_until_done
+from fastproto._search.engines.candidates import launch_until_done
 from fastproto._search.engines.scan.engines import FLOAT32
 from fastproto._search.engines.scan.packed import PackedShard
-from fastproto._search.probe import Probe
-from fastproto._search.quantize.integer_screens import INT8, NARROW_SQUARES, Extent, integer_screen
+from fastproto._search.problem import Probe, Problem
+from fastproto._search.quantize.integer_encodings import (
+    INT8,
+    NARROW_SQUARES,
+    Extent,
+    integer_encoding,
+)
 from fastproto._search.quantize.packing import pack
 
 
@@ -219,7 +223,7 @@ def test_bytes_have_exact_8_bit_codes(rng, dtype):
         Minkowski(30).norm,
         rng.integers(0, np.linspace(2, 256, 30), (500, 30)).astype(dtype),
     )
-    screen = integer_screen(INT8, norm, Extent.of(norm, rows, 1), headroom=2)
+    screen = integer_encoding(INT8, norm, Extent.of(norm, rows, 1), headroom=2)
     queries = rng.choice([0, 255], (50, 30)).astype(dtype)
     for side in (rows, queries):
         assert not pack(screen, as_rows(side), 1, 1).error_scales.any()
@@ -228,7 +232,7 @@ def test_bytes_have_exact_8_bit_codes(rng, dtype):
 def test_a_query_just_beyond_the_codes_range_is_barely_shrunk(rng):
     norm, rows = Minkowski(128).norm, rng.normal(size=(600, 128))
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-    screen = integer_screen(NARROW_SQUARES, norm, Extent.of(norm, rows, 1, np.zeros(128)), 1)
+    screen = integer_encoding(NARROW_SQUARES, norm, Extent.of(norm, rows, 1, np.zeros(128)), 1)
     inside, beyond = (
         pack(screen, as_rows(length * rows), 1, 1, queries=True).error_scales
         for length in (1, 1.015)
@@ -260,8 +264,7 @@ def test_masses_of_ties_make_more_launches_rather_than_longer_ones(rng, monkeypa
 
         launch_until_done(spy, tasks, buffers)
 
-    for module in ("scan.packed", "tree.engine"):
-        monkeypatch.setattr(f"fastproto._search.engines.{module}.launch_until_done", counted)
+    monkeypatch.setattr("fastproto._search.engines.candidates.launch_until_done", counted)
     rows, checks = rng.integers(0, 2, (8000, 3)) * 1.0, []
     with fp.use_engine(name), tuning.override(step_seconds=0.004):
         assert planned(rows + 0.25, rows)[0].engine == name

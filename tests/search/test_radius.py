@@ -171,7 +171,7 @@ def test_a_result_that_is_plainly_too_large_is_refused_before_any_search(rng, a_
 
 def test_a_result_that_outgrows_memory_stops_early(rng, monkeypatch, a_megabyte, small_blocks):
     def spy(collector, queries, *rest):
-        searched.append(len(collector.chains.counts[queries]))
+        searched.append(len(np.arange(3000)[queries]))
         return begin(collector, queries, *rest)
 
     rows, radii = rng.random((3000, 2)), np.where(np.arange(3000) < 900, 9, 0)

@@ -11,7 +11,7 @@ from verifications import verified_per_query
 import fastproto as fp
 from fastproto._jit import tuning
 from fastproto._jit.parallel import Kernel
-from fastproto._search.survey import PlanningContext
+from fastproto._search.problem import PlanningContext
 
 
 @pytest.fixture(params=["QueryMajor", "QueryPerLane"])

@@ -1,4 +1,4 @@
-"""Searches of sparse rows give what their dense copies do, and the same bits by every way."""
+"""Searches of sparse rows give what their dense copies do, and the same bits by every variant."""
 
 import contextlib
 import pickle
@@ -18,17 +18,17 @@ from fastproto._jit import tuning
 from fastproto._search.engines.inverted import engine as inverted
 from fastproto._search.engines.inverted.screened import N_VERIFIED, QUERY
 
-WAYS = {
-    "summed": {"always_exact": 2**40},
-    "swept": {"most_exact_share": 0, "always_exact": 0, "screened_range_bytes": 1},
-    "swept, all in the head": {"most_exact_share": 0, "always_exact": 0, "prefix_share": 2},
-    "swept, all in lists": {"most_exact_share": 0, "always_exact": 0, "most_common_columns": 0},
+VARIANTS = {
+    "exact": {"always_exact": 2**40},
+    "screened": {"most_exact_share": 0, "always_exact": 0, "screened_range_bytes": 1},
+    "screened, all in the prefix": {"most_exact_share": 0, "always_exact": 0, "prefix_share": 2},
+    "screened, all in lists": {"most_exact_share": 0, "always_exact": 0, "most_common_columns": 0},
 }
 
 
 @contextlib.contextmanager
-def only_way(way):
-    with tuning.override(**WAYS[way]), only_engine("inverted") as plans:
+def only_variant(variant):
+    with tuning.override(**VARIANTS[variant]), only_engine("inverted") as plans:
         yield plans
 
 
@@ -50,7 +50,7 @@ def test_every_distance_against_the_oracle(kind, metric):
         assert not found.diagonal()[dense[:15].any(axis=1)].any()
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("kind", KINDS)
 @given(
     seed=st.integers(0, 2**32),
@@ -60,12 +60,14 @@ def test_every_distance_against_the_oracle(kind, metric):
     scale=st.sampled_from([1, 1, 1, 1e-60, 1e-160, 1e60, 1e100]),
     query_scale=st.sampled_from([1, 1, 1, 1e-9, 1e9]),
 )
-def test_each_way_finds_what_the_matrix_holds(way, kind, seed, metric, k, sign, scale, query_scale):
+def test_each_variant_finds_what_the_matrix_holds(
+    variant, kind, seed, metric, k, sign, scale, query_scale
+):
     both = table(kind, 320, seed=seed) * scale
     queries, rows = both[:30] * query_scale, both[20:]
     distances = fp.pairwise_distances(queries, rows, metric)
     radii = np.sort(distances)[:, k - 1]
-    with only_way(way):
+    with only_variant(variant):
         found = (fp.nearest if sign > 0 else fp.furthest)(queries, rows, k, metric=metric)
         matches = fp.within(queries, rows, radii, metric=metric)
     assert_same(found, ranked(distances, k, sign))
@@ -80,7 +82,7 @@ def launches(monkeypatch):
     """The work of each launch of the engine's kernel, as it is afterwards."""
 
     def spy(n_tasks, workers, job, work):
-        work.scratch.slots.counts.fill(-1)
+        work.scratch.buffers.counts.fill(-1)
         kernel(n_tasks, workers, job, work)
         works.append(work)
 
@@ -89,26 +91,26 @@ def launches(monkeypatch):
     return works
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_each_way_really_runs(launches, way):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_variant_really_runs(launches, variant):
     rows = table("text", 2000)
-    with only_way(way):
+    with only_variant(variant):
         fp.nearest(rows[:200], rows, 5, metric="cosine", n_jobs=1)
     (work,) = launches
-    swept = work.scratch.slots.counts[0][work.scratch.slots.counts[0, :, QUERY] >= 0]
-    assert len(swept) == 0 if way == "summed" else len(swept) > 30
-    assert (len(work.common.slots) == 0) == ("lists" in way)
-    assert "head" not in way or work.common.n_in_head == len(work.common.slots)
-    assert way == "summed" or np.median(swept[:, N_VERIFIED]) < 20
+    screened = work.scratch.buffers.counts[0][work.scratch.buffers.counts[0, :, QUERY] >= 0]
+    assert len(screened) == 0 if variant == "exact" else len(screened) > 30
+    assert (len(work.common.slots) == 0) == ("lists" in variant)
+    assert "prefix" not in variant or work.common.n_in_prefix == len(work.common.slots)
+    assert variant == "exact" or np.median(screened[:, N_VERIFIED]) < 20
 
 
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("way", ["summed", "swept"])
-def test_self_search_classes_and_small_shards(small_blocks, metric, way):
+@pytest.mark.parametrize("variant", ["exact", "screened"])
+def test_self_search_classes_and_small_shards(small_blocks, metric, variant):
     rows, labels = table("counts", 300), np.arange(300) % 3
     distances = fp.pairwise_distances(rows, rows, metric)
     index = pickle.loads(pickle.dumps(fp.PrototypeIndex(rows, labels, metric=metric)))
-    with only_way(way) as plans:
+    with only_variant(variant) as plans:
         found, by_class = index.nearest(None, 4), index.nearest(rows[:20], 2, per_class=True)
     assert max(plan.prototypes for plan in plans) < 100
     assert_same(found, ranked(distances + np.diag(np.full(300, np.inf)), 4))

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from fastproto._jit.memory import Array
+from fastproto._jit import Array
 
 _LEAST_COEFFICIENT = 1e-3
 _FURTHEST = 1e6  # In typical gaps. It keeps the sums finite.
@@ -45,9 +45,10 @@ class Calibrator(NamedTuple):
 
     @classmethod
     def fit(cls, distances: Array, class_numbers: Array, weights: Array | None) -> "Calibrator":
-        """By maximum likelihood. Label smoothing of 1 / (n + 2) keeps it finite with no errors."""
+        """Fit by maximum likelihood. Label smoothing keeps the fit finite on separable data."""
         is_usable = np.isfinite(distances[np.arange(len(distances)), class_numbers])
-        distances, class_numbers = distances[is_usable], class_numbers[is_usable]
+        distances = distances[is_usable]
+        class_numbers = class_numbers[is_usable]
         gaps, _ = _gaps(distances)
         behind = np.where(gaps > 0, gaps, np.inf).min(axis=1)
         if not np.isfinite(behind).any():
@@ -55,7 +56,8 @@ class Calibrator(NamedTuple):
         unit = float(np.median(behind[np.isfinite(behind)]))
         measures, is_far = _measures(distances, unit)
         # The doubt goes to the runner-up, since a far class would get more than it ever needs.
-        doubt, targets = 1 / (len(distances) + 2), np.zeros(distances.shape)
+        doubt = 1 / (len(distances) + 2)
+        targets = np.zeros(distances.shape)
         targets[np.arange(len(targets)), class_numbers] = 1 - doubt
         runners_up = np.where(
             np.isfinite(behind), (gaps == behind[:, None]).argmax(axis=1), class_numbers

@@ -1,24 +1,32 @@
-"""The training data, and what is left out with each row."""
+"""What is left out with each training row, and collecting the held-out decision for every row."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import is_classifier
+from numpy.typing import ArrayLike
+from sklearn.base import clone, is_classifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from fastproto._data.arrays import as_table, as_weights
-from fastproto._data.labels import Labels, label_array, number_labels
+from fastproto._data.labels import Labels, class_members, label_array, number_labels, places_in
 from fastproto._data.parameters import check_count
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
-from fastproto._estimators.model import Model
+from fastproto._estimators.model import Model, Wrapper, describe_foreign
 from fastproto._estimators.targets import as_regression_targets, as_targets
-from fastproto._estimators.wrapper import Wrapper
-from fastproto._jit.memory import Array
-from fastproto._search.prototypes import check_k
+from fastproto._jit import Array, Run
+from fastproto._jit.memory import refuse_oversized
+from fastproto._search.dataset import check_k
+from fastproto._search.reducers.reducer import Decision
+
+# Which of the estimators, which of the rows, and the decision. One for undecided rows may follow.
+HeldOutResult = tuple[int, slice | Array, Decision]
 
 
 def _group_numbers(groups: Any, n_rows: int) -> Array:
@@ -81,7 +89,7 @@ class Exclusion(NamedTuple):
 
 
 class Folds(NamedTuple):
-    X: Any  # as `fit` takes it
+    X: ArrayLike | Table  # as `fit` takes it
     table: Table
     targets: Any  # `Labels`, or a regressor's values
     exclusion: Exclusion
@@ -132,7 +140,8 @@ class Folds(NamedTuple):
 
     def take(self, rows: Array) -> Folds:
         """A copy of these rows of a checked table, under the same class numbers."""
-        table, targets = self.table.take(rows), self.targets
+        table = self.table.take(rows)
+        targets = self.targets
         if isinstance(targets, Labels):
             targets = Labels(targets.classes, targets.class_numbers[rows])
         else:
@@ -140,3 +149,128 @@ class Folds(NamedTuple):
         weights, groups = (each if each is None else each[rows] for each in self.exclusion[1:])
         X = table if isinstance(self.X, Table) else _safe_indexing(self.X, rows)
         return Folds(X, table, targets, Exclusion(len(rows), weights, groups))
+
+
+MARGINS = "margins"
+
+
+class Answers:
+    """The predictions and, if one is `wanted`, the results of another of `Decision`'s methods."""
+
+    def __init__(self, targets: Any, wanted: str | None, n_settings: int = 1) -> None:
+        self._targets = targets
+        self._wanted = wanted
+        count = len(targets)
+        self._deferred: list[tuple[Any, Decision, Run]] = []
+        if not isinstance(targets, Labels):
+            self.predictions = np.empty(targets.shape)
+            self._wanted = None
+            return
+        self.predictions = np.empty(count, np.min_scalar_type(-len(targets.classes)))
+        shape = {None: (0,), MARGINS: (count,)}.get(wanted, (count, len(targets.classes)))
+        refuse_oversized((n_settings, *shape), 8, "Use fewer settings, or score by predictions.")
+        self._details = np.empty(shape)
+
+    def take(self, rows: slice | Array, decision: Decision, run: Run) -> None:
+        self.predictions[rows] = decision.predictions
+        if self._wanted and decision.is_deferred:
+            self._deferred.append((rows, decision, run.without_progress()))
+        elif self._wanted:
+            self._take_details(rows, decision, run)
+
+    def _take_details(self, rows: slice | Array, decision: Decision, run: Run) -> None:
+        if self._wanted == MARGINS:
+            self._details[rows] = decision.margins(self._targets.class_numbers[rows], run)
+        else:
+            self._details[rows] = getattr(decision, str(self._wanted))(run)
+
+    def details(self) -> Array:
+        """What was wanted."""
+        for waiting in self._deferred:
+            self._take_details(*waiting)
+        self._deferred = []
+        return self._details
+
+
+def unfitted_copy(estimator: Any, n_jobs: int | None, progress: bool | None) -> Any:
+    """Clone an estimator, and override its settings with any of these that are not None."""
+    if isinstance(estimator, FrozenEstimator):
+        raise TypeError(
+            "A FrozenEstimator cannot be fitted again, so no row can be left out of it. Pass the "
+            "estimator inside it, or call its score on rows that it has not seen."
+        )
+    if isinstance(estimator, type) or not hasattr(estimator, "_left_out"):
+        raise TypeError(
+            "estimator must be a fastproto classifier that wraps no other, or KNeighborsRegressor, "
+            f"not {describe_foreign(estimator)} For any other, use "
+            "sklearn.model_selection.cross_val_predict with cv=LeaveOneOut()."
+        )
+    given = {"n_jobs": n_jobs, "progress": progress}
+    return clone(estimator).set_params(**{key: at for key, at in given.items() if at is not None})
+
+
+def answers_of(
+    estimators: Sequence[Any], folds: Folds, wanted: str | None, run: Run
+) -> list[Answers]:
+    """Held-out results of estimators that differ only in `_shared_parameters`. It fits them."""
+    answers = [Answers(folds.targets, wanted, len(estimators)) for _ in estimators]
+    for at, rows, decision in estimators[0]._left_out(estimators, folds, run):
+        answers[at].take(rows, decision, run)
+    return answers
+
+
+def _each_split(folds: Folds, numbers: Array, run: Run) -> Iterator[tuple[Array, Folds]]:
+    """The rows that have each of these fold numbers, and all the others."""
+    folds.table.check(run)
+    members = class_members(numbers, 0)
+    for fold in run.steps(len(members)):
+        yield members[fold], folds.take(np.flatnonzero(numbers != fold))
+
+
+def _new_copy(estimator: Any) -> Any:
+    """Nothing that one fold taught it may reach the next, as it would under `warm_start`."""
+    model = clone(estimator)
+    # Each fit would show a bar of its own.
+    return model.set_params(progress=False) if isinstance(model, Model) else model
+
+
+def _class_distances(model: Any, present: Array, folds: Folds, rows: Array) -> Array:
+    """Class distances, with inf for a class that is not `present` in the training rows."""
+    classes = folds.targets.classes
+    distances = np.full((len(rows), len(classes)), np.inf)
+    if model is None:  # An only class wins at any distance.
+        distances[:, places_in(classes, present)] = np.finfo(np.float64).max
+    else:
+        distances[:, places_in(classes, present)] = model.class_distances(folds.take(rows).X)
+    return distances
+
+
+def refit_each_fold(
+    estimator: Any, folds: Folds, numbers: Array, run: Run
+) -> Iterator[tuple[Array, Callable[[Array], Array]]]:
+    """Each fold's rows, and the class distances of any rows under a model fitted without it."""
+    for rows, rest in _each_split(folds, numbers, run):
+        labels = rest.targets.take(slice(None))
+        model = None
+        if len(labels.classes) > 1:
+            model = rest._replace(targets=labels).fit(_new_copy(estimator))
+        present = labels.classes if model is None else np.asarray(model.classes_)
+        yield rows, functools.partial(_class_distances, model, present, folds)
+
+
+def by_search(
+    estimators: Sequence[Any], folds: Folds, estimates_metric: bool, run: Run
+) -> Iterator[HeldOutResult]:
+    """Held-out results from one search, for models that keep their rows and have `_decisions`.
+
+    One search hides each row's group. But a metric that is estimated differs for each.
+    """
+    model = estimators[0]
+    if folds.groups is None or not estimates_metric:
+        yield from folds.fit(model)._decisions(estimators, None, folds.groups, run)
+        return
+    for rows, rest in _each_split(folds, folds.groups, run):
+        queries = folds.table.take(rows)
+        refit = rest.fit(_new_copy(model))
+        for at, span, decision in refit._decisions(estimators, queries, None, run):
+            yield at, rows[span], decision

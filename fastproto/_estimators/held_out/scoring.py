@@ -11,12 +11,11 @@ from sklearn.utils import Tags, get_tags
 
 from fastproto._data.arrays import as_weights
 from fastproto._data.labels import Labels
-from fastproto._estimators.classifier import decision_scores
-from fastproto._estimators.held_out.answers import Answers
-from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.folds import Answers, Folds
 from fastproto._estimators.model import warn_caller
 from fastproto._estimators.targets import accuracy, mean_of
-from fastproto._jit.memory import Array
+from fastproto._jit import Array
+from fastproto._search.reducers.reducer import decision_scores
 
 # For each method that a scorer may call, what `Answers` must hold beside the predictions.
 _WANTED = {
@@ -58,7 +57,9 @@ class _StandIn(BaseEstimator):
     """Takes an estimator's place before a scorer. `respond` gets the name of the method called."""
 
     def __init__(self, estimator: Any, folds: Folds, respond: Callable[[str], Array]) -> None:
-        self.estimator, self.folds, self.respond = estimator, folds, respond
+        self.estimator = estimator
+        self.folds = folds
+        self.respond = respond
         self.rows = folds.table.values
         if isinstance(folds.targets, Labels):
             self.classes_ = folds.targets.classes
@@ -120,7 +121,9 @@ class Scoring:
     """
 
     def __init__(self, scoring: Any, estimator: Any, folds: Folds, params: dict[str, Any]) -> None:
-        self._estimator, self._folds, self.wanted = estimator, folds, None
+        self._estimator = estimator
+        self._folds = folds
+        self.wanted = None
         self._weights = as_weights(params.get("sample_weight"), len(folds.table))
         self._params = (
             params if self._weights is None else params | {"sample_weight": self._weights}
@@ -132,10 +135,10 @@ class Scoring:
             self.wanted = _WANTED[self._first_method]
 
     def _apply(self, respond: Callable[[str], Array]) -> float:
-        folds, stand_in = self._folds, _StandIn(self._estimator, self._folds, respond)
+        stand_in = _StandIn(self._estimator, self._folds, respond)
         assert self._scorer is not None
         return float(
-            self._scorer(stand_in, stand_in.rows, np.asarray(folds.targets), **self._params)
+            self._scorer(stand_in, stand_in.rows, np.asarray(self._folds.targets), **self._params)
         )
 
     def _method_called(self, scoring: Any) -> str:
@@ -156,12 +159,12 @@ class Scoring:
 
     def __call__(self, answers: Answers) -> tuple[float, float]:
         """The score and, if it is a mean over the rows, their standard deviation. Otherwise NaN."""
-        targets, weights = self._folds.targets, self._weights
+        targets = self._folds.targets
         is_labelled = isinstance(targets, Labels)
         if self._scorer is None:
             each = is_labelled - losses(targets, answers.predictions).astype(np.float64)
-            mean = mean_of(each, weights)
-            return mean, mean_of(np.square(each - mean), weights) ** 0.5
+            mean = mean_of(each, self._weights)
+            return mean, mean_of(np.square(each - mean), self._weights) ** 0.5
 
         def respond(name: str) -> Array:
             if name == "predict":

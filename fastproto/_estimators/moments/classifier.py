@@ -12,15 +12,12 @@ from fastproto._data.arrays import as_table
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
 from fastproto._estimators.classifier import DistanceClassifier
-from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.folds import Folds, HeldOutResult
 from fastproto._estimators.model import CHANGED_PARAMETERS
-from fastproto._estimators.moments.fit_spec import MomentSpec
-from fastproto._estimators.moments.held_out import Decisions, MomentModel, without_groups
+from fastproto._estimators.moments import fit_spec
+from fastproto._estimators.moments.fit_spec import Decisions, MomentModel, MomentSpec
 from fastproto._estimators.moments.summary import Summary
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._search.reducers.decisions import HeldOutResult
+from fastproto._jit import Array, Run, default_float_errors
 
 
 class MomentClassifier(DistanceClassifier):
@@ -51,7 +48,7 @@ class MomentClassifier(DistanceClassifier):
             return self._moment_spec().summarize(table, y, sample_weight, run)
 
     def _left_out_singly(self, table: Table, class_numbers: Array, run: Run) -> Decisions:
-        """For the unweighted rows that this model was fitted to."""
+        """Leave out each of the unweighted rows that this model was fitted to."""
         return self._predictor().leave_one_out(table, class_numbers, run)
 
     def _left_out(
@@ -67,7 +64,7 @@ class MomentClassifier(DistanceClassifier):
                 found = model._left_out_singly(folds.table, folds.targets.class_numbers, run)
             else:
                 whole = MomentModel(model._moment_spec(), model._predictor(), folds.groups is None)
-                found = without_groups(whole, folds, run)
+                found = fit_spec.without_groups(whole, folds, run)
             yield from ((at, rows, decision) for rows, decision in found)
 
     @default_float_errors

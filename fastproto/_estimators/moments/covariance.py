@@ -10,24 +10,22 @@ from fastproto._data.parameters import check_choice, check_number
 from fastproto._data.table import Table
 from fastproto._estimators.model import warn_caller
 from fastproto._estimators.moments.classifier import MomentClassifier
-from fastproto._estimators.moments.covariances import CovarianceDowndater
-from fastproto._estimators.moments.fit_spec import MomentSpec
-from fastproto._estimators.moments.held_out import Decisions
+from fastproto._estimators.moments.downdates import CovarianceDowndater
+from fastproto._estimators.moments.fit_spec import Decisions, MomentSpec
 from fastproto._estimators.moments.quadratic_predictor import QuadraticPredictor, Settings
 from fastproto._estimators.moments.ridge import AUTO
 from fastproto._estimators.moments.summary import Summary
 from fastproto._estimators.targets import as_targets
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._search.reducers.decisions import UNDECIDED
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._search.reducers.reducer import UNDECIDED
 from fastproto.boundaries import Quadric
 from fastproto.exceptions import SingularCovarianceWarning
 
 
 class CovarianceSpec(MomentSpec):
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.detail = settings, settings.detail
+        self.settings = settings
+        self.detail = settings.detail
 
     @default_float_errors
     def predictor(self, summary: Summary, *, warn: bool = True) -> QuadraticPredictor:
@@ -196,7 +194,8 @@ class CovarianceClassifier(MomentClassifier):
         )
 
     def _left_out_singly(self, table: Table, class_numbers: Array, run: Run) -> Decisions:
-        predictor, quiet = self._predictor(), run.without_progress()
+        predictor = self._predictor()
+        quiet = run.without_progress()
         is_undecided = np.empty(len(table), bool)
         for span, decision in predictor.leave_one_out(table, class_numbers, run):
             is_undecided[span] = decision.predictions == UNDECIDED

@@ -13,24 +13,17 @@ from fastproto._data.labels import name_classes, places_in
 from fastproto._data.table import Table
 from fastproto._dense.downdate import add_pooled_downdate, diagonal_downdate, full_downdate
 from fastproto._dense.linalg import has_full_rank, inverse_factor
-from fastproto._dense.margins import DEVIANCES, SQUARED_DISTANCES
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, FULL, POOLED, Moments
 from fastproto._dense.norms import SQUARED
 from fastproto._dense.quadratic import QuadraticForms
-from fastproto._dense.votes import Ties, settle_ties
-from fastproto._estimators.moments.diagonal_refit import DiagonalRefits
+from fastproto._dense.votes import DEVIANCES, SQUARED_DISTANCES, Ties, settle_ties
 from fastproto._estimators.moments.mean_predictor import MeanPredictor
-from fastproto._estimators.moments.ridge import Spread
-from fastproto._estimators.moments.singular import auto_ridges
+from fastproto._estimators.moments.ridge import DiagonalRefits, Spread, auto_ridges
 from fastproto._estimators.predictor import Predictor
-from fastproto._jit.costs import COSTS
-from fastproto._jit.lazy import cached_property
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
-from fastproto._metrics.mapped import Mapped
-from fastproto._search.reducers.decisions import UNDECIDED, ByDistances
+from fastproto._jit import COSTS, TUNING, Array, Run, cached_property
+from fastproto._metrics.minkowski import Mapped
+from fastproto._search.reducers.reducer import UNDECIDED, ByDistances
 
 # A downdate that leaves less than this share of some variance has lost too many digits.
 LEAST_TRUSTED_REMAINDER = 1e-6
@@ -53,7 +46,7 @@ class Settings(NamedTuple):
     is_selective: bool = False
 
     def for_classes(self, classes: Array) -> Settings:
-        """With the priors in the order of these classes. Those of any others are shared out."""
+        """These settings, with priors in this class order. Other classes' are shared out."""
         if self.prior_classes is None or self.log_priors is None:
             return self
         places = places_in(classes, self.prior_classes)
@@ -85,8 +78,12 @@ class QuadraticPredictor(Predictor):
         settings = settings.for_classes(classes)
         self._is_pooled = settings.covariance == "pooled"
         moments = moments.pooled() if self._is_pooled else moments
-        self._classes, self.moments, self.settings = classes, moments, settings
-        self.n_classes, self.means, self._counts = len(classes), moments.means, moments.weights
+        self._classes = classes
+        self.moments = moments
+        self.settings = settings
+        self.n_classes = len(classes)
+        self.means = moments.means
+        self._counts = moments.weights
         self._present = moments.weights > 0
         self.regularization = settings.regularization
         self.singular = ""  # Says which covariances are, if that is why it regularises.
@@ -133,7 +130,8 @@ class QuadraticPredictor(Predictor):
     def _covariances(self, counts: Array) -> tuple[Array, Array]:
         """(class numbers, covariances over the features that vary). A pooled one is class 0's."""
         numbers = np.flatnonzero(counts > 0)
-        scatter, counts = self.moments.scatter[numbers][:, self.varying], counts[numbers]
+        scatter = self.moments.scatter[numbers][:, self.varying]
+        counts = counts[numbers]
         if scatter.ndim == 2:
             return numbers, scatter / counts[:, None]
         return numbers, scatter[:, :, self.varying] / counts[:, None, None]
@@ -158,7 +156,8 @@ class QuadraticPredictor(Predictor):
 
     def _factors_over(self, counts: Array) -> Array:
         """F with F'F = inverse of (scatter / count + ridge); zero for ignored features."""
-        varying, factors = self.varying, np.zeros(self.moments.scatter.shape)
+        varying = self.varying
+        factors = np.zeros(self.moments.scatter.shape)
         for number, covariance in zip(*self._covariances(counts), strict=True):
             ridge = self.ridges[number, varying]
             if covariance.ndim == 1:
@@ -235,13 +234,13 @@ class QuadraticPredictor(Predictor):
     def decision_of(
         self, scores: Array, run: Run, shifts: Array | float = 0.0
     ) -> tuple[ByDistances, Array]:
-        """With how far each row's second least score is behind."""
+        """The decision, and how far each row's second least score is behind the least."""
         winners, leads = settle_ties(scores, self._ties, run.workers)
         if self.settings.gaussian:
             return ByDistances(winners, scores, DEVIANCES, shifts), leads
         return ByDistances(winners, scores, SQUARED_DISTANCES), leads
 
-    def judge(self, chunk: Table, run: Run) -> ByDistances:
+    def decide(self, chunk: Table, run: Run) -> ByDistances:
         return self.decision_of(self._scores(chunk, run), run)[0]
 
     def distances(self, chunk: Table, run: Run) -> Array:
@@ -283,13 +282,16 @@ class QuadraticPredictor(Predictor):
         return 0.0 if has_given else 2 * math.log1p(-1 / self._counts.sum())
 
     def left_out(self, chunk: Table, class_numbers: Array, run: Run) -> ByDistances:
-        """By the rank-one downdates in docs/maths.md, whose g and a are `growth` and `loss`."""
+        """Apply the rank-one downdates of docs/maths.md, whose g and a are `growth` and `loss`."""
         class_numbers = class_numbers.astype(np.intp)  # Or NumPy would do so for each look-up.
-        counts, own = self._counts, (np.arange(len(chunk)), class_numbers)
-        others, (factors, forms) = np.maximum(counts - 1, 1), self._with_one_row_fewer
+        counts = self._counts
+        own = (np.arange(len(chunk)), class_numbers)
+        others = np.maximum(counts - 1, 1)
+        (factors, forms) = self._with_one_row_fewer
         growth = counts / others
         loss = (counts > 1) * growth / (counts.sum() - 1 if self._is_pooled else others)
-        (other_priors, own_priors), shifts = self._prior_terms(), self._prior_shift
+        (other_priors, own_priors) = self._prior_terms()
+        shifts = self._prior_shift
         if isinstance(forms, MeanPredictor):
             scores = forms.distances(chunk, run)
             downdate = full_downdate(scores[own], loss[class_numbers])
@@ -299,7 +301,8 @@ class QuadraticPredictor(Predictor):
             determinants = np.zeros(len(chunk))  # All classes share it, so it is among the shifts.
             shifts += self._log_determinants(factors)[0] + downdate.log_remainder
         else:
-            scores, block = self._scores(chunk, run), chunk.block(slice(None), run)
+            scores = self._scores(chunk, run)
+            block = chunk.block(slice(None), run)
             if factors.ndim == 2:
                 downdate = diagonal_downdate(
                     block, class_numbers, self.means, factors, loss, run.workers
@@ -338,8 +341,8 @@ class QuadraticPredictor(Predictor):
 
         Most such rows alone give their class some direction, so a class has at most about d.
         """
-        table, settings = Table(rows, "X"), self.settings
-        if settings.detail == DIAGONAL and settings.fallback:
+        table = Table(rows, "X")
+        if self.settings.detail == DIAGONAL and self.settings.fallback:
             for places, decision in self._refit_diagonal(table, class_numbers, decided, run):
                 yield indices[places], decision
             return
@@ -349,18 +352,20 @@ class QuadraticPredictor(Predictor):
                 refit = self.with_moments(decided.merged(others))
             except ValueError as error:
                 raise ValueError(f"Without row {row}: {error}") from error
-            yield indices[[at]], refit.judge(table.chunk(slice(at, at + 1)), run)
+            yield indices[[at]], refit.decide(table.chunk(slice(at, at + 1)), run)
 
     def _refit_diagonal(
         self, table: Table, class_numbers: Array, decided: Moments, run: Run
     ) -> Iterator[tuple[Array, ByDistances]]:
-        """The same, for one row of every class at a time."""
-        is_waiting, (other_priors, own_priors) = np.ones(len(table), bool), self._prior_terms()
+        """Refit a diagonal model without one row of every class at a time."""
+        is_waiting = np.ones(len(table), bool)
+        (other_priors, own_priors) = self._prior_terms()
         refits = DiagonalRefits(self.moments, self.ridges, self.settings.gaussian)
         while len(waiting := np.flatnonzero(is_waiting)):
             _, firsts = np.unique(class_numbers[waiting], return_index=True)
             chosen = waiting[firsts[: max(1, TUNING.chunk_bytes // (24 * self.n_classes))]]
-            counted, numbers = np.ones(len(table), bool), class_numbers[chosen]
+            counted = np.ones(len(table), bool)
+            numbers = class_numbers[chosen]
             counted[chosen] = is_waiting[chosen] = False
             without = decided.merged(self._moments_of(table, class_numbers, counted, run))
             scores, shifts = refits.scores(without, table.values[chosen], numbers, run.workers)

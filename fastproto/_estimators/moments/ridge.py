@@ -1,17 +1,26 @@
-"""How much `regularization="auto"` adds to a feature's variance, where it adds any.
+"""The ridge that `regularization="auto"` adds to a covariance. docs/maths.md has the rule.
 
-It is worked out for each feature alone, from the spread *within* classes. So it is free of units,
-and its two main terms do not grow with the distance between classes. docs/maths.md has the formula.
+Its size is worked out for each feature alone, from the spread *within* classes, so it is free of
+units. Only the features that take part in a singular covariance's null space get it, and if such
+classes hold little of the weight, the other classes get none. So a redundant column or a tiny class
+blurs nothing else.
+
+Real refits of a diagonal model under `regularization="auto"`, for many rows at once.
+
+Leaving out a row can make its class singular, as it does for every class of two rows. The refit
+then has a ridge that depends on which row is gone.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._dense.moments import Moments
-from fastproto._jit.memory import Array
+from fastproto._dense.downdate import DiagonalModels, refitted_scores
+from fastproto._dense.linalg import rank_tolerance, spectrum
+from fastproto._dense.moments import DIAGONAL, Moments
+from fastproto._jit import Array
 
 
 class Amounts(NamedTuple):
@@ -29,7 +38,8 @@ _SHARE_OF_POOLED, _SHARE_OF_SQUARED_RANGE = 1 / 5, 1 / 100
 _FLOOR_WITHIN, _FLOOR_OVERALL = 1e-6, 1e-9
 # Two classes are separated in a feature if their means are over this many times the sum of their
 # deviations apart. The ridge is then at most the given share of that gap's square.
-_SEPARATION, _SHARE_OF_SQUARED_GAP = 2.0, 1 / 16
+_SEPARATION = 2.0
+_SHARE_OF_SQUARED_GAP = 1 / 16
 # Moments hold weights, not counts. But a variance as low as this share of the squared range proves
 # that a class has at least five rows.
 _SHARE_WITH_MANY_ROWS = 1 / 10
@@ -56,18 +66,19 @@ def _all_but_each(rows: Array, merge: np.ufunc, nothing: float) -> Array:
 class Spread(NamedTuple):
     """What the ridge depends on, for some classes together. The last axis is the features'."""
 
-    weight: Any
-    scatter: Any  # Each variance times its class's weight.
-    varying_weight: Any  # The same two over the classes in which the feature varies,
-    weighted_log_variance: Any  # but of the variance's logarithm.
-    least_variance_where_peaked: Any  # Among classes where it is small beside the squared range.
-    widest_range: Any  # within a class
-    low: Any
-    high: Any
+    weight: Array
+    scatter: Array  # Each variance times its class's weight.
+    varying_weight: Array  # The same two over the classes in which the feature varies,
+    weighted_log_variance: Array  # but of the variance's logarithm.
+    least_variance_where_peaked: Array  # Among classes where it is small beside the squared range.
+    widest_range: Array  # within a class
+    low: Array
+    high: Array
 
     @classmethod
     def of_each_class(cls, moments: Moments) -> Spread:
-        variances, weights = moments.variances, moments.weights[:, None]
+        variances = moments.variances
+        weights = moments.weights[:, None]
         ranges = np.where(weights > 0, moments.highs - moments.lows, 0.0)
         varies = (variances > 0) & (weights > 0)
         # A class with no spread at all, such as a single row, says nothing about any feature.
@@ -152,3 +163,126 @@ _MERGES = (
     (np.minimum, np.inf),
     (np.maximum, -np.inf),
 )
+
+
+# If the directions that a covariance lacks, times its width, are so many, then its other directions
+# are badly estimated too, as with pixels. Every feature of that class gets the ridge.
+_MANY_MISSING_ENTRIES = 256
+# If the classes that need a feature's ridge hold this share of the weight, all classes get it.
+# Without this rule, the ridge would dominate the differences between their log-determinants.
+COMMON_SHARE = 1 / 5
+_LEAST_LEVERAGE = 1e-7
+
+
+def is_badly_estimated(n_missing: Array, width: Array | int) -> Array:
+    """Whether covariances that lack so many directions count as badly estimated."""
+    return n_missing * width >= _MANY_MISSING_ENTRIES
+
+
+def _null_leverages(covariance: Array, units: Array) -> Array:
+    """Each feature's part in the directions that a covariance lacks. They sum to their number."""
+    parts = spectrum(covariance)
+    null = parts.vectors[:, parts.values < rank_tolerance(len(units))]
+    in_units = null * (units / np.where(parts.units > 0, parts.units, units))[:, None]
+    return np.square(np.linalg.qr(in_units)[0]).sum(axis=1) if null.size else np.zeros(len(units))
+
+
+def _reference_covariance(moments: Moments, varying: Array) -> tuple[Array, Array]:
+    """A covariance that lacks only the directions of redundant features, and each feature's unit.
+
+    It is the pooled one or, for a pooled model, one with the same null space as that of all rows.
+    """
+    pooled = moments.pooled().covariances[0][np.ix_(varying, varying)]
+    overall = moments.overall_variances[varying]
+    units = np.sqrt(np.where(pooled.diagonal() > 0, pooled.diagonal(), overall))
+    if not moments.is_pooled:
+        return pooled, units
+    offsets = moments.mean_offsets[moments.weights > 0][:, varying]
+    gaps = offsets - offsets[0]
+    # Scale down large gaps, so that their rounding does not swamp the other directions.
+    gaps /= np.maximum(1, np.abs(gaps / units).max(axis=1, keepdims=True))
+    return pooled + gaps.T @ gaps, units
+
+
+def _features_in_need(moments: Moments, varying: Array, singular: Array) -> tuple[Array, Array]:
+    """Whether each covariance needs a ridge on each varying feature, and which are redundant."""
+    shares = moments.scatter_weights / moments.weights.sum()
+    width = len(varying)
+    needs = np.zeros((len(shares), width), bool)
+    needs[singular] = moments.variances[singular][:, varying] == 0
+    is_bad = is_badly_estimated(needs.sum(axis=1), width)
+    is_redundant = np.zeros(width, bool)
+    # Constant features often settle the matter, which saves the eigenvectors of wide matrices.
+    if moments.detail != DIAGONAL and shares[is_bad].sum() < COMMON_SHARE:
+        reference, units = _reference_covariance(moments, varying)
+        redundancy = _null_leverages(reference, units)
+        is_redundant = redundancy > _LEAST_LEVERAGE
+        for number in singular[~is_bad[singular]]:
+            scatter = moments.scatter[number][np.ix_(varying, varying)]
+            own = _null_leverages(scatter, units) - redundancy
+            needs[number] |= own > _LEAST_LEVERAGE
+            is_bad[number] = is_badly_estimated(own.sum().round(), width)
+    needs |= is_bad[:, None]
+    return needs | (shares @ needs >= COMMON_SHARE), is_redundant
+
+
+def auto_ridges(
+    moments: Moments, varying: Array, singular: Array, amounts: Amounts = AUTO
+) -> Array:
+    """What is added to the diagonal of each covariance, of which those numbered are `singular`."""
+    needs, is_redundant = _features_in_need(moments, varying, singular)
+    spread = Spread.of_each_class(moments).of_all()
+    cap = ridge_cap(moments)
+    ridge, small = spread.ridge(cap, amounts)[varying], spread.ridge_if_redundant(cap)[varying]
+    ridges = np.zeros((len(needs), moments.width))
+    ridges[:, varying] = np.where(needs, ridge, small * is_redundant)
+    return ridges
+
+
+class DiagonalRefits:
+    """`moments` are those of all the training rows. Any `ridges` that they have are kept."""
+
+    def __init__(self, moments: Moments, ridges: Array, with_determinant: bool) -> None:
+        self._ridges = ridges
+        self._cap = ridge_cap(moments)
+        self._with_determinant = with_determinant
+        self._other_classes = Spread.of_each_class(moments).of_all_but_each()
+        # In units of each feature's overall variance, so that products of variances stay in range.
+        overall = moments.overall_variances
+        self._squared_units = np.where(overall > 0, overall, 1.0)
+        self._means = np.ascontiguousarray(moments.means.T)
+        self._variances = np.ascontiguousarray(
+            ((moments.variances + ridges) / self._squared_units).T
+        )
+
+    def scores(
+        self, without: Moments, rows: Array, class_numbers: Array, workers: int
+    ) -> tuple[Array, Array]:
+        """(rows, C): each row's scores, less the priors, under the model fitted without it.
+
+        With them comes what all of a row's scores lack, since they are in other units.
+        No two rows have the same class, and in `without` each of their classes lacks that one row.
+        """
+        spreads = self._other_classes.merged(Spread.of_each_class(without))
+        spread = Spread(*(field[class_numbers] for field in spreads))
+        own_variances = without.variances[class_numbers] + self._ridges[class_numbers]
+        varies = spread.high > spread.low
+        own_weights = without.weights[class_numbers, None]
+        is_present = own_weights > 0
+        needs = varies & is_present & (own_variances == 0)
+        needs |= is_badly_estimated(needs.sum(axis=1), varies.sum(axis=1))[:, None]
+        ridges = spread.ridge(self._cap) * needs
+        is_common = own_weights / spread.weight >= COMMON_SHARE
+        own_variances += ridges * ~is_common
+        models = DiagonalModels(
+            means=self._means,
+            variances=self._variances,
+            inverse_units=self._squared_units**-0.5,
+            own_classes=class_numbers.astype(np.int64),
+            own_means=without.means[class_numbers],
+            own_variances=np.where(is_present, own_variances / self._squared_units, 1.0),
+            ridges=ridges * is_common / self._squared_units,
+            is_used=varies,  # A feature that no longer varies is ignored, as in any fit.
+        )
+        shifts = varies @ np.log(2 * np.pi * self._squared_units)
+        return refitted_scores(rows, models, self._with_determinant, workers), shifts

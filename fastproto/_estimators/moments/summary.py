@@ -12,7 +12,7 @@ from fastproto._data.sparse_formats import is_sparse
 from fastproto._dense.moments import FULL, POOLED, Moments
 from fastproto._estimators.model import CHANGED_PARAMETERS
 from fastproto._estimators.targets import as_listed_classes, require_listed
-from fastproto._jit.memory import Array
+from fastproto._jit import Array
 from fastproto._sparse.sums import SparseMoments
 
 _MOST_DENSIFIED_CELLS = 2**24
@@ -36,7 +36,7 @@ class Summary(NamedTuple):
         )
 
     def saved(self) -> dict[str, Any]:
-        """As plain tuples, so that a pickle names none of our private classes."""
+        """The summary as plain tuples, so that a pickle names none of our private classes."""
         overall = self.overall and tuple(self.overall)
         return self._asdict() | {"moments": tuple(self.moments), "overall": overall}
 
@@ -75,7 +75,7 @@ class Summary(NamedTuple):
         return self._replace(classes=classes, moments=mine.merged(theirs), overall=overall)
 
     def with_listed(self, classes: Any) -> Summary:
-        """With the classes that the caller lists, some of which may still be empty."""
+        """Add the classes that the caller lists, some of which may still be empty."""
         if classes is None:
             return self
         listed = as_listed_classes(classes, self.classes, self.closed)

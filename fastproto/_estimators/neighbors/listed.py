@@ -3,7 +3,7 @@
 Every distance is listed, a chunk of queries at a time, and NumPy picks among them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,14 @@ from sklearn.utils import check_array
 
 from fastproto._data.arrays import as_radii, rows_with_weight
 from fastproto._data.table import Table
-from fastproto._estimators.neighbors.source import Finder, Nearest, Queries
-from fastproto._jit.memory import Array, refuse_oversized
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import MB, TUNING
+from fastproto._estimators.neighbors.source import NeighborSource, Queries
+from fastproto._jit import TUNING, Array, Run, default_float_errors
+from fastproto._jit.memory import refuse_oversized
+from fastproto._jit.tuning import MB
+from fastproto._search.collectors.collector import FusedReducer
 from fastproto._search.collectors.within import MatchLists, refuse_matches
-from fastproto._search.prototypes import check_k
+from fastproto._search.dataset import check_k
+from fastproto._search.reducers.reducer import NeighborLists, Request
 
 PRECOMPUTED = "precomputed"
 
@@ -38,7 +40,7 @@ def as_graph(graph: Any) -> Any:
 
 
 def dense_rows(table: Table, metric: Any) -> Array:
-    """For one of scikit-learn's metrics, which take no sparse rows."""
+    """Densify rows for one of scikit-learn's metrics, which take no sparse rows."""
     if not table.is_sparse:
         return table.values
     refuse_oversized(
@@ -64,21 +66,26 @@ class _Pairs(NamedTuple):
         return MatchLists(distances.astype(np.float64), indices.astype(np.int64), offsets)
 
 
-class ListingFinder(Finder):
+class ListedSource(NeighborSource):
     """`rows` are the training rows or, for precomputed distances, theirs to each other."""
 
     def __init__(
         self, rows: Any, metric: Any, params: Mapping[str, Any], weights: Array | None
     ) -> None:
-        self._rows, self._metric, self._params = rows, metric, params
-        self.n_rows, self._members = rows.shape[0], rows_with_weight(weights)
+        self._rows = rows
+        self._metric = metric
+        self._params = params
+        self.n_rows = rows.shape[0]
+        self._members = rows_with_weight(weights)
         self._is_absent = np.zeros(self.n_rows, bool) if weights is None else weights == 0
+        self.n_live = self.n_rows - int(self._is_absent.sum())
         self.allows_nan = metric == "nan_euclidean"
         self.takes_sparse = metric == PRECOMPUTED or callable(metric)
 
     def distances(self, queries: Any, n_jobs: int = 1) -> Any:
-        """From a block of queries to every training row."""
-        metric, sides = self._metric, (queries, self._rows)
+        """The distances from a block of queries to every training row."""
+        metric = self._metric
+        sides = (queries, self._rows)
         if metric == PRECOMPUTED:
             if not issparse(queries) and queries.min() < 0:
                 raise ValueError("Negative values in data passed to X, which holds distances.")
@@ -91,20 +98,23 @@ class ListingFinder(Finder):
         options = {"metric": metric, "n_jobs": n_jobs, "working_memory": megabytes, **self._params}
         return next(pairwise_distances_chunked(*sides, **options))
 
-    def _chunks(self, queries: Queries, most: int, run: Run) -> Iterator[tuple[slice, Any]]:
-        source = self._rows if queries is None else queries
-        if isinstance(source, Table):
-            source.check(run)
-            source = dense_rows(source, self._metric)
-        is_graph = self._metric == PRECOMPUTED and issparse(source)
-        listed = source.nnz // source.shape[0] + 1 if is_graph else self.n_rows
+    def chunk_rows(self, request: Request, queries: Queries, n_reducers: int = 1) -> int:
+        asked = self._rows if queries is None else queries
+        is_graph = self._metric == PRECOMPUTED and issparse(asked)
+        listed = asked.nnz // asked.shape[0] + 1 if is_graph else self.n_rows
+        return max(1, TUNING.chunk_bytes // (8 * listed))
+
+    def _distances_from(self, queries: Queries, span: slice, run: Run) -> Any:
+        if isinstance(queries, Table):
+            queries.check(run)
+            rows = dense_rows(queries.chunk(span), self._metric)
+        else:
+            rows = (self._rows if queries is None else queries)[span]
         # A Python function holds the interpreter's lock, so more threads would only slow it.
-        n_jobs = 1 if callable(self._metric) else run.workers
-        for span in run.spans(source.shape[0], min(most, TUNING.chunk_bytes // (8 * listed))):
-            yield span, self.distances(source[span], n_jobs)
+        return self.distances(rows, 1 if callable(self._metric) else run.workers)
 
     def _pairs(self, distances: Any, limits: Array, own: Array | None) -> _Pairs:
-        """Those within each query's limit. `own` has the index that each query cannot see."""
+        """The pairs within each query's limit. `own` has the index that each cannot see."""
         if issparse(distances):
             queries = np.repeat(np.arange(distances.shape[0]), np.diff(distances.indptr))
             pairs = _Pairs(queries, distances.indices, distances.data)
@@ -117,51 +127,64 @@ class ListingFinder(Finder):
             is_hidden |= pairs.indices == own[pairs.queries]
         return pairs.where(~is_hidden)
 
-    def nearest_in_chunks(
-        self, queries: Queries, k: Any, run: Run, groups: Array | None = None
-    ) -> Iterator[tuple[slice, Nearest]]:
-        is_self, n_present = queries is None, self.n_rows - int(self._is_absent.sum())
-        k = check_k(k, n_present, is_self, "n_neighbors")
-        for span, distances in self._chunks(queries, self.count(queries), run):
-            count, own = span.stop - span.start, np.arange(span.start, span.stop)
-            if issparse(distances):
-                limits = np.full(count, np.inf)
-                _require_neighbors(k + is_self, np.diff(distances.indptr))
-            else:
-                # A distance that is not defined, as some are between rows of zeros, comes last.
-                distances = np.where(np.isnan(distances), np.inf, distances)
-                if groups is not None:
-                    distances[groups[span, None] == groups] = np.inf
-                present = distances if self._members is None else distances[:, self._members]
-                limits = np.partition(present, k + is_self - 1)[:, k + is_self - 1]
-            pairs = self._pairs(distances, limits, own if is_self else None)
+    @default_float_errors
+    def find(
+        self,
+        request: Request,
+        queries: Queries,
+        span: slice | None,
+        run: Run,
+        groups: Array | None = None,
+        fused: FusedReducer | None = None,
+    ) -> tuple[Any, Iterable[NeighborLists]]:
+        """Serve only a plain k-nearest request, and return None for the queries' table."""
+        is_self = queries is None
+        k = request.k
+        span = span or slice(0, self.count(queries))
+        distances = self._distances_from(queries, span, run)
+        own = np.arange(span.start, span.stop)
+        if issparse(distances):
+            limits = np.full(len(own), np.inf)
+            _require_neighbors(k + is_self, np.diff(distances.indptr))
+        else:
+            # A distance that is not defined, as some are between rows of zeros, comes last.
+            distances = np.where(np.isnan(distances), np.inf, distances)
             if groups is not None:
-                pairs = pairs.where(groups[pairs.indices] != groups[own[pairs.queries]])
-            found = pairs.in_lists(count, by_index=False)
-            _require_neighbors(k, np.diff(found.offsets))
-            places = found.offsets[:-1, None] + np.arange(k)
-            yield span, (found.distances[places], found.ids[places])
+                distances[groups[span, None] == groups] = np.inf
+            present = distances if self._members is None else distances[:, self._members]
+            limits = np.partition(present, k + is_self - 1)[:, k + is_self - 1]
+        pairs = self._pairs(distances, limits, own if is_self else None)
+        if groups is not None:
+            pairs = pairs.where(groups[pairs.indices] != groups[own[pairs.queries]])
+        found = pairs.in_lists(len(own), by_index=False)
+        _require_neighbors(k, np.diff(found.offsets))
+        places = found.offsets[:-1, None] + np.arange(k)
+        return None, [NeighborLists(found.distances[places], found.ids[places])]
 
-    def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
-        shape = (self.count(queries), check_k(k, self.n_rows, queries is None, "n_neighbors"))
+    def nearest(self, queries: Queries, k: Any, run: Run) -> tuple[Array, Array]:
+        k = check_k(k, self.n_live, queries is None, "n_neighbors")
+        shape = self.count(queries), k
         refuse_oversized(shape, 16, "Ask for fewer neighbours, or pass the rows in batches.")
         distances, indices = np.empty(shape), np.empty(shape, np.int64)
-        for span, found in self.nearest_in_chunks(queries, k, run):
-            distances[span], indices[span] = found
+        for span, _, (found,) in self.find_in_chunks(Request(k), queries, run):
+            distances[span], indices[span] = found.distances, found.indices
         return distances, indices
 
     def within_in_chunks(
         self, queries: Queries, radius: Any, most_queries: int, run: Run, by_index: bool = True
     ) -> Iterator[tuple[slice, MatchLists]]:
         radii = as_radii(radius, self.count(queries), may_be_negative=False)
-        for span, distances in self._chunks(queries, most_queries, run):
+        step = min(most_queries, self.chunk_rows(Request(0), queries))
+        for span in run.spans(self.count(queries), step):
+            distances = self._distances_from(queries, span, run)
             own = np.arange(span.start, span.stop) if queries is None else None
             pairs = self._pairs(distances, radii[span], own)
             yield span, pairs.in_lists(span.stop - span.start, by_index=by_index)
 
     def within(self, queries: Queries, radius: Any, run: Run, *, by_index: bool) -> MatchLists:
         chunks = self.within_in_chunks(queries, radius, self.count(queries), run, by_index)
-        pieces, total = [], 0
+        pieces = []
+        total = 0
         for _, found in chunks:
             pieces.append((found.distances, found.ids, total + found.offsets[1:]))
             refuse_matches(total := total + len(found.ids))

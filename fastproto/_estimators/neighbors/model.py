@@ -1,4 +1,4 @@
-"""The base of the estimators that keep their training rows, and take scikit-learn's arguments."""
+"""The bases of the estimators that keep their training rows, and take scikit-learn's arguments."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
@@ -14,24 +14,20 @@ from sklearn.utils import Tags, check_array
 from fastproto._data.arrays import as_radii, as_table, check_same_features
 from fastproto._data.files import check_files
 from fastproto._data.joining import appended, appended_weights, stored_like
-from fastproto._data.names import entries_by_name, is_pandas
-from fastproto._data.parameters import check_choice, check_count
+from fastproto._data.labels import Labels, label_array
+from fastproto._data.parameters import check_choice, check_count, entries_by_name, is_pandas
 from fastproto._data.sparse_formats import checked
+from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
+from fastproto._estimators.classifier import Classifier
 from fastproto._estimators.model import CHANGED_PARAMETERS, Model, warn_caller
-from fastproto._estimators.neighbors.listed import PRECOMPUTED, ListingFinder, as_graph, dense_rows
-from fastproto._estimators.neighbors.options import (
-    ALGORITHMS,
-    TREES,
-    MetricChoice,
-    as_listed,
-    check_tree_serves,
-    choose_metric,
-    warn_of_p,
-)
-from fastproto._estimators.neighbors.source import Finder, Queries, SearchFinder
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
+from fastproto._estimators.neighbors import options
+from fastproto._estimators.neighbors.listed import PRECOMPUTED, ListedSource, as_graph, dense_rows
+from fastproto._estimators.neighbors.source import DatasetSource, NeighborSource, Queries
+from fastproto._estimators.predictor import BATCH_ADVICE
+from fastproto._estimators.targets import as_batch_targets, as_targets, output_names, with_batch
+from fastproto._jit import Array, Run
+from fastproto._jit.memory import refuse_oversized
 from fastproto._metrics.catalogue import (
     allows_nan,
     definition_of,
@@ -40,6 +36,7 @@ from fastproto._metrics.catalogue import (
     restore,
     save,
 )
+from fastproto._search.reducers.reducer import TrainingData
 
 Class = TypeVar("Class", bound=type)
 _GRAPH_MODES = ("connectivity", "distance")
@@ -53,8 +50,8 @@ class Targets(NamedTuple):
 
 
 class Live(NamedTuple):
-    finder: Finder
-    targets: Any  # Whatever the estimator makes of them.
+    source: NeighborSource
+    targets: list[TrainingData]  # One for each column of labels.
 
 
 def _outline(graph: Any) -> Table:
@@ -67,8 +64,8 @@ def _sparse_rows(X: Any, metric: Any) -> Any:
     return as_graph(X) if metric == PRECOMPUTED else check_array(X, accept_sparse="csr")
 
 
-def _training_rows(X: Any, choice: MetricChoice) -> tuple[Table, Any]:
-    """(the rows, None), or if a listing finder takes them sparse (their outline, a copy).
+def _training_rows(X: Any, choice: options.MetricChoice) -> tuple[Table, Any]:
+    """(the rows, None), or if a listing source takes them sparse (their outline, a copy).
 
     `X` may also be a fitted neighbours estimator, or one of scikit-learn's trees.
     """
@@ -103,7 +100,7 @@ def check_mode(mode: Any) -> str:
 
 
 def as_sparse_graph(values: Array, indices: Array, offsets: Array, n_columns: int) -> Any:
-    """In the class that scikit-learn is set to return."""
+    """Build a CSR graph, in the class that scikit-learn is configured to return."""
     kind = csr_array if get_config().get("sparse_interface") == "sparray" else csr_matrix
     return kind((values, indices, offsets), shape=(len(offsets) - 1, n_columns))
 
@@ -117,12 +114,12 @@ def stands_in_for_scikit_learn(cls: Class) -> Class:
 class NeighborModel(Model):
     algorithm: str
     leaf_size: int
-    metric: Any
+    metric: options.AnyMetric
     p: float | None
     metric_params: dict[str, Any] | None
 
     n_samples_fit_: int
-    effective_metric_: Any
+    effective_metric_: options.AnyMetric
     effective_metric_params_: dict[str, Any]
     _live: Live
     # Code that was written for scikit-learn's classes reads these and `_fit_X`.
@@ -136,7 +133,7 @@ class NeighborModel(Model):
 
     @property
     def _allows_nan(self) -> bool:
-        return self._live.finder.allows_nan
+        return self._live.source.allows_nan
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -144,15 +141,15 @@ class NeighborModel(Model):
         tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == PRECOMPUTED
         return tags
 
-    def _metric_choice(self) -> MetricChoice:
-        return choose_metric(self.metric, self.p, self.metric_params)
+    def _metric_choice(self) -> options.MetricChoice:
+        return options.choose_metric(self.metric, self.p, self.metric_params)
 
     def _estimates_metric(self) -> bool:
         choice = self._metric_choice()
         return choice.is_ours and estimated_detail(choice.metric, choice.params) is not None
 
-    def _check_options(self, choice: MetricChoice) -> None:
-        check_tree_serves(self.algorithm, choice)
+    def _check_options(self, choice: options.MetricChoice) -> None:
+        options.check_tree_serves(self.algorithm, choice)
         if (n_neighbors := getattr(self, "n_neighbors", None)) is not None:
             check_count(n_neighbors, "n_neighbors")
         if (radius := getattr(self, "radius", None)) is not None:
@@ -167,13 +164,13 @@ class NeighborModel(Model):
         *,
         adds: bool = False,
     ) -> Self:
-        """With `adds`, a fitted model keeps its rows, and `read_targets` must give theirs too."""
-        check_choice(self.algorithm, "algorithm", ALGORITHMS)
+        """Fit or, with `adds`, append rows. `read_targets` must then cover the old rows too."""
+        check_choice(self.algorithm, "algorithm", options.ALGORITHMS)
         check_count(self.leaf_size, "leaf_size")
         self._check_options(choice := self._metric_choice())
-        warn_of_p(choice, self.p, self.metric_params)
+        options.warn_of_p(choice, self.p, self.metric_params)
         table, rows = _training_rows(X, choice)
-        if issparse(X) and self.algorithm in TREES:
+        if issparse(X) and self.algorithm in options.TREES:
             warn_caller("cannot use tree with sparse input: using brute force", UserWarning)
         before = {"rows": None, "weights": None, "columns": table.columns}
         if adds and self.__sklearn_is_fitted__():
@@ -183,12 +180,14 @@ class NeighborModel(Model):
                 raise ValueError(CHANGED_PARAMETERS)
             self._queries(table if table.columns is None else X)
             before = self._saved
-        earlier, columns = before["rows"], before["columns"]
+        earlier = before["rows"]
+        columns = before["columns"]
         table = table.named(columns)
         if not choice.is_ours and "w" in choice.params:  # Our own metrics match theirs by name.
             w = entries_by_name(choice.params["w"], columns, "w")
             choice = choice._replace(params=choice.params | {"w": w})
-        n_earlier, targets = 0 if earlier is None else earlier.shape[0], read_targets(len(table))
+        n_earlier = 0 if earlier is None else earlier.shape[0]
+        targets = read_targets(len(table))
         weights = appended_weights(before["weights"], n_earlier, sample_weight, len(table))
         # Scikit-learn's brute force accepts such rows, and refuses them only at a search.
         is_deferred = (choice.metric, self.algorithm) == ("haversine", "brute") and table.width != 2
@@ -206,8 +205,8 @@ class NeighborModel(Model):
         fitted = {"effective_metric_": name, "effective_metric_params_": params, **targets.fitted}
         fitted["n_samples_fit_"] = n_earlier + len(table)
         draft = self._draft(table.width, columns, saved | targets.saved, **fitted)
-        if isinstance(finder := draft._live.finder, ListingFinder) and not is_deferred:
-            finder.distances(rows if name == PRECOMPUTED else rows[:1])  # To refuse a bad one now.
+        if isinstance(source := draft._live.source, ListedSource) and not is_deferred:
+            source.distances(rows if name == PRECOMPUTED else rows[:1])  # To refuse a bad one now.
         return self._adopt(draft)
 
     def _can_add_rows(self) -> bool:
@@ -218,17 +217,20 @@ class NeighborModel(Model):
 
     def _example_rows(self) -> Any:
         """Distances that are listed need no engine."""
-        return None if isinstance(self._live.finder, ListingFinder) else self._saved["rows"]
+        return None if isinstance(self._live.source, ListedSource) else self._saved["rows"]
 
-    def _live_targets(self) -> Any:
+    def _live_targets(self) -> list[TrainingData]:
         """What predictions need of `y`, from `_saved` and the fitted attributes."""
+        return []
 
     def _make_live(self) -> Live:
         rows, metric, weights = (self._saved[key] for key in ("rows", "metric", "weights"))
         if metric is not None:
-            return Live(SearchFinder(rows, restore(metric), weights), self._live_targets())
-        listed = as_listed(self.effective_metric_, self.effective_metric_params_)
-        return Live(ListingFinder(rows, *listed, weights), self._live_targets())
+            restored = restore(metric)
+            table = checked_table(rows, "X", allows_nan=restored.allows_nan)
+            return Live(DatasetSource(table, restored, None, weights), self._live_targets())
+        listed = options.as_listed(self.effective_metric_, self.effective_metric_params_)
+        return Live(ListedSource(rows, *listed, weights), self._live_targets())
 
     def _queries_or_self(self, X: Any) -> Queries:
         if type(X) is np.ndarray:
@@ -239,11 +241,76 @@ class NeighborModel(Model):
             return None
         if not issparse(X):
             return self._queries(X)
-        if self.algorithm in TREES and not issparse(self._fit_X):  # As in scikit-learn.
+        if self.algorithm in options.TREES and not issparse(self._fit_X):  # As in scikit-learn.
             raise ValueError(f"algorithm={self.algorithm!r} takes no sparse queries. Use 'auto'.")
-        if not self._live.finder.takes_sparse:
+        if not self._live.source.takes_sparse:
             return self._queries(X)
         check_files(self._files)
         rows = _sparse_rows(X, self.effective_metric_)
         check_same_features(_outline(rows), self.n_features_in_, None, type(self).__name__)
         return rows
+
+
+def _columns_of(y: Any) -> list[Any]:
+    if y is not None and not isinstance(y, Labels):
+        y = label_array(y, "y")
+    return list(y.T) if isinstance(y, np.ndarray) and y.ndim == 2 and y.shape[1] > 1 else [y]
+
+
+def _as_targets(outputs: list[Labels], /, **saved: Any) -> Targets:
+    classes = [output.classes for output in outputs]
+    has_columns = len(outputs) > 1
+    return Targets(
+        {"codes": [output.class_numbers for output in outputs], **saved},
+        {"classes_": classes if has_columns else classes[0], "outputs_2d_": has_columns},
+    )
+
+
+def read_labels(y: Any, count: int) -> Targets:
+    columns = [as_targets(column, count) for column in _columns_of(y)]
+    return _as_targets(columns, outputs=output_names(y))
+
+
+class Voter(Classifier, NeighborModel):
+    """A voting classifier. `_live.targets` has a `TrainingData` for each label column."""
+
+    outputs_2d_: bool
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = tags.target_tags.multi_output = True
+        return tags
+
+    def _classes_by_output(self) -> list[Array]:
+        return self.classes_ if self.outputs_2d_ else [self.classes_]
+
+    def _labels_with_batch(self, y: Any, classes: Any, count: int) -> Targets:
+        """`read_labels`, for `partial_fit`. With several columns, `classes` has a list for each."""
+        is_fitted = self.__sklearn_is_fitted__()
+        names = self._saved.get("outputs") if is_fitted else output_names(y)
+        y = self._in_fitted_order(y) if is_fitted else y
+        batches = [as_batch_targets(column, count) for column in _columns_of(y)]
+        earlier: list[Any] = [None] * len(batches)
+        if is_fitted:
+            earlier = list(map(Labels, self._classes_by_output(), self._saved["codes"]))
+        listed = [classes] * len(batches) if classes is None or len(batches) == 1 else classes
+        if not len(batches) == len(earlier) == len(listed):
+            raise ValueError(
+                f"y has {len(batches)} columns, unlike the earlier batches or `classes`."
+            )
+        were_listed = is_fitted and self._saved.get("closed", False)
+        each = zip(earlier, batches, listed, strict=True)
+        outputs = [with_batch(old, new, own, were_listed) for old, new, own in each]
+        return _as_targets(outputs, outputs=names, closed=were_listed or classes is not None)
+
+    def _live_targets(self) -> list[TrainingData]:
+        outputs = zip(self._saved["codes"], self._classes_by_output(), strict=True)
+        return [
+            TrainingData(numbers.astype(np.int64), len(names), self._saved["weights"])
+            for numbers, names in outputs
+        ]
+
+    def _empty_shares(self, n_queries: int) -> list[Array]:
+        widths = [training.n_classes for training in self._live.targets]
+        refuse_oversized((n_queries, sum(widths)), 8, BATCH_ADVICE)
+        return [np.empty((n_queries, width)) for width in widths]

@@ -24,8 +24,11 @@ _WITH_MORE_PARAMETERS = ("hamming", "jaccard", "canberra", "braycurtis", "nan_eu
 _NAMES_BY_P = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 
 
+AnyMetric = Any  # A name, a function of two rows, or one of scikit-learn's `DistanceMetric`s.
+
+
 class MetricChoice(NamedTuple):
-    metric: Any
+    metric: AnyMetric
     params: dict[str, Any]
     is_ours: bool  # Whether our engines serve it.
 
@@ -64,7 +67,7 @@ def choose_metric(metric: Any, p: Any, metric_params: Any) -> MetricChoice:
 
 
 def as_listed(metric: Any, params: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
-    """For a metric that is not ours. Some names are known only to scikit-learn's trees."""
+    """Resolve a metric that is not ours. Only scikit-learn's trees know some names."""
     if isinstance(metric, str) and metric not in VALID_METRICS["brute"]:
         return DistanceMetric.get_metric(metric, **params), {}
     return metric, params

@@ -4,23 +4,22 @@ Each class also descends from scikit-learn's mixin, whose methods it replaces, b
 tells a neighbours estimator by that.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.neighbors._base import KNeighborsMixin, RadiusNeighborsMixin
 
+from fastproto._data.table import Table
+from fastproto._estimators.held_out.folds import Folds, HeldOutResult, by_search
 from fastproto._estimators.neighbors.model import NeighborModel, as_sparse_graph, check_mode
-from fastproto._jit.float_errors import default_float_errors
-from fastproto._jit.memory import Array
-from fastproto._search.collectors.within import MatchLists
-
-
-def by_query(values: Array, offsets: Array) -> Array:
-    """An array of objects, each of which is an array of one query's values."""
-    bounds = offsets.tolist()
-    pieces = map(values.__getitem__, map(slice, bounds, bounds[1:]))
-    return np.fromiter(pieces, object, len(bounds) - 1)
+from fastproto._estimators.neighbors.predictor import NeighborPredictor, NeighborSpec
+from fastproto._estimators.neighbors.source import Queries
+from fastproto._jit import Array, Run, default_float_errors
+from fastproto._search.collectors.within import MatchLists, by_query
+from fastproto._search.dataset import check_k
+from fastproto._search.reducers.reducer import Reducer
 
 
 class NearestSearches(KNeighborsMixin, NeighborModel):
@@ -67,10 +66,9 @@ class NearestSearches(KNeighborsMixin, NeighborModel):
         (array([[1., 2.]]), array([[2, 1]]))
         """
         k = self.n_neighbors if n_neighbors is None else n_neighbors
-        queries, finder = self._queries_or_self(X), self._live.finder
-        if (found := finder.by_shortcut(queries, k, self.n_jobs, self.progress)) is None:
-            with self._run() as run:
-                found = finder.nearest(queries, k, run)
+        queries = self._queries_or_self(X)
+        with self._run() as run:
+            found = self._live.source.nearest(queries, k, run)
         return found if return_distance else found[1]
 
     def kneighbors_graph(
@@ -111,6 +109,40 @@ class NearestSearches(KNeighborsMixin, NeighborModel):
         return as_sparse_graph(values, indices.ravel(), offsets, self.n_samples_fit_)
 
 
+class NearestReduction(NearestSearches):
+    """An estimator that applies a reducer to the `n_neighbors` nearest rows."""
+
+    _k_parameter: str | None = "n_neighbors"
+
+    def _reducer(self) -> Reducer:
+        """The reducer for the current parameters, which may have changed since the fit."""
+        raise NotImplementedError
+
+    def _predictor_for(self, queries: Queries) -> NeighborPredictor:
+        source, outputs = self._live
+        reducer = self._reducer()
+        check_k(reducer.request.k, source.n_live, queries is None, "n_neighbors")
+        return NeighborPredictor(source, outputs[0], reducer)
+
+    def __fastproto_fit_spec__(self) -> NeighborSpec:
+        metric, params, _ = self._metric_choice()
+        return NeighborSpec(self._reducer(), metric, params, "n_neighbors", weighs_votes=True)
+
+    def _left_out(
+        self, estimators: Sequence[Any], folds: Folds, run: Run
+    ) -> Iterator[HeldOutResult]:
+        folds.exclusion.check_k(
+            max(each._reducer().request.k for each in estimators), "n_neighbors"
+        )
+        return by_search(estimators, folds, self._estimates_metric(), run)
+
+    def _decisions(
+        self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
+    ) -> Iterator[HeldOutResult]:
+        reducers = [each._reducer() for each in estimators]
+        return self._predictor_for(queries).decisions(reducers, queries, run, groups)
+
+
 class RadiusSearches(RadiusNeighborsMixin, NeighborModel):
     radius: float
 
@@ -120,9 +152,10 @@ class RadiusSearches(RadiusNeighborsMixin, NeighborModel):
 
     @default_float_errors
     def _within(self, X: Any, radius: Any, *, by_index: bool) -> MatchLists:
-        queries, radius = self._queries_or_self(X), self.radius if radius is None else radius
+        queries = self._queries_or_self(X)
+        radius = self.radius if radius is None else radius
         with self._run() as run:
-            return self._live.finder.within(queries, radius, run, by_index=by_index)
+            return self._live.source.within(queries, radius, run, by_index=by_index)
 
     def radius_neighbors(
         self,

@@ -1,109 +1,181 @@
-"""The contract for a finder, which gives an estimator its neighbours, and the usual one."""
+"""Where an estimator's neighbours come from: the contract, and the source that searches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fastproto._data.sparse_table import checked_table
+from fastproto._data.arrays import rows_with_weight
+from fastproto._data.labels import Labels
 from fastproto._data.table import Table
-from fastproto._dense.votes import Electorate
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
+from fastproto._jit import TUNING, Array, Run, cached_property
 from fastproto._metrics.metric import Metric
-from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.by_class import ClassPartition, RowIds
+from fastproto._search.collectors.collector import NEAREST, FusedReducer
+from fastproto._search.collectors.top_k import TopK
 from fastproto._search.collectors.within import MatchLists
-from fastproto._search.filters import NO_FILTER, left_out
-from fastproto._search.prototypes import Prototypes, check_k
+from fastproto._search.dataset import Dataset, find_top_k, find_within, matches_in_chunks
+from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter, left_out
+from fastproto._search.reducers.reducer import NeighborLists, Request
 
-Nearest = tuple[Array, Array]  # (m, k) distances and indices
-# A table, a sparse array if the finder takes those, or None for each training row without itself.
+# A table, a sparse array if the source takes those, or None for each training row without itself.
 Queries = Any
 
 
-class Finder:
+class NeighborSource:
     n_rows: int
+    n_live: int  # The rows that can be found, which is all but those of zero weight.
     allows_nan = False
     takes_sparse = False
 
     def count(self, queries: Queries) -> int:
         if queries is None:
             return self.n_rows
-        return len(queries) if isinstance(queries, Table) else queries.shape[0]
+        return (queries.values if isinstance(queries, Table) else queries).shape[0]
 
-    def by_shortcut(self, queries: Queries, k: Any, n_jobs: Any, progress: Any) -> Nearest | None:
-        """`nearest`, if the search is too short to plan and nothing is amiss."""
-        return None
-
-    def vote_by_shortcut(
-        self, queries: Queries, k: int, electorate: Electorate, n_jobs: Any, progress: Any
-    ) -> Array | None:
-        """Likewise, the (m,) class numbers that win the neighbours' vote."""
-        return None
-
-    def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
+    def chunk_rows(self, request: Request, queries: Queries, n_reducers: int = 1) -> int:
+        """How many queries' results may be held at once."""
         raise NotImplementedError
 
-    def nearest_in_chunks(
-        self, queries: Queries, k: Any, run: Run, groups: Array | None = None
-    ) -> Iterator[tuple[slice, Nearest]]:
-        """For a caller who need not hold them all at once.
+    def find(
+        self,
+        request: Request,
+        queries: Queries,
+        span: slice | None,
+        run: Run,
+        groups: Array | None = None,
+        fused: FusedReducer | None = None,
+    ) -> tuple[Table, Iterable[NeighborLists]]:
+        """This span of the queries, or all of them, with their neighbours.
 
         Without queries, a row cannot find any other that has its number in `groups`.
         """
         raise NotImplementedError
 
+    def find_in_chunks(
+        self,
+        request: Request,
+        queries: Queries,
+        run: Run,
+        groups: Array | None = None,
+        n_reducers: int = 1,
+    ) -> Iterator[tuple[slice, Table, Iterable[NeighborLists]]]:
+        count = self.count(queries)
+        step = self.chunk_rows(request, queries, n_reducers)
+        if step < count and isinstance(queries, Table):
+            queries.check(run)  # So that a bad row in the last chunk is reported now.
+        for span in run.spans(count, step):
+            yield span, *self.find(request, queries, span if step < count else None, run, groups)
+
+    def nearest(self, queries: Queries, k: Any, run: Run) -> tuple[Array, Array]:
+        """(m, k) distances and indices."""
+        raise NotImplementedError
+
     def within(self, queries: Queries, radius: Any, run: Run, *, by_index: bool) -> MatchLists:
         raise NotImplementedError
 
     def within_in_chunks(
         self, queries: Queries, radius: Any, most_queries: int, run: Run
     ) -> Iterator[tuple[slice, MatchLists]]:
-        """The same, by index."""
+        """`within` by index, for a caller who need not hold all the matches at once."""
         raise NotImplementedError
 
 
-class SearchFinder(Finder):
-    """Searches with our own engines. Rows that have no weight are never found."""
+class DatasetSource(NeighborSource):
+    """Searches with our own engines. Requests that go by class need the rows' `labels`."""
 
-    def __init__(self, rows: Any, metric: Metric, weights: Array | None) -> None:
-        self.n_rows, self.allows_nan = rows.shape[0], metric.allows_nan
-        table = checked_table(rows, "X", allows_nan=metric.allows_nan)
-        self._prototypes = Prototypes(table, metric, None, keep=True, weights=weights)
-        self._shortcut = self._prototypes.overall.shortcut
+    def __init__(
+        self,
+        table: Table,
+        metric: Metric,
+        labels: Labels | None = None,
+        weights: Array | None = None,
+        *,
+        is_reused: bool = True,
+    ) -> None:
+        self._table = table
+        self._metric = metric
+        self._labels = labels
+        self._members = rows_with_weight(weights)
+        self._dataset = Dataset(table, metric, self._members, is_reused=is_reused)
+        self.n_rows = len(table)
+        self.n_live = self._dataset.n_rows
+        self.allows_nan = metric.allows_nan
 
-    def by_shortcut(self, queries: Queries, k: Any, n_jobs: Any, progress: Any) -> Nearest | None:
-        if queries is None:
-            return None
-        return self._shortcut.find(queries, k, NEAREST, n_jobs, progress)
+    def _class_metrics(self) -> list[Metric]:
+        return [self._metric]
 
-    def vote_by_shortcut(
-        self, queries: Queries, k: int, electorate: Electorate, n_jobs: Any, progress: Any
-    ) -> Array | None:
-        found = self._shortcut.find(queries, k, NEAREST, n_jobs, progress, electorate=electorate)
-        return found and found[1][:, 0]
+    @cached_property
+    def _by_class(self) -> ClassPartition:
+        assert self._labels is not None
+        classes = self._labels.class_numbers, len(self._labels.classes)
+        metrics = self._class_metrics()
+        return ClassPartition(self._table, metrics, *classes, self._members, is_reused=True)
 
-    def nearest(self, queries: Queries, k: Any, run: Run) -> Nearest:
-        return self._prototypes.find(queries, k, NEAREST, run, "n_neighbors")
+    @cached_property
+    def _class_first(self) -> tuple[Dataset, RowIds, Array]:
+        """A dataset whose ids give a tie to the earlier class, their encoding, and the ids."""
+        assert self._labels is not None
+        row_ids = RowIds(self.n_rows, len(self._labels.classes), class_first=True)
+        ids = row_ids.pack(self._table.row_indices, self._labels.class_numbers)
+        return (
+            Dataset(self._table, self._metric, self._members, ids=ids, is_reused=True),
+            row_ids,
+            ids,
+        )
 
-    def nearest_in_chunks(
-        self, queries: Queries, k: Any, run: Run, groups: Array | None = None
-    ) -> Iterator[tuple[slice, Nearest]]:
-        prototypes, is_self = self._prototypes, queries is None
-        k = check_k(k, len(prototypes), is_self, "n_neighbors")
-        table = prototypes.table if is_self else queries
-        step = max(1, TUNING.chunk_bytes // (8 * k))
-        if step < len(table):
-            table.check(run)  # So that a bad row in the last chunk is reported now.
-        for span in run.spans(len(table), step):
-            chunk = table if step >= len(table) else table.chunk(span)
-            hidden = left_out(chunk.row_indices, groups) if is_self else NO_FILTER
-            best = prototypes.overall.top_k(chunk, k, NEAREST, hidden, run)
-            yield span, best.finish(prototypes.metric)
+    def chunk_rows(self, request: Request, queries: Queries, n_reducers: int = 1) -> int:
+        if not request.per_class:
+            return max(1, TUNING.chunk_bytes // (8 * min(request.k, self.n_live)))
+        classes = self._by_class
+        found_bytes = 16 * min(request.k, int(classes.sizes.max())) * classes.most_at_once
+        distance_bytes = 8 * (1 + n_reducers) * len(classes.sizes)
+        return max(1, 2 * TUNING.chunk_bytes // (2 * found_bytes + distance_bytes))
+
+    def find(
+        self,
+        request: Request,
+        queries: Queries,
+        span: slice | None,
+        run: Run,
+        groups: Array | None = None,
+        fused: FusedReducer | None = None,
+    ) -> tuple[Table, Iterable[NeighborLists]]:
+        chunk = self._table if queries is None else queries
+        chunk = chunk if span is None else chunk.chunk(span)
+        if request.ties_by_class:
+            assert groups is None
+            return chunk, [self._nearest_by_class(chunk, queries is None, run)]
+        row_filter = left_out(chunk.row_indices, groups) if queries is None else NO_FILTER
+        if request.per_class:
+            return chunk, self._per_class(request, chunk, row_filter, run)
+        best = TopK(chunk.values.shape[0], request.k, request.sign, fused)
+        self._dataset.search(chunk, best, row_filter, run)
+        distances, indices = best.results(self._metric)
+        return chunk, [NeighborLists(distances, indices, None, best.is_reduced)]
+
+    def _nearest_by_class(self, chunk: Table, is_training: bool, run: Run) -> NeighborLists:
+        dataset, row_ids, ids = self._class_first
+        best = TopK(len(chunk), 1, NEAREST)
+        dataset.search(
+            chunk, best, LeaveOut(ids[chunk.row_indices]) if is_training else NO_FILTER, run
+        )
+        distances, found = best.results(self._metric)
+        return NeighborLists(distances, row_ids.indices(found))
+
+    def _per_class(
+        self, request: Request, chunk: Table, row_filter: RowFilter, run: Run
+    ) -> Iterator[NeighborLists]:
+        for numbers, best in self._by_class.top_k(chunk, request.k, request.sign, row_filter, run):
+            distances, indices = best.results(self._metric)
+            shape = len(chunk), len(numbers), best.k
+            yield NeighborLists(distances.reshape(shape), indices.reshape(shape), numbers)
+
+    def nearest(self, queries: Queries, k: Any, run: Run) -> tuple[Array, Array]:
+        return find_top_k(self._dataset, queries, k, NEAREST, run, "n_neighbors")
 
     def within(self, queries: Queries, radius: Any, run: Run, *, by_index: bool) -> MatchLists:
-        return self._prototypes.around(queries, radius).matches(run, by_id=by_index)
+        return find_within(self._dataset, queries, radius, run, by_id=by_index).matches(run)
 
     def within_in_chunks(
         self, queries: Queries, radius: Any, most_queries: int, run: Run
     ) -> Iterator[tuple[slice, MatchLists]]:
-        return self._prototypes.around(queries, radius).in_chunks(most_queries, run)
+        return matches_in_chunks(self._dataset, queries, radius, most_queries, run)

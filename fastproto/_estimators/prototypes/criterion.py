@@ -1,4 +1,4 @@
-"""The criterion that CDW and `PrototypeClassifier` lower, and its slope in each pair's distance."""
+"""What CDW and `PrototypeClassifier` share: the criterion, and the steps that learn the weights."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,10 @@ import numpy as np
 from scipy.special import expit
 
 from fastproto._dense.gradient import Pairs
-from fastproto._jit.memory import Array
-from fastproto._search.class_stream import OTHER, OWN, Sides
+from fastproto._dense.moments import Moments
+from fastproto._estimators.prototypes.search import Sides
+from fastproto._jit import Array
+from fastproto._search.collectors.own_and_other import OTHER, OWN
 
 _SIGNS = np.array([[1.0], [-1.0]])  # The ratio rises with the OWN distance, and falls with OTHER.
 
@@ -59,3 +61,52 @@ def assess(
     pairs = Pairs(np.concatenate([rows, rows]), indices, classes)
     criterion, error = (weights * losses).sum(), (weights * ~is_right).mean()
     return Assessment(criterion, error, pairs, slopes, distances.take(rows, axis=1))
+
+
+_SHRINKAGE_TO_START = 0.2  # As a share of the shrinkage towards the other classes.
+_LARGEST_LOG_WEIGHT = 20.0  # No weight moves further from its start, so all stay finite.
+
+
+def feature_scales(moments: Moments) -> tuple[Array, Array]:
+    """Each feature's standard deviation and its range. For a constant one, its size."""
+    low, high = moments.lows.min(axis=0), moments.highs.max(axis=0)
+    size = np.where(np.abs(high) > 1e-100, np.abs(high), 1.0)
+    deviations = np.sqrt(moments.overall_variances)
+    return np.where(high > low, deviations, size), np.where(high > low, high - low, size)
+
+
+class Adam:
+    """Gives steps of about `rate` in every coordinate, against the gradient."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._first = self._second = np.zeros(1)
+
+    def step(self, gradient: Array, rate: float) -> Array:
+        self._steps += 1
+        self._first = 0.9 * self._first + 0.1 * gradient
+        self._second = 0.99 * self._second + 0.01 * gradient**2
+        size = np.sqrt(self._second / (1 - 0.99**self._steps))
+        return -rate * self._first / (1 - 0.9**self._steps) / (size + 1e-12)
+
+
+def _shrinkage_gradient(log_weights: Array) -> Array:
+    """Draws each class's weights to the classes' average, and that, less hard, to the start."""
+    shared = log_weights.mean(axis=0)
+    return log_weights - shared + _SHRINKAGE_TO_START * (shared - shared.mean()) / len(log_weights)
+
+
+class WeightDescent:
+    """Adam's steps in log(start / sigma). `shrinkage` is already over the number of rows."""
+
+    def __init__(self, start: Array, shrinkage: float) -> None:
+        self._start = start
+        self._shrinkage = shrinkage
+        self._adam = Adam()
+
+    def step(self, sigma: Array, by_log_weight: Array, rate: float) -> Array:
+        """The next sigma."""
+        log_weights = np.log(self._start / sigma)
+        gradient = by_log_weight + self._shrinkage * _shrinkage_gradient(log_weights)
+        log_weights += self._adam.step(gradient, rate)
+        return self._start / np.exp(log_weights.clip(-_LARGEST_LOG_WEIGHT, _LARGEST_LOG_WEIGHT))

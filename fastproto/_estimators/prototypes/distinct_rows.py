@@ -6,13 +6,47 @@ import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
+from numba import types
 
 from fastproto._data.labels import Labels
-from fastproto._data.table import Table
-from fastproto._dense.fingerprints import fingerprints
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run
-from fastproto._jit.tuning import TUNING
+from fastproto._data.rows import Rows, as_rows, read
+from fastproto._data.table import Table, split_rows
+from fastproto._jit import TUNING, Array, Run
+from fastproto._jit.ir import I64, Emitter, Value, Variable, emitted
+from fastproto._jit.parallel import Kernel, task_rows
+
+_LANES = 8  # The same on every processor, so that the fingerprints are too.
+_ODD_MULTIPLIERS = (-0x61C8864680B583EB, 0x2545F4914F6CDD1D)
+
+
+def _mixed(bits: Value) -> Value:
+    """A bijective hash, in which every output bit depends on every input bit."""
+    for multiplier in _ODD_MULTIPLIERS:
+        bits = (bits ^ (bits >> 32 & 0xFFFFFFFF)) * multiplier
+    return bits ^ (bits >> 32 & 0xFFFFFFFF)
+
+
+@emitted(types.int64)
+def _fingerprint(e: Emitter, rows: Rows, index: Value) -> Value:
+    states = {lanes: Variable(e.constant(1, I64, lanes)) for lanes in (_LANES, 1)}
+    for at, lanes in e.spans(rows.width, tuple(states)):
+        cells = read(e, rows, index, at, lanes) + 0.0  # That turns -0.0 into 0.0.
+        states[lanes].value = _mixed(states[lanes].value ^ cells.view(I64))
+    return states[_LANES].value.fold(lambda a, b: _mixed(a) + b) ^ _mixed(states[1].value)
+
+
+@Kernel
+def _take_fingerprints(task: int, worker: int, rows: Rows, step: int, out: Array) -> None:
+    for row in task_rows(task, step, len(out)):
+        out[row] = _fingerprint(rows, row)
+
+
+def fingerprints(block: Array, workers: int) -> Array:
+    """Hash each row. Two different rows collide with a chance of about 2^-64."""
+    out = np.empty(len(block), np.int64)
+    (n_tasks, step) = split_rows(block, workers, passes=4)
+    _take_fingerprints(n_tasks, workers, as_rows(block), step, out)
+    return out
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,6 +115,6 @@ class DistinctRows:
         return self.table.block(self.indices, run)
 
     def chunks(self, run: Run) -> Iterator[DistinctRows]:
-        """Their size does not depend on the table's type, so neither does any rounding."""
+        """Chunks whose size does not depend on the table's type, so that no rounding does."""
         step = TUNING.chunk_bytes // (8 * max(8, self.table.width))
         return map(self.take, run.spans(len(self), step))

@@ -7,16 +7,25 @@ import numpy as np
 
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, Moments
-from fastproto._estimators.prototypes.class_weights import feature_scales
-from fastproto._estimators.prototypes.descent import Codebook, Settings, descend, error_and_loss
+from fastproto._estimators.prototypes.codebook import (
+    Codebook,
+    Settings,
+    descend,
+    error_and_loss,
+    k_means,
+    sample_for,
+    share_out,
+)
+from fastproto._estimators.prototypes.criterion import feature_scales
 from fastproto._estimators.prototypes.distinct_rows import DistinctRows
-from fastproto._estimators.prototypes.kmeans import k_means, sample_for, share_out
-from fastproto._jit.memory import Array
-from fastproto._jit.run import Run, ceil_div
+from fastproto._jit import Array, Run
+from fastproto._jit.run import ceil_div
 
 # The search starts from the first of each, and goes on in whichever direction helps.
-_FIRST_BETA, _BETAS = 16.0, (4.0, 8.0, 16.0, 32.0, 64.0, 128.0)
-_FIRST_RATE, _RATES = 0.3, (0.01, 0.03, 0.1, 0.3, 1.0)
+_FIRST_BETA = 16.0
+_BETAS = (4.0, 8.0, 16.0, 32.0, 64.0, 128.0)
+_FIRST_RATE = 0.3
+_RATES = (0.01, 0.03, 0.1, 0.3, 1.0)
 _LIKELY_TRIALS = 7
 _JUDGING_BETA = 64.0  # Equal errors go by the criterion, which must then be the same for all.
 
@@ -51,7 +60,7 @@ class _Fold(NamedTuple):
 
 
 def _folds(rows: DistinctRows) -> list[_Fold]:
-    """Each holds out like shares of every class, but never a class's only row."""
+    """Stratified folds, none of which holds out a class's only row."""
     n_parts = max(_N_FOLDS, len(rows) // _MOST_HELD_OUT)
     parts = np.where(rows.class_sizes[rows.class_numbers] > 1, np.arange(len(rows)) % n_parts, -1)
     n_folds = min(n_parts, ceil_div(_ENOUGH_HELD_OUT * n_parts, len(rows)))
@@ -74,49 +83,53 @@ def _scales_to_try(rows: DistinctRows, options: Options, run: Run) -> list[Array
 
 
 def start_for(rows: DistinctRows, scales: Array, options: Options, run: Run) -> Codebook:
-    sigma, random = np.tile(scales, (rows.n_classes, 1)), np.random.default_rng(options.seed)
+    sigma = np.tile(scales, (rows.n_classes, 1))
+    random = np.random.default_rng(options.seed)
     shares = share_out(options.n_prototypes, rows)
     return Codebook(*k_means(rows, shares, sigma, random, run), sigma)
 
 
 class _Trials:
     def __init__(self, folds: list[_Fold], options: Options) -> None:
-        self._folds, self._options = folds, options
+        self._folds = folds
+        self._options = options
         self._held_weight = sum(fold.held_out.weights.sum() for fold in folds)
         self._starts: list[Codebook] = []
         self.results: dict[Settings, tuple[float, float]] = {}  # error, and then criterion
 
-    def _judge(self, books: list[Codebook], run: Run) -> tuple[float, float]:
+    def _held_out_loss(self, books: list[Codebook], run: Run) -> tuple[float, float]:
         each = zip(books, self._folds, strict=True)
         totals = [error_and_loss(book, fold.held_out, _JUDGING_BETA, run) for book, fold in each]
         return tuple(np.sum(totals, axis=0) / self._held_weight)
 
     def choose_scales(self, candidates: list[Array], run: Run) -> Array:
-        """Those under which k-means alone does best. The later trials start from it."""
+        """Pick the scales under which k-means alone does best. Later trials start there."""
         best = candidates[0]
         for at in run.steps(len(candidates)):
             folds = (self._folds[fold] for fold in run.steps(len(self._folds)))
             starts = [
                 start_for(fold.training, candidates[at], self._options, run) for fold in folds
             ]
-            found = self._judge(starts, run.without_progress())
+            found = self._held_out_loss(starts, run.without_progress())
             if not at or found < self.results[KEEP_START]:
-                best, self._starts, self.results[KEEP_START] = candidates[at], starts, found
+                best = candidates[at]
+                self._starts = starts
+                self.results[KEEP_START] = found
         return best
 
     def _learned(self, at: int, settings: Settings, run: Run) -> Codebook:
-        rows, options = self._folds[at].training, self._options
-        budget = max(_TRIAL_ROWS, _TRIAL_ROWS_PER_PROTOTYPE * options.n_prototypes)
+        rows = self._folds[at].training
+        budget = max(_TRIAL_ROWS, _TRIAL_ROWS_PER_PROTOTYPE * self._options.n_prototypes)
         passes = budget / len(self._folds) / len(rows)
         rows = rows if passes >= 1 else rows.sample(np.ceil(passes * rows.class_sizes))
-        n_passes = min(options.n_passes, max(1, math.floor(passes)))
-        return descend(self._starts[at], rows, settings, n_passes, options.seed, run)[0]
+        n_passes = min(self._options.n_passes, max(1, math.floor(passes)))
+        return descend(self._starts[at], rows, settings, n_passes, self._options.seed, run)[0]
 
     def result_of(self, settings: Settings, run: Run) -> tuple[float, float]:
         if settings not in self.results:
             with run.stage(1 / _LIKELY_TRIALS if len(self.results) <= _LIKELY_TRIALS else 0):
                 books = [self._learned(at, settings, run) for at in run.steps(len(self._folds))]
-            self.results[settings] = self._judge(books, run.without_progress())
+            self.results[settings] = self._held_out_loss(books, run.without_progress())
         return self.results[settings]
 
     def along(self, best: Settings, name: str, values: tuple[Any, ...], run: Run) -> Settings:
@@ -134,7 +147,8 @@ class _Trials:
 
 
 def _search(trials: _Trials, options: Options, run: Run) -> Settings:
-    beta, rate = options.beta or _FIRST_BETA, options.learning_rate or _FIRST_RATE
+    beta = options.beta or _FIRST_BETA
+    rate = options.learning_rate or _FIRST_RATE
     best = Settings(beta, rate, options.learn_weights is not False)
     if options.beta is None:
         best = trials.along(best, "beta", _BETAS, run)
@@ -149,7 +163,8 @@ def choose(rows: DistinctRows, options: Options, run: Run) -> Choice:
     candidates = _scales_to_try(rows, options, run.without_progress())
     if not (folds := _folds(rows)):
         return Choice(candidates[0], KEEP_START, {})
-    trials, settings = _Trials(folds, options), KEEP_START
+    trials = _Trials(folds, options)
+    settings = KEEP_START
     with run.stage(0.15):
         scales = trials.choose_scales(candidates, run)
     if options.n_passes and trials.results[KEEP_START][0] > 0:

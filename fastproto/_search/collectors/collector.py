@@ -3,21 +3,25 @@
 A pair's *score* is its distance times the collector's `sign`, so a lower score is always better.
 
 A collector has a Python side, `Collector`, and a compiled side: the record that `Collector.begin`
-makes, which has the three methods declared below. When queries are few, threads share the
-prototypes instead, and the record keeps separate results for each *part* of them.
+makes, which has the methods declared below. When queries are few, threads divide the prototypes
+instead, and the record keeps separate results for each *part* of them.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from fastproto._jit.memory import Array, scratch
-from fastproto._jit.records import record_method
+from fastproto._data.table import Table
+from fastproto._jit import Array, Run
+from fastproto._jit.compiling import ArrayField, Record, optional_record_method, record_method
+from fastproto._jit.memory import scratch
+from fastproto._metrics.metric import Metric
+from fastproto._search.filters import RowFilter, Selection
 
 NEAREST, FURTHEST = 1.0, -1.0
 SPARE_PLACES = 8
-
-Selection = slice | Array  # Some of a search's queries.
 
 
 class Batch(NamedTuple):
@@ -26,8 +30,8 @@ class Batch(NamedTuple):
     Both have SPARE_PLACES more, so that they can be read in whole vectors.
     """
 
-    scores: Any
-    ids: Any
+    scores: ArrayField
+    ids: ArrayField
 
 
 def make_batches(workers: int, size: int) -> Batch:
@@ -37,7 +41,7 @@ def make_batches(workers: int, size: int) -> Batch:
 
 
 @record_method
-def cutoff(record: Any, part: int, query: int) -> float:
+def cutoff(record: Record, part: int, query: int) -> float:
     """The worst score that could still be kept.
 
     It never rises, and engines set thresholds by it.
@@ -46,42 +50,136 @@ def cutoff(record: Any, part: int, query: int) -> float:
 
 
 @record_method
-def keep(record: Any, part: int, query: int, batch: Batch, count: int) -> None:
+def keep(record: Record, part: int, query: int, batch: Batch, count: int) -> None:
     """Take the batch's first `count` pairs. Each is new, and within a cutoff given earlier."""
     raise NotImplementedError
 
 
+@optional_record_method
+def prefetch_query(record: Record, query: int) -> None:
+    """A hint that this query will soon come up in part 0."""
+
+
+@optional_record_method
+def queries_for(record: Record, part: int, queries: range) -> range:
+    """Which of these queries want anything from this section. An engine may skip the others."""
+    return queries
+
+
+class SearchedRows(Protocol):
+    """The prototypes, for a collector that samples them to size its storage."""
+
+    table: Table
+    metric: Metric
+
+    def __len__(self) -> int: ...
+
+    def block(self, rows: slice | Array, run: Run) -> Array: ...
+
+
+class FusedReducer(Protocol):
+    """A reducer in compiled form, which a small search applies before it returns."""
+
+    def record(self, workers: int) -> Record:
+        """A record that has the method `reduce_in_place`."""
+
+
 @record_method
-def prefetch_query(record: Any, query: int) -> None:
-    """A hint that this query will soon come up in part 0. It need do nothing."""
+def reduce_in_place(record: Record, worker: int, distances: Array, ids: Array) -> None:
+    """Overwrite one query's finished list, and leave the result as its first id."""
     raise NotImplementedError
 
 
+# (m, k) scores and ids, and whether a `FusedReducer` has overwritten them.
+FusedResult = tuple[Array, Array, bool]
+
+
 class Collector:
-    """The results so far for every query of a search. Each shard of prototypes adds to them."""
+    """The results so far for every query of a search.
+
+    One collector may be passed to several datasets in turn, as it is to an index's segments. Or
+    each may fill its own, as Dask blocks do, and those are then merged.
+    """
 
     sign: float
-    # How many pairs a query keeps or, if that is not fixed, is expected to.
+    # How many pairs a query keeps or, if that is not fixed, is expected to keep.
     k: int
-    # Whether only the best k are wanted. Engines can then tighten a threshold from low-precision
-    # keys, ahead of the cutoff.
+    # Whether only the best k are wanted. Engines can then tighten a threshold from approximate
+    # distances, ahead of the cutoff.
     is_ranked: bool
-    # If the parts are the collector's own choice, as one for each class is: where each starts among
-    # the searcher's rows, and where the last ends. No query may then be given up.
+    # The boundaries of the parts, if the collector chooses them, as it does to keep a list for each
+    # class. No query may then be given up.
     sections: Array | None = None
+    sections_per_query: int | None = None  # How many a query meets, if not all.
+    allows_parts = True  # Whether several threads may search for one query.
 
-    @property
-    def bytes_per_query(self) -> int:
-        """What one part of a record holds for one query."""
-        return 16 * self.k
+    # The life of one planned search.
 
-    def begin(self, queries: Selection, parts: int, may_give_up: bool) -> Any:
+    def open(self, rows: SearchedRows, search: Search, run: Run) -> None:
+        """Allocate what a search of these rows needs."""
+
+    def begin(self, queries: Selection, parts: int, may_give_up: bool) -> Record:
         """The record for one job, in which these queries are numbered from 0.
 
         It may work on this collector's own arrays, if `commit` can then undo what it must.
         """
         raise NotImplementedError
 
-    def commit(self, queries: Selection, record: Any, given_up: Array) -> None:
+    def commit(self, queries: Selection, record: Record, given_up: Array) -> None:
         """Take in what the record kept, except for the job's queries that are in `given_up`."""
         raise NotImplementedError
+
+    def close(self) -> Array | None:
+        """The queries that must be searched again, if there was no room for their results."""
+        return None
+
+    @property
+    def bytes_per_query(self) -> int:
+        """What one part of a record holds for one query."""
+        return 16 * self.k
+
+    # Results from several datasets.
+
+    def cutoffs(self, queries: Array) -> Array:
+        """The worst score that each of these queries could still keep."""
+        return np.full(len(queries), np.inf)
+
+    def compact(self, run: Run) -> None:
+        """Drop all but the results, before they are merged or sent to another process."""
+
+    def merge(self, other: Self) -> Self:
+        """A new collector with the results of both, which have searched different prototypes."""
+        raise NotImplementedError
+
+    # A fused search fills sorted lists. A collector need not accept those.
+
+    fused_reducer: FusedReducer | None = None
+
+    def list_shape(self, n_rows: int) -> tuple[int, float] | None:
+        """The length and the first cutoff of lists that could hold its results among so many."""
+        return None
+
+    def add_lists(self, found: FusedResult, n_rows: int, only: Array | None) -> bool:
+        """Take such lists for all the queries, or `only` some. False if they were too short."""
+        raise NotImplementedError
+
+
+class Search(NamedTuple):
+    """One call's arguments, as the planner and the scheduler pass them on."""
+
+    queries: Table
+    collector: Collector
+    row_filter: RowFilter
+    remaining: Array | None = None  # The indices of the queries still to do, if not all.
+
+    @property
+    def n_queries(self) -> int:
+        return len(self.queries if self.remaining is None else self.remaining)
+
+    def select(self, span: slice) -> Selection:
+        """Some of the queries that remain, as indices into `queries`."""
+        return span if self.remaining is None else self.remaining[span]
+
+    def only(self, places: Array) -> Search:
+        """The same search for the queries at these places among those that remain."""
+        return self._replace(remaining=places if self.remaining is None else self.remaining[places])

@@ -1,22 +1,24 @@
 """Keeping a sorted list of the best (score, id) pairs. Equal scores go to the lower id."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import types
 
-from fastproto._jit.compiling import as_int64, inline, serial
+from fastproto._data.rows import prefetch
+from fastproto._jit import Array
+from fastproto._jit.compiling import as_int64, inline, serial, words_as
 from fastproto._jit.ir import F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import Array
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._jit.records import words_as
 from fastproto._jit.run import ceil_div
-from fastproto._search.collectors.collector import SPARE_PLACES, Batch
+from fastproto._search.collectors.collector import SPARE_PLACES, Batch, make_batches
 from fastproto._search.selection import pivot_place
 
 VACANT = np.iinfo(np.int64).max  # The id in an unfilled place of a list, which loses every tie.
 
 # Inserting pairs one by one beats sorting them, while it moves no more entries than this.
 _MOST_MOVES = 1000
-LONGEST_SHORT_LIST = 16  # The shortcut only ever inserts into a list of up to this length.
+LONGEST_SHORT_LIST = 16  # A fused search only ever inserts into a list of up to this length.
 _LONGEST_INSERTION_SORT = 10
 _RANKED_AT_ONCE, _MOST_RANKED = 4, 40
 _MOST_SHARING_A_BUCKET = 12  # for the average entry
@@ -41,15 +43,17 @@ def vacant_lists(shape: tuple[int, ...], workers: int) -> tuple[Array, Array]:
 
 
 @inline
-def _beats(score: float, row_id: int, other_score: float, other_id: int) -> bool:
+def beats(score: float, row_id: int, other_score: float, other_id: int) -> bool:
     return (score < other_score) | ((score == other_score) & (row_id < other_id))
 
 
 @inline
 def _insert(scores: Array, ids: Array, at: int, score: float, row_id: int) -> None:
     """Put an entry at `at`, or as far before it as it belongs."""
-    while at > 0 and _beats(score, row_id, scores[at - 1], ids[at - 1]):
-        scores[at], ids[at], at = scores[at - 1], ids[at - 1], at - 1
+    while at > 0 and beats(score, row_id, scores[at - 1], ids[at - 1]):
+        scores[at] = scores[at - 1]
+        ids[at] = ids[at - 1]
+        at = at - 1
     scores[at], ids[at] = score, row_id
 
 
@@ -57,19 +61,22 @@ def _insert(scores: Array, ids: Array, at: int, score: float, row_id: int) -> No
 def _partition(scores: Array, ids: Array, low: int, high: int) -> int:
     """Partition about a median of three, with no branch on the data. Neither side is empty."""
     a = pivot_place(low, high)
-    b, c = a + (high - low) // 3, high - 1
-    a_beats_b = _beats(scores[a], ids[a], scores[b], ids[b])
+    b = a + (high - low) // 3
+    c = high - 1
+    a_beats_b = beats(scores[a], ids[a], scores[b], ids[b])
     median = a
-    if a_beats_b == _beats(scores[b], ids[b], scores[c], ids[c]):
+    if a_beats_b == beats(scores[b], ids[b], scores[c], ids[c]):
         median = b
-    elif a_beats_b == _beats(scores[a], ids[a], scores[c], ids[c]):
+    elif a_beats_b == beats(scores[a], ids[a], scores[c], ids[c]):
         median = c
-    pivot_score, pivot_id, front = scores[median], ids[median], np.uint64(low)
+    pivot_score = scores[median]
+    pivot_id = ids[median]
+    front = np.uint64(low)
     for scan in range(np.uint64(low), np.uint64(high)):
         score, row_id = scores[scan], ids[scan]
         scores[scan], ids[scan] = scores[front], ids[front]
         scores[front], ids[front] = score, row_id
-        front += np.uint64(_beats(score, row_id, pivot_score, pivot_id))
+        front += np.uint64(beats(score, row_id, pivot_score, pivot_id))
     return as_int64(front)
 
 
@@ -80,28 +87,39 @@ def _sort_best(batch: Batch, count: int, k: int) -> None:
     The ends of the ranges still to sort are kept on a stack, in the spare half of `batch.ids`.
     """
     scores, ids = batch
-    low, high, stack_top = 0, count, count
+    low = 0
+    high = count
+    stack_top = count
     while low < min(k, count):
         if high - low > _LONGEST_INSERTION_SORT:
-            ids[stack_top], stack_top = high, stack_top + 1
+            ids[stack_top] = high
+            stack_top = stack_top + 1
             high = _partition(scores, ids, low, high)
             continue
         for at in range(low + 1, high):
             _insert(scores, ids, at, scores[at], ids[at])
-        low, high, stack_top = high, ids[stack_top - 1], stack_top - 1
+        low = high
+        high = ids[stack_top - 1]
+        stack_top = stack_top - 1
 
 
 @serial
 def _sort_and_merge(scores: Array, ids: Array, batch: Batch, count: int) -> None:
-    k, new_scores, new_ids = len(scores), batch.scores, batch.ids
+    k = len(scores)
+    new_scores = batch.scores
+    new_ids = batch.ids
     _sort_best(batch, count, k)
     old, new = k - 1, min(count, k) - 1
     while new >= 0:  # From the worst up, dropping those that fall past the end of the list.
         place = old + new + 1
-        if old >= 0 and _beats(new_scores[new], new_ids[new], scores[old], ids[old]):
-            score, row_id, old = scores[old], ids[old], old - 1
+        if old >= 0 and beats(new_scores[new], new_ids[new], scores[old], ids[old]):
+            score = scores[old]
+            row_id = ids[old]
+            old = old - 1
         else:
-            score, row_id, new = new_scores[new], new_ids[new], new - 1
+            score = new_scores[new]
+            row_id = new_ids[new]
+            new = new - 1
         if place < k:
             scores[place], ids[place] = score, row_id
 
@@ -134,7 +152,9 @@ def _order_roughly(e: Emitter, batch: Batch, count: Value) -> Value:
     Returns False if that would leave too much to sort, as ties and outliers do.
     """
     order = (batch.ids + count).view(I32)
-    sizes, low, high = order + count, Variable(batch.scores.load(0)), Variable(batch.scores.load(0))
+    sizes = order + count
+    low = Variable(batch.scores.load(0))
+    high = Variable(batch.scores.load(0))
     for at in e.loop(0, count):
         score = batch.scores.load(at)
         low.value, high.value = score.min(low.value), score.max(high.value)
@@ -171,21 +191,89 @@ def merge_without_sorting(scores: Array, ids: Array, batch: Batch, count: int) -
         _fill_by_rank(scores, ids, batch, count)
         return
     for at in range(count):
-        if _beats(batch.scores[at], batch.ids[at], scores[last], ids[last]):
+        if beats(batch.scores[at], batch.ids[at], scores[last], ids[last]):
             _insert(scores, ids, last, batch.scores[at], batch.ids[at])
 
 
 @inline
 def merge_batch(scores: Array, ids: Array, batch: Batch, count: int) -> None:
     """Keep the best of a sorted list and a batch's first `count` entries, whose ids must differ."""
-    k, is_empty = len(scores), ids[0] == VACANT
+    k = len(scores)
+    is_empty = ids[0] == VACANT
     if count * k <= _MOST_MOVES or count <= 3 or (is_empty and count <= _MOST_RANKED):
         merge_without_sorting(scores, ids, batch, count)
     elif is_empty and _order_roughly(batch, count):
         order = words_as(batch.ids, count, 2 * count, np.int32)
         for step in range(count):
-            at, last = as_int64(order[step]), min(step, k - 1)
-            if _beats(batch.scores[at], batch.ids[at], scores[last], ids[last]):
+            at = as_int64(order[step])
+            last = min(step, k - 1)
+            if beats(batch.scores[at], batch.ids[at], scores[last], ids[last]):
                 _insert(scores, ids, last, batch.scores[at], batch.ids[at])
     else:
         _sort_and_merge(scores, ids, batch, count)
+
+
+class SortedLists(NamedTuple):
+    scores: Array  # float64 (parts, m, k), ascending along the last axis
+    ids: Array  # int64 (parts, m, k)
+
+    @inline
+    def cutoff(self, part: int, query: int) -> float:
+        return self.scores[part, query, self.scores.shape[2] - 1]
+
+    @inline
+    def keep(self, part: int, query: int, batch: Batch, count: int) -> None:
+        merge_batch(self.scores[part, query], self.ids[part, query], batch, count)
+
+    @inline
+    def prefetch_query(self, query: int) -> None:
+        prefetch(self.scores[0], query)
+        prefetch(self.ids[0], query)
+
+
+class ShortLists(NamedTuple):
+    """`SortedLists` without the code for sorting, which is a quarter of a first compilation."""
+
+    scores: Array
+    ids: Array
+
+    @inline
+    def cutoff(self, part: int, query: int) -> float:
+        return self.scores[part, query, self.scores.shape[2] - 1]
+
+    @inline
+    def keep(self, part: int, query: int, batch: Batch, count: int) -> None:
+        merge_without_sorting(self.scores[part, query], self.ids[part, query], batch, count)
+
+
+@Kernel
+def _merge_lists(
+    query: int, worker: int, scores: Array, ids: Array, others: SortedLists, batches: Batch
+) -> None:
+    batch = Batch(batches.scores[0], batches.ids[0])
+    k = scores.shape[1]
+    for part in range(len(others.scores)):
+        count = 0
+        while count < min(k, others.ids.shape[2]) and others.ids[part, query, count] != VACANT:
+            batch.scores[count] = others.scores[part, query, count]
+            batch.ids[count] = others.ids[part, query, count]
+            count += 1
+        merge_batch(scores[query], ids[query], batch, count)
+
+
+def merge_lists_into(scores: Array, ids: Array, others: SortedLists) -> None:
+    _merge_lists(len(scores), 1, scores, ids, others, make_batches(1, scores.shape[1]))
+
+
+def compile_list_kernels() -> None:
+    """Merging, and the fill that threads share."""
+    scores, ids = vacant_lists((1, 1), workers=1)
+    merge_lists_into(scores, ids, SortedLists(scores[None], ids[None]))
+    vacate(0, 1, scores.ravel(), ids.ravel())
+
+
+def merged_parts(lists: SortedLists) -> tuple[Array, Array]:
+    """The (m, k) scores and ids that are best over all the parts."""
+    scores, ids = lists.scores[0].copy(), lists.ids[0].copy()
+    merge_lists_into(scores, ids, SortedLists(lists.scores[1:], lists.ids[1:]))
+    return scores, ids

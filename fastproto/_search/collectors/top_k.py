@@ -1,120 +1,73 @@
-"""The collector that keeps each query's k best prototypes."""
+"""The collectors that keep each query's k best prototypes, overall or in each section."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import copy
+import math
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastproto._data.rows import prefetch
-from fastproto._jit.compiling import inline
-from fastproto._jit.memory import Array
-from fastproto._jit.parallel import Kernel
+from fastproto._jit import Array, Run
+from fastproto._jit.compiling import Record, inline
+from fastproto._jit.memory import refuse_oversized
 from fastproto._metrics.metric import Metric
-from fastproto._search.collectors.collector import Batch, Collector, Selection, make_batches
+from fastproto._search.collectors import collector
 from fastproto._search.collectors.sorted_lists import (
     VACANT,
+    SortedLists,
     merge_batch,
-    merge_without_sorting,
+    merge_lists_into,
     vacant_lists,
-    vacate,
 )
+from fastproto._search.filters import Selection
 
+SIZE_ADVICE = "Ask for a smaller k, or search the queries in batches."
 _ALL = slice(None)
 
 
-class SortedLists(NamedTuple):
-    scores: Any  # float64 (parts, m, k), ascending along the last axis
-    ids: Any  # int64 (parts, m, k)
-
-    @inline
-    def cutoff(self, part: int, query: int) -> float:
-        return self.scores[part, query, self.scores.shape[2] - 1]
-
-    @inline
-    def keep(self, part: int, query: int, batch: Batch, count: int) -> None:
-        merge_batch(self.scores[part, query], self.ids[part, query], batch, count)
-
-    @inline
-    def prefetch_query(self, query: int) -> None:
-        prefetch(self.scores[0], query)
-        prefetch(self.ids[0], query)
-
-
-class ShortLists(NamedTuple):
-    """The same with no code for sorting, which is a quarter of what a first search compiles."""
-
-    scores: Any
-    ids: Any
-
-    @inline
-    def cutoff(self, part: int, query: int) -> float:
-        return self.scores[part, query, self.scores.shape[2] - 1]
-
-    @inline
-    def keep(self, part: int, query: int, batch: Batch, count: int) -> None:
-        merge_without_sorting(self.scores[part, query], self.ids[part, query], batch, count)
-
-
-@Kernel
-def _merge_lists(
-    query: int, worker: int, scores: Array, ids: Array, others: SortedLists, batches: Batch
-) -> None:
-    batch, k = Batch(batches.scores[0], batches.ids[0]), scores.shape[1]
-    for part in range(len(others.scores)):
-        count = 0
-        while count < min(k, others.ids.shape[2]) and others.ids[part, query, count] != VACANT:
-            batch.scores[count] = others.scores[part, query, count]
-            batch.ids[count] = others.ids[part, query, count]
-            count += 1
-        merge_batch(scores[query], ids[query], batch, count)
-
-
-def _merge_into(scores: Array, ids: Array, others: SortedLists) -> None:
-    _merge_lists(len(scores), 1, scores, ids, others, make_batches(1, scores.shape[1]))
-
-
-def compile_kernels() -> None:
-    """Merging, and the fill that threads share."""
-    scores, ids = vacant_lists((1, 1), workers=1)
-    _merge_into(scores, ids, SortedLists(scores[None], ids[None]))
-    vacate(0, 1, scores.ravel(), ids.ravel())
-
-
-def as_distances(scores: Array, ids: Array, sign: float, metric: Metric) -> tuple[Array, Array]:
-    """(distances, ids), made in place. Raises if a distance has overflowed."""
-    if sign < 0:
-        np.negative(scores, out=scores)
-    if scores.size and scores.max() == np.inf:
-        metric.refuse_overflow(scores[ids != VACANT])
-    return scores, ids
-
-
-def merged_parts(lists: SortedLists) -> tuple[Array, Array]:
-    """The (m, k) scores and ids that are best over all the parts."""
-    scores, ids = lists.scores[0].copy(), lists.ids[0].copy()
-    _merge_into(scores, ids, SortedLists(lists.scores[1:], lists.ids[1:]))
-    return scores, ids
-
-
-class TopK(Collector):
-    """(m, k) sorted lists of scores and ids. Lists from different prototypes can be merged."""
+class TopK(collector.Collector):
+    """(m, k) sorted lists of `scores` and `ids`, which are allocated when they are first needed."""
 
     is_ranked = True
+    scores: Array
+    ids: Array
+    is_reduced = False  # Whether `fused_reducer` has left its results as the first ids.
+    _is_allocated = False
+    _may_overflow = True
 
-    def __init__(self, scores: Array, ids: Array, sign: float) -> None:
-        self.scores, self.ids, self.sign, self.k = scores, ids, sign, scores.shape[1]
+    def __init__(
+        self,
+        n_queries: int,
+        k: int,
+        sign: float,
+        fused_reducer: collector.FusedReducer | None = None,
+    ) -> None:
+        self._n_lists = n_queries
+        self.k = k
+        self.sign = sign
+        self.fused_reducer = fused_reducer
 
     @classmethod
-    def empty(cls, n_queries: int, k: int, sign: float, workers: int = 1) -> TopK:
-        return cls(*vacant_lists((n_queries, k), workers), sign)
+    def of(cls, scores: Array, ids: Array, sign: float) -> TopK:
+        """A collector that works on these arrays."""
+        best = TopK(len(scores), scores.shape[1], sign)
+        best.scores, best.ids = scores, ids
+        best._is_allocated = True
+        return best
 
-    @classmethod
-    def of_distances(cls, distances: Array, ids: Array, sign: float) -> TopK:
-        """It takes the arrays over."""
-        return cls(distances if sign > 0 else np.negative(distances, out=distances), ids, sign)
+    def allocate(self, workers: int = 1) -> Self:
+        if not self._is_allocated:
+            refuse_oversized((self._n_lists, self.k), 16, SIZE_ADVICE)
+            self.scores, self.ids = vacant_lists((self._n_lists, self.k), workers)
+            self._is_allocated = True
+        self._may_overflow = True
+        return self
 
-    def begin(self, queries: Selection, parts: int, may_give_up: bool) -> SortedLists:
+    def open(self, rows: collector.SearchedRows, search: collector.Search, run: Run) -> None:
+        self.allocate(run.workers)
+
+    def begin(self, queries: Selection, parts: int, may_give_up: bool) -> Record:
         scores, ids = self.scores[queries], self.ids[queries]
         if parts > 1:  # Each part starts with no entries, but with the cutoff so far.
             shape = (parts, *scores.shape)
@@ -123,7 +76,7 @@ class TopK(Collector):
             scores, ids = scores.copy(), ids.copy()
         return SortedLists(scores[None], ids[None])
 
-    def commit(self, queries: Selection, record: SortedLists, given_up: Array) -> None:
+    def commit(self, queries: Selection, record: Record, given_up: Array) -> None:
         if len(record.ids) > 1:
             record.ids[:, given_up] = VACANT
             self._take_in(record, queries)
@@ -135,23 +88,90 @@ class TopK(Collector):
         elif len(given_up):  # The job worked in place, on lists that were empty.
             record.scores[0, given_up], record.ids[0, given_up] = np.inf, VACANT
 
-    def copy(self) -> TopK:
-        return TopK(self.scores.copy(), self.ids.copy(), self.sign)
-
-    def absorb(self, other: TopK, queries: Selection = _ALL) -> None:
-        """Take in these queries' lists from other prototypes. They may be shorter."""
-        self._take_in(SortedLists(other.scores[None], other.ids[None]), queries)
-
     def _take_in(self, lists: SortedLists, queries: Selection) -> None:
         scores, ids = self.scores[queries], self.ids[queries]
-        _merge_into(scores, ids, lists)
+        merge_lists_into(scores, ids, lists)
         self.scores[queries], self.ids[queries] = scores, ids
 
-    def merged(self, other: TopK) -> TopK:
-        """The best of both, which must come from different prototypes."""
+    def absorb(self, scores: Array, ids: Array, queries: Selection = _ALL) -> None:
+        """Take in these queries' lists from other prototypes. They may be shorter than k."""
+        self.allocate()._take_in(SortedLists(scores[None], ids[None]), queries)
+
+    def cutoffs(self, queries: Array) -> Array:
+        return self.allocate().scores[queries, -1]
+
+    def compact(self, run: Run) -> None:
+        self.allocate(run.workers)
+
+    def copy(self) -> Self:
+        twin = copy.copy(self.allocate())
+        twin.scores, twin.ids = self.scores.copy(), self.ids.copy()
+        return twin
+
+    def merge(self, other: Self) -> Self:
         both = self.copy()
-        both.absorb(other.copy())  # Unpickled arrays may be read-only, which would compile again.
+        other = other.copy()  # Unpickled arrays may be read-only, which would compile again.
+        both.absorb(other.scores, other.ids)
         return both
 
-    def finish(self, metric: Metric) -> tuple[Array, Array]:
-        return as_distances(self.scores, self.ids, self.sign, metric)
+    def list_shape(self, n_rows: int) -> tuple[int, float] | None:
+        return min(self.k, n_rows), math.inf
+
+    def add_lists(self, found: collector.FusedResult, n_rows: int, only: Array | None) -> bool:
+        scores, ids, self.is_reduced = found
+        if self._is_allocated or only is not None or n_rows < self.k:
+            self.absorb(scores, ids, _ALL if only is None else only)
+        else:
+            self.scores, self.ids = scores, ids
+            self._is_allocated = True
+            self._may_overflow = False  # The fused search has seen to that.
+        return True
+
+    def results(self, metric: Metric) -> tuple[Array, Array]:
+        """(distances, ids), made in place. Raises if a distance has overflowed."""
+        if not self._is_allocated:
+            self.allocate()
+        scores, ids = self.scores, self.ids
+        if self.sign < 0:
+            np.negative(scores, out=scores)
+        if self._may_overflow and scores.size and scores.max() == np.inf:
+            metric.refuse_overflow(scores[ids != VACANT])
+        return scores, ids
+
+
+class SectionLists(NamedTuple):
+    scores: Array  # float64 (m, sections, k), ascending along the last axis
+    ids: Array  # int64 (m, sections, k)
+
+    @inline
+    def cutoff(self, part: int, query: int) -> float:
+        return self.scores[query, part, self.scores.shape[2] - 1]
+
+    @inline
+    def keep(self, part: int, query: int, batch: collector.Batch, count: int) -> None:
+        merge_batch(self.scores[query, part], self.ids[query, part], batch, count)
+
+
+class TopKPerSection(TopK):
+    """A list for each query and then each section, so `scores` is (m * sections, k)."""
+
+    def __init__(self, n_queries: int, sections: Array, k: int, sign: float) -> None:
+        super().__init__(n_queries * (len(sections) - 1), k, sign)
+        self.sections = sections
+        self._shape = n_queries, len(sections) - 1, k
+
+    @property
+    def bytes_per_query(self) -> int:
+        return 0  # Jobs work in place, so a record holds nothing of its own.
+
+    def begin(self, queries: Selection, parts: int, may_give_up: bool) -> SectionLists:
+        assert isinstance(queries, slice) and not may_give_up
+        return SectionLists(
+            *(each.reshape(self._shape)[queries] for each in (self.scores, self.ids))
+        )
+
+    def commit(self, queries: Selection, record: Record, given_up: Array) -> None:
+        pass
+
+    def list_shape(self, n_rows: int) -> None:
+        return None

@@ -1,12 +1,12 @@
-"""The parts of an estimate that several engines share. `_jit/costs.py` has the constants."""
+"""The parts of an estimate that several engines share. `_jit/tuning.py` has the constants."""
 
 import math
 
-from fastproto._jit.costs import COSTS
+from fastproto._jit import COSTS
 from fastproto._jit.run import round_up
 from fastproto._jit.target import Target
 from fastproto._metrics.metric import Metric
-from fastproto._search.engine import Problem, SearchPlan
+from fastproto._search.problem import Problem
 from fastproto._search.quantize.operations import Operation
 
 # A screen may waste this share of the fallback's time on a query before it gives the query up.
@@ -26,7 +26,7 @@ def verification_seconds(metric: Metric) -> float:
 
 
 def neighbor_seconds(problem: Problem) -> float:
-    """For one query. It is what makes a screen a waste once k is a large share of the rows."""
+    """One query's k exact distances. No screen pays once k is a large share of the rows."""
     return problem.k * COSTS.neighbor_ratio * problem.metric.seconds_per_distance
 
 
@@ -37,17 +37,6 @@ def tile_seconds(operation: Operation, width: int, n_prototypes: int, target: Ta
     steps += _STEPS_THROUGH_MEMORY * operation.is_matrix
     padded = round_up(n_prototypes, operation.panel_lanes(target))
     return padded * steps * COSTS.tile_step / target.lanes
-
-
-def with_embedding(problem: Problem, plan: SearchPlan) -> SearchPlan:
-    """The plan with the time to embed both sides, if its screen sees embedded rows."""
-    seconds = problem.metric.embedded_bytes * COSTS.embedded_byte
-    if not seconds or plan.engine.builds_nothing:
-        return plan
-    return plan._replace(
-        query_seconds=plan.query_seconds + seconds,
-        build_seconds=plan.build_seconds + problem.n_prototypes * seconds,
-    )
 
 
 def python_seconds(problem: Problem, seconds: float) -> float:
@@ -62,6 +51,6 @@ def tiled_call_seconds(problem: Problem, operation: Operation, query_seconds: fl
 
 
 def candidate_budget(problem: Problem, affordable: float, extra_candidates: float) -> float:
-    """The checks that a query may take: those that are affordable, or well over those expected."""
+    """The candidates that a query may verify: those affordable, or well over those expected."""
     expected = ranking_changes(problem, problem.n_prototypes) + min(extra_candidates, affordable)
     return max(affordable, 2 * expected + 32)

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto._data.rows import Rows, as_rows, copy_row
-from fastproto._dense.distances import distance
-from fastproto._jit.compiling import inline
-from fastproto._jit.costs import COSTS
-from fastproto._jit.memory import Array
+from fastproto._dense.distances import distance, for_section
+from fastproto._jit import COSTS, TUNING, Array, Run
+from fastproto._jit.compiling import Record, inline, record_method
 from fastproto._jit.parallel import Kernel, task_rows
-from fastproto._jit.records import record_method
-from fastproto._jit.run import Run, ceil_div
-from fastproto._jit.tuning import TUNING
+from fastproto._jit.run import ceil_div
 from fastproto._metrics.metric import Metric
-from fastproto._search.collectors.collector import Batch, cutoff, keep, make_batches
-from fastproto._search.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.collectors.collector import Batch, cutoff, keep, make_batches, queries_for
+from fastproto._search.engine import BuiltEngine, Engine, SearchPlan
 from fastproto._search.engines.cost_model import ranking_changes
 from fastproto._search.filters import allows
 from fastproto._search.job import Job, KernelJob, part_stop, share_of_rows
-
-if TYPE_CHECKING:
-    from fastproto._search.survey import PlanningContext
+from fastproto._search.problem import PlanningContext, Problem
 
 _ROWS_BETWEEN_WORKERS = 16  # Keeps two workers' copies of a query off one cache line.
 _SMALLEST_BATCH = 32
@@ -38,7 +33,7 @@ def fetch_query(staging: Any, queries: Any, query: int, worker: int) -> tuple[An
 
 
 class _AsFloat64(NamedTuple):
-    copies: Any  # scratch: each worker's current query
+    copies: Array  # scratch: each worker's current query
     rows: Rows  # the same memory
 
     @inline
@@ -63,12 +58,12 @@ def _staging_for(queries: Any, workers: int) -> _AsFloat64 | _InPlace:
 
 
 class _DirectWork(NamedTuple):
-    step: Any  # the queries in a task
-    parts: Any
-    cached_rows: Any  # the prototypes that all of a task's queries meet before it moves on
-    batch_size: Any
+    step: int  # the queries in a task
+    parts: int
+    cached_rows: int  # the prototypes that all of a task's queries meet before it moves on
+    batch_size: int
     batches: Batch
-    staging: Any
+    staging: Record
 
 
 @Kernel
@@ -80,15 +75,18 @@ def _search_directly(task: int, worker: int, job: KernelJob, work: _DirectWork) 
         while part_stop(job, part) <= first:
             part += 1
         stop = min(first + work.cached_rows, stop_row, part_stop(job, part))
-        for query in task_rows(block, work.step, len(job.queries.raw)):
+        metric = for_section(job.metric, part)
+        queries = task_rows(block, work.step, len(job.queries.raw))
+        for query in queries_for(job.collector, part, queries):
             staged, copy = fetch_query(work.staging, job.queries, query, worker)
             for start in range(first, stop, work.batch_size):
                 size = min(work.batch_size, stop - start)
                 # Two loops, so that no branch has to wait for a distance.
                 for at in range(size):
-                    found = distance(job.metric, staged, copy, job.prototypes, start + at)
+                    found = distance(metric, staged, copy, job.prototypes, start + at)
                     batch.scores[at] = job.sign * found
-                count, worst = 0, cutoff(job.collector, part, query)
+                count = 0
+                worst = cutoff(job.collector, part, query)
                 for at in range(size):
                     score, row_id = batch.scores[at], job.ids[start + at]
                     batch.scores[count], batch.ids[count] = score, row_id
@@ -102,18 +100,15 @@ class Direct(Engine, BuiltEngine):
     name = "direct"
     is_fallback = True
     serves_sections = builds_nothing = True
+    has_screen = False
 
-    def applies(self, metric: Metric) -> bool:
+    def applies(self, metric: Metric, sign: float) -> bool:
         return True
 
-    def plan_for(self, problem: Problem) -> SearchPlan:
-        ranking = _BATCHED_RANKING * COSTS.ranking * ranking_changes(problem, problem.n_prototypes)
-        return SearchPlan(
-            self, problem.n_prototypes * problem.metric.seconds_per_distance + ranking
-        )
-
     def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
-        yield self.plan_for(problem)
+        count = problem.n_prototypes
+        ranking = _BATCHED_RANKING * COSTS.ranking * ranking_changes(problem, count)
+        yield SearchPlan(self, count * problem.metric.seconds_per_distance + ranking)
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
         return 0
@@ -127,13 +122,14 @@ class Direct(Engine, BuiltEngine):
 
     def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
         blocks, parts = job.share_out(plan.query_seconds, run.workers, least_queries=4)
-        workers, k, n_queries = blocks * parts, job.collector.k, len(job.queries)
-        batch_size = max(_SMALLEST_BATCH, 2 * k)
+        workers = blocks * parts
+        n_queries = len(job.queries)
+        batch_size = max(_SMALLEST_BATCH, 2 * job.collector.k)
         row_bytes = job.prototypes.nbytes // len(job.prototypes)
         work = _DirectWork(
             step=ceil_div(n_queries, blocks),
             parts=parts,
-            cached_rows=max(4 * k, 2 * TUNING.panel_bytes // row_bytes),
+            cached_rows=max(4 * job.collector.k, 2 * TUNING.panel_bytes // row_bytes),
             batch_size=batch_size,
             batches=make_batches(workers, batch_size),
             staging=_staging_for(job.queries, workers),

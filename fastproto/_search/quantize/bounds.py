@@ -5,7 +5,7 @@ For a pair at scaled distance t, whose codes are c apart and whose tile value is
     |c - t|   <= code_error * t   + code_slack
     |v - c^q| <= tile_error * c^q + tile_slack
 
-The slacks depend on the query alone, through its *error scale*. docs/architecture.md derives all
+The slacks depend on the query alone, through its *error scale*. docs/proofs.md derives all
 four numbers for each screen.
 
 Tiles compare int32 keys: an integer tile's sum, or the bits of a float32 sum, which order as
@@ -13,11 +13,11 @@ the non-negative floats do. A furthest search inverts the bits, so that lower is
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._jit.compiling import inline
+from fastproto._jit.compiling import BoolField, FloatField, inline
 from fastproto._jit.ir import F32, F64, I32, Value
 
 # The thresholds that every key passes, and that none does.
@@ -27,16 +27,16 @@ _MARGIN = 2.0**-40
 
 
 class Bound(NamedTuple):
-    scale: Any  # code units in one unit of distance
-    q: Any
-    unit: Any  # v over the tile's sum
-    integer: Any  # whether keys are integer sums
-    code_error: Any
-    tile_error: Any
-    code_slack: Any = 0.0  # plus code_growth * the query's error scale
-    code_growth: Any = 0.0
-    tile_slack: Any = 0.0  # plus tile_growth * the query's error scale ** q
-    tile_growth: Any = 0.0
+    scale: FloatField  # code units in one unit of distance
+    q: FloatField
+    unit: FloatField  # v over the tile's sum
+    integer: BoolField  # whether keys are integer sums
+    code_error: FloatField
+    tile_error: FloatField
+    code_slack: FloatField = 0.0  # plus code_growth * the query's error scale
+    code_growth: FloatField = 0.0
+    tile_slack: FloatField = 0.0  # plus tile_growth * the query's error scale ** q
+    tile_growth: FloatField = 0.0
 
     def widened(self, margin: float) -> "Bound":
         """The bound where the rows that were encoded may be this much off the true distance."""
@@ -99,7 +99,9 @@ def thresholds_after(bound: Bound, error_scales: Value, sign: Value, keys: Value
     total = bound.integer.choose(bits.to(F64), bits.view(F32).to(F64))
     code_slack = (error_scales * bound.code_growth + bound.code_slack) * sign
     tile_slack = (error_scales * error_scales * bound.tile_growth + bound.tile_slack) * sign
-    code_error, tile_error, one = bound.code_error * sign, bound.tile_error * sign, sign.like(1.0)
+    code_error = bound.code_error * sign
+    tile_error = bound.tile_error * sign
+    one = sign.like(1.0)
 
     power = (total * bound.unit + tile_slack).max(0.0) * (one / (one - tile_error))
     length = (power.sqrt() + code_slack).max(0.0) * (one / (one - code_error))

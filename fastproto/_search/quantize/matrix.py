@@ -11,10 +11,13 @@ from fastproto._jit.ir import I8, I32, Emitter, Pointer, Value, Variable, emitte
 from fastproto._jit.target import LANES, PANEL, TARGET, TILE_ROWS, TILE_VECTORS
 from fastproto._search.quantize.dots import add_int8_dots
 
-TILE_HEIGHT, BLOCK_STEPS = 2 * TILE_ROWS, 16
+TILE_HEIGHT = 2 * TILE_ROWS
+BLOCK_STEPS = 16
 
 # The unit has eight registers, which instructions name by number.
-_SUMS, _QUERIES, _PROTOTYPES = (0, 1, 2), 3, (4, 5, 6)
+_SUMS = (0, 1, 2)
+_QUERIES = 3
+_PROTOTYPES = (4, 5, 6)
 # What `ldtilecfg` reads, as words: palette 1, then 64 bytes in a row and 16 rows for each register.
 _SHAPES = (1, 0, 0, 0, *[0x00400040] * 4, 0, 0, 0, 0, 0x10101010, 0x10101010, 0, 0)
 

@@ -16,7 +16,30 @@ from fastproto._jit.ir import F32, I16, I32, Type, Value
 from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.target import TARGET, Target
 from fastproto._search.quantize import dots, matrix
-from fastproto._search.quantize.rough_power import rough_power
+
+# `rough_power` gives |x| ** p to about three digits. Read as an integer, a float32's bits are close
+# to its log2, scaled by 2^23. A cubic corrects that, once for log2 and once for exp2. These are
+# each cubic's coefficients, and the error, in log2, that it stays within for every mantissa.
+LOG_TERMS, LOG_ERROR = (0.42286, -0.15922), 0.0009
+EXP_TERMS, EXP_ERROR = (0.30457, 0.07827), 0.0003
+_LEAST_EXPONENT = -120.0
+_BITS_OF_ONE = 127 << 23
+_MANTISSA = (1 << 23) - 1
+
+
+def _correction(bits: Value, terms: tuple[float, float]) -> Value:
+    """f (1 - f) (a + b f) in units of 2^-23, where f is the mantissa as a fraction."""
+    fraction = (bits & _MANTISSA).to(F32) * 2.0**-23
+    slope = fraction.like(terms[0] * 2.0**23).plus_product(fraction, terms[1] * 2.0**23)
+    return (fraction - fraction * fraction) * slope
+
+
+def rough_power(x: Value, p: Value) -> Value:
+    bits = abs(x).view(I32)
+    logarithm = (bits - _BITS_OF_ONE).to(F32) + _correction(bits, LOG_TERMS)
+    bits = (logarithm * p.to(F32)).max(_LEAST_EXPONENT * 2.0**23).to(I32) + _BITS_OF_ONE
+    return (bits - _correction(bits, EXP_TERMS).to(I32)).view(F32)
+
 
 LARGEST_WHOLE_POWER = 7
 
@@ -41,7 +64,7 @@ class Operation(NamedTuple):
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it sums in 16 bits, and so has twice the lanes."""
+        """Whether the operation sums in 16 bits, and so has twice the lanes."""
         return self.sum_type is I16
 
     def steps(self, width: int) -> int:
@@ -70,7 +93,7 @@ def add_difference(kind: int, total: Value, difference: Value, p: Value) -> Valu
 
 
 def _add_whole_power(total: Value, difference: Value, p: Value) -> Value:
-    """For a whole p up to LARGEST_WHOLE_POWER, with a factor for each of its bits."""
+    """Add |difference| ** p for a small whole p, with a factor for each of p's bits."""
 
     def if_bit(place: int, factor: Value) -> Value:
         """The factor, or 1. LLVM would turn a choice between them into a branch."""

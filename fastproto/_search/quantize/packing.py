@@ -1,23 +1,23 @@
 """Encoding many rows, laid out as the tiles read them. tiles.py describes the layout."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
 from fastproto._data.rows import BYTES, DOUBLES, Rows, as_reals, item_sizes, load_cells, prefetch
-from fastproto._jit.compiling import as_int64, inline
-from fastproto._jit.costs import COSTS
+from fastproto._jit import COSTS, Array
+from fastproto._jit.compiling import ArrayField, BoolField, IntField, as_int64, inline
 from fastproto._jit.ir import F32, F64, I8, I16, I32, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import CACHE_LINE, Array, aligned_zeros, scratch
+from fastproto._jit.memory import CACHE_LINE, aligned_zeros, scratch
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.target import LANES
 from fastproto._jit.tuning import rows_per_task
+from fastproto._search.quantize.encoding import Encoding
 from fastproto._search.quantize.matrix import BLOCK_STEPS
 from fastproto._search.quantize.quantizer import Quantizer, float_code, integer_code
-from fastproto._search.quantize.screens import Screen
 
 _PREFETCH_AHEAD = 3
 _COPIED_CELLS_PER_TASK = 2**17
@@ -38,14 +38,16 @@ class Packed(NamedTuple):
 class _PackWork(NamedTuple):
     quantizer: Quantizer
     rows: Rows
-    order: Any  # int32: the row at each position, or _OWN_ORDER
-    is_query: Any
-    layout: Any
-    lanes: Any  # the rows in a panel
-    step: Any  # the rows in a task, which are whole panels
-    prefix_width: Any  # 0 if codes have no prefixes
-    rest_step: Any  # The step that holds the second bias. Without prefixes it is past the last.
-    codes: Any  # scratch (workers, 1 + steps)
+    order: ArrayField  # int32: the row at each position, or _OWN_ORDER
+    is_query: BoolField
+    layout: IntField
+    lanes: IntField  # the rows in a panel
+    step: IntField  # the rows in a task, which are whole panels
+    prefix_width: IntField  # 0 if codes have no prefixes
+    rest_step: (
+        IntField  # The step that holds the second bias. Without prefixes it is past the last.
+    )
+    codes: ArrayField  # scratch (workers, 1 + steps)
 
 
 @emitted()
@@ -56,7 +58,8 @@ def _place_code(
 
     A prefix gets the bias that it has as a code of its own, and the rest gets what remains.
     """
-    n_steps, rest_step = panel.shape[0], work.rest_step
+    n_steps = panel.shape[0]
+    rest_step = work.rest_step
 
     def put(layout: int, step: Value | int, value: Value) -> None:
         if layout == _DOUBLED_HALVES:
@@ -89,18 +92,23 @@ def _row_at(rows: Rows, order: Array, position: int) -> int:
 @Kernel
 def _pack_rows(task: int, worker: int, work: _PackWork, out: Packed) -> None:
     quantizer, rows, order, is_query = work.quantizer, work.rows, work.order, work.is_query
-    words, panel, lane = work.codes[worker], task * work.step // work.lanes, 0
+    words = work.codes[worker]
+    panel = task * work.step // work.lanes
+    lane = 0
     for position in task_rows(task, work.step, len(rows.raw)):
-        row, prefix_bias = _row_at(rows, order, position), words[0]
+        row = _row_at(rows, order, position)
+        prefix_bias = words[0]
         if quantizer.cell_bits == 32:
             error_scale = float_code(quantizer, rows, row, is_query, words)
         else:
-            shrink, width = 1.0, work.prefix_width or rows.width
+            shrink = 1.0
+            width = work.prefix_width or rows.width
             while True:  # Each use of `integer_code` is compiled anew, so one serves all its turns.
                 columns = Rows(rows.raw, rows.itemsize, width)
                 length, error_scale = integer_code(quantizer, columns, row, is_query, shrink, words)
                 if width < rows.width:
-                    prefix_bias, width = words[0], rows.width
+                    prefix_bias = words[0]
+                    width = rows.width
                 elif length <= quantizer.longest or error_scale == math.inf:
                     break
                 # A code that is too long for the tile's sums is shrunk until it fits.
@@ -120,7 +128,7 @@ def encoding_seconds(width: int) -> float:
 
 
 def pack(
-    screen: Screen,
+    encoding: Encoding,
     rows: Rows,
     lanes: int,
     workers: int,
@@ -130,22 +138,23 @@ def pack(
     pad_words_to: int = 1,
 ) -> Packed:
     """Panels of `lanes` rows each, taken in `order`."""
-    operation, count = screen.operation, len(rows.raw)
-    n_steps = round_up(1 + operation.steps(rows.width) + bool(screen.prefix_width), pad_words_to)
+    operation = encoding.operation
+    count = len(rows.raw)
+    n_steps = round_up(1 + operation.steps(rows.width) + bool(encoding.prefix_width), pad_words_to)
     layout = _WORDS if not operation.is_narrow else _DOUBLED_HALVES if queries else _HALVES
     layout = _BLOCKS if operation.is_matrix and queries else layout
     shape = (ceil_div(count, lanes), n_steps, lanes // 2 if layout == _HALVES else lanes)
     out = Packed(aligned_zeros(shape, np.int32), np.empty(count))
     work = _PackWork(
-        quantizer=screen.quantizer,
+        quantizer=encoding.quantizer,
         rows=rows,
         order=_OWN_ORDER if order is None else order,
         is_query=queries,
         layout=layout,
         lanes=lanes,
         step=rows_per_task(count, encoding_seconds(rows.width), workers, lanes),
-        prefix_width=screen.prefix_width,
-        rest_step=screen.rest_step or n_steps,
+        prefix_width=encoding.prefix_width,
+        rest_step=encoding.rest_step or n_steps,
         codes=scratch(workers, n_steps, np.int32),
     )
     _pack_rows(ceil_div(count, work.step), workers, work, out)
@@ -154,7 +163,7 @@ def pack(
 
 @emitted(types.boolean)
 def _store_as_bytes(e: Emitter, rows: Rows, index: Value, out: Pointer) -> Value:
-    """Returns False unless every cell is a whole number from 0 to 255."""
+    """Copy a row as bytes. Returns False unless every cell is a whole number up to 255."""
     are_bytes = {lanes: Variable(e.constant(1, lanes=lanes) > 0) for lanes in (LANES, 1)}
     for itemsize in e.cases(rows.itemsize, item_sizes(rows)):
         if itemsize == BYTES:
@@ -181,15 +190,17 @@ def _copy_as_bytes(
             return
 
 
-def pack_bytes(screen: Screen, rows: Rows, workers: int, order: Array | None = None) -> Packed:
+def pack_bytes(encoding: Encoding, rows: Rows, workers: int, order: Array | None = None) -> Packed:
     """Byte codes, one row after another and each padded to whole vectors, for `byte_squares`."""
-    if not screen.quantizer.centre.any() and (screen.quantizer.gain == 1).all():
+    if not encoding.quantizer.centre.any() and (encoding.quantizer.gain == 1).all():
         # Rows that hold bytes, in any type, are their own codes.
-        count, step = len(rows.raw), _COPIED_CELLS_PER_TASK // rows.width + 1
+        count = len(rows.raw)
+        step = _COPIED_CELLS_PER_TASK // rows.width + 1
         codes = aligned_zeros((count, round_up(1 + ceil_div(rows.width, 4), LANES), 1), np.int32)
-        cells, failed = codes[:, :, 0].view(np.uint8), np.zeros(1, bool)
+        cells = codes[:, :, 0].view(np.uint8)
+        failed = np.zeros(1, bool)
         positions = _OWN_ORDER if order is None else order
         _copy_as_bytes(ceil_div(count, step), workers, rows, positions, step, cells, failed)
         if not failed[0]:
             return Packed(codes, np.zeros(count))
-    return pack(screen, rows, 1, workers, order, pad_words_to=LANES)
+    return pack(encoding, rows, 1, workers, order, pad_words_to=LANES)

@@ -4,48 +4,37 @@ A code is written as int32 words: first the bias, and then the cells.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import types
 
 from fastproto._data.rows import ROW_WIDTHS, Rows, RowTotal, read
 from fastproto._dense.norms import ABSOLUTE, LARGEST, SQUARES
-from fastproto._jit.ir import (
-    F32,
-    F64,
-    I8,
-    I16,
-    I32,
-    I64,
-    Emitter,
-    Pointer,
-    Value,
-    Variable,
-    emitted,
-)
-from fastproto._jit.memory import Array
+from fastproto._jit import Array, ir
+from fastproto._jit.compiling import ArrayField, BoolField, FloatField, IntField
+from fastproto._jit.ir import Emitter, Pointer, Value, Variable
 from fastproto._jit.target import TARGET
 from fastproto._search.quantize.operations import Operation
 
 ROUNDER = 1.5 * 2.0**52  # Adding this and taking it away again rounds to an integer.
-_CELL_TYPES = {8: I8, 16: I16}
+_CELL_TYPES = {8: ir.I8, 16: ir.I16}
 
 
 class Quantizer(NamedTuple):
     """Codes approximate `gain * (row - centre)`."""
 
-    centre: Any  # float64 (width,)
-    gain: Any  # float64 (width,)
-    longest: Any  # A longer code could overflow the tile's sums.
-    low: Any  # The range of an integer code's cells.
-    high: Any
+    centre: ArrayField  # float64 (width,)
+    gain: ArrayField  # float64 (width,)
+    longest: FloatField  # A longer code could overflow the tile's sums.
+    low: FloatField  # The range of an integer code's cells.
+    high: FloatField
     # A query's cell c is stored as `lift - c`, so that a tile subtracts products. The lift brings
     # it into the range that the instruction takes, and the prototypes' biases make up for it.
-    lift: Any
+    lift: FloatField
     # These three are the operation's.
-    cell_bits: Any
-    code_norm: Any
-    is_narrow: Any
+    cell_bits: IntField
+    code_norm: IntField
+    is_narrow: BoolField
 
     @classmethod
     def for_operation(
@@ -78,20 +67,22 @@ def _scaled(
     return centred * quantizer.gain.load(at, lanes)
 
 
-@emitted(types.float64)
+@ir.emitted(types.float64)
 def float_code(
     e: Emitter, quantizer: Quantizer, rows: Rows, index: Value, is_query: Value, words: Pointer
 ) -> Value:
     """Write a float32 code. Return its norm, which is its error scale, or inf if it is too long."""
-    out, length = words.view(F32), Variable(e.constant(0.0, F64))
+    out = words.view(ir.F32)
+    length = Variable(e.constant(0.0, ir.F64))
     for kind in e.cases(quantizer.code_norm, (SQUARES, ABSOLUTE, LARGEST)):
-        norm, total = RowTotal(e), RowTotal(e)
+        norm = RowTotal(e)
+        total = RowTotal(e)
         # The tile adds products, so negating the query makes it subtract them.
-        sign = is_query.choose(e.constant(-1.0 if kind == SQUARES else 1.0, F32), 1.0)
+        sign = is_query.choose(e.constant(-1.0 if kind == SQUARES else 1.0, ir.F32), 1.0)
         for at, lanes in e.spans(rows.width, ROW_WIDTHS):
-            code = _scaled(e, quantizer, rows, index, at, lanes).to(F32)
+            code = _scaled(e, quantizer, rows, index, at, lanes).to(ir.F32)
             out.store(at + 1, code * sign)
-            code = code.to(F64)
+            code = code.to(ir.F64)
             if kind == SQUARES:
                 norm.add(code * code)
             elif kind == ABSOLUTE:
@@ -104,21 +95,21 @@ def float_code(
         elif kind == ABSOLUTE:
             length.value, bias = norm.result(), total.result() * -0.5
         else:
-            length.value, bias = norm.result(Value.max), e.constant(0.0, F64)
-        out.store(0, bias.to(F32))
+            length.value, bias = norm.result(Value.max), e.constant(0.0, ir.F64)
+        out.store(0, bias.to(ir.F32))
     return (length.value <= quantizer.longest).choose(length.value, math.inf)
 
 
 def _store_bias(quantizer: Quantizer, twice_bias: Value, is_query: Value, words: Pointer) -> None:
-    bias = (twice_bias.to(I64) + 1) >> 1  # Rounded up.
+    bias = (twice_bias.to(ir.I64) + 1) >> 1  # Rounded up.
     # A 16-bit sum is kept less 32768, so that it compares as a signed number. Queries carry that
     # offset in their bias, if they have one. A 16-bit bias goes just before the cells.
     has_offset = is_query & quantizer.is_narrow & ~quantizer.code_norm.equals(LARGEST)
     narrow_word = (bias - (has_offset.bitmask() << 15)) << 16
-    words.store(0, quantizer.is_narrow.choose(narrow_word, bias).to(I32))
+    words.store(0, quantizer.is_narrow.choose(narrow_word, bias).to(ir.I32))
 
 
-@emitted(types.UniTuple(types.float64, 2), inline=False)
+@ir.emitted(types.UniTuple(types.float64, 2), inline=False)
 def integer_code(
     e: Emitter,
     quantizer: Quantizer,
@@ -132,16 +123,17 @@ def integer_code(
 
     The residual is the scaled row less the code. Its norm is the code's error scale.
     """
-    length, residual, twice_bias = (Variable(e.constant(0.0, F64)) for _ in range(3))
+    length, residual, twice_bias = (Variable(e.constant(0.0, ir.F64)) for _ in range(3))
     for kind in e.cases(quantizer.code_norm, (SQUARES, ABSOLUTE, LARGEST)):
         for cell_bits in e.cases(quantizer.cell_bits, (8, 16) if kind == SQUARES else (16,)):
             norm, total, misses, worst_miss = (RowTotal(e) for _ in range(4))
-            lift, out = quantizer.lift, (words + 1).view(_CELL_TYPES[cell_bits])
+            lift = quantizer.lift
+            out = (words + 1).view(_CELL_TYPES[cell_bits])
             for at, lanes in e.spans(rows.width, ROW_WIDTHS):
                 exact = _scaled(e, quantizer, rows, index, at, lanes)
                 code = (exact * shrink).max(quantizer.low).min(quantizer.high) + ROUNDER - ROUNDER
                 cells = is_query.choose(code.like(lift) - code, code) if kind == SQUARES else code
-                out.store(at, cells.to(I32).to(out.element))
+                out.store(at, cells.to(ir.I32).to(out.element))
                 miss = abs(exact - code)
                 total.add(code)
                 norm.add(code * code if kind == SQUARES else abs(code))
@@ -154,7 +146,8 @@ def integer_code(
                 lifted = is_query.choose(lift * 0.0, total.result() * lift * 2.0)
                 twice_bias.value = norm.result() - lifted
             elif kind == ABSOLUTE:
-                length.value, residual.value = norm.result(), misses.result()
+                length.value = norm.result()
+                residual.value = misses.result()
                 twice_bias.value = total.result() * -1.0
     _store_bias(quantizer, twice_bias.value, is_query, words)
     return e.pair(length.value, residual.value)

@@ -23,17 +23,18 @@ query's mask of the lanes that passed, and which panel the unit has already mult
 import operator
 from functools import reduce
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import types
 
 from fastproto._dense.norms import LARGEST
+from fastproto._jit.compiling import BoolField, FloatField, IntField
 from fastproto._jit.ir import I1, I16, I32, I64, Emitter, Pointer, Type, Value, Variable, emitted
 from fastproto._jit.run import round_up
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from fastproto._search.quantize import matrix
+from fastproto._search.quantize.encoding import Encoding
 from fastproto._search.quantize.operations import MATRIX_PRODUCTS, OPERATIONS, Operation
-from fastproto._search.quantize.screens import Screen
 
 SUMS_SIZE = matrix.TILE_HEIGHT * PANEL
 _LIMITS = 3 * SUMS_SIZE
@@ -46,24 +47,24 @@ Sums = list[list[Value]]  # By query, and then by vector of the panel.
 
 
 class Tile(NamedTuple):
-    opcode: Any
-    is_narrow: Any
-    lanes: Any  # the prototypes in a panel
-    p: Any
-    furthest: Any
-    rest_step: Any = 0
-    rows: Any = TILE_ROWS  # the queries in a row panel
+    opcode: IntField
+    is_narrow: BoolField
+    lanes: IntField  # the prototypes in a panel
+    p: FloatField
+    furthest: BoolField
+    rest_step: IntField = 0
+    rows: IntField = TILE_ROWS  # the queries in a row panel
 
     @classmethod
-    def of(cls, screen: Screen, furthest: bool) -> "Tile":
-        operation = screen.operation
+    def of(cls, encoding: Encoding, furthest: bool) -> "Tile":
+        operation = encoding.operation
         return cls(
             opcode=operation.opcode,
             is_narrow=operation.is_narrow,
             lanes=operation.panel_lanes(),
-            p=screen.p,
+            p=encoding.p,
             furthest=furthest,
-            rest_step=screen.rest_step,
+            rest_step=encoding.rest_step,
             rows=operation.tile_height(),
         )
 
@@ -86,7 +87,8 @@ def emit_sums(
 
     A row panel has `row_panel_words` for each step, of which the first TILE_ROWS are read.
     """
-    element, n_vectors = operation.sum_type, operation.panel_vectors()
+    element = operation.sum_type
+    n_vectors = operation.panel_vectors()
 
     def prototype_words(at: Value | int) -> list[Value]:
         starts = ((at * n_vectors + v) * LANES for v in range(n_vectors))
@@ -169,9 +171,11 @@ def _sweep_prefixes_first(
     stop: Value,
     state: Pointer,
 ) -> None:
-    """For a nearest search on 8-bit codes, which heeds its thresholds."""
+    """`sweep` for a nearest search on 8-bit codes, which skips a tile whose prefixes fail."""
     operations = {opcode: each for opcode, each in OPERATIONS.items() if each.cell_bits == 8}
-    n_steps, words, split = panels.shape[1], panels.shape[2], tile.rest_step
+    n_steps = panels.shape[1]
+    words = panels.shape[2]
+    split = tile.rest_step
     for opcode in e.cases(tile.opcode, operations):
         operation = operations[opcode]
         for panel in e.loop(first, stop):
@@ -205,8 +209,10 @@ def _sweep_matrices(
         with e.when(ahead < stop):
             matrix.emit_products(e, row_panel, panels.row(ahead), products_of(ahead))
         with e.when(ahead > first):
-            panel, passes = ahead - 1, Variable(ignore_thresholds)
-            products, rows = products_of(panel), range(matrix.TILE_HEIGHT)
+            panel = ahead - 1
+            passes = Variable(ignore_thresholds)
+            products = products_of(panel)
+            rows = range(matrix.TILE_HEIGHT)
 
             def vectors_of(row: Value | int, products: Pointer = products) -> list[Value]:
                 return [products.load(row * PANEL + v * LANES, LANES) for v in range(TILE_VECTORS)]
@@ -252,7 +258,8 @@ def sweep(
     for opcode in e.cases(tile.opcode, OPERATIONS):
         for panel in e.loop(first, stop):
             sums = emit_sums(e, OPERATIONS[opcode], tile.p, row_panel, panels.row(panel))
-            passes, key_type = Variable(ignore_thresholds), sums[0][0].element
+            passes = Variable(ignore_thresholds)
+            key_type = sums[0][0].element
             direction = ignore_thresholds.bitmask() * 2 + tile.furthest.bitmask()
             for furthest in e.cases(direction, (False, True), ignore_others=True):
                 passes.value = _any_passes(sums, _query_limits(state, key_type), furthest)
@@ -267,7 +274,8 @@ def mark_passing(e: Emitter, tile: Tile, prototype_thresholds: Pointer, state: P
     In a symmetric search the panel's prototypes have thresholds too, and a pair passes if it passes
     either one. Otherwise `prototype_thresholds` is empty.
     """
-    masks, queries = (state + _MASKS).view(I64), Variable(e.constant(0))
+    masks = (state + _MASKS).view(I64)
+    queries = Variable(e.constant(0))
     for top in e.loop(0, tile.rows, TILE_ROWS):
         top_sums = state + top * PANEL
         for narrow in e.cases(tile.is_narrow, (False, True)):
@@ -280,7 +288,8 @@ def mark_passing(e: Emitter, tile: Tile, prototype_thresholds: Pointer, state: P
                     ]
                     for row in range(TILE_ROWS)
                 ]
-                limits, lanes = _query_limits(state + top, element), sums[0][0].lanes
+                limits = _query_limits(state + top, element)
+                lanes = sums[0][0].lanes
                 for symmetric in e.cases(prototype_thresholds.shape[0] > 0, (False, True)):
                     found = [
                         _passing_mask(vectors, [limit] * n_vectors, furthest)
@@ -323,7 +332,8 @@ def passing_lanes(e: Emitter, state: Pointer, row: Value) -> Value:
 @emitted(types.int64)
 def key_at(e: Emitter, tile: Tile, state: Pointer, row: Value, lane: Value) -> Value:
     """The key of one pair of the last tile."""
-    sums, total = state + row * PANEL, Variable(e.constant(0))
+    sums = state + row * PANEL
+    total = Variable(e.constant(0))
     for narrow in e.cases(tile.is_narrow, (False, True)):
         if narrow:
             total.value = sums.view(I16).load(lane).to(I64) + _NARROW_OFFSET

@@ -16,7 +16,7 @@ from support import assert_same, blobs, classifiers, column
 
 import fastproto as fp
 from fastproto import reference
-from fastproto._estimators.moments import held_out as by_moments
+from fastproto._estimators.moments import fit_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*singular")
 
@@ -99,7 +99,7 @@ def margins_by_refits(model, X, y, groups, weights=None):
 @pytest.mark.parametrize("model", [*BY_MOMENTS[:3], *BY_MOMENTS[4:]], ids=repr)
 def test_no_refit_is_needed_for_small_groups_of_plain_data(rng, monkeypatch, model):
     (X, y), groups, weights = blobs(rng, 90), rng.integers(0, 20, 90), rng.uniform(0.5, 2, 90)
-    monkeypatch.setattr(by_moments, "_refit", None)
+    monkeypatch.setattr(fit_spec, "_refit", None)
     found = fp.leave_one_out(model, X, y, groups, weights).margins
     np.testing.assert_allclose(found, margins_by_refits(model, X, y, groups, weights), atol=1e-10)
 

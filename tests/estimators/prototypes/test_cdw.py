@@ -5,7 +5,7 @@ from support import blobs, column, finite_differences, only_engine
 
 import fastproto as fp
 from fastproto import reference
-from fastproto._estimators.prototypes.cdw_objective import Objective
+from fastproto._estimators.prototypes.cdw_training import Objective
 from fastproto._jit.run import Run
 
 both_criteria = pytest.mark.parametrize("criterion", ["sigmoid", "ratio"])

@@ -12,12 +12,12 @@ import fastproto as fp
 from fastproto import reference
 from fastproto._data.labels import as_labels
 from fastproto._data.table import Table
+from fastproto._estimators.prototypes import codebook
 from fastproto._estimators.prototypes.criterion import assess
 from fastproto._estimators.prototypes.distinct_rows import DistinctRows
+from fastproto._estimators.prototypes.search import ClassWeightedRows
 from fastproto._jit import tuning
 from fastproto._jit.run import Run
-from fastproto._search.class_weighted import OwnAndOther
-from fastproto.classifiers import _kmeans, _prototype_descent
 
 OWNERS = np.arange(6) // 2
 
@@ -27,9 +27,9 @@ def state(model):
 
 
 def stepped(X, y, prototypes, sigma, rate):
-    found = OwnAndOther(prototypes, OWNERS, 3).find(X, y, sigma, Run())
+    found = ClassWeightedRows(prototypes, OWNERS, 3).find(X, y, sigma, Run())
     moved = prototypes.copy()
-    _prototype_descent.move_prototypes(moved, X, assess(found, y, OWNERS, 5), 5, rate, 2)
+    codebook.move_prototypes(moved, X, assess(found, y, OWNERS, 5), 5, rate, 2)
     return moved
 
 
@@ -66,7 +66,7 @@ def test_a_round_of_k_means_against_the_oracle(rng, small_blocks):
     expected = reference.k_means_round(X, y, centres, OWNERS, sigma)
     rows = DistinctRows.of(Table(X, "X"), as_labels(y, 300, "y"), None, rng, run)
     assert len(rows) == 200
-    _kmeans.refine(rows, centres, OWNERS, sigma, 1, run)
+    codebook.refine(rows, centres, OWNERS, sigma, 1, run)
     np.testing.assert_allclose(centres, expected, atol=1e-13)
 
 
@@ -184,7 +184,7 @@ def test_an_interrupted_fit_leaves_the_earlier_model(rng, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_prototype_descent, "add_pulls", interrupt)
+    monkeypatch.setattr(codebook, "add_pulls", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X + 1, y)
     np.testing.assert_array_equal(model.class_distances(X), expected)

@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from fastproto._jit.compiling import as_int64, inline, serial
-from fastproto._jit.memory import Array
-from fastproto._jit.records import contents_of
+from fastproto._jit import Array
+from fastproto._jit.compiling import as_int64, contents_of, inline, serial
 from fastproto._search.collectors.collector import cutoff, keep
-from fastproto._search.engines.inverted.work import GREATEST_SIZE, LEAST_SIZE, SizeOrder, add_pair
+from fastproto._search.engines.inverted.work import (
+    GREATEST_SIZE,
+    LEAST_SIZE,
+    SizeOrder,
+    add_pair,
+)
 from fastproto._search.filters import allows
 from fastproto._sparse.lists import slot_of
 from fastproto._sparse.overlap import (
@@ -29,13 +33,14 @@ _ROWS_PER_COMPARISON = 128  # Marking takes about as long for so many prototypes
 
 def order_by_size(kind: int, sizes: Array, is_empty: Array, ids: Array) -> SizeOrder:
     are_in_range = bool((is_empty | ((sizes >= LEAST_SIZE) & (sizes <= GREATEST_SIZE))).all())
-    count, positions = len(ids), np.argsort(ids, kind="stable").astype(np.int64)
+    count = len(ids)
+    positions = np.argsort(ids, kind="stable").astype(np.int64)
     if kind in (COSINE, INNER_PRODUCT):
         return SizeOrder(positions, np.array([0, count], np.int64), True)
-    _, groups = np.unique(np.sign(sizes) if kind == JACCARD else sizes, return_inverse=True)
+    _, buckets = np.unique(np.sign(sizes) if kind == JACCARD else sizes, return_inverse=True)
     # Sorting plain numbers is several times quicker than a stable sort.
-    ranks = np.sort(groups[positions].astype(np.int64) * count + np.arange(count)) % count
-    starts = np.append(0, np.cumsum(np.bincount(groups))).astype(np.int64)
+    ranks = np.sort(buckets[positions].astype(np.int64) * count + np.arange(count)) % count
+    starts = np.append(0, np.cumsum(np.bincount(buckets))).astype(np.int64)
     return SizeOrder(positions[ranks], starts, are_in_range)
 
 
@@ -51,29 +56,33 @@ def _mark_touched(context: Any, query: int) -> None:
 
 @serial
 def keep_disjoint(context: Any, query: int, are_marked: bool) -> int:
-    """Returns how many exact distances it had to take.
+    """Collect the wanted disjoint prototypes, and return the number of exact distances.
 
     With `are_marked`, the scratch's `touched_by` says which prototypes are not disjoint.
     Otherwise rows are compared with the query, until so many have been that marks would be quicker.
     """
     job, work, scratch = contents_of(context)
-    (positions, starts, are_in_range), kind = work.by_size, job.metric.kind
-    queries, prototypes, size = job.queries, job.prototypes, job.queries.sizes[query]
-    is_empty, n_groups, n_verified = (
-        queries.raw[query, 0] == queries.raw[query, 1],
-        len(starts) - 1,
-        0,
-    )
+    (positions, starts, are_in_range) = work.by_size
+    kind = job.metric.kind
+    queries = job.queries
+    prototypes = job.prototypes
+    size = job.queries.sizes[query]
+    is_empty = queries.raw[query, 0] == queries.raw[query, 1]
+    n_buckets = len(starts) - 1
+    n_verified = 0
     is_in_range = is_empty or LEAST_SIZE <= size <= GREATEST_SIZE or kind == INNER_PRODUCT
-    is_ordered, n_compared = are_in_range and is_in_range, 0
+    is_ordered = are_in_range and is_in_range
+    n_compared = 0
     most_compared = len(positions) // _ROWS_PER_COMPARISON + 1
-    for step in range(n_groups):
-        group = step if job.sign > 0 else n_groups - 1 - step
-        score = job.sign * from_overlap(kind, size, prototypes.sizes[positions[starts[group]]], 0.0)
+    for step in range(n_buckets):
+        bucket = step if job.sign > 0 else n_buckets - 1 - step
+        score = job.sign * from_overlap(
+            kind, size, prototypes.sizes[positions[starts[bucket]]], 0.0
+        )
         if is_ordered and score > cutoff(job.collector, 0, query):
             break
         count = n_taken = 0
-        for position in positions[starts[group] : starts[group + 1]]:
+        for position in positions[starts[bucket] : starts[bucket + 1]]:
             if not allows(job.row_filter, query, job.ids[position]):
                 continue
             if are_marked:

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.entries import Entries
-from fastproto._jit.costs import COSTS
-from fastproto._jit.memory import Array, aligned_zeros, scratch
-from fastproto._jit.run import Run, ceil_div, round_up
-from fastproto._jit.tuning import TUNING, rows_per_task
-from fastproto._metrics.metric import Metric
-from fastproto._metrics.on_entries import OnEntries
+from fastproto._jit import COSTS, TUNING, Array, Run
+from fastproto._jit.memory import aligned_zeros, scratch
+from fastproto._jit.run import ceil_div, round_up
+from fastproto._jit.tuning import rows_per_task
+from fastproto._metrics.metric import Metric, OverlapScreen
 from fastproto._search.collectors.collector import SPARE_PLACES, make_batches
-from fastproto._search.engine import BuiltEngine, Engine, Problem, SearchPlan
+from fastproto._search.engine import BuiltEngine, Engine, SearchPlan
 from fastproto._search.engines import cost_model
 from fastproto._search.engines.inverted.disjoint import order_by_size
 from fastproto._search.engines.inverted.kernel import search_lists
@@ -27,7 +26,7 @@ from fastproto._search.engines.inverted.work import (
     Work,
 )
 from fastproto._search.job import Job
-from fastproto._search.survey import PlanningContext
+from fastproto._search.problem import PlanningContext, Problem
 from fastproto._sparse.lists import invert
 
 _SAMPLED_ENTRIES, _FEWEST_SAMPLED_ROWS, _MOST_SAMPLED_ROWS = 2**13, 4, 256
@@ -42,19 +41,23 @@ class _Settings(NamedTuple):
 
 class _InvertedShard(BuiltEngine):
     def __init__(self, kind: int, rows: Entries, workers: int) -> None:
-        self._kind, self._rows, self._lists = kind, rows, invert(rows, workers)
+        self._kind = kind
+        self._rows = rows
+        self._lists = invert(rows, workers)
         self._common = common_columns(kind, rows, self._lists, workers)
         self._by_size: SizeOrder | None = None
 
     def _size_order(self, ids: Array) -> SizeOrder:
-        """It needs the rows' ids, which come only with the first job."""
+        """The rows by size and id. It is built late, since the ids come with the first job."""
         if self._by_size is None:
-            sizes, is_empty = self._rows.record.sizes, np.diff(self._rows.starts) == 0
+            sizes = self._rows.record.sizes
+            is_empty = np.diff(self._rows.starts) == 0
             self._by_size = order_by_size(self._kind, sizes, is_empty, ids)
         return self._by_size
 
     def _scratch(self, workers: int, n_buffers: int, rank: int, range_rows: int) -> Scratch:
-        count, capacity = len(self._rows), 2 * rank + _SPARE_CANDIDATES
+        count = len(self._rows)
+        capacity = 2 * rank + _SPARE_CANDIDATES
         batch_size = max(rank, 2 * SPARE_PLACES)
         return Scratch(
             batch=make_batches(workers, batch_size),
@@ -75,14 +78,16 @@ class _InvertedShard(BuiltEngine):
 
     def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
         queries: Any = job.queries
-        rank, n_entries = job.collector.k * job.collector.is_ranked, len(queries.values)
+        rank = job.collector.k * job.collector.is_ranked
+        n_entries = len(queries.values)
         buffer_bytes = 8 * rank + 16 * (2 * rank + _SPARE_CANDIDATES)
         most_buffers = max(
             1, min(TUNING.block_rows, TUNING.buffer_bytes // (run.workers * buffer_bytes))
         )
         step = min(most_buffers, rows_per_task(len(queries), plan.query_seconds, run.workers))
         n_tasks = ceil_div(len(queries), step)
-        workers, n_common = min(run.workers, n_tasks), len(self._common.slots)
+        workers = min(run.workers, n_tasks)
+        n_common = len(self._common.slots)
         range_rows = min(
             TUNING.screened_range_bytes // (4 * n_common + 1), TUNING.panel_bytes // 16
         )
@@ -116,12 +121,12 @@ class Inverted(Engine):
     is_fallback = prefers_large_shards = True
     step_share = 0.5
 
-    def applies(self, metric: Metric) -> bool:
-        return isinstance(metric, OnEntries)
+    def applies(self, metric: Metric, sign: float) -> bool:
+        return isinstance(metric.screen, OverlapScreen)
 
     def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
-        metric, count = problem.metric, problem.n_prototypes
-        n_sampled = _SAMPLED_ENTRIES // (metric.prepared_width + 1)
+        count = problem.n_prototypes
+        n_sampled = _SAMPLED_ENTRIES // (problem.metric.prepared_width + 1)
         n_sampled = max(_FEWEST_SAMPLED_ROWS, min(n_sampled, _MOST_SAMPLED_ROWS))
         queries, rows = context.unprepared_samples(n_sampled // 4, n_sampled)
         shares = _shares_of_rows(queries, rows)
@@ -130,7 +135,7 @@ class Inverted(Engine):
             count * each.sum() / len(queries) for each in (shares, shares[~is_common])
         )
         vectors = count / problem.target.lanes * (2 + is_common.sum() / len(queries))
-        candidate_seconds = cost_model.verification_seconds(metric)
+        candidate_seconds = cost_model.verification_seconds(problem.metric)
         summing = postings * COSTS.exact_posting
         sweeping = (
             rare * COSTS.posting + vectors * COSTS.screened_vector + problem.k * candidate_seconds
@@ -143,7 +148,7 @@ class Inverted(Engine):
         yield SearchPlan(
             self,
             seconds + COSTS.query,
-            build_seconds=python + count * metric.prepared_width * COSTS.inverted_entry,
+            build_seconds=python + count * problem.metric.prepared_width * COSTS.inverted_entry,
             call_seconds=cost_model.python_seconds(problem, COSTS.call),
             candidate_seconds=candidate_seconds,
             candidate_budget=cost_model.candidate_budget(
@@ -156,8 +161,8 @@ class Inverted(Engine):
         return plan.settings.bytes_per_row
 
     def build(self, plan: SearchPlan, metric: Metric, rows: Any, workers: int) -> BuiltEngine:
-        assert isinstance(metric, OnEntries)
-        return _InvertedShard(metric.sparse_kind, rows, workers)
+        assert isinstance(metric.screen, OverlapScreen)
+        return _InvertedShard(metric.screen.kind, rows, workers)
 
 
 INVERTED = Inverted()

@@ -1,30 +1,19 @@
 """A query whose lists are long. Its overlaps are screened in float32, a range of rows at a time.
 
-A candidate's sum gives the best and the worst score that it can have. The k best of the worst
-scores tighten the threshold, and only the candidates whose best still reaches it are verified.
+A candidate's sum gives the best and the worst score that it can have. The k-th smallest upper
+bound is the pruning threshold, and only candidates whose lower bound is within it are verified.
 """
 
 import math
 from typing import Any
 
 from fastproto._dense.distances import distance
-from fastproto._jit.compiling import as_int64, inline, serial
-from fastproto._jit.memory import Array
-from fastproto._jit.records import contents_of
+from fastproto._jit import Array
+from fastproto._jit.compiling import as_int64, contents_of, inline, serial
 from fastproto._jit.target import LANES
 from fastproto._search.collectors.collector import cutoff, keep
+from fastproto._search.engines.inverted import tile
 from fastproto._search.engines.inverted.disjoint import keep_disjoint
-from fastproto._search.engines.inverted.tile import (
-    LEAST_CODE,
-    PANEL_ROWS,
-    VECTORS,
-    Span,
-    Sweep,
-    add_lists,
-    code_for,
-    length_for,
-    sweep_panels,
-)
 from fastproto._search.engines.inverted.work import GREATEST_SIZE, LEAST_SIZE, Work, add_pair
 from fastproto._search.filters import allows
 from fastproto._search.quantize.tiles import lowest_bit
@@ -50,8 +39,10 @@ _MOST_LENGTH_RATIO = 1e12
 @inline
 def can_screen(context: Any, query: int) -> bool:
     job, work, _ = contents_of(context)
-    kind, size, greatest = job.metric.kind, job.queries.sizes[query], work.common.greatest_size
-    ratio = length_for(kind, size) / length_for(kind, greatest)
+    kind = job.metric.kind
+    size = job.queries.sizes[query]
+    greatest = work.common.greatest_size
+    ratio = tile.length_for(kind, size) / tile.length_for(kind, greatest)
     is_short = job.queries.raw[query, 1] - job.queries.raw[query, 0] <= _MOST_ENTRIES
     is_in_range = LEAST_SIZE <= size <= GREATEST_SIZE
     return is_short and is_in_range and 1 / _MOST_LENGTH_RATIO < ratio < _MOST_LENGTH_RATIO
@@ -60,7 +51,8 @@ def can_screen(context: Any, query: int) -> bool:
 @inline
 def _place_in_panel(work: Work, column: int) -> int:
     """-1 if the column is not common."""
-    slot, slots = slot_of(work.lists.table, column), work.common.slots
+    slot = slot_of(work.lists.table, column)
+    slots = work.common.slots
     at = first_at_least(slots, 0, len(slots), slot)
     return work.common.places[at] if at < len(slots) and slots[at] == slot else -1
 
@@ -69,13 +61,23 @@ def _place_in_panel(work: Work, column: int) -> int:
 def open_buffer(context: Any, buffer: int, query: int) -> None:
     """The query's lists must have been found."""
     job, work, scratch = contents_of(context)
-    kind, queries, common, terms = job.metric.kind, job.queries, work.common, work.terms
-    start, stop, size = queries.raw[query, 0], queries.raw[query, 1], queries.sizes[query]
-    their_length = length_for(kind, common.greatest_size)
-    own_length = their_length if kind == MANHATTAN else length_for(kind, size)
-    stop_list, stop_term, first_in_prefix, prefix_size = start, start, stop, 0.0
+    kind = job.metric.kind
+    queries = job.queries
+    common = work.common
+    terms = work.terms
+    start = queries.raw[query, 0]
+    stop = queries.raw[query, 1]
+    size = queries.sizes[query]
+    their_length = tile.length_for(kind, common.greatest_size)
+    own_length = their_length if kind == MANHATTAN else tile.length_for(kind, size)
+    stop_list = start
+    stop_term = start
+    first_in_prefix = stop
+    prefix_size = 0.0
     for entry in range(start, stop):
-        x, first, last = queries.values[entry], terms.next[entry], terms.stops[entry]
+        x = queries.values[entry]
+        first = terms.next[entry]
+        last = terms.stops[entry]
         place = -1
         if last - first >= common.least_length:
             place = _place_in_panel(work, as_int64(queries.columns[entry]))
@@ -83,23 +85,25 @@ def open_buffer(context: Any, buffer: int, query: int) -> None:
             terms.next[stop_list], terms.stops[stop_list], terms.values[stop_list] = first, last, x
             stop_list += first < last
             continue
-        code, at = code_for(x / own_length), stop_term
+        code = tile.code_for(x / own_length)
+        at = stop_term
         if place < common.n_in_prefix:
             at = first_in_prefix = first_in_prefix - 1
             prefix_size += term(kind, code, code)
         else:
             stop_term += 1
-        terms.offsets[at], terms.codes[at] = place * PANEL_ROWS, code
+        terms.offsets[at], terms.codes[at] = place * tile.PANEL_ROWS, code
     counts, screen = scratch.buffers.counts[buffer], scratch.buffers.screens[buffer]
-    counts[QUERY], counts[N_WAITING], counts[N_VERIFIED] = query, 0, 0
-    counts[STOP_LIST], counts[STOP_TERM], counts[FIRST_IN_PREFIX] = (
-        stop_list,
-        stop_term,
-        first_in_prefix,
-    )
+    counts[QUERY] = query
+    counts[N_WAITING] = 0
+    counts[N_VERIFIED] = 0
+    counts[STOP_LIST] = stop_list
+    counts[STOP_TERM] = stop_term
+    counts[FIRST_IN_PREFIX] = first_in_prefix
     screen[PREFIX_LENGTH] = math.sqrt(prefix_size) * _PREFIX_MARGIN
     factor = 1 / their_length if kind == MANHATTAN else 1 / (their_length * own_length)
-    rounding, underflow = (stop - start + 16) * 2.0**-22, 2 * (stop - start) * LEAST_CODE / factor
+    rounding = (stop - start + 16) * 2.0**-22
+    underflow = 2 * (stop - start) * tile.LEAST_CODE / factor
     screen[FACTOR] = factor
     screen[FIXED_ERROR] = underflow + (0.0 if kind == INNER_PRODUCT else rounding * size / 2)
     screen[ERROR_PER_SIZE] = rounding * (size if kind == INNER_PRODUCT else 0.5)
@@ -118,12 +122,11 @@ def _worst_wanted(context: Any, buffer: int) -> float:
 def _threshold_line(context: Any, buffer: int) -> tuple[float, float]:
     """The slope and the intercept of a `Sweep`."""
     job, work, scratch = contents_of(context)
-    kind, worst, screen = (
-        job.metric.kind,
-        _worst_wanted(context, buffer),
-        scratch.buffers.screens[buffer],
-    )
-    size, limit = job.queries.sizes[scratch.buffers.counts[buffer, QUERY]], job.sign * worst
+    kind = job.metric.kind
+    worst = _worst_wanted(context, buffer)
+    screen = scratch.buffers.screens[buffer]
+    size = job.queries.sizes[scratch.buffers.counts[buffer, QUERY]]
+    limit = job.sign * worst
     if worst == math.inf:
         return 0.0, math.inf
     weight, level = line_at(kind, size, limit)
@@ -131,7 +134,7 @@ def _threshold_line(context: Any, buffer: int) -> tuple[float, float]:
         (job.sign * weight - screen[ERROR_PER_SIZE]) * work.common.greatest_size * screen[FACTOR]
     )
     intercept = (job.sign * level + screen[FIXED_ERROR]) * screen[FACTOR]
-    return slope, intercept + 2 * abs(slope) * LEAST_CODE
+    return slope, intercept + 2 * abs(slope) * tile.LEAST_CODE
 
 
 @inline
@@ -142,7 +145,8 @@ def _replace_greatest(heap: Array, size: int, score: float) -> None:
         child += heap[min(child + 1, size - 1)] > heap[child]
         if heap[child] <= score:
             break
-        heap[at], at = heap[child], child
+        heap[at] = heap[child]
+        at = child
     heap[at] = score
 
 
@@ -150,7 +154,9 @@ def _replace_greatest(heap: Array, size: int, score: float) -> None:
 def _make_room(context: Any, buffer: int, may_remain: int) -> None:
     """Drop the candidates that can no longer be wanted, and verify the rest if too many remain."""
     job, work, scratch = contents_of(context)
-    counts, worst, n_left = scratch.buffers.counts[buffer], _worst_wanted(context, buffer), 0
+    counts = scratch.buffers.counts[buffer]
+    worst = _worst_wanted(context, buffer)
+    n_left = 0
     positions, scores = scratch.buffers.positions[buffer], scratch.buffers.best_scores[buffer]
     for place in range(counts[N_WAITING]):
         positions[n_left], scores[n_left] = positions[place], scores[place]
@@ -158,7 +164,9 @@ def _make_room(context: Any, buffer: int, may_remain: int) -> None:
     if n_left <= may_remain:
         counts[N_WAITING] = n_left
         return
-    query, count, prototypes = counts[QUERY], 0, job.prototypes
+    query = counts[QUERY]
+    count = 0
+    prototypes = job.prototypes
     for position in positions[:n_left]:
         prefetch_cell(prototypes.columns, prototypes.raw[position, 0])
         prefetch_cell(prototypes.values, prototypes.raw[position, 0])
@@ -175,25 +183,29 @@ def _make_room(context: Any, buffer: int, may_remain: int) -> None:
 @serial
 def _offer_passing(context: Any, buffer: int, panel: int) -> None:
     job, _, scratch = contents_of(context)
-    buffers, kind, sign = scratch.buffers, job.metric.kind, job.sign
+    buffers = scratch.buffers
+    kind = job.metric.kind
+    sign = job.sign
     counts, screen = buffers.counts[buffer], buffers.screens[buffer]
-    query, capacity, unit = counts[QUERY], buffers.positions.shape[1], 1 / screen[FACTOR]
-    size, worst = job.queries.sizes[query], _worst_wanted(context, buffer)
-    for vector in range(VECTORS):
+    query = counts[QUERY]
+    capacity = buffers.positions.shape[1]
+    unit = 1 / screen[FACTOR]
+    size = job.queries.sizes[query]
+    worst = _worst_wanted(context, buffer)
+    for vector in range(tile.VECTORS):
         lanes = scratch.passed_lanes[vector]
         while lanes:
             lane, lanes = vector * LANES + lowest_bit(lanes), lanes & (lanes - 1)
-            position, overlap = panel * PANEL_ROWS + lane, scratch.passed_sums[lane] * unit
+            position = panel * tile.PANEL_ROWS + lane
+            overlap = scratch.passed_sums[lane] * unit
             other_size = job.prototypes.sizes[position]
             error = sign * (screen[FIXED_ERROR] + screen[ERROR_PER_SIZE] * other_size)
             best_score = sign * from_overlap(kind, size, other_size, overlap + error)
             if best_score > worst or not allows(job.row_filter, query, job.ids[position]):
                 continue
             place = counts[N_WAITING]
-            buffers.positions[buffer, place], buffers.best_scores[buffer, place] = (
-                position,
-                best_score,
-            )
+            buffers.positions[buffer, place] = position
+            buffers.best_scores[buffer, place] = best_score
             counts[N_WAITING] += 1
             worst_score = sign * from_overlap(kind, size, other_size, overlap - error)
             if job.rank and worst_score < buffers.heaps[buffer, 0]:
@@ -207,19 +219,19 @@ def _offer_passing(context: Any, buffer: int, panel: int) -> None:
 def screen_range(context: Any, buffer: int, first_panel: int, stop_panel: int) -> None:
     job, work, scratch = contents_of(context)
     counts, screen = scratch.buffers.counts[buffer], scratch.buffers.screens[buffer]
-    query, is_manhattan, panel = counts[QUERY], job.metric.kind == MANHATTAN, first_panel
+    query = counts[QUERY]
+    is_manhattan = job.metric.kind == MANHATTAN
+    panel = first_panel
     start, stop = job.queries.raw[query, 0], job.queries.raw[query, 1]
-    entries, rows = (
-        Span(start, counts[STOP_LIST]),
-        Span(first_panel * PANEL_ROWS, stop_panel * PANEL_ROWS),
-    )
-    add_lists(work, scratch, is_manhattan, entries, rows, screen[FACTOR])
+    entries = tile.Span(start, counts[STOP_LIST])
+    rows = tile.Span(first_panel * tile.PANEL_ROWS, stop_panel * tile.PANEL_ROWS)
+    tile.add_lists(work, scratch, is_manhattan, entries, rows, screen[FACTOR])
     while panel < stop_panel:
-        # A query that is given up goes on with a shut threshold, to clear its sums.
+        # A query that is given up goes on rejecting everything, to clear its sums.
         slope, intercept = (
             (0.0, -math.inf) if work.gave_up[query] else _threshold_line(context, buffer)
         )
-        sweep = Sweep(
+        sweep = tile.Sweep(
             is_manhattan=is_manhattan,
             first_term=start,
             stop_term=counts[STOP_TERM],
@@ -231,7 +243,7 @@ def screen_range(context: Any, buffer: int, first_panel: int, stop_panel: int) -
             slope=slope,
             intercept=intercept,
         )
-        panel = sweep_panels(sweep, work, scratch, panel, stop_panel)
+        panel = tile.sweep_panels(sweep, work, scratch, panel, stop_panel)
         if panel < stop_panel:
             _offer_passing(context, buffer, panel)
         panel += 1

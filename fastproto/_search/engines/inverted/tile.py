@@ -14,13 +14,13 @@ import numpy as np
 from numba import types
 
 from fastproto._data.entries import Entries
-from fastproto._jit.compiling import inline
+from fastproto._jit import TUNING, Array
+from fastproto._jit.compiling import BoolField, FloatField, IntField, inline
 from fastproto._jit.ir import F32, F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import CACHE_LINE, Array, aligned_zeros
+from fastproto._jit.memory import CACHE_LINE, aligned_zeros
 from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import ceil_div
 from fastproto._jit.target import LANES
-from fastproto._jit.tuning import TUNING
 from fastproto._search.engines.inverted.work import GREATEST_SIZE, LEAST_SIZE, Common, Terms, Work
 from fastproto._sparse.lists import Lists, posted_value
 from fastproto._sparse.overlap import INNER_PRODUCT, MANHATTAN
@@ -30,12 +30,13 @@ PANEL_ROWS = VECTORS * LANES
 # No code is nearer zero, so that an entry always shows and no product underflows.
 LEAST_CODE = 2.0**-60
 _SAMPLED_PANELS = 32
-_LISTS_AHEAD, _PREFETCHED_WORDS = 2, 64
+_LISTS_AHEAD = 2
+_PREFETCHED_WORDS = 64
 
 
 class Span(NamedTuple):
-    start: Any
-    stop: Any
+    start: IntField
+    stop: IntField
 
 
 @inline
@@ -51,7 +52,8 @@ def code_for(scaled: float) -> float:
 
 @Kernel
 def _fill_column(at: int, worker: int, kind: int, lists: Lists, common: Common) -> None:
-    slot, factor = common.slots[at], 1 / length_for(kind, common.greatest_size)
+    slot = common.slots[at]
+    factor = 1 / length_for(kind, common.greatest_size)
     column = np.uint64(common.places[at])
     for posting in range(lists.starts[slot], lists.starts[slot + 1]):
         panel, lane = divmod(np.uint64(lists.postings[posting, 0]), np.uint64(PANEL_ROWS))
@@ -61,7 +63,7 @@ def _fill_column(at: int, worker: int, kind: int, lists: Lists, common: Common) 
 
 
 def _with_prefix(kind: int, common: Common, sizes: Array) -> Common:
-    """The prefix is as many of the commonest columns as hold only a small share of the rows' size."""
+    """Make a prefix of as many of the commonest columns as hold a small share of the rows' size."""
     panels, scaled = common.panels, sizes / common.greatest_size
     signs = np.sign(panels) if kind == MANHATTAN else panels
     total = np.square(scaled).sum() if kind == INNER_PRODUCT else scaled.sum()
@@ -74,17 +76,16 @@ def _with_prefix(kind: int, common: Common, sizes: Array) -> Common:
 
 
 def common_columns(kind: int, rows: Entries, lists: Lists, workers: int) -> Common:
-    """It has no panels if the rows' sizes are out of range."""
+    """Pack the commonest columns. There are no panels if the rows' sizes are out of range."""
     assert rows.sizes is not None
-    greatest, lengths = float(rows.sizes.max()), np.diff(lists.starts)
+    greatest = float(rows.sizes.max())
+    lengths = np.diff(lists.starts)
     is_in_range = LEAST_SIZE <= greatest <= GREATEST_SIZE
     least = max(2, math.ceil(len(rows) * TUNING.common_share)) if is_in_range else len(rows) + 1
     slots = np.flatnonzero(lengths >= least).astype(np.int64)
     slots = slots[np.argsort(-lengths[slots], kind="stable")[: TUNING.most_common_columns]]
-    places, n_panels = (
-        np.argsort(slots).astype(np.int64),
-        ceil_div(len(rows), PANEL_ROWS) * is_in_range,
-    )
+    places = np.argsort(slots).astype(np.int64)
+    n_panels = ceil_div(len(rows), PANEL_ROWS) * is_in_range
     common = Common(
         slots=slots[places],
         places=places,
@@ -105,16 +106,16 @@ def common_columns(kind: int, rows: Entries, lists: Lists, workers: int) -> Comm
 class Sweep(NamedTuple):
     """One query's way through a range. A pair passes if slope * bias - sign * sum <= intercept."""
 
-    is_manhattan: Any
-    first_term: Any
-    stop_term: Any  # of the common columns that are not in the prefix
-    first_in_prefix: Any
-    stop_in_prefix: Any
-    prefix_length: Any  # of the query's codes, rounded well up
-    first_panel: Any  # of the range
-    sign: Any
-    slope: Any
-    intercept: Any
+    is_manhattan: BoolField
+    first_term: IntField
+    stop_term: IntField  # of the common columns that are not in the prefix
+    first_in_prefix: IntField
+    stop_in_prefix: IntField
+    prefix_length: FloatField  # of the query's codes, rounded well up
+    first_panel: IntField  # of the range
+    sign: FloatField
+    slope: FloatField
+    intercept: FloatField
 
 
 def _is_before(at: Variable, stop: Value) -> Value:
@@ -141,7 +142,8 @@ def add_lists(
 
     Each sum gets its lowest bit set, so that one which cancels still shows that its row is touched.
     """
-    terms, postings = work.terms, work.lists.postings
+    terms = work.terms
+    postings = work.lists.postings
     sums = scratch.range_sums + rows.start * -1
     for manhattan in e.cases(is_manhattan, (False, True)):
         for entry in e.loop(entries.start, entries.stop):
@@ -171,7 +173,8 @@ class _PanelSums:
     """A panel's sums in registers, and which of its rows have been touched."""
 
     def __init__(self, e: Emitter, sums: Pointer) -> None:
-        self._e, self._offsets = e, range(0, PANEL_ROWS, LANES)
+        self._e = e
+        self._offsets = range(0, PANEL_ROWS, LANES)
         self.totals = [Variable(sums.load(at, LANES)) for at in self._offsets]
         self.touches = [Variable(total.value.view(I32)) for total in self.totals]
         sums.store(0, e.constant(0.0, F32, PANEL_ROWS))
@@ -180,9 +183,11 @@ class _PanelSums:
         self, is_manhattan: bool, terms: Terms, first: Value, stop: Value, panel: Pointer
     ) -> None:
         for entry in self._e.loop(first, stop):
-            column, code = panel + terms.offsets.load(entry), terms.codes.load(entry)
+            column = panel + terms.offsets.load(entry)
+            code = terms.codes.load(entry)
             for at, total, touch in zip(self._offsets, self.totals, self.touches, strict=True):
-                codes, so_far = column.load(at, LANES), total.value
+                codes = column.load(at, LANES)
+                so_far = total.value
                 total.value = (
                     so_far + _term(True, code, codes)
                     if is_manhattan
@@ -191,7 +196,8 @@ class _PanelSums:
                 touch.value = touch.value | codes.view(I32)
 
     def keys(self, sweep: Sweep, biases: Pointer) -> list[Value]:
-        slope, minus_sign = sweep.slope.to(F32), (sweep.sign * -1.0).to(F32)
+        slope = sweep.slope.to(F32)
+        minus_sign = (sweep.sign * -1.0).to(F32)
         return [
             (biases.load(at, LANES) * slope).plus_product(total.value, minus_sign)
             for at, total in zip(self._offsets, self.totals, strict=True)
@@ -206,18 +212,15 @@ def sweep_panels(
 
     Returns that panel, whose sums and masks it stores, or `stop` if there is none.
     """
-    common, intercept = work.common, sweep.intercept.to(F32)
+    common = work.common
+    intercept = sweep.intercept.to(F32)
     minus_length = (sweep.prefix_length * -1.0).to(F32)
     for is_manhattan in e.cases(sweep.is_manhattan, (False, True)):
         for panel in e.loop(first, stop):
-            offset_in_range, codes = (
-                (panel - sweep.first_panel) * PANEL_ROWS,
-                common.panels.row(panel),
-            )
-            biases, lengths = (
-                common.biases + panel * PANEL_ROWS,
-                common.prefix_lengths + panel * PANEL_ROWS,
-            )
+            offset_in_range = (panel - sweep.first_panel) * PANEL_ROWS
+            codes = common.panels.row(panel)
+            biases = common.biases + panel * PANEL_ROWS
+            lengths = common.prefix_lengths + panel * PANEL_ROWS
             sums = _PanelSums(e, scratch.range_sums + offset_in_range)
             sums.add(is_manhattan, work.terms, sweep.first_term, sweep.stop_term, codes)
             best_keys = (

@@ -1,8 +1,9 @@
 """What the engine's kernel reads, and its scratch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fastproto._jit.compiling import inline
+from fastproto._jit import Array
+from fastproto._jit.compiling import ArrayField, FloatField, IntField, inline
 from fastproto._search.collectors.collector import Batch, keep
 from fastproto._search.job import KernelJob
 from fastproto._sparse.lists import Lists
@@ -14,59 +15,61 @@ LEAST_SIZE, GREATEST_SIZE = 1e-140, 1e140
 class Common(NamedTuple):
     """The commonest columns, and what else a sweep needs of the prototypes."""
 
-    slots: Any  # int64, ascending
-    places: Any  # of those slots' columns within a panel, where the commonest come first
-    n_in_prefix: Any
-    least_length: Any  # No shorter list is one of theirs.
-    panels: Any  # float32 (panels, columns, PANEL_ROWS): codes, with 0 for no entry
-    biases: Any  # float32, padded to whole panels: each size over the greatest
-    prefix_lengths: Any  # likewise: the length of each row's codes in the prefix
-    greatest_size: Any  # 0 if no query can be screened
+    slots: ArrayField  # int64, ascending
+    places: ArrayField  # of those slots' columns within a panel, where the commonest come first
+    n_in_prefix: IntField
+    least_length: IntField  # No shorter list is one of theirs.
+    panels: ArrayField  # float32 (panels, columns, PANEL_ROWS): codes, with 0 for no entry
+    biases: ArrayField  # float32, padded to whole panels: each size over the greatest
+    prefix_lengths: ArrayField  # likewise: the length of each row's codes in the prefix
+    greatest_size: FloatField  # 0 if no query can be screened
 
 
 class SizeOrder(NamedTuple):
-    """The prototypes in groups that are equally far from any query which they are disjoint from."""
+    """The prototypes in buckets that are equally far from any disjoint query."""
 
-    positions: Any  # by ascending size, and then id
-    group_starts: Any
-    are_in_range: Any
+    positions: Array  # by ascending size, and then id
+    bucket_starts: Array
+    are_in_range: bool
 
 
 class Terms(NamedTuple):
-    """With a place for each of the queries' entries.
+    """Arrays that have a place for each of the queries' entries.
 
     A screened query fills only some of its own.
     """
 
     # Its lists.
-    next: Any  # int64: the next posting
-    stops: Any
-    values: Any  # float64
+    next: ArrayField  # int64: the next posting
+    stops: ArrayField
+    values: ArrayField  # float64
     # Its common columns. Those in the prefix are at the end.
-    offsets: Any  # int64: within a panel
-    codes: Any  # float32
+    offsets: ArrayField  # int64: within a panel
+    codes: ArrayField  # float32
 
 
 class CandidateBuffers(NamedTuple):
-    """For each screened query of a task. The first axis is the worker's, until it is chosen."""
+    """A buffer for each screened query of a task. Axis 0 is the worker until `scratch_of`."""
 
-    counts: Any  # int64 (buffers, 6)
-    screens: Any  # float64 (buffers, 4)
-    heaps: Any  # float64 (buffers, rank): the best of the worst scores that candidates can have
-    positions: Any  # int64 (buffers, capacity), of the candidates that wait
-    best_scores: Any  # float64: the best score that each of those can have
+    counts: Array  # int64 (buffers, 6)
+    screens: Array  # float64 (buffers, 4)
+    heaps: Array  # float64 (buffers, rank): the best of the worst scores that candidates can have
+    positions: Array  # int64 (buffers, capacity), of the candidates that wait
+    best_scores: Array  # float64: the best score that each of those can have
 
 
 class Scratch(NamedTuple):
     """A worker's own. The overlaps and the range's sums are all zero between uses."""
 
     batch: Batch
-    batch_size: Any
-    overlaps: Any  # float64 (n,)
-    touched_by: Any  # int32 (n,): one more than the last query that was seen to share a column
-    range_sums: Any  # float32 (run rows,)
-    passed_sums: Any  # float32 (PANEL_ROWS,), of the last panel in which a pair passed
-    passed_lanes: Any  # int64: a mask for each vector of that panel
+    batch_size: IntField
+    overlaps: ArrayField  # float64 (n,)
+    touched_by: (
+        ArrayField  # int32 (n,): one more than the last query that was seen to share a column
+    )
+    range_sums: ArrayField  # float32 (range rows,)
+    passed_sums: ArrayField  # float32 (PANEL_ROWS,), of the last panel in which a pair passed
+    passed_lanes: ArrayField  # int64: a mask for each vector of that panel
     buffers: CandidateBuffers
 
 
@@ -75,11 +78,11 @@ class Work(NamedTuple):
     common: Common
     by_size: SizeOrder
     terms: Terms
-    step: Any  # the queries in a task
-    range_panels: Any
-    most_exact: Any  # A query that has more postings is screened.
-    candidate_budget: Any
-    gave_up: Any
+    step: int  # the queries in a task
+    range_panels: int
+    most_exact: float  # A query that has more postings is screened.
+    candidate_budget: float
+    gave_up: Array
     scratch: Scratch
 
 

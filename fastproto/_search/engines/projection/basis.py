@@ -7,17 +7,18 @@ search needs, and on one thread the products would hold up all the others.
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastproto._data.rows import Rows, as_rows
 from fastproto._data.table import split_rows
-from fastproto._dense.norms import Norm
-from fastproto._dense.ranges import ranges_and_radius
+from fastproto._dense.norms import Norm, ranges_and_radius
 from fastproto._dense.tiles import tile_sums
+from fastproto._jit import Array
+from fastproto._jit.compiling import ArrayField, IntField
 from fastproto._jit.ir import F32, Emitter, Pointer, Value, emitted
-from fastproto._jit.memory import Array, aligned_zeros
+from fastproto._jit.memory import aligned_zeros
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import round_up
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS
@@ -29,11 +30,11 @@ _ROWS_FOR_CENTRE = 256
 
 
 class _Product(NamedTuple):
-    left: Any
-    n_rows: Any
-    row_step: Any  # In cells of `left`: from one row of the product to the next,
-    term_step: Any  # and from one term of a sum to the next.
-    right: Any  # Its width is a multiple of PANEL.
+    left: ArrayField
+    n_rows: IntField
+    row_step: IntField  # In cells of `left`: from one row of the product to the next,
+    term_step: IntField  # and from one term of a sum to the next.
+    right: ArrayField  # Its width is a multiple of PANEL.
 
 
 @emitted(inline=False)
@@ -94,12 +95,13 @@ class Basis(NamedTuple):
 
     @classmethod
     def fit(cls, norm: Norm, sample: Array, rank: int, workers: int) -> Basis | None:
-        """By two rounds of subspace iteration. None if the sample is out of range."""
+        """Fit by two rounds of subspace iteration. None if the sample is out of range."""
         centre = sample[:: len(sample) // _ROWS_FOR_CENTRE + 1].mean(axis=0, dtype=np.float64)
         radius = ranges_and_radius(sample, norm, centre, workers)[2] or 1.0
         if not (1e-100 < radius < 1e100 and norm.scale.max() < 1e100):
             return None
-        basis, count = cls(centre, 2.0 ** -math.frexp(radius)[1], centre), rank + _SPARE_DIRECTIONS
+        basis = cls(centre, 2.0 ** -math.frexp(radius)[1], centre)
+        count = rank + _SPARE_DIRECTIONS
         rows, _ = basis._centred(norm, sample, workers)
         directions = rows[:: max(1, len(rows) // count)][:count].T
         for _ in range(2):
@@ -108,12 +110,12 @@ class Basis(NamedTuple):
         return basis._replace(directions=directions[1:, :rank].T)
 
     def quantizer(self, norm: Norm) -> Quantizer:
-        """For rows as the directions meet them."""
+        """The quantizer that centres and scales rows before they are projected."""
         gain = norm.scale * self.scale
         return Quantizer.for_operation(FLOAT_PRODUCTS, self.centre, gain, 2.0**40)
 
     def _centred(self, norm: Norm, rows: Array, workers: int) -> tuple[Array, Array]:
-        """Their float32 codes, with zeros in place of the biases, and their lengths."""
+        """The rows' float32 codes, with zeros in place of the biases, and their lengths."""
         words, lengths = np.empty((len(rows), 1 + rows.shape[1]), np.int32), np.empty(len(rows))
         n_tasks, step = split_rows(rows, workers, passes=8)
         _centre(n_tasks, workers, self.quantizer(norm), as_rows(rows), step, words, lengths)

@@ -6,21 +6,17 @@ from typing import NamedTuple
 
 from fastproto._data.sampling import spread_sample
 from fastproto._dense.norms import ABSOLUTE, LARGEST, SQUARES, Norm
-from fastproto._jit.costs import COSTS
-from fastproto._jit.memory import Array
-from fastproto._jit.tuning import TUNING
-from fastproto._search.engine import Engine, Problem, SearchPlan
+from fastproto._jit import COSTS, TUNING, Array
+from fastproto._search.engine import Engine, SearchPlan
 from fastproto._search.engines import cost_model
 from fastproto._search.engines.scan.packed import PackedShard
 from fastproto._search.engines.screening import ScreeningEngine
-from fastproto._search.probe import Probe
-from fastproto._search.quantize import integer_screens
-from fastproto._search.quantize.float_screens import float_screen, tile_operation
-from fastproto._search.quantize.integer_screens import Extent, IntegerFormat, integer_screen
+from fastproto._search.problem import PlanningContext, Probe, Problem
+from fastproto._search.quantize import integer_encodings as integer_encodings
+from fastproto._search.quantize.encoding import Encoding, float_encoding, tile_operation
+from fastproto._search.quantize.integer_encodings import Extent, IntegerFormat, integer_encoding
 from fastproto._search.quantize.operations import Operation
 from fastproto._search.quantize.packing import encoding_seconds
-from fastproto._search.quantize.screens import Screen
-from fastproto._search.survey import PlanningContext
 
 _SAMPLED_ROWS = 256
 _FINE_HEADROOM = 4.0  # 16-bit codes can afford this many times the range that the prototypes need.
@@ -46,25 +42,30 @@ def _scan_plans(
     problem: Problem,
     operation: Operation,
     crowding: _Crowding,
-    encoding: float,
+    encode_seconds: float,
     build_seconds: float,
     allowance: float = math.inf,
 ) -> Iterator[SearchPlan]:
     """A plain scan and, for a self-search, a symmetric one.
 
-    A query is given up once its checks have taken `allowance` seconds, or made its task too long.
+    A query is given up once its candidates have taken `allowance` seconds, or made its task too
+    long.
     """
-    count, k = problem.n_prototypes, problem.k
+    count = problem.n_prototypes
+    k = problem.k
     tiles = cost_model.tile_seconds(operation, problem.width, count, problem.target)
     verification = cost_model.verification_seconds(problem.metric)
     changes = cost_model.ranking_changes(problem, count)
     if not problem.is_ranked:  # Its thresholds never follow keys.
         crowding = crowding._replace(by_keys=crowding.by_distances)
-    fixed = COSTS.query + encoding + changes * COSTS.ranking + cost_model.neighbor_seconds(problem)
-    candidate_seconds, extra_candidates = (
-        COSTS.candidate + verification,
-        2 * k * (crowding.by_distances - 1),
+    fixed = (
+        COSTS.query
+        + encode_seconds
+        + changes * COSTS.ranking
+        + cost_model.neighbor_seconds(problem)
     )
+    candidate_seconds = COSTS.candidate + verification
+    extra_candidates = 2 * k * (crowding.by_distances - 1)
     # The more that keys let through, the more often a buffer fills and has its best verified.
     per_change = min(crowding.by_keys, _MOST_CROWDING_BY_KEYS * crowding.by_distances)
     offering = min(count, changes * per_change) * COSTS.candidate
@@ -96,9 +97,9 @@ def _scan_plans(
         yield plan(seconds, build_seconds + blocks * COSTS.call, symmetric=True)
 
 
-def _packed_from_sample(screen: Screen | None, rows: Array, workers: int) -> PackedShard | None:
+def _packed_from_sample(encoding: Encoding | None, rows: Array, workers: int) -> PackedShard | None:
     """Codes with range to spare can be fitted to a sample, which saves a pass over the rows."""
-    shard = screen and PackedShard(screen, rows, workers)
+    shard = encoding and PackedShard(encoding, rows, workers)
     return shard if shard and shard.covers_all_rows else None
 
 
@@ -107,14 +108,14 @@ class FloatScan(ScreeningEngine):
     is_fallback = True
     takes_own_steps = True
 
-    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
-        encoding = encoding_seconds(problem.width)
+    def plans(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
+        encode_seconds = encoding_seconds(problem.width)
         setup = cost_model.python_seconds(problem, COSTS.float_scan_setup)
         ties = context.probe.ties_per_neighbor if context.probe else 1.0
         operation = tile_operation(problem.norm)
         crowding = _Crowding(1.02 * ties, 1.04 * ties)
-        build_seconds = setup + problem.n_prototypes * encoding
-        return _scan_plans(self, problem, operation, crowding, encoding, build_seconds)
+        build_seconds = setup + problem.n_prototypes * encode_seconds
+        return _scan_plans(self, problem, operation, crowding, encode_seconds, build_seconds)
 
     def code_bytes(self, plan: SearchPlan, width: int) -> int:
         return 4 * width * (1 + plan.symmetric) + 40
@@ -123,11 +124,11 @@ class FloatScan(ScreeningEngine):
         self, plan: SearchPlan, norm: Norm, rows: Array, workers: int
     ) -> PackedShard | None:
         if len(rows) > 4 * _SAMPLED_ROWS:
-            guess = float_screen(norm, spread_sample(rows, _SAMPLED_ROWS), 1)
+            guess = float_encoding(norm, spread_sample(rows, _SAMPLED_ROWS), 1)
             if shard := _packed_from_sample(guess, rows, workers):
                 return shard
-        screen = float_screen(norm, rows, workers)
-        return screen and PackedShard(screen, rows, workers)
+        encoding = float_encoding(norm, rows, workers)
+        return encoding and PackedShard(encoding, rows, workers)
 
 
 class _CodeRange(NamedTuple):
@@ -137,13 +138,15 @@ class _CodeRange(NamedTuple):
     least_scale: float = 0.0  # The engine declines, rather than build coarser codes than this.
 
 
-def _least_scale(norm: Norm, screen: Screen, probe: Probe, expected: _Crowding) -> float:
+def _least_scale(norm: Norm, encoding: Encoding, probe: Probe, expected: _Crowding) -> float:
     """Rows that the sample missed may be far out, and force coarser codes than were planned for."""
-    slack_at_scale_one = integer_screens.typical_slack(norm, screen, False) * screen.bound.scale
+    slack_at_scale_one = (
+        integer_encodings.typical_slack(norm, encoding, False) * encoding.bound.scale
+    )
     most_slack = probe.slack_for(_MOST_EXTRA_CROWDING * expected.by_distances)
     least_scale = slack_at_scale_one / most_slack if most_slack else math.inf
     # Whole numbers lose nothing at a scale of 1 or more.
-    return min(least_scale, 1.0 if probe.extent.is_whole else math.inf, screen.bound.scale / 2)
+    return min(least_scale, 1.0 if probe.extent.is_whole else math.inf, encoding.bound.scale / 2)
 
 
 class IntegerScan(ScreeningEngine):
@@ -151,35 +154,40 @@ class IntegerScan(ScreeningEngine):
 
     def __init__(self, name: str, formats: Mapping[int, IntegerFormat]) -> None:
         """`formats` has one for each kind of norm that the engine serves."""
-        self.name, self._formats = name, formats
+        self.name = name
+        self._formats = formats
 
     def bounds(self, norm: Norm) -> bool:
         return norm.kind in self._formats
 
-    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
-        norm, probe = problem.norm, context.probe
+    def plans(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
+        norm = problem.norm
+        probe = context.probe
         form = self._formats[norm.kind]
         if form.operation.is_matrix and not (problem.target.has_matrix_unit or context.is_forced):
             return
         # With no look at the data, only 16-bit codes can be trusted to be fine enough.
-        crowding, code_range = _Crowding(1.1, 1.2), _CodeRange(_FINE_HEADROOM)
-        if probe and (screen := integer_screen(form, norm, probe.extent, probe.headroom)):
-            slack = integer_screens.typical_slack(norm, screen, probe.extent.is_whole)
+        crowding = _Crowding(1.1, 1.2)
+        code_range = _CodeRange(_FINE_HEADROOM)
+        if probe and (encoding := integer_encoding(form, norm, probe.extent, probe.headroom)):
+            slack = integer_encodings.typical_slack(norm, encoding, probe.extent.is_whole)
             slack *= _BEYOND_SAMPLE
             crowding = _Crowding(*map(probe.candidates_per_neighbor, (slack, 2 * slack)))
             headroom = probe.headroom if form.is_coarse else _FINE_HEADROOM
-            least_scale = 0.0 if context.is_forced else _least_scale(norm, screen, probe, crowding)
+            least_scale = (
+                0.0 if context.is_forced else _least_scale(norm, encoding, probe, crowding)
+            )
             code_range = _CodeRange(headroom, least_scale)
         elif (probe or form.is_coarse) and not context.is_forced:
             return
-        encoding = encoding_seconds(problem.width) * COSTS.integer_encoding_ratio
+        encode_seconds = encoding_seconds(problem.width) * COSTS.integer_encoding_ratio
         passes = COSTS.measured_encoding_ratio if form.is_coarse else 1
         build_seconds = cost_model.python_seconds(problem, COSTS.integer_scan_setup)
-        build_seconds += problem.n_prototypes * encoding * passes
+        build_seconds += problem.n_prototypes * encode_seconds * passes
         allowance = cost_model.WASTE_ALLOWED * context.fallback_seconds
         operation = form.operation
         for plan in _scan_plans(
-            self, problem, operation, crowding, encoding, build_seconds, allowance
+            self, problem, operation, crowding, encode_seconds, build_seconds, allowance
         ):
             yield plan._replace(
                 query_seconds=plan.query_seconds * (1.0 if probe else _RISK_WITHOUT_A_PROBE),
@@ -197,24 +205,24 @@ class IntegerScan(ScreeningEngine):
         form = self._formats[norm.kind]
         if not form.is_coarse and len(rows) > 4 * _SAMPLED_ROWS:
             sampled = Extent.of(norm, spread_sample(rows, _SAMPLED_ROWS), 1)
-            guess = integer_screen(form, norm, sampled, headroom)
+            guess = integer_encoding(form, norm, sampled, headroom)
             if shard := _packed_from_sample(guess, rows, workers):
                 return shard
-        screen = integer_screen(form, norm, Extent.of(norm, rows, workers), headroom)
-        if screen is None or screen.bound.scale < least_scale:
+        encoding = integer_encoding(form, norm, Extent.of(norm, rows, workers), headroom)
+        if encoding is None or encoding.bound.scale < least_scale:
             return None
-        return PackedShard(screen, rows, workers)
+        return PackedShard(encoding, rows, workers)
 
 
 FLOAT32 = FloatScan()
-INT16 = IntegerScan("int16", {SQUARES: integer_screens.INT16})
-INT8 = IntegerScan("int8", {SQUARES: integer_screens.INT8})
-MATRIX = IntegerScan("matrix", {SQUARES: integer_screens.MATRIX})
+INT16 = IntegerScan("int16", {SQUARES: integer_encodings.INT16})
+INT8 = IntegerScan("int8", {SQUARES: integer_encodings.INT8})
+MATRIX = IntegerScan("matrix", {SQUARES: integer_encodings.MATRIX})
 NARROW = IntegerScan(
     "narrow",
     {
-        SQUARES: integer_screens.NARROW_SQUARES,
-        ABSOLUTE: integer_screens.NARROW_ABSOLUTE,
-        LARGEST: integer_screens.NARROW_LARGEST,
+        SQUARES: integer_encodings.NARROW_SQUARES,
+        ABSOLUTE: integer_encodings.NARROW_ABSOLUTE,
+        LARGEST: integer_encodings.NARROW_LARGEST,
     },
 )

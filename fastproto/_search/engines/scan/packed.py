@@ -7,43 +7,31 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto._data.rows import as_rows
-from fastproto._jit.memory import CACHE_LINE, Array, aligned_zeros
-from fastproto._jit.run import Run, ceil_div, round_up
-from fastproto._jit.tuning import TUNING
+from fastproto._jit import TUNING, Array, Run
+from fastproto._jit.memory import CACHE_LINE, aligned_zeros
+from fastproto._jit.run import ceil_div, round_up
 from fastproto._metrics.metric import EmbeddedQueries
 from fastproto._search.engine import SearchPlan
-from fastproto._search.engines.buffers import (
-    BufferShape,
-    CandidateBuffers,
-    Pruning,
-    launch_until_done,
-)
-from fastproto._search.engines.scan.kernel import (
-    MOST_SEEDING_RANK,
-    SCRATCH_SIZE,
-    ScanTask,
-    ScanWork,
-    scan,
-)
+from fastproto._search.engines import candidates
+from fastproto._search.engines.scan import kernel
+from fastproto._search.engines.scan.kernel import ScanTask, ScanWork
 from fastproto._search.engines.screening import ScreenedShard
 from fastproto._search.job import Job, KernelJob
+from fastproto._search.quantize.encoding import Encoding
 from fastproto._search.quantize.packing import pack
-from fastproto._search.quantize.screens import Screen
 from fastproto._search.quantize.tiles import Tile
 
 # The candidates that seeding saves are worth this many tile steps for each neighbour wanted.
 _SEEDING_STEPS_PER_NEIGHBOR = 200
 _SEEDING_OVERHEAD_STEPS = 8
 _BUFFERS_BETWEEN_WORKERS = 16  # Keeps two workers' thresholds off one cache line.
-_LARGEST_PADDED_BUFFER = (
-    3000  # In candidates. Padding with larger buffers would waste too much memory.
-)
+_LARGEST_PADDED_BUFFER = 3000  # In candidates. Padding with larger ones wastes too much memory.
 
 
 class PackedQueries(NamedTuple):
     row_panels: Array
     order: Array  # int32: the query at each position
-    pruning: Pruning
+    pruning: candidates.Pruning
     start_panels: Array = np.empty(0, np.int64)  # As `ScanWork` has them.
 
 
@@ -52,7 +40,8 @@ def scattered_order(count: int, lanes: int) -> Array:
 
     Rows sorted from far to near would otherwise all pass, since each beats the one before.
     """
-    order, n_panels = np.arange(count, dtype=np.int32), count // lanes
+    order = np.arange(count, dtype=np.int32)
+    n_panels = count // lanes
     if n_panels > 8:
         strides = range(int(0.618 * n_panels), n_panels)
         stride = next(stride for stride in strides if math.gcd(stride, n_panels) == 1)
@@ -63,25 +52,27 @@ def scattered_order(count: int, lanes: int) -> Array:
 
 class PackedShard(ScreenedShard):
     def __init__(
-        self, screen: Screen, rows: Array, workers: int, order: Array | None = None
+        self, encoding: Encoding, rows: Array, workers: int, order: Array | None = None
     ) -> None:
-        self._screen, self._lanes = screen, screen.operation.panel_lanes()
-        self._tile_height = screen.operation.tile_height()
+        self._encoding = encoding
+        self._lanes = encoding.operation.panel_lanes()
+        self._tile_height = encoding.operation.tile_height()
         self.order = scattered_order(len(rows), self._lanes) if order is None else order
-        self._panels, error_scales = pack(screen, as_rows(rows), self._lanes, workers, self.order)
-        self._bound = screen.bound_for(error_scales)
-        self.covers_all_rows = screen.covers(error_scales)
+        self._panels, error_scales = pack(encoding, as_rows(rows), self._lanes, workers, self.order)
+        self._bound = encoding.bound_for(error_scales)
+        self.covers_all_rows = encoding.covers(error_scales)
 
     def search(self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run) -> Array:
         if plan.symmetric:
             return self._search_symmetrically(job, embedded, plan, run)
         queries = self._pack_queries(job, embedded, plan, run.workers)
-        shape = BufferShape.of(job, plan)
+        shape = candidates.BufferShape.of(job, plan)
         most_buffers = max(self._tile_height, TUNING.buffer_bytes // shape.n_bytes)
         blocks, parts = self._share_out(
             job, plan, min(run.workers, most_buffers // self._tile_height)
         )
-        workers, n_row_panels = blocks * parts, len(queries.row_panels)
+        workers = blocks * parts
+        n_row_panels = len(queries.row_panels)
         by_time = int(TUNING.step_seconds * parts / plan.query_seconds)
         most_row_panels = max(
             1, min(TUNING.block_rows, most_buffers // workers, by_time) // self._tile_height
@@ -106,13 +97,15 @@ class PackedShard(ScreenedShard):
     def _search_symmetrically(
         self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run
     ) -> Array:
-        """Screen each pair of a self-search once, for the thresholds of both its rows.
+        """Screen each pair of a self-search once, against the thresholds of both its rows.
 
         The rows are cut into blocks. Round r pairs the blocks i and j for which i + j = r, modulo
         their number, so no two tasks of a round share a query.
         """
-        count, shape, workers = len(self.order), BufferShape.of(job, plan), run.workers
-        queries = self._encode(embedded, self.order, plan, workers)
+        count = len(self.order)
+        shape = candidates.BufferShape.of(job, plan)
+        workers = run.workers
+        queries = self._encode(job, embedded, self.order, plan, workers)
         by_memory = TUNING.buffer_bytes // shape.n_bytes // (2 * workers)
         block_rows = max(1, min(TUNING.symmetric_block_rows, by_memory, count // (8 * workers)))
         block_rows = round_up(block_rows, math.lcm(self._tile_height, self._lanes))
@@ -143,27 +136,32 @@ class PackedShard(ScreenedShard):
         return job.run(search, 1, queries.pruning.flags_if_budgeted())
 
     def _encode(
-        self, queries: EmbeddedQueries, order: Array, plan: SearchPlan, workers: int
+        self, job: Job, queries: EmbeddedQueries, order: Array, plan: SearchPlan, workers: int
     ) -> PackedQueries:
         packed = pack(
-            self._screen, as_rows(queries.rows), self._tile_height, workers, order, queries=True
+            self._encoding, as_rows(queries.rows), self._tile_height, workers, order, queries=True
         )
-        pruning = Pruning.of(
-            plan, self._bound.widened(queries.margin), packed.error_scales, self.order
+        pruning = candidates.Pruning.of(
+            job, plan, self._bound.widened(queries.margin), packed.error_scales, self.order
         )
         return PackedQueries(packed.panels, order, pruning)
 
     def _pack_queries(
         self, job: Job, queries: EmbeddedQueries, plan: SearchPlan, workers: int
     ) -> PackedQueries:
-        return self._encode(queries, np.arange(len(queries.rows), dtype=np.int32), plan, workers)
+        return self._encode(
+            job, queries, np.arange(len(queries.rows), dtype=np.int32), plan, workers
+        )
 
     def _tasks(
         self, queries: PackedQueries, row_panels_per_task: int, parts: int
     ) -> list[ScanTask]:
-        n_row_panels, n_panels, tasks = len(queries.row_panels), len(self._panels), []
+        n_row_panels = len(queries.row_panels)
+        n_panels = len(self._panels)
+        tasks = []
         for first_row_panel in range(0, n_row_panels, row_panels_per_task):
-            stop_row_panel, start = min(first_row_panel + row_panels_per_task, n_row_panels), 0
+            stop_row_panel = min(first_row_panel + row_panels_per_task, n_row_panels)
+            start = 0
             if len(queries.start_panels):
                 start = queries.start_panels[
                     (first_row_panel + stop_row_panel - 1) * self._tile_height // 2
@@ -174,14 +172,15 @@ class PackedShard(ScreenedShard):
                 tasks.append(ScanTask(first_row_panel, stop_row_panel, first, stop, within, part))
         return tasks
 
-    def _seeding(self, job: Job) -> tuple[int, int]:
+    def _seeding(self, job: Job, pruning: candidates.Pruning) -> tuple[int, int]:
         """(panels, rank) for seeding the thresholds.
 
         Seeding does not ask the filter, so its rank allows for every row that could be hidden. It
         costs one tile for each panel and saves later candidates. Stop where the two are equal.
         """
         rank = job.collector.k + job.row_filter.max_excluded
-        if not job.collector.is_ranked or rank > min(0.75 * self._lanes, MOST_SEEDING_RANK):
+        follows_keys = job.collector.is_ranked and not pruning.is_lower_bound
+        if not follows_keys or rank > min(0.75 * self._lanes, kernel.MOST_SEEDING_RANK):
             return 0, 1
         steps_per_panel = self._panels.shape[1] + _SEEDING_OVERHEAD_STEPS
         return _SEEDING_STEPS_PER_NEIGHBOR * int(rank) // steps_per_panel, int(rank)
@@ -191,18 +190,18 @@ class PackedShard(ScreenedShard):
         job: Job,
         kernel_job: KernelJob,
         queries: PackedQueries,
-        buffers: CandidateBuffers,
+        buffers: candidates.CandidateBuffers,
         tasks: Sequence[ScanTask],
         task_seconds: float,
         run: Run,
     ) -> None:
         """Run tasks that share no buffer, in steps of bounded time."""
         workers = len(buffers.batches.scores)
-        seeding_panels, seeding_rank = self._seeding(job)
+        seeding_panels, seeding_rank = self._seeding(job, queries.pruning)
 
         def launch(some_tasks: Array, is_done: Array) -> None:
             work = ScanWork(
-                tile=Tile.of(self._screen, job.collector.sign < 0),
+                tile=Tile.of(self._encoding, job.collector.sign < 0),
                 row_panels=queries.row_panels,
                 query_order=queries.order,
                 start_panels=queries.start_panels,
@@ -212,9 +211,11 @@ class PackedShard(ScreenedShard):
                 seeding_rank=seeding_rank,
                 tasks=some_tasks,
                 is_done=is_done,
-                scratch=aligned_zeros((workers, round_up(SCRATCH_SIZE, CACHE_LINE)), np.int32),
+                scratch=aligned_zeros(
+                    (workers, round_up(kernel.SCRATCH_SIZE, CACHE_LINE)), np.int32
+                ),
             )
-            scan(len(some_tasks), workers, kernel_job, queries.pruning, buffers, work)
+            kernel.scan(len(some_tasks), workers, kernel_job, queries.pruning, buffers, work)
 
         for span in run.spans(len(tasks), workers * int(1 + TUNING.step_seconds / task_seconds)):
-            launch_until_done(launch, np.array(tasks[span], np.int64), buffers)
+            candidates.launch_until_done(launch, np.array(tasks[span], np.int64), buffers)

@@ -1,4 +1,4 @@
-"""Float32 or 16-bit codes for rows, eight rows at a time. docs/architecture.md proves their bound.
+"""Float32 or 16-bit codes for rows, eight rows at a time. docs/proofs.md proves their bound.
 
 Codes are laid out as tiles.py describes. Each range of prototypes has a centre of its own, so
 nothing has to be known about the rows beforehand.
@@ -21,18 +21,15 @@ from fastproto._data.rows import (
     read,
 )
 from fastproto._data.table import LARGEST_VALUE
-from fastproto._jit.compiling import inline
+from fastproto._jit.compiling import ArrayField, BoolField, FloatField, IntField, inline
 from fastproto._jit.ir import F32, F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.memory import CACHE_LINE
 from fastproto._search.quantize.bounds import Bound
-from fastproto._search.quantize.screens import ROUNDOFF, UNDERFLOW
+from fastproto._search.quantize.encoding import ROUNDOFF, UNDERFLOW
 
 ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 4
 SAMPLED_ROWS = 24  # of each side, for the scale of integer codes
 WIDEST_ROWS = 2**17  # Float32 sums of many more terms would bound nothing.
-# A column's weight, and the scale of integer codes, must each be within this factor of 1. Their
-# product is then a normal float32.
-LARGEST_GAIN = 1e15
 LARGEST_CENTRE = LARGEST_VALUE / 2  # Any row that has a code about it is within the allowed range.
 
 # A code that is any longer than these could overflow a tile's sum.
@@ -47,18 +44,18 @@ _PREFETCHED_BYTES = 2048
 class Coder(NamedTuple):
     """Codes approximate `scale * weights * (row - centre)`."""
 
-    centre: Any  # float64 (width,)
-    weights: Any
-    scale: Any  # Negative for queries, since a tile adds products that must be subtracted.
-    is_integer: Any
+    centre: ArrayField  # float64 (width,)
+    weights: ArrayField
+    scale: FloatField  # Negative for queries, since a tile adds products that must be subtracted.
+    is_integer: BoolField
 
 
 class Placement(NamedTuple):
     """Where codes go. With `step_words` 0 only their biases remain, side by side."""
 
-    panel_rows: Any
-    panel_words: Any  # from one panel to the next
-    step_words: Any  # from one word of a code to the next
+    panel_rows: IntField
+    panel_words: IntField  # from one panel to the next
+    step_words: IntField  # from one word of a code to the next
 
 
 @emitted(types.boolean)
@@ -95,7 +92,7 @@ def prefetch_distance(rows: Rows) -> Value:
 
 
 def float_biases(squares: Value) -> Value:
-    """As words. The minimum turns NaN into a bias that is over the limit."""
+    """Half of each sum of squares, as words. NaN becomes a bias that is over the limit."""
     return (squares * 0.5).min(3e38).view(I32)
 
 
@@ -126,7 +123,8 @@ def _store_columns(
             out.store((at + (1 + offset)) * step_words, column)
         return columns
     shifted = [column + _ROUNDER for column in columns]
-    halves, start = [each.view(I32) & 0xFFFF for each in shifted], ((at >> 1) + 1) * step_words
+    halves = [each.view(I32) & 0xFFFF for each in shifted]
+    start = ((at >> 1) + 1) * step_words
     if len(columns) == 1:  # An odd column joins the one before it.
         joined = out.load(start, ROWS_AT_ONCE) | halves[0] << 16
         out.store(start, (at & 1).equals(1).choose(joined, halves[0]))
@@ -166,7 +164,8 @@ def _encode_eight(
 def _encode(
     e: Emitter, coder: Coder, rows: Rows, first: Value, stop: Value, place: Placement, out: Pointer
 ) -> Value:
-    greatest, panel = Variable(e.constant(0, I32, ROWS_AT_ONCE)), Variable(e.constant(0))
+    greatest = Variable(e.constant(0, I32, ROWS_AT_ONCE))
+    panel = Variable(e.constant(0))
     row_bytes = rows.raw.shape[1]
     for top in e.loop(first, stop, place.panel_rows):
         for piece in e.loop(0, place.panel_rows, ROWS_AT_ONCE):
@@ -204,9 +203,11 @@ def summing_error(width: int) -> float:
 
 @inline
 def bound_for(width: int, scale: float, is_integer: bool, is_about_query: bool) -> Bound:
-    """With `is_about_query` there is no tile: the query's tiny code counts as error instead."""
+    """The stream's `Bound`. With `is_about_query`, the query's tiny code counts as error."""
     error = summing_error(width)
-    code_slack, tile_slack, tile_error = 2 * width * UNDERFLOW, width * 2.0**-119, 0.0
+    code_slack = 2 * width * UNDERFLOW
+    tile_slack = width * 2.0**-119
+    tile_error = 0.0
     if is_integer:
         code_slack, tile_slack = math.sqrt(width) + 0.02, 2.0**30 * error + 4
     else:

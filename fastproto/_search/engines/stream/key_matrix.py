@@ -1,18 +1,18 @@
 """The keys of a panel of queries, which lie across the vector lanes, and how they are ranked.
 
-Each row panel of prototypes is a *tile*, and its tile leaves the tile's least key. The whole panel
-ranks those at once, and each query then looks only into the tiles that pass its threshold.
+Each tile's minimum is stored, so that top-k selection can skip the tile. The whole panel ranks
+those minima at once, and each query then looks only into the tiles that pass its threshold.
 """
 
 from collections.abc import Iterable
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import types
 
-from fastproto._jit.compiling import inline
+from fastproto._jit import Array
+from fastproto._jit.compiling import ArrayField, IntField, inline
 from fastproto._jit.ir import F32, F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import Array
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from fastproto._search.engines.stream.coding import ROWS_AT_ONCE
 from fastproto._search.engines.stream.key_rows import CHUNK, MARK_BITS, MINIMA_PER_RANK
@@ -25,30 +25,31 @@ _ROWS_WORTH_A_LOOK = 96  # Looking into a tile takes as long as masking so many 
 
 
 class KeyMatrix(NamedTuple):
-    """Each array has rows of PANEL words, with a query in each column."""
+    """A panel's keys. Each array has rows of PANEL words, with a query in each column."""
 
-    n_rows: Any  # of the range
-    rank: Any
-    keys: Any  # a row for each prototype
-    minima: Any  # a row for each tile
-    best: Any  # the `rank` least keys, ascending
-    thresholds: Any
-    lone_rows: Any  # each query's only candidate, or -1
-    masks: Any  # a row for each CHUNK rows or tiles, with a bit for each that passes
+    n_rows: IntField  # of the range
+    rank: IntField
+    keys: ArrayField  # a row for each prototype
+    minima: ArrayField  # a row for each tile
+    best: ArrayField  # the `rank` least keys, ascending
+    thresholds: ArrayField
+    lone_rows: ArrayField  # each query's only candidate, or -1
+    masks: ArrayField  # a row for each CHUNK rows or tiles, with a bit for each that passes
 
 
 @inline
 def key_matrix_in(space: Space, layout: Layout, n_rows: int) -> KeyMatrix:
     best = space.minima[(n_rows + TILE_ROWS - 1) // TILE_ROWS * PANEL :]
     thresholds = best[layout.rank * PANEL :]
-    lone_rows, masks = thresholds[PANEL:], thresholds[2 * PANEL :]
+    lone_rows = thresholds[PANEL:]
+    masks = thresholds[2 * PANEL :]
     return KeyMatrix(
         n_rows, layout.rank, space.key_rows, space.minima, best, thresholds, lone_rows, masks
     )
 
 
 def _load_row(array: Pointer, row: Value | int) -> list[Value]:
-    """In separate vectors, since LLVM takes one of an odd length apart lane by lane."""
+    """Load separate vectors, since LLVM takes one of an odd length apart lane by lane."""
     return [array.load(row * PANEL + first, LANES) for first in range(0, PANEL, LANES)]
 
 
@@ -70,7 +71,8 @@ def fill_key_matrix(
     e: Emitter, matrix: KeyMatrix, space: Space, is_integer: Value, steps: Value, flip: Value
 ) -> None:
     """Store the keys of the range's row panels with the panel. `flip` is as in key_rows.py."""
-    panel, p = space.panels.reshaped(steps, PANEL), e.constant(2.0, F64)
+    panel = space.panels.reshaped(steps, PANEL)
+    p = e.constant(2.0, F64)
     for case in e.cases(is_integer, (False, True)):
         operation = INT16_PRODUCTS if case else FLOAT_PRODUCTS
         for tile in e.loop(0, _n_tiles(matrix)):
@@ -94,7 +96,8 @@ def rank_keys(e: Emitter, matrix: KeyMatrix, first: Value, stop: Value) -> None:
     by_tiles = (stop - first).equals(matrix.n_rows) & (
         n_tiles > (matrix.rank - 1) * MINIMA_PER_RANK
     )
-    least, entering = _filled_row(e, ACCEPT_ALL), _filled_row(e, ACCEPT_ALL)
+    least = _filled_row(e, ACCEPT_ALL)
+    entering = _filled_row(e, ACCEPT_ALL)
     for place in e.loop(1, matrix.rank):
         _store_row(matrix.best, place, (each.value for each in least))
     for case in e.cases(by_tiles, (False, True)):
@@ -114,7 +117,7 @@ def rank_keys(e: Emitter, matrix: KeyMatrix, first: Value, stop: Value) -> None:
 def set_thresholds(
     e: Emitter, matrix: KeyMatrix, bound: Bound, sign: Value, biases: Pointer
 ) -> None:
-    """From the last of the `best` keys. Every query must have a code."""
+    """Set each threshold from the query's k-th best key. Every query must have a code."""
     for first in e.loop(0, PANEL, LANES):
         words = biases.load(first, LANES)
         lengths = (bound.integer.choose(words.to(F64), words.view(F32).to(F64)) * 2.0).sqrt()
@@ -130,11 +133,13 @@ def _masks_tiles(matrix: KeyMatrix, first: Value, stop: Value) -> Value:
 @emitted()
 def fill_masks(e: Emitter, matrix: KeyMatrix, first: Value, stop: Value) -> None:
     """Find which of these rows, or of their tiles, pass each threshold."""
-    thresholds, by_tiles = _load_row(matrix.thresholds, 0), _masks_tiles(matrix, first, stop)
+    thresholds = _load_row(matrix.thresholds, 0)
+    by_tiles = _masks_tiles(matrix, first, stop)
     for case in e.cases(by_tiles, (False, True)):
         source, end = (matrix.minima, _n_tiles(matrix)) if case else (matrix.keys, stop)
         for start in e.loop(first, end, CHUNK):
-            masks, bit = _filled_row(e, 0), Variable(e.constant(1, I32, LANES))
+            masks = _filled_row(e, 0)
+            bit = Variable(e.constant(1, I32, LANES))
             for at in e.loop(start, (start + CHUNK).min(end)):
                 for mask, keys, threshold in zip(
                     masks, _load_row(source, at), thresholds, strict=True
@@ -152,7 +157,8 @@ def _n_masks(matrix: KeyMatrix, first: Value, stop: Value) -> Value:
 @emitted(types.int64)
 def count_crowded_lanes(e: Emitter, matrix: KeyMatrix, first: Value, stop: Value) -> Value:
     """How many queries have more than one bit in their masks."""
-    seen, extra = _filled_row(e, 0), _filled_row(e, 0)
+    seen = _filled_row(e, 0)
+    extra = _filled_row(e, 0)
     for at in e.loop(0, _n_masks(matrix, first, stop)):
         for earlier, more, mask in zip(seen, extra, _load_row(matrix.masks, at), strict=True):
             more.value = more.value | earlier.value.equals(0).choose(mask & (mask - 1), mask)
@@ -179,7 +185,8 @@ def _look_into_tiles(
     n_marks, n_passed = Variable(e.constant(0)), Variable(e.constant(0))
     tiles = Variable(e.constant(0))
     for at in e.loop(0, count):
-        first, tiles.value = tile_marks.load(at) >> CHUNK, tile_marks.load(at) & MARK_BITS
+        first = tile_marks.load(at) >> CHUNK
+        tiles.value = tile_marks.load(at) & MARK_BITS
         with e.repeat(lambda: tiles.value > 0):
             top = (first + lowest_set_bit(e, tiles.value)) * TILE_ROWS
             cells = matrix.keys + (top * PANEL + lane)
@@ -198,14 +205,18 @@ def mark_lane(
     e: Emitter, matrix: KeyMatrix, lane: Value, first: Value, stop: Value, marks: Pointer
 ) -> Value:
     """What `mark_candidates` does for a key row, from one query's masks."""
-    by_tiles, n_tiles = _masks_tiles(matrix, first, stop), _n_tiles(matrix)
+    by_tiles = _masks_tiles(matrix, first, stop)
+    n_tiles = _n_tiles(matrix)
     listed = marks + by_tiles.choose(n_tiles, 0)
-    n_marks, n_passed, masks = Variable(e.constant(0)), Variable(e.constant(0)), Variable(lane)
+    n_marks = Variable(e.constant(0))
+    n_passed = Variable(e.constant(0))
+    masks = Variable(lane)
     for start in e.loop(first, by_tiles.choose(n_tiles, stop), CHUNK):
         mask = matrix.masks.load(masks.value).to(I64, unsigned=True)
         listed.store(n_marks.value, start << CHUNK | mask)
         n_marks.value = n_marks.value + (mask > 0).bitmask()
-        n_passed.value, masks.value = n_passed.value + mask.count_ones(), masks.value + PANEL
+        n_passed.value = n_passed.value + mask.count_ones()
+        masks.value = masks.value + PANEL
     with e.when(by_tiles):
         counts = _look_into_tiles(e, matrix, lane, listed, n_marks.value, marks)
         n_marks.value, n_passed.value = counts
@@ -215,7 +226,8 @@ def mark_lane(
 @inline
 def drop_late_ties_in_lane(matrix: KeyMatrix, lane: int, marks: Array, n_marks: int) -> None:
     """What `drop_late_ties` does for a key row, except that the emptied marks stay."""
-    last_key, n_kept = matrix.best[(matrix.rank - 1) * PANEL + lane], 0
+    last_key = matrix.best[(matrix.rank - 1) * PANEL + lane]
+    n_kept = 0
     for at in range(n_marks):
         rows = marks[at] & MARK_BITS
         while rows:

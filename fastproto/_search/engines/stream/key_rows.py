@@ -5,10 +5,11 @@ go up to a whole CHUNK past the last key.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import types
 
+from fastproto._jit.compiling import ArrayField, BoolField, IntField
 from fastproto._jit.ir import F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS
 from fastproto._search.engines.stream.coding import ROWS_AT_ONCE
@@ -24,19 +25,19 @@ MINIMA_PER_RANK = 4  # With this many, few of the best keys share one.
 class Keys(NamedTuple):
     """Some consecutive keys of one query."""
 
-    key_rows: Any
-    start: Any
-    size: Any
-    flip: Any
+    key_rows: ArrayField
+    start: IntField
+    size: IntField
+    flip: IntField
 
 
 class KeyRowShape(NamedTuple):
-    is_integer: Any
-    steps: Any  # of each code, with its bias
-    n_panels: Any
-    n_row_panels: Any
-    stride: Any  # from one query's key row to the next
-    first_key: Any  # where in each key row the panels' keys go
+    is_integer: BoolField
+    steps: IntField  # of each code, with its bias
+    n_panels: IntField
+    n_row_panels: IntField
+    stride: IntField  # from one query's key row to the next
+    first_key: IntField  # where in each key row the panels' keys go
 
 
 @emitted(inline=False)
@@ -44,7 +45,8 @@ def fill_key_rows(
     e: Emitter, shape: KeyRowShape, row_panels: Pointer, panels: Pointer, key_rows: Pointer
 ) -> None:
     """Store the sums of each row panel of queries with each panel."""
-    panels, p = panels.reshaped(shape.n_panels, shape.steps, PANEL), e.constant(2.0, F64)
+    panels = panels.reshaped(shape.n_panels, shape.steps, PANEL)
+    p = e.constant(2.0, F64)
     for is_integer in e.cases(shape.is_integer, (False, True)):
         operation = INT16_PRODUCTS if is_integer else FLOAT_PRODUCTS
         for row_panel in e.loop(0, shape.n_row_panels):
@@ -68,11 +70,13 @@ def _with_known_flip(e: Emitter, keys: Keys) -> Iterator[Keys]:
 
 
 def _least_in_each_lane(e: Emitter, keys: Keys, first: Value, step: Value) -> Value:
-    """Over every `step`-th chunk. A lane that meets no key is ACCEPT_ALL."""
-    least, unread = Variable(e.constant(ACCEPT_ALL, I32, CHUNK)), Variable(first)
+    """Each lane's least key over every `step`-th chunk, or ACCEPT_ALL if it meets none."""
+    least = Variable(e.constant(ACCEPT_ALL, I32, CHUNK))
+    unread = Variable(first)
     for known in _with_known_flip(e, keys):
         for at in e.loop(first, keys.size - (CHUNK - 1), step):
-            least.value, unread.value = least.value.min(chunk_of(known, at)), at + step
+            least.value = least.value.min(chunk_of(known, at))
+            unread.value = at + step
     with e.when(unread.value < keys.size):
         is_key = e.lane_numbers(CHUNK) < (keys.size - unread.value).to(I32)
         least.value = least.value.min(is_key.choose(chunk_of(keys, unread.value), ACCEPT_ALL))
@@ -95,7 +99,8 @@ def key_of_rank(e: Emitter, keys: Keys, rank: Value, minima: Pointer) -> Value:
     enough = Variable(least.value.fold(Value.min).to(I64))
     with e.when(rank > 1):
         # Fewer than `rank` buckets are as good as `too_low`, and at least so many as `enough`.
-        too_low, most = Variable(enough.value - 1), Variable(enough.value.to(I32).splat(CHUNK))
+        too_low = Variable(enough.value - 1)
+        most = Variable(enough.value.to(I32).splat(CHUNK))
         for first in e.loop(0, n_buckets, CHUNK):
             buckets = minima.load(first, CHUNK)
             most.value = (buckets < ACCEPT_ALL).choose(buckets.max(most.value), most.value)
@@ -128,7 +133,8 @@ def mark_candidates(e: Emitter, keys: Keys, threshold: Value, marks: Pointer) ->
     """
     n_chunks, n_marks, n_candidates = (Variable(e.constant(0)) for _ in range(3))
     # Few chunks have a candidate, and it is quicker to tell whether than which.
-    whole, limit = keys.size & -CHUNK, threshold.to(I32)
+    whole = keys.size & -CHUNK
+    limit = threshold.to(I32)
     for known in _with_known_flip(e, keys):
         for at in e.loop(0, whole, CHUNK):
             fails = (chunk_of(known, at).fold(Value.min, LANES) > limit).bitmask()

@@ -1,23 +1,22 @@
 """How a streamed search is cut into tasks, ranges and blocks."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._jit.compiling import as_int64, inline
-from fastproto._jit.memory import CACHE_LINE, Array
-from fastproto._jit.records import words_as
+from fastproto._jit import TUNING, Array
+from fastproto._jit.compiling import ArrayField, as_int64, inline, words_as
+from fastproto._jit.memory import CACHE_LINE
 from fastproto._jit.run import ceil_div, even_step, round_up
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS
-from fastproto._jit.tuning import TUNING
 from fastproto._search.collectors.collector import SPARE_PLACES, Batch
-from fastproto._search.engine import Problem
 from fastproto._search.engines.stream.coding import ROWS_AT_ONCE
 from fastproto._search.engines.stream.key_rows import CHUNK, MINIMA_PER_RANK
+from fastproto._search.problem import Problem
 
 _LINE_WORDS = CACHE_LINE // 4
-_VERDICT_WORDS = 4
+_EXACTNESS_WORDS = 4
 _FIRST_LEVEL_SHARE = 8  # A first-level cache holds about `panel_bytes` over this.
 FEW_QUERIES = 48  # So few use each panel only while it is still in the first-level cache.
 _RANGE_ROWS_PER_NEIGHBOR = 16
@@ -28,7 +27,7 @@ PRODUCT_QUERIES, PRODUCT_ROWS, PRODUCT_LANES = 3, 4, max(8, LANES)
 
 class Layout(NamedTuple):
     task_queries: int
-    shares: int  # of the prototypes. Each task has one share, and one lot of queries.
+    shares: int  # of the prototypes. Each task has one share, and one block of queries.
     range_rows: int
     batch_size: int
     rank: int  # So many best keys must include every wanted pair. 0 if no number is enough.
@@ -56,14 +55,15 @@ class Layout(NamedTuple):
 class Space(NamedTuple):
     """One worker's scratch."""
 
-    centre: Any  # Inner products have none, and keep the lengths of a block's queries here.
+    centre: ArrayField  # Inner products have none, and keep the lengths of a block's queries here.
     batch: Batch
-    marks: Any
-    verdict: Any  # The first row of the last keys that were tested for being exact, and the answer.
-    minima: Any
-    row_panels: Any
-    panels: Any
-    key_rows: Any
+    marks: ArrayField
+    # The first row of the last keys that were tested for being exact, and the answer.
+    exactness: ArrayField
+    minima: ArrayField
+    row_panels: ArrayField
+    panels: ArrayField
+    key_rows: ArrayField
 
 
 @inline
@@ -75,8 +75,8 @@ def space_in(scratch: Array, worker: int, layout: Layout) -> Space:
     return Space(
         words_as(own, 0, layout.scores_at, np.float64),
         Batch(scores, words_as(own, layout.ids_at, layout.marks_at, np.int64)),
-        words_as(own, layout.marks_at, layout.minima_at - _VERDICT_WORDS, np.int64),
-        words_as(own, layout.minima_at - _VERDICT_WORDS, layout.minima_at, np.int64),
+        words_as(own, layout.marks_at, layout.minima_at - _EXACTNESS_WORDS, np.int64),
+        words_as(own, layout.minima_at - _EXACTNESS_WORDS, layout.minima_at, np.int64),
         words_as(own, layout.minima_at, layout.row_panels_at, np.int32),
         words_as(own, layout.row_panels_at, layout.panels_at, np.int32),
         words_as(own, layout.panels_at, layout.key_rows_at, np.int32),
@@ -98,14 +98,14 @@ def packed_rows_for(n_queries: int, width: int, panel: int = PANEL) -> int:
 
 
 def range_rows_per_lane(n_rows: int, width: int, panel: int = PANEL) -> int:
-    """The rows in a range whose codes and whose key matrix of keys stay in cache."""
+    """The rows in a range whose codes and whose key matrix stay in cache."""
     return even_step(n_rows, _CACHES_PER_LANE * TUNING.panel_bytes // (4 * (width + panel)))
 
 
 def _shares(problem: Problem, workers: int) -> int:
     """Threads that divide the queries each encode every prototype, so a few are not divided."""
     n_rows, n_queries = problem.n_prototypes, problem.n_queries
-    if n_queries >= min(2 * FEW_QUERIES * workers, n_rows / 4):
+    if not problem.allows_parts or n_queries >= min(2 * FEW_QUERIES * workers, n_rows / 4):
         return 1
     by_memory = TUNING.buffer_bytes // (16 * problem.k * n_queries)
     return max(1, min(workers, n_rows // (_RANGE_ROWS_PER_NEIGHBOR * problem.k), by_memory))
@@ -115,10 +115,10 @@ def _workers(problem: Problem, seconds: float) -> int:
     return max(1, min(problem.workers, int(seconds / TUNING.task_seconds)))
 
 
-def _task_queries(n_queries: int, lots: int, multiple: int) -> int:
-    if lots > 1:  # A few tasks for each thread even out their speeds.
-        lots *= max(1, min(8, n_queries // (lots * 2 * TUNING.block_rows)))
-    return min(n_queries, round_up(ceil_div(n_queries, lots), multiple))
+def _task_queries(n_queries: int, n_blocks: int, multiple: int) -> int:
+    if n_blocks > 1:  # A few tasks for each thread even out their speeds.
+        n_blocks *= max(1, min(8, n_queries // (n_blocks * 2 * TUNING.block_rows)))
+    return min(n_queries, round_up(ceil_div(n_queries, n_blocks), multiple))
 
 
 def _with_scratch(
@@ -128,7 +128,7 @@ def _with_scratch(
     batch = layout.batch_size + CHUNK + SPARE_PLACES
     # With room for gains, and for padding.
     centre = max(4 * (problem.width + ROWS_AT_ONCE), 2 * layout.block_queries)
-    marks = 2 * (layout.range_rows // TILE_ROWS + layout.range_rows // CHUNK + 4) + _VERDICT_WORDS
+    marks = 2 * (layout.range_rows // TILE_ROWS + layout.range_rows // CHUNK + 4) + _EXACTNESS_WORDS
     words = (round_up(size, _LINE_WORDS) for size in (centre, 2 * batch, 4 * batch, marks, *sizes))
     *starts, end = itertools.accumulate(words)
     layout = layout._replace(width=problem.metric.prepared_width)
@@ -141,7 +141,8 @@ def lay_out(
     problem: Problem, rank: int, seconds: float, tries_integers: bool, in_tiles: bool
 ) -> tuple[Layout, int]:
     """The layout and the number of threads, for a search that takes one thread so long."""
-    workers, width = _workers(problem, seconds), problem.width
+    workers = _workers(problem, seconds)
+    width = problem.width
     shares = _shares(problem, workers)
     task_queries = _task_queries(problem.n_queries, ceil_div(workers, shares), TILE_ROWS)
 
@@ -178,8 +179,9 @@ def lay_out(
 def lay_out_per_lane(
     problem: Problem, rank: int, seconds: float, tries_integers: bool
 ) -> tuple[Layout, int]:
-    """The same where a range of prototypes is in row panels, and one panel of queries meets them."""
-    workers, steps = _workers(problem, seconds), 1 + problem.width
+    """`lay_out` for `QueryPerLane`, in which one panel of queries meets a range of rows."""
+    workers = _workers(problem, seconds)
+    steps = 1 + problem.width
     shares = _shares(problem, workers)
     layout = Layout(
         task_queries=_task_queries(problem.n_queries, ceil_div(workers, shares), PANEL),
@@ -193,7 +195,8 @@ def lay_out_per_lane(
     # A key matrix's minima are followed by its best keys, its thresholds, its lone rows and its
     # masks.
     minima = (n_row_panels + rank + 2 + ceil_div(layout.range_rows, CHUNK)) * PANEL
-    row_panels, key_rows = n_row_panels * steps * ROWS_AT_ONCE, n_row_panels * TILE_ROWS * PANEL
+    row_panels = n_row_panels * steps * ROWS_AT_ONCE
+    key_rows = n_row_panels * TILE_ROWS * PANEL
     return _with_scratch(problem, layout, workers, minima, row_panels, steps * PANEL, key_rows)
 
 
@@ -204,8 +207,9 @@ def product_block(n_queries: int, width: int) -> int:
 
 
 def lay_out_products(problem: Problem, rank: int, seconds: float) -> tuple[Layout, int]:
-    """The same for inner products."""
-    workers, width = _workers(problem, seconds), round_up(problem.width, PRODUCT_LANES)
+    """`lay_out` for `InnerProducts`."""
+    workers = _workers(problem, seconds)
+    width = round_up(problem.width, PRODUCT_LANES)
     shares = _shares(problem, workers)
     task_queries = _task_queries(problem.n_queries, ceil_div(workers, shares), PRODUCT_QUERIES)
     block = product_block(task_queries, width)

@@ -1,10 +1,11 @@
 """A task under the inner product: float32 products of a few queries with a few rows at a time.
 
 A product has no centre and no bias, so a code is just the row in float32, and a key is the score.
-docs/architecture.md proves the bound.
+docs/proofs.md proves the bound.
 """
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -26,7 +27,7 @@ from fastproto._search.engines.stream.layout import (
 from fastproto._search.engines.stream.verify import QueryKeys, apply_filter, mark, verify_marked
 from fastproto._search.job import KernelJob, part_stop, share_of_rows
 from fastproto._search.quantize.bounds import ACCEPT_ALL
-from fastproto._search.quantize.screens import UNDERFLOW
+from fastproto._search.quantize.encoding import UNDERFLOW
 
 _LONGEST_CODE = 1e18  # No sum of the products of two such codes overflows.
 _MAGNITUDE = 2**31 - 1  # All of a float32's bits but its sign.
@@ -42,7 +43,8 @@ def _store_code(
     """
     out.store((rows.width - 1) & -PRODUCT_LANES, e.constant(0.0, F32, PRODUCT_LANES))
     totals = {lanes: Variable(e.constant(0.0, F32, lanes)) for lanes in _SPANS}
-    row, ahead = rows.raw.row(index), prefetch_distance(rows)
+    row = rows.raw.row(index)
+    ahead = prefetch_distance(rows)
     for itemsize in e.cases(rows.itemsize, item_sizes(rows)):
         for at, lanes in e.spans(rows.width, _SPANS):
             for offset in range(0, lanes * itemsize if lanes == _SPANS[0] else 0, CACHE_LINE):
@@ -56,7 +58,7 @@ def _store_code(
 
 
 def _longest(squares: Variable) -> Value:
-    """At least the length of each code that raised `squares`. It is inf if one is of no use."""
+    """An upper bound on the codes' lengths, from `squares`. Inf if some code is unusable."""
     length = squares.value.view(F32).to(F64).fold(Value.__add__).sqrt()
     return (length <= _LONGEST_CODE).choose(length, math.inf)
 
@@ -67,7 +69,7 @@ def _padded(width: Value) -> Value:
 
 @emitted(types.float64, inline=False)
 def _encode_query(e: Emitter, job: KernelJob, query: Value, place: Value, codes: Pointer) -> Value:
-    """With the sign that makes a product a score. Returns the code's length."""
+    """Encode a query with the sign that makes a product a score. Returns the code's length."""
     squares = Variable(e.constant(0, I32, PRODUCT_LANES))
     out = codes + place * _padded(job.queries.width)
     _store_code(e, job.queries, query, (job.sign * -1.0).to(F32), out, squares)
@@ -95,9 +97,11 @@ def _store_keys(
 def _fill_key_rows(
     e: Emitter, rows: Rows, first: Value, stop: Value, count: Value, stride: Value, space: Space
 ) -> Value:
-    """For `count` queries. Returns the length of the longest of these rows' codes, or more."""
-    squares, width = Variable(e.constant(0, I32, PRODUCT_LANES)), _padded(rows.width)
-    queries, codes = space.row_panels.view(F32), space.panels.view(F32)
+    """Fill `count` queries' key rows. Returns an upper bound on the rows' code lengths."""
+    squares = Variable(e.constant(0, I32, PRODUCT_LANES))
+    width = _padded(rows.width)
+    queries = space.row_panels.view(F32)
+    codes = space.panels.view(F32)
     for top in e.loop(first, stop, PRODUCT_ROWS):
         for place in e.loop(0, PRODUCT_ROWS):
             _store_code(e, rows, (top + place).min(stop - 1), None, codes + place * width, squares)
@@ -115,13 +119,13 @@ def _fill_key_rows(
 
 @inline
 def _turned(bits: int) -> int:
-    """From a float32's bits to an integer that orders as the floats do, or back."""
+    """Map a float32's bits to an integer that orders as the floats do, or back."""
     return bits ^ (bits >> 31 & _MAGNITUDE)
 
 
 @inline
 def _threshold_at(score: float) -> int:
-    """One step past the nearest float32 covers the rounding to it."""
+    """The key for a score, one step past the nearest float32 to cover the rounding."""
     if not score < 3e38:
         return ACCEPT_ALL
     return _turned(as_int64(np.float32(max(score, -3e38)).view(np.int32))) + 1
@@ -139,39 +143,49 @@ def _screen(
     job: KernelJob, rank: int, filters_first: bool | None, space: Space, key_row: QueryKeys
 ) -> int:
     """Mark the candidates, and return how many marks there are."""
-    keys, error = key_row.keys, key_row.error_scale
+    keys = key_row.keys
+    error = key_row.error_scale
     threshold = _threshold_at(cutoff(job.collector, key_row.part, key_row.query) + error)
     n_marks, n_passed = mark(keys, threshold, space.marks)
     if filters_first is not None:
         n_passed -= apply_filter(job, key_row, space.marks, n_marks)
     if 0 < 2 * rank < n_passed and error < math.inf:
-        last_key = _turned(key_of_rank(keys, rank, space.minima))
-        threshold = min(threshold, _threshold_at(np.int32(last_key).view(np.float32) + 2 * error))
+        last_score: Any = np.int32(_turned(key_of_rank(keys, rank, space.minima))).view(np.float32)
+        threshold = min(threshold, _threshold_at(last_score + 2 * error))
         n_marks, _ = mark(keys, threshold, space.marks)
     return n_marks
 
 
-@inline
-def stream_products(
-    job: KernelJob, layout: Layout, space: Space, queries: range, share: int
-) -> bool:
-    first_row, stop_row, first_part = share_of_rows(job, share, layout.shares)
-    lengths, stride, all_have_codes = space.centre, layout.key_stride, True
-    for top in range(queries.start, queries.stop, layout.block_queries):
-        count, first, part = min(layout.block_queries, queries.stop - top), first_row, first_part
-        for place in range(count):
-            lengths[place] = _encode_query(job, top + place, place, space.row_panels)
-        while first < stop_row:
-            while part_stop(job, part) <= first:
-                part += 1
-            stop = min(first + layout.range_rows, stop_row, part_stop(job, part))
-            longest = _fill_key_rows(job.prototypes, first, stop, count, stride, space)
+class InnerProducts(NamedTuple):
+    """The only variant for the inner product."""
+
+    unused: int = 0
+
+    @inline
+    def search_share(
+        self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
+    ) -> bool:
+        first_row, stop_row, first_part = share_of_rows(job, share, layout.shares)
+        lengths = space.centre
+        stride = layout.key_stride
+        all_have_codes = True
+        for top in range(queries.start, queries.stop, layout.block_queries):
+            count = min(layout.block_queries, queries.stop - top)
+            first = first_row
+            part = first_part
             for place in range(count):
-                error = _error(job.queries.width, lengths[place], longest)
-                all_have_codes &= error < math.inf
-                keys = Keys(space.key_rows, place * stride, stop - first, 0)
-                key_row = QueryKeys(keys, top + place, part, first, error, False)
-                n_marks = _screen(job, layout.rank, layout.filters_first, space, key_row)
-                verify_marked(job, layout, space, top + place, part, first, n_marks)
-            first = stop
-    return all_have_codes
+                lengths[place] = _encode_query(job, top + place, place, space.row_panels)
+            while first < stop_row:
+                while part_stop(job, part) <= first:
+                    part += 1
+                stop = min(first + layout.range_rows, stop_row, part_stop(job, part))
+                longest = _fill_key_rows(job.prototypes, first, stop, count, stride, space)
+                for place in range(count):
+                    error = _error(job.queries.width, lengths[place], longest)
+                    all_have_codes &= error < math.inf
+                    keys = Keys(space.key_rows, place * stride, stop - first, 0)
+                    key_row = QueryKeys(keys, top + place, part, first, error, False)
+                    n_marks = _screen(job, layout.rank, layout.filters_first, space, key_row)
+                    verify_marked(job, layout, space, top + place, part, first, n_marks)
+                first = stop
+        return all_have_codes

@@ -1,68 +1,36 @@
 """One task of a streamed search, which is some queries against a share of the prototypes.
 
-There are five ways to do it. Each is a record, so that only the one taken gets compiled.
+Each kernel variant is a record, so that only the one which a plan chooses gets compiled.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastproto._data.table import all_in_range
-from fastproto._jit.compiling import inline
-from fastproto._jit.memory import Array
+from fastproto._dense.distances import for_section
+from fastproto._jit import Array
+from fastproto._jit.compiling import Record, inline, record_method
 from fastproto._jit.parallel import task_rows
-from fastproto._jit.records import record_method
+from fastproto._search.collectors.collector import queries_for
 from fastproto._search.engines.stream.key_rows import CHUNK
 from fastproto._search.engines.stream.layout import Layout, Space, space_in
-from fastproto._search.engines.stream.products import stream_products
-from fastproto._search.engines.stream.query_major import stream_query_major
 from fastproto._search.engines.stream.query_per_lane import stream_query_per_lane
-from fastproto._search.engines.stream.single_query import stream_single_query
 from fastproto._search.engines.stream.verify import verify_marked
 from fastproto._search.job import KernelJob, share_of_rows
 
 
 @record_method
 def search_share(
-    variant: Any, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
+    variant: Record, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
 ) -> bool:
-    """Returns False if some row had no code, as one with a bad value never has.
+    """Run one task. Returns False if some row had no code, as one with a bad value has not.
 
     Such a row's pairs are all verified, so the result is right whenever the rows are.
     """
     raise NotImplementedError
 
 
-class QueryMajor(NamedTuple):
-    unused: int = 0
-
-    @inline
-    def search_share(
-        self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
-    ) -> bool:
-        return stream_query_major(job, layout, space, queries, share)
-
-
-class SingleQuery(NamedTuple):
-    unused: int = 0
-
-    @inline
-    def search_share(
-        self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
-    ) -> bool:
-        return stream_single_query(job, layout, space, queries, share)
-
-
 class QueryPerLane(NamedTuple):
-    unused: int = 0
-
-    @inline
-    def search_share(
-        self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
-    ) -> bool:
-        return stream_query_per_lane(job, layout, space, queries, share)
-
-
-class InnerProducts(NamedTuple):
-    """The only way for the inner product."""
+    """A query in each vector lane, so that top-k selection serves many at once."""
 
     unused: int = 0
 
@@ -70,11 +38,42 @@ class InnerProducts(NamedTuple):
     def search_share(
         self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
     ) -> bool:
-        return stream_products(job, layout, space, queries, share)
+        return stream_query_per_lane(
+            job, layout, space, queries, share_of_rows(job, share, layout.shares)
+        )
+
+
+class EachSection(NamedTuple):
+    """`QueryPerLane` on one section after another, each under its own weights."""
+
+    unused: int = 0
+
+    @inline
+    def search_share(
+        self, job: KernelJob, layout: Layout, space: Space, queries: range, share: int
+    ) -> bool:
+        all_have_codes = True
+        for part in range(len(job.sections) - 1):
+            own_queries = queries_for(job.collector, part, queries)
+            section = KernelJob(
+                for_section(job.metric, part),
+                job.collector,
+                job.row_filter,
+                job.queries,
+                job.prototypes,
+                job.ids,
+                job.sign,
+                job.rank,
+                job.sections,
+            )
+            if own_queries.start < own_queries.stop:
+                rows = job.sections[part], job.sections[part + 1], part
+                all_have_codes &= stream_query_per_lane(section, layout, space, own_queries, rows)
+        return all_have_codes
 
 
 class Unscreened(NamedTuple):
-    """For a norm that is not Euclidean, or rows that are too few to screen."""
+    """Verifies every pair. It serves other norms, and rows that are too few to screen."""
 
     unused: int = 0
 
@@ -84,7 +83,8 @@ class Unscreened(NamedTuple):
     ) -> bool:
         first_row, stop_row, part = share_of_rows(job, share, layout.shares)
         for first in range(first_row, stop_row, layout.range_rows):
-            size, n_marks = min(layout.range_rows, stop_row - first), 0
+            size = min(layout.range_rows, stop_row - first)
+            n_marks = 0
             for start in range(0, size, CHUNK):
                 space.marks[n_marks] = start << CHUNK | (1 << min(CHUNK, size - start)) - 1
                 n_marks += 1
@@ -96,9 +96,10 @@ class Unscreened(NamedTuple):
 
 @inline
 def stream(
-    task: int, worker: int, job: KernelJob, layout: Layout, variant: Any, scratch: Array
+    task: int, worker: int, job: KernelJob, layout: Layout, variant: Record, scratch: Array
 ) -> bool:
-    space, (lot, share) = space_in(scratch, worker, layout), divmod(task, layout.shares)
-    queries = task_rows(lot, layout.task_queries, len(job.queries.raw))
-    space.verdict[0] = -1
+    space = space_in(scratch, worker, layout)
+    (block, share) = divmod(task, layout.shares)
+    queries = task_rows(block, layout.task_queries, len(job.queries.raw))
+    space.exactness[0] = -1
     return search_share(variant, job, layout, space, queries, share)

@@ -1,81 +1,186 @@
-"""What the tree would cost, how it is built, and how a search of it is cut into tasks."""
+"""The tree engine: a depth-first search for each query, best box first, and what it costs."""
 
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from fastproto._data.rows import as_rows
+from fastproto._data.rows import as_rows, prefetch
 from fastproto._dense.norms import POWER, Norm
-from fastproto._jit.costs import COSTS
-from fastproto._jit.memory import Array, scratch
-from fastproto._jit.run import Run, ceil_div
-from fastproto._jit.tuning import TUNING, rows_per_task
+from fastproto._jit import COSTS, TUNING, Array, Run
+from fastproto._jit.compiling import address_of, as_int64
+from fastproto._jit.memory import scratch
+from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._jit.run import ceil_div
+from fastproto._jit.tuning import rows_per_task
 from fastproto._metrics.metric import EmbeddedQueries
-from fastproto._search.engine import Problem, SearchPlan
-from fastproto._search.engines import cost_model
-from fastproto._search.engines.buffers import BufferShape, Pruning, launch_until_done
+from fastproto._search.collectors.collector import prefetch_query
+from fastproto._search.engine import SearchPlan
+from fastproto._search.engines import candidates, cost_model
 from fastproto._search.engines.screening import ScreenedShard, ScreeningEngine
-from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm
-from fastproto._search.engines.tree.kernel import TreeWork, descend
-from fastproto._search.engines.tree.partition import Partition
+from fastproto._search.engines.tree.partition import (
+    FAN,
+    LEAF,
+    Boxes,
+    BoxNorm,
+    Partition,
+    best_lane,
+    lanes_within,
+    screen_leaf,
+    screen_node,
+)
 from fastproto._search.job import Job, KernelJob
-from fastproto._search.quantize.float_screens import difference_screen, screened_kind
+from fastproto._search.problem import PlanningContext, Problem
+from fastproto._search.quantize.bounds import ACCEPT_ALL, REJECT_ALL
+from fastproto._search.quantize.encoding import Encoding, difference_encoding, screened_kind
 from fastproto._search.quantize.packing import encoding_seconds, pack
-from fastproto._search.quantize.screens import Screen
-from fastproto._search.survey import PlanningContext
+from fastproto._search.quantize.tiles import lowest_bit
+
+# An entry of the stack is `key << 32 | height << 28 | box`. A leaf's box has height 0.
+_HEIGHT_SHIFT = 28
+_HEIGHT_MASK, _BOX_MASK = 15, (1 << _HEIGHT_SHIFT) - 1
+_BEST_KEY = REJECT_ALL + 1  # It passes any threshold but REJECT_ALL.
+_PREFETCH_AHEAD = 2
+
+
+class TreeWork(NamedTuple):
+    norm: BoxNorm
+    boxes: Boxes
+    leaves: Array  # the prototypes' codes, a panel for each leaf
+    codes: Array  # the queries'
+    query_order: Array
+    step: int  # the queries in a task
+    tasks: Array  # int64: the number of each of this launch's tasks
+    is_done: Array  # bool, for each of them
+    stacks: Array  # scratch (workers, FAN * levels)
+    keys: Array  # scratch (workers, LEAF)
+
+
+@Kernel
+def descend(
+    task: int,
+    worker: int,
+    job: KernelJob,
+    pruning: candidates.Pruning,
+    buffers: candidates.CandidateBuffers,
+    work: TreeWork,
+) -> None:
+    if not candidates.has_time_for_task(pruning, buffers, worker):
+        return
+    work.is_done[task] = True
+    norm = work.norm
+    boxes = work.boxes
+    order = work.query_order
+    stack = work.stacks[worker]
+    keys = work.keys[worker]
+    buffer = worker * (len(buffers.thresholds) // len(work.stacks))
+    context = address_of((job, pruning, candidates.for_worker(buffers, worker)))
+    for place in task_rows(work.tasks[task], work.step, len(order)):
+        query = as_int64(order[place])
+        upcoming = as_int64(order[min(place + _PREFETCH_AHEAD, len(order) - 1)])
+        prefetch(job.queries.raw, upcoming)
+        prefetch(work.codes, upcoming)
+        prefetch_query(job.collector, upcoming)
+
+        candidates.open_buffer(context, buffer, 0, query)
+        code = work.codes[query]
+        size = 1
+        stack[0] = _BEST_KEY << 32 | len(boxes.first_nodes) << _HEIGHT_SHIFT  # The root.
+        while size:
+            size -= 1
+            entry = stack[size]
+            threshold = buffers.thresholds[buffer]
+            if entry >> 32 > threshold:
+                continue
+            height, box = entry >> _HEIGHT_SHIFT & _HEIGHT_MASK, entry & _BOX_MASK
+            if height == 0:
+                lanes = screen_leaf(norm, code, work.leaves[box], threshold, keys)
+                if threshold == ACCEPT_ALL and job.rank == 1:  # Its best row rules out the rest.
+                    best = best_lane(keys)
+                    candidates.offer(context, buffer, as_int64(keys[best]), box * LEAF + best)
+                    candidates.update_threshold(context, buffer)
+                    lanes = lanes_within(keys, buffers.thresholds[buffer]) & ~(1 << best)
+                while lanes:
+                    lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
+                    candidates.offer(context, buffer, as_int64(keys[lane]), box * LEAF + lane)
+                candidates.update_threshold(context, buffer)
+                candidates.charge_budget(context, buffer, 1)
+                continue
+
+            below = height - 1
+            lanes = screen_node(
+                norm, code, boxes.nodes[boxes.first_nodes[below] + box], threshold, keys
+            )
+            lanes &= (1 << min(FAN, boxes.box_counts[below] - box * FAN)) - 1  # Not the padding.
+            first_child = size
+            best_place = size
+            best_entry = 2**63 - 1
+            while lanes:
+                lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
+                entry = as_int64(keys[lane]) << 32 | below << _HEIGHT_SHIFT | box * FAN + lane
+                best_place += (size - best_place) * (entry < best_entry)  # With no branch.
+                stack[size] = entry
+                best_entry = min(best_entry, entry)
+                size = size + 1
+            if size > first_child:  # The best box goes on top. Sorting the others does not pay.
+                stack[best_place] = stack[size - 1]
+                stack[size - 1] = best_entry
+        candidates.close_buffer(context, buffer)
+
 
 _MOST_FEATURES = 64  # Past this the tree hardly ever wins, so it is not worth a look at the data.
 # The leaves met grow exponentially with the dimension, so a low guess costs more than a high saves.
 _LEAVES_IF_DIMENSION_IS_GUESSED = 1.6
 _MOST_QUERIES_PER_TASK = 1024
-_BUFFERS_PER_WORKER = (
-    16  # A worker uses one. The rest keep two workers' thresholds off one cache line.
-)
+_BUFFERS_PER_WORKER = 16  # One is used. The rest keep workers' thresholds off one cache line.
 
 
 class BuiltTree(ScreenedShard):
-    def __init__(self, screen: Screen, kind: int, rows: Array, workers: int) -> None:
-        self._screen, self._kind = screen, kind
+    def __init__(self, encoding: Encoding, kind: int, rows: Array, workers: int) -> None:
+        self._encoding = encoding
+        self._kind = kind
         self._partition = Partition(
-            pack(screen, as_rows(rows), 1, workers).panels[:, :, 0], workers
+            pack(encoding, as_rows(rows), 1, workers).panels[:, :, 0], workers
         )
         self.order = self._partition.order
-        self._leaves = pack(screen, as_rows(rows), LEAF, workers, self.order).panels
+        self._leaves = pack(encoding, as_rows(rows), LEAF, workers, self.order).panels
 
     def search(self, job: Job, embedded: EmbeddedQueries, plan: SearchPlan, run: Run) -> Array:
-        count, furthest = len(job.queries), job.collector.sign < 0
-        packed = pack(self._screen, as_rows(embedded.rows), 1, run.workers)
-        codes, order = packed.panels[:, :, 0], np.arange(count, dtype=np.int32)
+        count = len(job.queries)
+        furthest = job.collector.sign < 0
+        packed = pack(self._encoding, as_rows(embedded.rows), 1, run.workers)
+        codes = packed.panels[:, :, 0]
+        order = np.arange(count, dtype=np.int32)
         if count > LEAF and self._leaves.nbytes > 4 * TUNING.panel_bytes:  # Else all is in cache.
             order, _ = self._partition.order_queries(codes, furthest, run.workers)
-        shape, boxes = BufferShape.of(job, plan), self._partition.boxes
+        shape = candidates.BufferShape.of(job, plan)
         most_buffers = max(1, TUNING.buffer_bytes // shape.n_bytes)
         workers = min(run.workers, most_buffers)
         buffers = shape.allocate(workers, min(_BUFFERS_PER_WORKER, most_buffers // workers))
-        bound = self._screen.bound.widened(embedded.margin)
-        pruning = Pruning.of(plan, bound, packed.error_scales, self.order)
+        bound = self._encoding.bound.widened(embedded.margin)
+        pruning = candidates.Pruning.of(job, plan, bound, packed.error_scales, self.order)
         step = min(_MOST_QUERIES_PER_TASK, rows_per_task(count, plan.query_seconds, workers))
 
         def launch(kernel_job: KernelJob, tasks: Array, is_done: Array) -> None:
             work = TreeWork(
-                norm=BoxNorm(self._kind, self._screen.p, furthest),
-                boxes=boxes,
+                norm=BoxNorm(self._kind, self._encoding.p, furthest),
+                boxes=self._partition.boxes,
                 leaves=self._leaves,
                 codes=codes,
                 query_order=order,
                 step=step,
                 tasks=tasks,
                 is_done=is_done,
-                stacks=scratch(workers, FAN * len(boxes.first_nodes), np.int64),
+                stacks=scratch(workers, FAN * len(self._partition.boxes.first_nodes), np.int64),
                 keys=scratch(workers, LEAF, np.int32),
             )
             descend(len(tasks), workers, kernel_job, pruning, buffers, work)
 
         def search(kernel_job: KernelJob) -> None:
             tasks = np.arange(ceil_div(count, step), dtype=np.int64)
-            launch_until_done(functools.partial(launch, kernel_job), tasks, buffers)
+            candidates.launch_until_done(functools.partial(launch, kernel_job), tasks, buffers)
 
         return job.run(search, 1, pruning.flags_if_budgeted())
 
@@ -101,26 +206,31 @@ class Tree(ScreeningEngine):
     name = "tree"
     prefers_large_shards = True
 
-    def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
-        count, k, width = problem.n_prototypes, problem.k, problem.width
+    def plans(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
+        count = problem.n_prototypes
+        width = problem.width
         if width > _MOST_FEATURES and not context.is_forced:
             return
         dimension, ties = float(width), 1.0
         if problem.sign > 0 and (probe := context.probe):
             # This line was fitted to the leaves that queries met, on rows of 5 to 60 features.
             dimension, ties = min(width, 1.6 + 0.72 * probe.dimension), probe.ties_per_neighbor
-        leaves, encoding = _leaves_met(dimension, count, k), encoding_seconds(width)
+        leaves = _leaves_met(dimension, count, problem.k)
+        encode_seconds = encoding_seconds(width)
         leaves *= _LEAVES_IF_DIMENSION_IS_GUESSED if dimension < width else 1.0
         is_power = screened_kind(problem.norm) == POWER
         leaf = COSTS.leaf + width * COSTS.leaf_feature * (COSTS.leaf_power_ratio if is_power else 1)
         changes = 1.1 * cost_model.ranking_changes(problem, min(count, int(leaves * LEAF)))
         verification = cost_model.verification_seconds(problem.metric)
-        seconds = COSTS.query + encoding + leaves * leaf + cost_model.neighbor_seconds(problem)
-        seconds += ties * (changes * COSTS.ranking + k * verification)
-        # A check is a leaf here. Queries vary much, so even a slow tree gets a few times its plan.
+        seconds = (
+            COSTS.query + encode_seconds + leaves * leaf + cost_model.neighbor_seconds(problem)
+        )
+        seconds += ties * (changes * COSTS.ranking + problem.k * verification)
+        # The budget counts leaves here. Queries vary much, so even a slow tree gets a few times its
+        # plan.
         fallback = context.fallback_seconds
         allowance = max(cost_model.WASTE_ALLOWED * fallback, min(4 * seconds, 2 * fallback))
-        per_row = 2 * encoding + COSTS.partition_row * _levels(count)
+        per_row = 2 * encode_seconds + COSTS.partition_row * _levels(count)
         yield SearchPlan(
             self,
             seconds,
@@ -134,8 +244,8 @@ class Tree(ScreeningEngine):
         return 4 * width + 40
 
     def build_on(self, plan: SearchPlan, norm: Norm, rows: Array, workers: int) -> BuiltTree | None:
-        screen = difference_screen(norm, rows, workers)
-        return screen and BuiltTree(screen, screened_kind(norm), rows, workers)
+        encoding = difference_encoding(norm, rows, workers)
+        return encoding and BuiltTree(encoding, screened_kind(norm), rows, workers)
 
 
 TREE = Tree()

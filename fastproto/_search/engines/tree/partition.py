@@ -4,21 +4,108 @@ Splits fall on powers of two, so the tree needs no pointers: leaf i is the rows 
 box i of a level covers the boxes from FAN * i of the level below.
 
 Rows come as float32 codes, viewed as int32 (n, 1 + d). Their first word is not used.
+
+The point of a box that is closest to the
+query is a float32 vector too, so a box's key obeys the same bound as a row's.
 """
 
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
+from numba import types
 
-from fastproto._dense.norms import SQUARES
-from fastproto._jit.compiling import inline
-from fastproto._jit.costs import COSTS
-from fastproto._jit.memory import Array, aligned_zeros, scratch
+from fastproto._dense.norms import ABSOLUTE, LARGEST, POWER, SQUARES
+from fastproto._jit import COSTS, Array
+from fastproto._jit.compiling import BoolField, FloatField, IntField, inline
+from fastproto._jit.ir import F32, I32, Emitter, Pointer, Value, Variable, emitted
+from fastproto._jit.memory import aligned_zeros, scratch
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div
+from fastproto._jit.target import LANES
 from fastproto._jit.tuning import rows_per_task
-from fastproto._search.engines.tree.boxes import FAN, LEAF, BoxNorm, screen_node
+from fastproto._search.quantize.operations import add_difference
+from fastproto._search.quantize.tiles import lowest_set_bit
 from fastproto._search.selection import select
+
+LEAF, FAN = 32, 16  # The rows in a leaf and the boxes in a node, each a power of two.
+
+
+class BoxNorm(NamedTuple):
+    """How float32 differences become a key."""
+
+    kind: IntField
+    p: FloatField
+    furthest: BoolField
+
+
+def _screen(
+    e: Emitter,
+    norm: BoxNorm,
+    query: Pointer,
+    difference: Callable[[Value, Value, int], Value],
+    count: int,
+    threshold: Value,
+    keys: Pointer,
+) -> Value:
+    """Store `count` keys, from `difference(query's cell, word, first lane)`. Return their mask."""
+    starts = range(0, count, LANES)
+    totals = [Variable(e.constant(0.0, F32, LANES)) for _ in starts]
+    for kind in e.cases(norm.kind, (SQUARES, ABSOLUTE, LARGEST, POWER)):
+        for at in e.loop(1, query.shape[0]):
+            x = query.view(F32).load(at).splat(LANES)
+            for start, total in zip(starts, totals, strict=True):
+                total.value = add_difference(kind, total.value, difference(x, at, start), norm.p)
+    masks = []
+    for start, total in zip(starts, totals, strict=True):
+        vector = total.value.view(I32) ^ norm.furthest.to(I32)
+        keys.store(start, vector)
+        masks.append((vector <= threshold.to(I32)).bitmask() << start)
+    return reduce(operator.or_, masks)
+
+
+@emitted(types.int64)
+def screen_leaf(
+    e: Emitter, norm: BoxNorm, query: Pointer, leaf: Pointer, threshold: Value, keys: Pointer
+) -> Value:
+    """Store the keys of a (1 + d, LEAF) panel, and return the mask of those that pass."""
+
+    def difference(x: Value, at: Value, start: int) -> Value:
+        return leaf.row(at).view(F32).load(start, LANES) - x
+
+    return _screen(e, norm, query, difference, LEAF, threshold, keys)
+
+
+@emitted(types.int64)
+def screen_node(
+    e: Emitter, norm: BoxNorm, query: Pointer, node: Pointer, threshold: Value, keys: Pointer
+) -> Value:
+    """`screen_leaf` for (d, 2, FAN) lows and highs: the best key that each box could hold."""
+
+    def difference(furthest: bool, x: Value, at: Value, start: int) -> Value:
+        low, high = (node.row(at - 1).load(side * FAN + start, LANES) for side in (0, 1))
+        return (high - x).max(x - low) if furthest else (low - x).max(x - high).max(0.0)
+
+    mask = Variable(e.constant(0))
+    for furthest in e.cases(norm.furthest, (False, True)):
+        mask.value = _screen(e, norm, query, partial(difference, furthest), FAN, threshold, keys)
+    return mask.value
+
+
+@emitted(types.int64)
+def best_lane(e: Emitter, keys: Pointer) -> Value:
+    """The lane of the least of a leaf's keys."""
+    vector = keys.load(0, LEAF)
+    return lowest_set_bit(e, vector.equals(vector.fold(Value.min)).bitmask())
+
+
+@emitted(types.int64)
+def lanes_within(e: Emitter, keys: Pointer, threshold: Value) -> Value:
+    """The mask of a leaf's keys that pass the threshold."""
+    return (keys.load(0, LEAF) <= threshold).bitmask()
+
 
 _ROW = 0xFFFFFFFF  # An entry of the order is `sort key << 32 | row`.
 # A task finishes a subtree of up to this size while it is in cache, if there are enough for every
@@ -27,16 +114,17 @@ _SUBTREE_ROWS, _SMALL_SUBTREE_ROWS = 2**13, 2**10
 
 
 class Boxes(NamedTuple):
-    nodes: Any  # float32 (nodes, d, 2, FAN): the lows and highs of each node's boxes
+    nodes: Array  # float32 (nodes, d, 2, FAN): the lows and highs of each node's boxes
     # int64, with an entry for each level, from the leaves' boxes up.
-    first_nodes: Any
-    box_counts: Any
+    first_nodes: Array
+    box_counts: Array
 
 
 @inline
 def _widest_column(points: Array, entries: Array, extremes: Array) -> int:
     """The column in which a sample of these rows spreads furthest."""
-    width, n_sampled = points.shape[1], 64 if len(entries) > 4096 else 16
+    width = points.shape[1]
+    n_sampled = 64 if len(entries) > 4096 else 16
     low, high = extremes[:width], extremes[width:]
     for column in range(width):
         low[column], high[column] = np.inf, -np.inf
@@ -52,10 +140,10 @@ def _widest_column(points: Array, entries: Array, extremes: Array) -> int:
 
 
 class _SplitWork(NamedTuple):
-    points: Any  # float32
-    bits: Any  # the same memory, as int32
-    entries: Any
-    extremes: Any  # scratch (workers, 2 * (1 + d))
+    points: Array  # float32
+    bits: Array  # the same memory, as int32
+    entries: Array
+    extremes: Array  # scratch (workers, 2 * (1 + d))
 
 
 @Kernel
@@ -89,9 +177,11 @@ def _fit_boxes(
     boxes = nodes[node]
     for column in range(len(boxes)):
         for lane in range(FAN):
-            boxes[column, 0, lane], boxes[column, 1, lane] = np.inf, -np.inf
+            boxes[column, 0, lane] = np.inf
+            boxes[column, 1, lane] = -np.inf
     for position in task_rows(node, FAN * LEAF, 0 if len(below) else len(order)):
-        point, lane = points[order[position]], position // LEAF % FAN
+        point = points[order[position]]
+        lane = position // LEAF % FAN
         for column in range(len(boxes)):
             _widen(boxes, column, lane, point[column + 1], point[column + 1])
     for child in task_rows(node, FAN, len(below)):
@@ -104,15 +194,16 @@ def _fit_boxes(
 class _LocateWork(NamedTuple):
     norm: BoxNorm
     boxes: Boxes
-    codes: Any
-    step: Any  # the queries in a task
-    keys: Any  # scratch (workers, FAN)
+    codes: Array
+    step: int  # the queries in a task
+    keys: Array  # scratch (workers, FAN)
 
 
 @Kernel
 def _locate(task: int, worker: int, work: _LocateWork, leaves: Array) -> None:
     """Find each query's most likely leaf, by going down the best box of every level."""
-    keys, boxes = work.keys[worker], work.boxes
+    keys = work.keys[worker]
+    boxes = work.boxes
     for query in task_rows(task, work.step, len(leaves)):
         at = 0
         for level in range(len(boxes.first_nodes) - 1, -1, -1):
@@ -126,7 +217,8 @@ def _locate(task: int, worker: int, work: _LocateWork, leaves: Array) -> None:
 
 
 def _kd_order(codes: Array, workers: int) -> Array:
-    count, extremes = len(codes), scratch(workers, 2 * codes.shape[1], np.float32)
+    count = len(codes)
+    extremes = scratch(workers, 2 * codes.shape[1], np.float32)
     work = _SplitWork(codes.view(np.float32), codes, np.arange(count, dtype=np.int64), extremes)
     size = max(LEAF, 1 << (count - 1).bit_length())
     while size > LEAF:
@@ -157,8 +249,10 @@ class Partition:
 
     def order_queries(self, codes: Array, furthest: bool, workers: int) -> tuple[Array, Array]:
         """An order that keeps like queries together and, in it, a likely neighbour's position."""
-        count, norm = len(codes), BoxNorm(SQUARES, 2.0, furthest)
-        leaves, step = np.empty(count, np.int32), rows_per_task(count, COSTS.locate_query, workers)
+        count = len(codes)
+        norm = BoxNorm(SQUARES, 2.0, furthest)
+        leaves = np.empty(count, np.int32)
+        step = rows_per_task(count, COSTS.locate_query, workers)
         work = _LocateWork(norm, self.boxes, codes, step, scratch(workers, FAN, np.int32))
         _locate(ceil_div(count, step), workers, work, leaves)
         entries = np.sort(leaves.astype(np.int64) << 32 | np.arange(count))

@@ -11,21 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.rows import Rows, as_rows
+from fastproto._jit import COSTS, Array
 from fastproto._jit.compiling import as_int64, inline
-from fastproto._jit.costs import COSTS
 from fastproto._jit.ir import F32, I8, I32, Emitter, Pointer, Value, Variable, emitted
-from fastproto._jit.memory import Array, aligned_zeros
+from fastproto._jit.memory import aligned_zeros
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div
 from fastproto._jit.target import LANES
 from fastproto._jit.tuning import rows_per_task
-from fastproto._metrics.bits import BitCounts, BitMetric, from_counts
-from fastproto._metrics.metric import Metric
-from fastproto._search.engine import BuiltEngine, Problem, SearchPlan
-from fastproto._search.engines.two_sums.kernel import PANEL_LANES, TILE_HEIGHT, VECTORS, Sums
-from fastproto._search.engines.two_sums.shard import TwoSumEngine, TwoSumShard
+from fastproto._metrics.bits import BitCounts, from_counts
+from fastproto._metrics.metric import BitScreen, Metric
+from fastproto._search.engine import BuiltEngine, SearchPlan
+from fastproto._search.engines.two_sums import kernel
 from fastproto._search.job import KernelJob
-from fastproto._search.survey import PlanningContext
+from fastproto._search.problem import PlanningContext, Problem
 
 _MOST_BITS = 2**22  # Float32 holds the counts of such rows exactly.
 # Ones are counted byte by byte, which every processor does quickly. A byte holds so many counts.
@@ -35,7 +34,8 @@ _FLOAT32_ROUNDING = 2.0**-20
 
 @emitted()
 def _place_row(e: Emitter, bits: Rows, index: Value, panel: Pointer, lane: Value) -> None:
-    row, ones = bits.raw.row(index), Variable(e.constant(0, I32))
+    row = bits.raw.row(index)
+    ones = Variable(e.constant(0, I32))
     for at, lanes in e.spans(bits.width, (4, 1)):
         cells = row.load(at, lanes)
         (panel.row(1 + (at >> 2)) + lane).view(I8).store(at & 3, cells)
@@ -67,15 +67,19 @@ def _add_bytes(words: Value) -> Value:
 def _count_tile(e: Emitter, row_panel: Pointer, panel: Pointer) -> list[list[Value]]:
     def zeros(element: Any, lanes: int) -> list[list[Variable]]:
         zero = e.constant(0, element, lanes)
-        return [[Variable(zero) for _ in range(VECTORS)] for _ in range(TILE_HEIGHT)]
+        return [[Variable(zero) for _ in range(kernel.VECTORS)] for _ in range(kernel.TILE_HEIGHT)]
 
-    totals, n_steps = zeros(I32, LANES), panel.shape[0]
+    totals = zeros(I32, LANES)
+    n_steps = panel.shape[0]
     for first in e.loop(1, n_steps, _WORDS_PER_FLUSH):
         by_byte = zeros(I8, 4 * LANES)
         for at in e.loop(first, n_steps.min(first + _WORDS_PER_FLUSH)):
-            vectors = [panel.load(at * PANEL_LANES + v * LANES, LANES) for v in range(VECTORS)]
+            vectors = [
+                panel.load(at * kernel.PANEL_LANES + v * LANES, LANES)
+                for v in range(kernel.VECTORS)
+            ]
             for row, counts in enumerate(by_byte):
-                word = row_panel.load(at * TILE_HEIGHT + row)
+                word = row_panel.load(at * kernel.TILE_HEIGHT + row)
                 for count, vector in zip(counts, vectors, strict=True):
                     count.value = count.value + (vector ^ word).view(I8).count_ones()
         for row_totals, counts in zip(totals, by_byte, strict=True):
@@ -87,7 +91,7 @@ def _count_tile(e: Emitter, row_panel: Pointer, panel: Pointer) -> list[list[Val
 class BitTile(NamedTuple):
     counts: BitCounts
 
-    def emit_sums(self, e: Emitter, row_panel: Pointer, panel: Pointer) -> Sums:
+    def emit_sums(self, e: Emitter, row_panel: Pointer, panel: Pointer) -> kernel.Sums:
         def sums(row: int, v: int, differing: Value) -> tuple[Value, Value]:
             ones = panel.load(v * LANES, LANES) + row_panel.load(row)
             return differing.to(F32), (differing + ones).to(F32)
@@ -108,38 +112,39 @@ class BitTile(NamedTuple):
         return from_counts(self.counts, as_int64(sums[0]), as_int64(sums[1] - sums[0]))
 
 
-class _BitShard(TwoSumShard):
-    def __init__(self, metric: BitMetric, bits: Array, workers: int) -> None:
-        self._metric, self.panels = metric, _packed(bits, PANEL_LANES, workers)
+class _BitShard(kernel.TwoSumShard):
+    def __init__(self, screen: BitScreen, bits: Array, workers: int) -> None:
+        self._screen = screen
+        self.panels = _packed(bits, kernel.PANEL_LANES, workers)
 
     def pack_queries(self, queries: Array, workers: int) -> tuple[Any, Array] | None:
-        if (bits := self._metric.as_bits(queries)) is None:
+        if (bits := self._screen.as_bits(queries)) is None:
             return None
-        return BitTile(self._metric.counts), _packed(bits, TILE_HEIGHT, workers)
+        return BitTile(self._screen.counts), _packed(bits, kernel.TILE_HEIGHT, workers)
 
 
-class Bits(TwoSumEngine):
+class Bits(kernel.TwoSumEngine):
     name = "bits"
 
-    def applies(self, metric: Metric) -> bool:
-        return isinstance(metric, BitMetric) and metric.counts.n_bits <= _MOST_BITS
+    def applies(self, metric: Metric, sign: float) -> bool:
+        return isinstance(metric.screen, BitScreen) and metric.screen.counts.n_bits <= _MOST_BITS
 
     def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
-        assert isinstance(problem.metric, BitMetric)
-        n_bits = problem.metric.counts.n_bits
+        assert isinstance(problem.metric.screen, BitScreen)
+        n_bits = problem.metric.screen.counts.n_bits
         packing = COSTS.encode_row + n_bits * COSTS.pack_bit
         yield self.plan_for(problem, ceil_div(n_bits, 32), packing, candidate_seconds=0.0)
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
-        assert isinstance(metric, BitMetric)
-        return metric.counts.n_bits // 4 + 2 * metric.prepared_width + 8  # With `as_bits`' own.
+        assert isinstance(metric.screen, BitScreen)
+        return metric.screen.counts.n_bits // 4 + 2 * metric.prepared_width + 8
 
     def build(
         self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
     ) -> BuiltEngine | None:
-        assert isinstance(metric, BitMetric)
-        bits = metric.as_bits(rows)
-        return None if bits is None else _BitShard(metric, bits, workers)
+        assert isinstance(metric.screen, BitScreen)
+        bits = metric.screen.as_bits(rows)
+        return None if bits is None else _BitShard(metric.screen, bits, workers)
 
 
 BITS = Bits()

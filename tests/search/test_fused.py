@@ -90,7 +90,7 @@ def test_hard_data(kind, seed, shape, width, k, scale, in_float32, search):
 
 
 @pytest.mark.parametrize(
-    ("n_rows", "n_queries", "metric", "way"),
+    ("n_rows", "n_queries", "metric", "variant"),
     [
         (3, 1, "euclidean", "Unscreened"),
         (300, 30, "manhattan", "Unscreened"),

@@ -1,18 +1,64 @@
-"""Screens on float32 codes. docs/architecture.md proves each `Bound` made here."""
+"""An encoding: how rows become codes, what a tile does with them, and how wrong that can be.
+
+The float32 encodings are here too. docs/proofs.md proves each `Bound`.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from fastproto._data.sampling import spread_sample
-from fastproto._dense.norms import ABSOLUTE, LARGEST, POWER, SQUARES, Norm
-from fastproto._dense.ranges import column_ranges
-from fastproto._jit.memory import Array
-from fastproto._search.quantize import operations, rough_power
+from fastproto._dense.norms import ABSOLUTE, LARGEST, POWER, SQUARED, SQUARES, Norm, column_ranges
+from fastproto._jit import Array
+from fastproto._search.quantize import operations
 from fastproto._search.quantize.bounds import Bound
 from fastproto._search.quantize.operations import Operation
 from fastproto._search.quantize.quantizer import Quantizer
-from fastproto._search.quantize.screens import ROUNDOFF, UNDERFLOW, Screen, underflow_slack
+
+# Twice float32's unit roundoff, which leaves room for the float64 steps. The docs call it U.
+ROUNDOFF = 2.0**-23
+# In code units, more than any one feature loses to underflow.
+UNDERFLOW = 2.0**-60
+
+
+class Encoding(NamedTuple):
+    operation: Operation
+    quantizer: Quantizer
+    bound: Bound
+    p: float
+    # The columns in a code's prefix, if it has one. tiles.py says what that is. Only 8-bit codes
+    # that are never shrunk can have one.
+    prefix_width: int = 0
+
+    @property
+    def rest_step(self) -> int:
+        """The step that holds the second bias, or 0 if codes have no prefixes."""
+        return 1 + self.operation.steps(self.prefix_width) if self.prefix_width else 0
+
+    def covers(self, error_scales: Array) -> bool:
+        """Whether all these rows lay within the codes' range, and so lost only their rounding."""
+        if not self.bound.integer:
+            return bool(error_scales.max() < math.inf)
+        rounding = 0.51 * len(self.quantizer.gain) ** (1 / self.p)
+        return bool(error_scales.max() < rounding)
+
+    def bound_for(self, error_scales: Array) -> Bound:
+        """The bound against prototypes with these error scales.
+
+        A float32 bound holds for any prototypes. An integer one must allow for their residuals.
+        """
+        if not self.bound.integer:
+            return self.bound
+        slack = self.bound.code_slack + self.bound.code_growth * float(error_scales.max())
+        return self.bound._replace(code_slack=slack)
+
+
+def underflow_slack(norm: Norm, scale: float) -> float:
+    """What underflow can cost a distance, in code units."""
+    # Squares below 1e-300 may round to equal values, which must then go by index.
+    return len(norm.scale) * (UNDERFLOW + (scale * 1e-150 if norm.report == SQUARED else 0.0))
+
 
 _LARGEST_POWER = 16  # Past this, too few float32 values have a float32 power.
 _CENTRE_SAMPLE = 15
@@ -36,7 +82,9 @@ def tile_operation(norm: Norm) -> Operation:
 
 
 def _bound(norm: Norm, has_bias: bool, scale: float) -> Bound:
-    width, p, kind = len(norm.scale), norm.p, screened_kind(norm)
+    width = len(norm.scale)
+    p = norm.p
+    kind = screened_kind(norm)
     summing_error = math.expm1((width + 20) * ROUNDOFF / 2)
     bound = Bound(
         scale=scale,
@@ -55,7 +103,7 @@ def _bound(norm: Norm, has_bias: bool, scale: float) -> Bound:
     if kind == LARGEST:
         return bound._replace(code_error=2 * ROUNDOFF + 1 - width ** (-1 / p), tile_error=ROUNDOFF)
     if kind == POWER:
-        log2_error = p * rough_power.LOG_ERROR + rough_power.EXP_ERROR + (p + 1) * 2.0**-15
+        log2_error = p * operations.LOG_ERROR + operations.EXP_ERROR + (p + 1) * 2.0**-15
         bound = bound._replace(
             tile_error=2**log2_error * (1 + summing_error) - 1,
             tile_slack=width * (2.0**-119 + 2 ** (-125 * p)),
@@ -80,7 +128,7 @@ def _exponents(norm: Norm) -> tuple[float, float]:
     return 40, min(60, 62 - math.log2(len(norm.scale)) / 2)
 
 
-def _screen(norm: Norm, operation: Operation, rows: Array, workers: int) -> Screen | None:
+def _encoding(norm: Norm, operation: Operation, rows: Array, workers: int) -> Encoding | None:
     low, high = column_ranges(rows, workers)
     sample = np.sort(spread_sample(rows, _CENTRE_SAMPLE), axis=0)
     centre = sample[len(sample) // 2].astype(np.float64)  # A median, so that outliers don't count.
@@ -93,14 +141,14 @@ def _screen(norm: Norm, operation: Operation, rows: Array, workers: int) -> Scre
     if not (math.isfinite(widest + gain.max()) and max(bound.code_error, bound.tile_error) < 0.5):
         return None
     quantizer = Quantizer.for_operation(operation, centre, gain, 2.0**longest_exponent)
-    return Screen(operation, quantizer, bound, norm.p)
+    return Encoding(operation, quantizer, bound, norm.p)
 
 
-def float_screen(norm: Norm, rows: Array, workers: int) -> Screen | None:
+def float_encoding(norm: Norm, rows: Array, workers: int) -> Encoding | None:
     """Codes for the tiles that cover these rows, or None where they would bound nothing."""
-    return _screen(norm, tile_operation(norm), rows, workers)
+    return _encoding(norm, tile_operation(norm), rows, workers)
 
 
-def difference_screen(norm: Norm, rows: Array, workers: int) -> Screen | None:
-    """The same with no bias, for an engine that takes `screened_kind` of the differences itself."""
-    return _screen(norm, operations.FLOAT_LARGEST, rows, workers)
+def difference_encoding(norm: Norm, rows: Array, workers: int) -> Encoding | None:
+    """Float32 codes with no bias, for an engine that takes the differences itself."""
+    return _encoding(norm, operations.FLOAT_LARGEST, rows, workers)

@@ -1,4 +1,4 @@
-"""Screens on integer codes: how fine the codes can be, and how far a sum can be from the truth."""
+"""Integer encodings: how fine the codes can be, and how far a sum can be from the truth."""
 
 import math
 from typing import NamedTuple
@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto._data.sampling import spread_sample
-from fastproto._dense.norms import ABSOLUTE, LARGEST, SQUARES, Norm
-from fastproto._dense.ranges import ranges_and_radius
-from fastproto._jit.memory import Array
+from fastproto._dense.norms import ABSOLUTE, LARGEST, SQUARES, Norm, ranges_and_radius
+from fastproto._jit import Array
 from fastproto._search.quantize import operations
 from fastproto._search.quantize.bounds import Bound
+from fastproto._search.quantize.encoding import ROUNDOFF, Encoding, underflow_slack
 from fastproto._search.quantize.operations import Operation
 from fastproto._search.quantize.quantizer import Quantizer
-from fastproto._search.quantize.screens import ROUNDOFF, Screen, underflow_slack
 
 
 class IntegerFormat(NamedTuple):
@@ -104,9 +103,9 @@ def _to_cover(form: IntegerFormat, norm: Norm, extent: Extent, headroom: float) 
     return extent.centred_on_ranges(norm).times(headroom)
 
 
-def integer_screen(
+def integer_encoding(
     form: IntegerFormat, norm: Norm, extent: Extent, headroom: float
-) -> Screen | None:
+) -> Encoding | None:
     """The finest codes that cover `headroom` times the extent, or None if no scale does."""
     width = len(norm.scale)
     # Leave room for rounding, which lengthens a code by about this much.
@@ -127,19 +126,19 @@ def integer_screen(
     quantizer = Quantizer.for_operation(
         form.operation, covered.centre, norm.scale * scale, form.longest, (form.low, form.high)
     )
-    return Screen(form.operation, quantizer, _bound(norm, scale, norm.kind != LARGEST), norm.p)
+    return Encoding(form.operation, quantizer, _bound(norm, scale, norm.kind != LARGEST), norm.p)
 
 
-def typical_slack(norm: Norm, screen: Screen, is_whole: bool) -> float:
+def typical_slack(norm: Norm, encoding: Encoding, is_whole: bool) -> float:
     """About how far two rows' residuals will put their distance in doubt."""
-    width, scale = len(norm.scale), screen.bound.scale
-    if is_whole and scale.is_integer():
+    width = len(norm.scale)
+    if is_whole and encoding.bound.scale.is_integer():
         return 0.0
     in_code_units = {SQUARES: 0.62 * math.sqrt(width) + 0.3, ABSOLUTE: 0.6 * width, LARGEST: 1.0}
-    return in_code_units[norm.kind] / scale
+    return in_code_units[norm.kind] / encoding.bound.scale
 
 
-def byte_screen(norm: Norm, extent: Extent | None) -> Screen | None:
+def byte_encoding(norm: Norm, extent: Extent | None) -> Encoding | None:
     """Unsigned bytes for `byte_squares`. Without an extent, rows are taken to be bytes already."""
     centre, scale = np.zeros(len(norm.scale)), 1.0
     if extent is not None:
@@ -150,4 +149,4 @@ def byte_screen(norm: Norm, extent: Extent | None) -> Screen | None:
         return None
     operation = operations.INT8_PRODUCTS
     quantizer = Quantizer.for_operation(operation, centre, norm.scale * scale, math.inf, (0, 255))
-    return Screen(operation, quantizer, _bound(norm, scale, has_bias=False), 2.0)
+    return Encoding(operation, quantizer, _bound(norm, scale, has_bias=False), 2.0)

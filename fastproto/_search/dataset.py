@@ -1,0 +1,310 @@
+"""The one entry to the search. Functions, segments, estimators and Dask blocks all call it.
+
+`find_top_k` and `find_within` are the two searches that users ask for, with their arguments
+checked.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fastproto._data.arrays import as_radii
+from fastproto._data.parameters import check_count
+from fastproto._data.rows import raw_bytes
+from fastproto._data.sampling import spread_indices
+from fastproto._data.sparse_table import StoredEntries
+from fastproto._data.table import Table, compile_kernels, in_range
+from fastproto._jit import TUNING, Array, Run, cached_property, default_float_errors, parallel
+from fastproto._jit.run import even_step
+from fastproto._metrics.metric import Metric
+from fastproto._metrics.on_entries import on_entries, reads_entries
+from fastproto._search import planner, repeats
+from fastproto._search.collectors.collector import Collector, Search
+from fastproto._search.collectors.sorted_lists import compile_list_kernels
+from fastproto._search.collectors.top_k import TopK
+from fastproto._search.collectors.within import Forecast, MatchLists, Within, forecast_matches
+from fastproto._search.engine import FORCED_ENGINE, IS_WARMING_UP, RECORDERS, overridden
+from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
+from fastproto._search.problem import problem_for
+from fastproto._search.schedule import Scheduler
+from fastproto._search.shards import Shards
+
+# Against fewer, a pass to check the queries first would take a good share of the search's time.
+_PROTOTYPES_THAT_OUTWEIGH_A_CHECK = 4096
+_IDS_ARE_POSITIONS = np.empty(0, np.int64)
+
+
+class Dataset:
+    """Prototypes under a metric: a table's rows, or those of them in `members`.
+
+    A row's id is its entry in `ids`, or else its index in the table. If the dataset `is_reused`,
+    its plans, and whatever engines build on it, stay for later searches.
+
+    Making one does almost nothing, since a small search takes only a few microseconds.
+    """
+
+    _fused_rows: tuple[Array, Array] | None = None
+    _warmed_copies = 0.0
+
+    def __init__(
+        self,
+        table: Table,
+        metric: Metric,
+        members: Array | None = None,
+        *,
+        ids: Array | None = None,
+        is_reused: bool = False,
+    ) -> None:
+        self.table = table
+        self.metric = metric
+        self._members = members
+        self._ids = ids
+        self.n_rows: int = table.values.shape[0] if members is None else len(members)
+        self._wants_reuse = is_reused
+        self._is_reused = is_reused and not table.is_too_large_to_copy
+        self._cache = planner.PlanCache() if self._is_reused else planner.SHARED_PLANS
+
+    def search(
+        self,
+        queries: Table,
+        collector: Collector,
+        row_filter: RowFilter,
+        run: Run,
+        only: Array | None = None,
+    ) -> None:
+        """Give the collector every pair that the filter allows and that it could want.
+
+        `only` has the ascending indices of the queries to search for, if not all.
+        """
+        if not self._search_fused(queries, collector, row_filter, run, only):
+            self._search_planned(Search(queries, collector, row_filter, only), run)
+
+    # A search that is too small to repay planning is one compiled call.
+
+    def _search_fused(
+        self,
+        queries: Table,
+        collector: Collector,
+        row_filter: RowFilter,
+        run: Run,
+        only: Array | None,
+    ) -> bool:
+        """Try a fused search. Returns False, and raises nothing, if it is too large or fails."""
+        metric = self.metric
+        excluded = row_filter.excluded_ids
+        if excluded is None or run.progress or self.table.is_mostly_zeros or FORCED_ENGINE.get():
+            return False
+        kind = metric.screen and metric.screen.fused_key
+        if not kind or (shape := collector.list_shape(self.n_rows)) is None:
+            return False
+        length, ceiling = shape
+        n_queries = queries.values.shape[0] if only is None else len(only)
+        # The kernel finds any bad value itself, if it reads the rows as they are.
+        are_raw = metric.reads_raw_rows
+        reads_queries = are_raw and queries.is_native and only is None
+        copied_rows = (0 if reads_queries else n_queries) + (
+            0 if self._is_ready(are_raw) else self.n_rows
+        )
+        sizes = self.n_rows, n_queries, length, copied_rows, row_filter.max_excluded
+        key = kind, sizes, collector.is_ranked, TUNING.version
+        if (plan := self._cache.plans.get(key)) is None:
+            problem = problem_for(metric, self.n_rows, n_queries, collector, row_filter, 1)
+            plan = planner.plan_fused(problem._replace(k=length), copied_rows, self._is_reused)
+            plan = self._cache.add(key, plan or False)
+        if not plan or (rows := self._fused_rows or self._prepare_rows()) is None:
+            return False
+        raw: Array | None = None
+        if reads_queries:
+            raw = raw_bytes(queries.values)
+        elif not reads_entries(metric, queries, self.table):
+            raw = self._prepared_bytes(queries, only, are_queries=True)
+        if raw is None:
+            return False
+        if only is not None and len(excluded):
+            excluded = excluded[only]
+        found = plan.search(
+            raw, rows, excluded, metric.exact, collector.sign, ceiling, collector.fused_reducer, run
+        )
+        if found is None:
+            return False
+        for record in RECORDERS.get():
+            record(plan.engine_name, self.n_rows, n_queries, queries.width, length, False, 0)
+        return collector.add_lists(found, self.n_rows, only)
+
+    def _is_ready(self, are_raw: bool) -> bool:
+        """Whether a fused search needs no new copy of the prototypes."""
+        if self._is_reused:  # Float16 rows count as copied, so only a few are ever held as float32.
+            return self.table.is_native or not self.table.holds_halves
+        return are_raw and self.table.is_native and self._members is None
+
+    @default_float_errors
+    def _prepared_bytes(self, table: Table, rows: Array | None, are_queries: bool) -> Array | None:
+        """Prepared rows as bytes. None if a value is bad, since preparing might hide that."""
+        values = table.native_values(rows)
+        if not (self.metric.reads_raw_rows or table.checked or in_range(values, 1)):
+            return None
+        return raw_bytes(self.metric.prepare(values, 1, queries=are_queries))
+
+    def _prepare_rows(self) -> tuple[Array, Array] | None:
+        members, ids = self._members, self._ids
+        if self.metric.reads_raw_rows and self.table.is_native and members is None:
+            raw: Array | None = raw_bytes(self.table.values)
+        else:
+            raw = self._prepared_bytes(self.table, members, are_queries=False)
+        if members is not None:
+            ids = members if ids is None else ids[members]
+        if raw is not None:
+            self._fused_rows = raw, _IDS_ARE_POSITIONS if ids is None else np.array(ids, np.int64)
+        return self._fused_rows
+
+    # Any other search is planned, and runs in bounded steps.
+
+    @default_float_errors
+    def _search_planned(self, search: Search, run: Run) -> None:
+        queries, collector = search.queries, search.collector
+        if not len(queries):
+            self.table.check(run)  # No search will report a bad prototype.
+        if not (search.n_queries and self.n_rows):
+            return
+        if self.n_rows > _PROTOTYPES_THAT_OUTWEIGH_A_CHECK:
+            queries.check(run)  # So that a bad one is reported now, not after an hour's search.
+        dataset, viewed = self.view_for(queries)
+        search = search._replace(queries=viewed)
+        if collector.is_ranked and collector.sections is None:
+            dataset = dataset._without_repeats(search, run)
+        collector.open(dataset.shards, search, run)
+        dataset._scheduler.run(search, run)
+        while (again := collector.close()) is not None:
+            dataset._scheduler.run(search._replace(remaining=again), run.without_progress())
+        queries.checked |= search.remaining is None
+
+    @cached_property
+    def shards(self) -> Shards:
+        return Shards(self.table, self.metric, self._members, self._ids, self._is_reused)
+
+    @cached_property
+    def _scheduler(self) -> Scheduler:
+        return Scheduler(self.shards, planner.Planner(self.shards, self._cache))
+
+    @cached_property
+    def _sparse_view(self) -> Dataset:
+        table = StoredEntries(self.table)
+        metric = on_entries(self.metric, self.table)
+        return Dataset(table, metric, self._members, ids=self._ids, is_reused=self._wants_reuse)
+
+    def view_for(self, queries: Table) -> tuple[Dataset, Table]:
+        """This dataset and these queries or, for sparse rows, both read as stored entries."""
+        if not reads_entries(self.metric, queries, self.table):
+            return self, queries
+        return self._sparse_view, StoredEntries.of(queries)
+
+    @cached_property
+    def _by_copies(self) -> dict[int, Dataset | None]:
+        return {}
+
+    def _without_repeats(self, search: Search, run: Run) -> Dataset:
+        """A dataset that may lack the copies of a row which come too late to be found."""
+        # After a warm-up, a smaller k must find what was built.
+        needed = max(search.collector.k + search.row_filter.max_excluded, self._warmed_copies)
+        if IS_WARMING_UP.get() and needed < math.inf:
+            self._warmed_copies = needed
+        n_queries = len(search.queries)
+        if FORCED_ENGINE.get() or not repeats.may_pay(self.shards, needed, n_queries):
+            return self
+        # A reused dataset rounds up, so that many different k share a few subsets.
+        copies = 1 << int(needed - 1).bit_length() if self._is_reused else int(needed)
+        if copies not in self._by_copies and run.may_build:
+            rows = repeats.needed_rows(self.shards, copies, n_queries, run.without_progress())
+            subset = None
+            if rows is not None:
+                subset = Dataset(
+                    self.table, self.metric, rows, ids=self._ids, is_reused=self._is_reused
+                )
+            self._by_copies.setdefault(copies, subset)
+        return self._by_copies.get(copies) or self
+
+
+_BATCH_RATIO = 4
+
+
+def check_k(k: int, n_prototypes: int, leaves_one_out: bool, name: str = "k") -> int:
+    k = check_count(k, name)
+    available = n_prototypes - leaves_one_out
+    if k > available:
+        others = " other" * leaves_one_out
+        raise ValueError(
+            f"{name}={k} is too large: there are only {available}{others} prototypes "
+            f"(n_samples = {n_prototypes})."
+        )
+    return k
+
+
+def find_top_k(
+    dataset: Dataset, queries: Table | None, k: int, sign: float, run: Run, name: str = "k"
+) -> tuple[Array, Array]:
+    """(m, k) distances and ids. Without queries, each prototype is searched against the others."""
+    k = check_k(k, dataset.n_rows, queries is None, name)
+    row_filter: RowFilter = NO_FILTER
+    if queries is None:
+        queries = dataset.table
+        row_filter = LeaveOut(queries.row_indices)
+    best = TopK(queries.values.shape[0], k, sign)
+    dataset.search(queries, best, row_filter, run)
+    return best.results(dataset.metric)
+
+
+def find_within(
+    dataset: Dataset, queries: Table | None, radius: Any, run: Run, **options: Any
+) -> Within:
+    """A filled collector, which takes `options`. Without queries it is a self-search."""
+    row_filter: RowFilter = NO_FILTER
+    if queries is None:
+        queries = dataset.table
+        row_filter = LeaveOut(queries.row_indices)
+    found = Within(queries.values.shape[0], radius, dataset.metric, **options)
+    dataset.search(queries, found, row_filter, run)
+    return found
+
+
+def matches_in_chunks(
+    dataset: Dataset, queries: Table | None, radius: Any, most_queries: int, run: Run
+) -> Iterator[tuple[slice, MatchLists]]:
+    """Matches by id, for a few queries at a time, where not all need be held at once."""
+    table = dataset.table if queries is None else queries
+    radii = as_radii(radius, len(table), may_be_negative=dataset.metric.may_be_negative)
+    view, viewed = dataset.view_for(table)
+    whole = Search(viewed, Within(len(table), radii, dataset.metric), NO_FILTER)
+    forecast = Forecast(forecast_matches(view.shards, whole, radii, run).per_query)
+    step = min(most_queries, int(TUNING.chunk_bytes / (8 * forecast.per_query)))
+    if step < len(table):
+        table.check(run)  # So that a bad row in the last chunk is reported now.
+    for span in run.spans(len(table), even_step(len(table), step)):
+        chunk = table.chunk(span)
+        found = Within(len(chunk), radii[span], dataset.metric, by_id=True, forecast=forecast)
+        row_filter = LeaveOut(chunk.row_indices) if queries is None else NO_FILTER
+        dataset.search(chunk, found, row_filter, run)
+        yield span, found.matches(run)
+
+
+def compile_helpers(workers: int) -> None:
+    """Compile the small kernels that a search uses only at some sizes."""
+    compile_kernels()
+    compile_list_kernels()
+    if workers > 1:
+        parallel.compile_driver()
+
+
+def warm_up_on(search: Callable[[Any], Any], examples: Any, batch_size: int, run: Run) -> None:
+    """Call `search` on batches of these rows, so that none up to this size builds later."""
+    compile_helpers(run.workers)
+    sizes = [min(batch_size, planner.LARGEST_WARM_UP_BATCH)]
+    while sizes[-1] > 1:
+        sizes.append(max(1, sizes[-1] // _BATCH_RATIO))
+    with overridden(IS_WARMING_UP, True):
+        for step in run.steps(len(sizes)):
+            rows = np.resize(spread_indices(examples.shape[0], sizes[step]), sizes[step])
+            search(examples[rows])
