@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-targets test-oldest test-sklearn test-arm lint bench
+.PHONY: demo wheel test test-install test-wheel test-targets test-oldest test-sklearn test-arm lint bench
 
 demo: $(VENV)/has-core
 	$(BIN)/python -m fastproto.demo
@@ -15,12 +15,35 @@ test: $(VENV)/has-test
 test-targets:
 	$(MAKE) test ARGS="-m slow $(ARGS)"
 
+# `pip install .` into a new environment, where the README's examples must compile nothing.
+test-install:
+	$(PYTHON) -m venv --clear .venv-install
+	.venv-install/bin/python -m pip install --quiet .
+	.venv-install/bin/python -I tests/installed.py
+
+# One wheel, with every listed kernel for every target of this architecture.
+wheel: | $(BIN)/python
+	rm -f dist/*.whl
+	FASTPROTO_PRECOMPILE=all $(BIN)/python -m pip wheel --no-deps --wheel-dir dist .
+
+# That wheel beside the oldest and the newest dependencies, as this processor and as one with only AVX2.
+test-wheel: .venv-oldest/pins.txt
+	for pins in .venv-oldest/pins.txt /dev/null; do \
+		$(PYTHON) -m venv --clear .venv-install \
+		&& .venv-install/bin/python -m pip install --quiet --constraint $$pins dist/*.whl \
+		&& .venv-install/bin/python -I tests/installed.py \
+		&& NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2 .venv-install/bin/python -I tests/installed.py \
+		|| exit 1; \
+	done
+
+test-oldest: .venv-oldest/pins.txt
+	PIP_CONSTRAINT=.venv-oldest/pins.txt $(MAKE) test VENV=.venv-oldest
+
 # Pins each `name>=version` in pyproject.toml to that version.
-test-oldest:
+.venv-oldest/pins.txt: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	grep -oE '"[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml | grep -v -e setuptools -e pytest -e hypothesis \
-		| sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-oldest/pins.txt
-	PIP_CONSTRAINT=.venv-oldest/pins.txt $(MAKE) test VENV=.venv-oldest
+		| sed -E 's/"|\[.*\]//g; s/>=/==/' > $@
 
 # The installed scikit-learn's own neighbours tests, with our classes in place of its own.
 test-sklearn: $(VENV)/has-test

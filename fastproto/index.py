@@ -19,6 +19,7 @@ from fastproto._index.preparing import Demand, prepare_all, prepare_new_segments
 from fastproto._index.searches import IndexSearch
 from fastproto._index.snapshot import Snapshot, popped_snapshot, saved_snapshot
 from fastproto._jit import Array, Run, default_float_errors
+from fastproto._jit.compiling import new_record
 from fastproto._metrics import catalogue
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto.radius import Matches
@@ -364,7 +365,7 @@ class PrototypeIndex:
         snapshot = self._current()
         asked = as_queries(queries, snapshot.schema.outline)
         with self._run(n_jobs, progress) as run:
-            search = IndexSearch(snapshot, asked, where, same_label, other_label)
+            search = IndexSearch(snapshot, asked, (where, same_label, other_label))
             return Matches(*search.matches(radius, run), snapshot.n_given)
 
     def count_within(
@@ -403,7 +404,9 @@ class PrototypeIndex:
         snapshot = self._current()
         asked = as_queries(queries, snapshot.schema.outline)
         with self._run(n_jobs, progress) as run:
-            return IndexSearch(snapshot, asked, where, same_label, other_label).counts(radius, run)
+            return IndexSearch(snapshot, asked, (where, same_label, other_label)).counts(
+                radius, run
+            )
 
     def _run(self, n_jobs: int | None = None, progress: bool | None = None) -> Run:
         n_jobs = self.n_jobs if n_jobs is None else n_jobs
@@ -431,13 +434,13 @@ class PrototypeIndex:
     ) -> Neighbors:
         snapshot = self._current()
         asked = as_queries(queries, snapshot.schema.outline)
-        search = IndexSearch(snapshot, asked, *filters)
+        search = IndexSearch(snapshot, asked, filters)
         with self._run(n_jobs, progress) as run:
             if per_class:
-                return Neighbors._make(search.best_per_class(k, sign, pad, run))
+                return new_record(Neighbors, search.best_per_class(k, sign, pad, run))
             if self._demands and sign == NEAREST:
                 run.may_build = not self._is_prepared_for(asked, k)
-            return Neighbors._make(search.best(k, sign, pad, run))
+            return new_record(Neighbors, search.best(k, sign, pad, run))
 
     def _is_prepared_for(self, queries: Table | None, k: Any) -> bool:
         k = check_count(k, "k")

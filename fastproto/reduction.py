@@ -231,7 +231,7 @@ def edit(
     table = as_table(X, "X", allows_nan=allows_nan(metric))
     labels = as_targets(y, len(table))
     vote = Vote(check_k(k, len(table), leaves_one_out=True), equal_weights, False)
-    training = TrainingData(labels.class_numbers, len(labels.classes), None)
+    training = TrainingData(labels.class_numbers.astype(np.int64), len(labels.classes), None)
     with Run(n_jobs, progress) as run:
         table.check(run)
         source = DatasetSource(table, fit_metric(metric, params, table, run), is_reused=False)

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from fastproto import _saving
 from fastproto._data.arrays import as_queries, as_table
 from fastproto._jit import Run
+from fastproto._jit.compiling import new_record
 from fastproto._metrics.catalogue import MetricName, allows_nan, fit_metric
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.dataset import Dataset, find_top_k
@@ -50,7 +51,7 @@ def _search_once(
     asked = as_queries(queries, table)
     with Run(n_jobs, progress) as run:
         dataset = Dataset(table, fit_metric(metric, params, table, run))
-        return Neighbors._make(find_top_k(dataset, asked, k, sign, run))
+        return new_record(Neighbors, find_top_k(dataset, asked, k, sign, run))
 
 
 def nearest(

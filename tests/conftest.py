@@ -1,9 +1,17 @@
+import functools
+import os
+
+# Test processes share the cores, and OpenMP threads that spin as they wait would starve the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from support import NORM_ENGINES, only_engine
 
-from fastproto._jit import tuning
+from fastproto._jit import kernel_list, tuning
+from fastproto._jit.parallel import Kernel
+from fastproto._jit.signatures import as_text, type_of
 
 settings.register_profile(
     "quick",
@@ -52,3 +60,24 @@ def small_blocks():
 def little_memory(monkeypatch):
     """No large mapped file fits in memory, so models leave its rows on disk."""
     monkeypatch.setattr("fastproto._data.files.memory_limit_below", lambda n_bytes: 1)
+
+
+@pytest.fixture
+def only_listed_kernels(monkeypatch):
+    """Fails if the test launches a kernel with a signature that kernels.toml lacks."""
+
+    def spy(kernel, n_tasks, workers, *arguments):
+        signature = type_of(arguments)
+        if kernel_list.Listed(kernel.name.removeprefix("fastproto."), signature) not in listed:
+            unlisted.add(f"{kernel.name}: {as_text(signature)}")
+        return launch(kernel, n_tasks, workers, *arguments)
+
+    listed, unlisted, launch = _listed(), set(), Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", spy)
+    yield unlisted
+    assert not unlisted, "Add these to fastproto/_jit/kernels.toml."
+
+
+@functools.cache
+def _listed():
+    return set(kernel_list.everything())

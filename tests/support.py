@@ -154,3 +154,14 @@ def composite_classifiers():
         fp.CalibratedClassifier(fp.MEDClassifier()),
         fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), {"n_neighbors": [1, 3]}),
     ]
+
+
+def tile_assembly(operation, **environment):
+    """The machine code of one operation's sweep, as text."""
+    code = f"""
+        from fastproto._jit import machine_code
+        from fastproto._search.quantize import operations, tiles
+        module = tiles._sweep_module(operations.{operation}, "sweep")
+        print(machine_code.optimized(module, "sweep").emit_assembly(module))
+    """
+    return run_code(code, **environment)

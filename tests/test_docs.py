@@ -13,6 +13,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.usefixtures("only_listed_kernels")
 def test_examples_run(page):
     exec("\n".join(examples(page)), {})
 

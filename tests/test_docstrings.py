@@ -58,6 +58,7 @@ def test_it_describes_each_parameter_and_its_result(name):
 
 
 @pytest.mark.parametrize("name", [*PUBLIC, "metrics"])
+@pytest.mark.usefixtures("only_listed_kernels")
 def test_its_examples_run(name):
     plt.switch_backend("agg")
     examples = sections(PUBLIC.get(name, fp.metrics))["Examples"]

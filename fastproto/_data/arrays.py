@@ -162,10 +162,11 @@ def as_queries(queries: Any, prototypes: Table) -> Table | None:
     """Rows with the prototypes' features, or None for a self-search."""
     if queries is None:
         return None
-    if isinstance(queries, (list, tuple)) and not queries:
+    if type(queries) is not np.ndarray and isinstance(queries, list | tuple) and not queries:
         queries = np.empty((0, prototypes.width))
     table = as_table(queries, "queries", may_be_empty=True, allows_nan=prototypes.allows_nan)
-    check_same_features(table, prototypes.width, prototypes.columns, "prototypes")
+    if table.width != prototypes.width or table.columns is not None:
+        check_same_features(table, prototypes.width, prototypes.columns, "prototypes")
     return table
 
 

@@ -19,11 +19,9 @@ class EntryRows(NamedTuple):
     sizes: Array  # float64 (rows,), as the metric defines them
 
 
-def read_only(array: Array, dtype: Any) -> Array:
-    """Numba would compile again for each of writable, read-only, strided and unaligned arrays."""
-    view = np.require(array, dtype, ["C", "A", "E"]).view()
-    view.setflags(write=False)
-    return view
+def contiguous(array: Array, dtype: Any) -> Array:
+    """As kernels take it: C-ordered, aligned and in native byte order."""
+    return np.require(array, dtype, ["C", "A", "E"])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,8 +40,8 @@ class Entries:
         width = rows.shape[1]
         held = slice(starts[0], starts[-1])
         index_type = np.int32 if width < 2**31 else np.int64
-        columns = read_only(rows.indices[held], index_type)
-        return cls(starts - starts[0], columns, read_only(rows.data[held], np.float64), width)
+        columns = contiguous(rows.indices[held], index_type)
+        return cls(starts - starts[0], columns, contiguous(rows.data[held], np.float64), width)
 
     @classmethod
     def of_dense(cls, block: Array) -> Entries:

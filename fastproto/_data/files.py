@@ -102,7 +102,7 @@ class RunOnFiles(Run):
         super().__init__(n_jobs, progress)
         self._statuses = {file: file.status() for file in files}
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         for file, status in self._statuses.items():
             if exception[0] is None and file.status() != status:

@@ -12,7 +12,7 @@ import numpy as np
 from numba import types
 
 from fastproto._jit import Array, ir
-from fastproto._jit.compiling import ArrayField, IntField
+from fastproto._jit.compiling import ArrayField, IntField, new_record
 from fastproto._jit.ir import Emitter, Pointer, Type, Value, Variable
 from fastproto._jit.memory import CACHE_LINE
 from fastproto._jit.target import CONVERTS_HALVES, DOUBLE_LANES
@@ -26,7 +26,7 @@ _PREFETCHED_LINES = 64  # The processor's own prefetcher follows a longer row fr
 
 
 class Rows(NamedTuple):
-    raw: ArrayField  # uint8 (rows, width * itemsize), read-only
+    raw: ArrayField  # uint8 (rows, width * itemsize)
     itemsize: IntField
     width: IntField
 
@@ -37,24 +37,25 @@ class HalfRows(Rows):
     __slots__ = ()
 
 
+_BYTE = NATIVE_TYPES[0]
+_ROW_CLASSES = {np.dtype(np.float16): HalfRows, **dict.fromkeys(NATIVE_TYPES, Rows)}
+
+
 def item_sizes(rows: Rows) -> tuple[int, ...]:
     """The item sizes that emitted code must have a case for."""
     return (HALVES,) if isinstance(rows, HalfRows) else NATIVE_SIZES
 
 
 def raw_bytes(values: Array) -> Array:
-    raw = values.view(NATIVE_TYPES[0], np.ndarray)
-    raw.setflags(write=False)  # Numba would compile again for writable rows.
-    return raw
+    return values.view(_BYTE, np.ndarray)
 
 
 def as_rows(values: Array) -> Rows:
     """View a C-ordered array whose type is float16, or one of NATIVE_TYPES."""
-    if values.dtype == np.float16:
-        return HalfRows(raw_bytes(values), HALVES, values.shape[1])
-    if values.dtype not in NATIVE_TYPES:
-        raise TypeError(f"Kernels read uint8 and floats, not {values.dtype}.")
-    return Rows(raw_bytes(values), values.itemsize, values.shape[1])
+    dtype = values.dtype
+    if (cls := _ROW_CLASSES.get(dtype)) is None:
+        raise TypeError(f"Kernels read uint8 and floats, not {dtype}.")
+    return new_record(cls, (values.view(_BYTE), dtype.itemsize, values.shape[1]))
 
 
 def load_cells(itemsize: int, row: Pointer, start: Value | int, lanes: int) -> Value:

@@ -70,13 +70,6 @@ def _copy(values: Array, indices: Array | None, workers: int) -> Array:
     return out
 
 
-def compile_kernels() -> None:
-    rows = np.zeros((1, 1))
-    no_indices = np.empty(0, np.int64)
-    _check_range(0, 1, as_rows(rows), 1, np.zeros(1, bool))
-    _copy_rows(0, 1, raw_bytes(rows), no_indices, 1, rows.view(np.uint8))
-
-
 def split_rows(block: Array, workers: int, passes: int = 1) -> tuple[int, int]:
     """(tasks, rows in each) for a kernel that takes as long as reading the block `passes` times."""
     if workers == 1:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto._data.table import split_rows
-from fastproto._jit import Array
+from fastproto._jit import Array, Run
 from fastproto._jit.compiling import inline
-from fastproto._jit.memory import scratch
+from fastproto._jit.memory import CACHE_LINE, scratch
 from fastproto._jit.parallel import Kernel, task_rows
 
 _ROWS_WORTH_A_LAUNCH = 64
+_EQUAL_VOTES_PER_TASK = 2048
 _NO_SHARES = np.empty((0, 0))
 
 
@@ -245,3 +246,43 @@ def vote_margins(ballots: Ballots, class_numbers: Array, workers: int) -> Array:
     n_tasks, step = split_rows(ballots.weights, workers, passes=10)
     _vote_margins(n_tasks, workers, ballots, class_numbers.astype(np.int64), step, tallies, out)
     return out
+
+
+@Kernel
+def _count_equal_votes(
+    task: int,
+    worker: int,
+    distances: Array,
+    indices: Array,
+    class_numbers: Array,
+    ties_to_nearest: bool,
+    tallies: Array,
+    winners: Array,
+) -> None:
+    for row in task_rows(task, _EQUAL_VOTES_PER_TASK, len(winners)):
+        weights = distances[row]
+        voters = indices[row]
+        are_all_infinite = weights[0] == math.inf
+        for at in range(len(voters)):
+            weights[at] = are_all_infinite or weights[at] < math.inf
+            voters[at] = class_numbers[voters[at]]
+        winners[row] = count_ballot(voters, weights, ties_to_nearest, tallies[worker])
+
+
+def equal_vote_winners(
+    distances: Array,
+    indices: Array,
+    class_numbers: Array,
+    n_classes: int,
+    ties_to_nearest: bool,
+    run: Run,
+) -> Array:
+    """`vote_winners` in one launch, for neighbours that count alike. It overwrites their lists."""
+    winners = np.empty(len(indices), indices.dtype)
+    n_tasks = 1 + len(indices) // _EQUAL_VOTES_PER_TASK
+    workers = run.workers if n_tasks > 1 else 1
+    tallies = np.empty((workers, n_classes + CACHE_LINE // 4))
+    _count_equal_votes(
+        n_tasks, workers, distances, indices, class_numbers, ties_to_nearest, tallies, winners
+    )
+    return winners

@@ -129,6 +129,8 @@ class Model(BaseEstimator):
         if self._files:
             check_files(self._files)
         table = as_table(X, "X", allows_nan=self._allows_nan)
+        if table.columns is None and table.width == self.n_features_in_:
+            return table
         names = _names(table.columns)
         known = getattr(self, "feature_names_in_", None)
         if names is not None and known is not None and not np.array_equal(names, known):

@@ -18,6 +18,9 @@ def joined_chunks(pieces: Iterable[tuple[Any, Array]], count: int) -> Array:
     """One array from the results for consecutive spans of so many rows."""
     result = np.empty(0)
     for span, piece in pieces:
+        if len(piece) == count:
+            result = piece
+            continue
         if span.start == 0:
             shape = (count, *piece.shape[1:])
             refuse_oversized(shape, piece.itemsize, BATCH_ADVICE)

@@ -14,7 +14,6 @@ from fastproto._jit import TUNING, Run
 from fastproto._jit.memory import refuse_oversized
 from fastproto._metrics.on_entries import as_searched
 from fastproto._search.collectors.collector import NEAREST
-from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST
 from fastproto._search.collectors.top_k import SIZE_ADVICE, TopK
 from fastproto._search.dataset import Dataset, find_top_k, warm_up_on
 from fastproto._search.filters import NO_FILTER, Restricted, Restrictions
@@ -22,7 +21,7 @@ from fastproto._search.planner import LARGEST_WARM_UP_BATCH
 
 # It hides nothing. The planned search must be warmed up even where a fused one would serve.
 _NEVER_FUSED = copy.copy(NO_FILTER)
-_NEVER_FUSED.excluded_ids = None
+_NEVER_FUSED.may_fuse = False
 
 
 class Demand(NamedTuple):
@@ -35,18 +34,17 @@ class Demand(NamedTuple):
         return k <= self.k and n_queries <= self.batch_size
 
 
-def _search_every_way(segment: Segment, k: int, run: Run, rows: Any) -> None:
+def _search_with_each_filter(segment: Segment, k: int, run: Run, rows: Any) -> None:
     queries = as_table(rows, "queries", allows_nan=segment.table.allows_nan)
     for row_filter in (_NEVER_FUSED, Restricted(Restrictions())):
         segment.dataset.search(queries, TopK(len(queries), k, NEAREST), row_filter, run)
-    # Small segments and gathered rows have fused searches, with two kinds of list.
-    for length in {1, min(k, LONGEST_SHORT_LIST + 1)}:
-        few_rows = Dataset(segment.table.take(np.zeros(length, int)), segment.metric)
-        find_top_k(few_rows, queries.chunk(slice(LONGEST_SHORT_LIST)), length, NEAREST, run)
+    # Small segments and gathered rows have fused searches.
+    one_row = Dataset(segment.table.take(np.zeros(1, int)), segment.metric)
+    find_top_k(one_row, queries.chunk(slice(1)), 1, NEAREST, run)
 
 
 def _prepare_segment(segment: Segment, demand: Demand, run: Run) -> None:
-    search = functools.partial(_search_every_way, segment, demand.k, run)
+    search = functools.partial(_search_with_each_filter, segment, demand.k, run)
     warm_up_on(search, segment.table.values, demand.batch_size, run)
     if segment.can_have_box:
         beyond = Table(np.full((1, segment.table.width), LARGEST_VALUE), "queries")

@@ -52,9 +52,8 @@ def _own_rows(part: LiveRows, first_query: int, most_rows: int) -> Iterator[_Que
 class IndexSearch:
     """One search of a snapshot. Without `queries`, each live row is a query."""
 
-    def __init__(
-        self, snapshot: Snapshot, queries: Table | None, where: Any, same: Any, other: Any
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, queries: Table | None, filters: tuple[Any, ...]) -> None:
+        where, same, other = filters
         self._snapshot = snapshot
         self._queries = queries
         self._metric = snapshot.schema.metric
@@ -218,8 +217,11 @@ class IndexSearch:
         return each[0] if len(each) == 1 else np.concatenate([np.empty(0, np.int64), *each])
 
     def matches(self, radius: Any, run: Run) -> MatchLists:
-        each = [found.matches(run) for found in self._within(radius, run, keeps_matches=True)]
-        joined = MatchLists.joined(each)
+        if self._whole is not None:
+            joined = find_within(self._whole, self._queries, radius, run).matches(run)
+        else:
+            each = self._within(radius, run, keeps_matches=True)
+            joined = MatchLists.joined([found.matches(run) for found in each])
         self._snapshot.to_indices(joined.ids)
         return joined
 

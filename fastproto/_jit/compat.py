@@ -5,6 +5,8 @@ to revisit for a new Numba release. tests/jit/test_compat.py checks each name th
 """
 
 import functools
+import itertools
+import os
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -20,8 +22,8 @@ from numba.core import (
     config,
     errors,
     extending,
+    registry,
     runtime,
-    serialize,
     types,
 )
 from numba.misc import appdirs
@@ -46,7 +48,6 @@ CompilingError = errors.NumbaError, errors.UnsupportedBytecodeError
 JIT_IS_DISABLED = bool(config.DISABLE_JIT)
 CHECKS_BOUNDS = bool(config.BOUNDSCHECK)
 CPU_NAME = config.CPU_NAME  # None unless NUMBA_CPU_NAME is set.
-CPU_FLAGS = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 # Numba's settings that change the machine code, apart from those that name the processor.
 CODE_SETTINGS = ("OPT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT")
@@ -54,6 +55,41 @@ CODE_SETTINGS = ("OPT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUG
 
 def code_settings() -> dict[str, Any]:
     return {name: getattr(config, name) for name in CODE_SETTINGS}
+
+
+def has_default_settings() -> bool:
+    return not any(
+        os.environ.get(f"NUMBA_{name.removesuffix('_DEFAULT')}") for name in CODE_SETTINGS
+    )
+
+
+def optimization_level() -> int:
+    """At least 1, since only optimising removes the addresses that Numba puts in its output."""
+    return max(1, int(config.OPT))
+
+
+def host_cpu_flags() -> str:
+    """Such as "+avx2,-avx512f". NUMBA_ENABLE_AVX=0 turns those off."""
+    return codegen.get_host_cpu_features()
+
+
+def chosen_cpu_flags() -> str | None:
+    """NUMBA_CPU_FEATURES. It is empty if only NUMBA_CPU_NAME is set, to "generic"."""
+    return config.CPU_FEATURES
+
+
+def install_runtime_symbols() -> None:
+    """Tell LLVM where Numba's C helpers are, and the maths functions on every system."""
+    runtime.rtsys.initialize(registry.cpu_target.target_context)
+
+
+def run_passes(module: Any, machine: Any) -> None:
+    """LLVM's standard optimisations, under Numba's settings."""
+    options = binding.create_pipeline_tuning_options(speed_level=optimization_level())
+    options.loop_vectorization = bool(config.LOOP_VECTORIZE)
+    options.slp_vectorization = bool(config.SLP_VECTORIZE)
+    builder = binding.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
 
 
 def chosen_cache_folder() -> str:
@@ -103,10 +139,10 @@ def release_stray_llvm_lock() -> None:
 
 
 class _UnoptimizedLibrary(codegen.JITCodeLibrary):
-    """Keeps a function as LLVM instructions, for its callers to link in and optimise.
+    """Keeps one function as LLVM instructions, for `linked` to put together with the others.
 
-    Numba normally optimises each function with all its callees and makes machine code for it, so
-    a function five calls deep is compiled five times. Skipping that halves the time to compile.
+    Numba normally links each function with all its callees, optimises the lot and makes machine
+    code for it, so a function five calls deep is compiled five times.
     """
 
     def add_ir_module(self, module: Any) -> None:
@@ -114,21 +150,9 @@ class _UnoptimizedLibrary(codegen.JITCodeLibrary):
         for function in module.functions:
             if function.blocks and "alwaysinline" not in function.attributes:
                 function.attributes.add("noinline")
-        super().add_ir_module(module)
+        self._final_module.link_in(binding.parse_assembly(cgutils.normalize_ir_text(str(module))))
 
-    def _optimize_functions(self, module: Any) -> None:
-        """Run just enough passes to shrink what callers copy. Numba's take far longer."""
-        module.data_layout = self._codegen._data_layout
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, self._codegen._pass_builder())
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
+    def finalize(self) -> None:
         self._finalized = True
 
     def get_pointer_to_function(self, name: str) -> int:
@@ -140,11 +164,25 @@ class _UnoptimizedLibrary(codegen.JITCodeLibrary):
         return SimpleNamespace(set_env=lambda name, environment: None)
 
 
+# Numba's passes for features that no kernel uses. Each would analyse every function once more.
+IDLE_PASSES = (
+    *("with_lifting", "inline_closure_likes", "make_function_op_code_to_jit_function"),
+    *("inline_inlinables", "find_literally", "literal_unroll", "LiteralPropagation"),
+    *("inline_overloads", "nopython_rewrites", "rewrite_semantic_constants"),
+)
+
+
 class _CalleePipeline(compiler.Compiler):
     def compile_extra(self, function: Any) -> Any:
         target = self.state.targetctx.codegen()
         self.state.library = _UnoptimizedLibrary(target, function.__qualname__)
         return super().compile_extra(function)
+
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [each for each in pipeline.passes if each[0].name() not in IDLE_PASSES]
+        pipeline.finalize()
+        return [pipeline]
 
 
 def jit_callee(function: Callable[..., Any], **options: Any) -> Any:
@@ -169,30 +207,11 @@ def jit_callee(function: Callable[..., Any], **options: Any) -> Any:
     return dispatcher
 
 
-def jit_entry(
-    function: Callable[..., Any], store: Any, *, uses_threads: bool, **options: Any
-) -> Any:
-    """`numba.njit` for a function that Python calls, with its machine code kept in `store`.
-
-    `store` is a `KernelStore`. Only a parallel function gets Numba's runtime. Without it, threads
-    that share an array do not compete for its reference count.
-    """
-    dispatcher = numba.njit(
-        function,
-        parallel=uses_threads,
-        _nrt=uses_threads,
-        no_cfunc_wrapper=not uses_threads,
-        **options,
+def jit_parallel(function: Callable[..., Any], **options: Any) -> Any:
+    """`numba.njit(parallel=True)`, for a function that only compiled code calls."""
+    return numba.njit(
+        function, parallel=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options
     )
-    dispatcher._cache = _StoreAsCache(store, needs_runtime=uses_threads)
-    load_or_compile = dispatcher.compile
-
-    def under_lock(kinds: Any) -> Any:
-        with store.lock(kinds):
-            return load_or_compile(kinds)
-
-    dispatcher.compile = under_lock
-    return dispatcher
 
 
 def definition_of(value: Any) -> tuple[Any, ...] | None:
@@ -204,47 +223,10 @@ def definition_of(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def wrap_compiling(dispatcher: Any, wrapper: Callable[..., Any]) -> None:
-    """Have a call with new argument types compile through `wrapper(compile, *arguments)`."""
-    dispatcher._compile_for_args = functools.partial(wrapper, dispatcher._compile_for_args)
-
-
-class _StoreAsCache:
-    """What a Numba dispatcher expects of its disk cache."""
-
-    cache_path = None
-
-    def __init__(self, store: Any, needs_runtime: bool) -> None:
-        self._store = store
-        self._needs_runtime = needs_runtime
-
-    def load_overload(self, kinds: Any, context: Any) -> Any:
-        if (saved := self._store.load(kinds)) is None:
-            return None
-        # Numba's own cache first imports its whole compiler, which takes about half a second.
-        if self._needs_runtime:
-            runtime.rtsys.initialize(context)
-        return compiler.CompileResult._rebuild(context, *serialize.loads(saved))
-
-    def save_overload(self, kinds: Any, compiled: Any) -> None:
-        # Code that holds an address in this process would be wrong in another.
-        if not compiled.library.has_dynamic_globals:
-            self._store.save(kinds, serialize.dumps(compiled._reduce()))
-
-
-# No kernel refers to these, but they shape its machine code.
-COMPILER_PARTS = jit_callee, jit_entry
-
-
 def compile_for(dispatcher: Any, kinds: Sequence[Any]) -> Any:
     """The function compiled for these argument types, for the helpers below."""
     dispatcher.compile(tuple(kinds))
     return dispatcher.overloads[tuple(kinds)]
-
-
-def unchecked_entry(dispatcher: Any, arguments: Sequence[Any]) -> Callable[..., Any]:
-    """The code for these arguments' types. It takes any later ones to have the same types."""
-    return compile_for(dispatcher, [*map(numba.typeof, arguments)]).entry_point
 
 
 def fixed_signatures(dispatcher: Any) -> list[tuple[Any, ...]]:
@@ -256,9 +238,26 @@ def return_type(compiled: Any) -> Any:
     return compiled.signature.return_type
 
 
-def c_address(compiled: Any) -> int:
-    """The address at which a function can be called as C."""
-    return types.CompileResultWAP(compiled).address
+def linked(module: Any, callee: Any) -> Any:
+    """Parse a module that calls a compiled function, and link in that and all of its callees."""
+    whole = binding.parse_assembly(str(module))
+    libraries = [callee.library]
+    for library in libraries:
+        if isinstance(library, _UnoptimizedLibrary):
+            whole.link_in(library._final_module, preserve=True)
+            libraries += [
+                new for new in dict.fromkeys(library._linking_libraries) if new not in libraries
+            ]
+    # Numba's own go last, since the linker takes from them only what has been asked for so far.
+    for library in libraries:
+        if not isinstance(library, _UnoptimizedLibrary):
+            whole.link_in(library._get_module_for_linking(), preserve=True)
+    return whole
+
+
+def holds_an_address(module: Any) -> bool:
+    """Whether optimised code refers to an object in this process, such as a large array."""
+    return any(each.name.startswith("numba.dynamic.globals") for each in module.global_variables)
 
 
 class Lowering:
@@ -266,6 +265,14 @@ class Lowering:
 
     def __init__(self, context: Any) -> None:
         self._context = context
+
+    @classmethod
+    def calling(cls, compiled: Any) -> "Lowering":
+        """For code outside any of Numba's functions, which will call this one."""
+        return cls(compiled.target_context)
+
+    def make_tuple(self, builder: Any, kind: Any, values: Sequence[Any]) -> Any:
+        return self._context.make_tuple(builder, kind, values)
 
     def nothing(self) -> Any:
         """What an intrinsic with no result returns."""
@@ -278,14 +285,15 @@ class Lowering:
         parts = self._context.make_array(kind)(self._context, builder, array)
         return parts.data, unpack_tuple(builder, parts.shape)
 
-    def array_over(self, builder: Any, kind: Any, data: Any, length: Any) -> Any:
-        """A 1-D array on memory that it does not own."""
+    def array_over(self, builder: Any, kind: Any, data: Any, shape: Sequence[Any]) -> Any:
+        """A C-ordered array on memory that it does not own."""
         array = self._context.make_array(kind)(self._context, builder)
         array.data = builder.bitcast(data, array.data.type)
-        array.nitems = length
-        array.itemsize = length.type(kind.dtype.bitwidth // 8)
-        array.shape = make_array(builder, [length])
-        array.strides = make_array(builder, [array.itemsize])
+        array.itemsize = shape[0].type(getattr(kind.dtype, "bitwidth", 8) // 8)
+        strides = itertools.accumulate(shape[:0:-1], builder.mul, initial=array.itemsize)
+        array.strides = make_array(builder, [*strides][::-1])
+        array.shape = make_array(builder, shape)
+        array.nitems = functools.reduce(builder.mul, shape)
         return array._getvalue()
 
     def parameter_types(self, kinds: Sequence[Any]) -> Sequence[Any]:
@@ -303,10 +311,9 @@ class Lowering:
         self._context.add_linking_libs([compiled.library])
         return self._context.call_internal(builder, compiled.fndesc, compiled.signature, values)
 
-    def call_fails(self, builder: Any, compiled: Any, values: Sequence[Any]) -> Any:
-        """Call a compiled function, and give whether it raised an exception."""
-        self._context.add_linking_libs([compiled.library])
-        status, _ = self._context.call_internal_no_propagate(
+    def try_call(self, builder: Any, compiled: Any, values: Sequence[Any]) -> tuple[Any, Any]:
+        """Call a function that `linked` will add. Gives whether it raised, and its result."""
+        status, result = self._context.call_internal_no_propagate(
             builder, compiled.fndesc, compiled.signature, values
         )
-        return status.is_error
+        return status.is_error, result

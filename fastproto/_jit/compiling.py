@@ -9,8 +9,6 @@ from numba import types
 from numba.extending import intrinsic
 
 from fastproto._jit import compat
-from fastproto._jit.cache import KernelStore
-from fastproto._jit.shield import shielded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,28 +48,15 @@ def inline(function: Function) -> Function:
     return compat.jit_callee(function, forceinline=True, **_OPTIONS)
 
 
-def entry_point(
-    function: Callable[..., Any], named_after: Callable[..., Any], *, uses_threads: bool = False
-) -> Any:
-    """Compile a function that Python calls, at its first call, or load it from the disk cache.
-
-    Its symbol, and its files in the cache, take the name of the function `named_after`.
-    """
-    if compat.JIT_IS_DISABLED:
-        raise RuntimeError(
-            "fastproto cannot run while NUMBA_DISABLE_JIT is set, because its kernels are vector "
-            "code that has no Python form. Unset it."
-        )
-    # Machine code is linked by symbol name, so no two entry points may share one.
-    function.__qualname__ = f"{named_after.__module__}.{named_after.__name__}_entry"
-    store = KernelStore(named_after.__name__, (function, uses_threads, _OPTIONS))
-    dispatcher = compat.jit_entry(function, store, uses_threads=uses_threads, **_OPTIONS)
-    compat.wrap_compiling(dispatcher, shielded)
-    return dispatcher
+def parallel(function: Function) -> Function:
+    """Like `serial`, for a function that has a `prange` loop."""
+    return compat.jit_parallel(function, **_OPTIONS)
 
 
 # A named tuple whose class has compiled methods. A contract says which methods those are.
 Record = Any
+# `new_record(cls, fields)` takes half the time of `cls(*fields)`, which matters in a small search.
+new_record: Callable[[type, tuple[Any, ...]], Record] = tuple.__new__
 # The types of a record's fields, if an `@emitted` function reads them. It gets each array as a
 # `Pointer` and each number as a `Value`, so a type checker must allow both forms.
 ArrayField = Any
@@ -161,6 +146,6 @@ def words_as(typing_context: Any, words: Any, start: Any, stop: Any, element: An
         data, _ = lowering.data_and_shape(builder, words, array)
         n_bits = builder.mul(builder.sub(stop, start), start.type(words.dtype.bitwidth))
         length = builder.udiv(n_bits, start.type(result.dtype.bitwidth))
-        return lowering.array_over(builder, result, builder.gep(data, [start]), length)
+        return lowering.array_over(builder, result, builder.gep(data, [start]), [length])
 
     return result(words, types.int64, types.int64, element), lower

@@ -1,7 +1,7 @@
 """How compiled code reports a bug in itself.
 
 Neither vector code nor a worker thread can raise an exception. They add to a counter instead, and
-a kernel's launcher raises if the counter has moved.
+the kernel's caller raises if the counter has moved.
 """
 
 import ctypes
@@ -13,15 +13,21 @@ _I8, _I64 = ir.IntType(8), ir.IntType(64)
 _SYMBOL = "fastproto_fault_count"
 _LARGEST_ACCESS_BYTES = 1024
 
-COUNT = ctypes.c_int64(0)
+_COUNT = ctypes.c_int64(0)
 # Reached by name, not by address, so that the machine code is valid in any process.
-binding.add_symbol(_SYMBOL, ctypes.addressof(COUNT))
+binding.add_symbol(_SYMBOL, ctypes.addressof(_COUNT))
+
+
+def _counter(module: Any) -> Any:
+    return module.globals.get(_SYMBOL) or ir.GlobalVariable(module, _I64, _SYMBOL)
+
+
+def emit_count(builder: Any) -> Any:
+    return builder.load(_counter(builder.module))
 
 
 def emit_report(builder: Any) -> None:
-    module = builder.module
-    counter = module.globals.get(_SYMBOL) or ir.GlobalVariable(module, _I64, _SYMBOL)
-    builder.store(builder.add(builder.load(counter), _I64(1)), counter)
+    builder.store(builder.add(emit_count(builder), _I64(1)), _counter(builder.module))
 
 
 def _bounds_checker(module: Any) -> Any:

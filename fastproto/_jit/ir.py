@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -109,7 +109,6 @@ class Value:
 
     def assembly(self, text: str, constraints: str, *others: Value) -> Value:
         """One instruction that LLVM must leave as it is. Its result has this value's type."""
-        binding.initialize_native_asmparser()
         operands = [each.raw for each in (self, *others)]
         signature = ir.FunctionType(self.raw.type, [each.type for each in operands])
         instruction = ir.InlineAsm(signature, text, constraints)
@@ -224,10 +223,7 @@ class Value:
 
 
 def call(name: str, result: Type, *arguments: Value) -> Value:
-    builder = arguments[0].builder
-    signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
-    function = compat.declare_function(builder.module, signature, name)
-    return Value(builder, builder.call(function, [argument.raw for argument in arguments]))
+    return Emitter(arguments[0].builder).call(name, result, *arguments)
 
 
 def call_address(address: Value, result: Type, *arguments: Value | Pointer) -> Value:
@@ -245,12 +241,32 @@ class Pointer:
     """
 
     def __init__(
-        self, builder: Any, raw: Any, array_ends: tuple[Any, Any], shape: Sequence[Value] = ()
+        self,
+        builder: Any,
+        raw: Any,
+        array_ends: tuple[Any, Any] | None,
+        shape: Sequence[Value] = (),
     ) -> None:
         self.builder = builder
         self.raw = raw
         self.shape = shape
         self._array_ends = array_ends
+
+    @classmethod
+    def at(cls, address: Value) -> Pointer:
+        """The int64 words from this address on. They are in no array, so no bound is checked."""
+        return cls(address.builder, address.builder.inttoptr(address.raw, I64.as_pointer()), None)
+
+    @classmethod
+    def to_array(cls, address: Value, element: Type, shape: Sequence[Value]) -> Pointer:
+        builder = address.builder
+        data = builder.inttoptr(address.raw, element.as_pointer())
+        end = builder.gep(data, [functools.reduce(operator.mul, shape).raw])
+        return cls(builder, data, (data, end), shape)
+
+    @property
+    def address(self) -> Value:
+        return Value(self.builder, self.builder.ptrtoint(self.raw, I64))
 
     @property
     def element(self) -> Type:
@@ -283,7 +299,7 @@ class Pointer:
 
     def _address(self, offset: Value | int, kind: Type) -> Any:
         address = (self + offset).view(kind).raw
-        if compat.CHECKS_BOUNDS:
+        if compat.CHECKS_BOUNDS and self._array_ends:
             n_bytes = getattr(kind, "count", 1) * _width(getattr(kind, "element", kind)) // 8
             return faults.emit_bounds_check(self.builder, address, n_bytes, self._array_ends)
         return address
@@ -336,11 +352,20 @@ class Emitter:
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self.builder, ir.Constant(ir.VectorType(I32, lanes), list(range(lanes))))
 
-    def instruction(self, name: str, *arguments: Value) -> None:
-        """Call an LLVM intrinsic that returns nothing."""
-        signature = ir.FunctionType(ir.VoidType(), [argument.raw.type for argument in arguments])
+    def call(self, name: str, result: Type, *arguments: Value) -> Value:
+        """Call an LLVM intrinsic, or a C function."""
+        signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
         function = compat.declare_function(self.builder.module, signature, name)
-        self.builder.call(function, [argument.raw for argument in arguments])
+        return Value(self.builder, self.builder.call(function, [each.raw for each in arguments]))
+
+    def instruction(self, name: str, *arguments: Value) -> None:
+        """`call`, for a function that returns nothing."""
+        self.call(name, ir.VoidType(), *arguments)
+
+    def stack_words(self, count: int) -> Pointer:
+        """Room for so many int64, until the function returns."""
+        words = compat.stack_slot(self.builder, I64, count)
+        return Pointer.at(Value(self.builder, self.builder.ptrtoint(words, I64)))
 
     @contextmanager
     def when(self, condition: Value, *, likely: bool | None = None) -> Iterator[None]:
@@ -419,6 +444,14 @@ class Emitter:
 
     def return_early(self, result: Value) -> None:
         self.builder.ret(result.raw)
+
+
+def c_function(symbol: str, n_arguments: int, result: Type = None) -> tuple[Emitter, list[Value]]:
+    """Start a new module with a C function that takes int64s, and by default returns nothing."""
+    signature = ir.FunctionType(result or ir.VoidType(), [I64] * n_arguments)
+    function = ir.Function(ir.Module(), signature, symbol)
+    builder = ir.IRBuilder(function.append_basic_block())
+    return Emitter(builder), [Value(builder, argument) for argument in function.args]
 
 
 def _wrap(lowering: compat.Lowering, builder: Any, kind: Any, raw: Any) -> Any:

@@ -1,180 +1,164 @@
-"""The one `prange` driver, which runs every kernel's tasks on Numba's threads.
+"""Kernels, and the one `prange` driver that runs every kernel's tasks on Numba's threads.
 
-A kernel reaches the driver as an address. So Numba's slow parallel pass runs only once, kernels
-may take nested records, and the same machine code runs serially where threads are not safe.
+A kernel is compiled into a *worker loop*, which claims tasks until none is left. That reaches the
+driver as an address. So Numba's slow parallel pass runs only once, kernels may take nested records,
+and the same machine code runs serially where threads are not safe.
 """
 
 import functools
-from collections.abc import Callable
-from types import FunctionType
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from fastproto._jit import compat, faults, threads
-from fastproto._jit.compiling import entry_point, inline, serial
-from fastproto._jit.ir import I64
-from fastproto._jit.lazy import cached_property
-from fastproto._jit.shield import shielded
+from fastproto._jit import compat, faults, launcher, signatures, threads
+from fastproto._jit.compiling import inline, parallel, serial
+from fastproto._jit.ir import F64, Emitter, Pointer, Value, c_function, call_address, emitted
+from fastproto._jit.launcher import FAULT, FLAGGED, OTHER_TYPES, Launcher
+from fastproto._jit.routines import Routine
+from fastproto._jit.signatures import ArrayType, Signature, TupleType, ValueType
 
-# A launch's threads share one frame on the caller's stack, with these fields.
-_NEXT_TASK, _N_TASKS, _ARGUMENTS = range(3)
-_WORKER_LOOP = ir.FunctionType(ir.VoidType(), [I64, I64])  # (frame, worker)
-_DRIVER = ir.FunctionType(I64, [I64, I64, I64])  # (worker loop, frame, workers)
+_NUMBA_SCALARS: dict[Any, Any] = {bool: types.boolean, int: types.int64, float: types.float64}
 
 
-@intrinsic
-def _call_worker_loop(typing_context: Any, loop: Any, frame: Any, worker: Any) -> Any:
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.call(builder.inttoptr(arguments[0], _WORKER_LOOP.as_pointer()), arguments[1:])
-        return compat.Lowering(context).nothing()
-
-    return types.void(types.int64, types.int64, types.int64), lower
+@emitted()
+def _call_worker_loop(e: Emitter, worker_loop: Value, frame: Value, worker: Value) -> None:
+    call_address(worker_loop, ir.VoidType(), frame, worker)
 
 
-def _drive(loop: int, frame: int, workers: int) -> int:
+def _drive(worker_loop: int, frame: int, workers: int) -> None:
     for worker in numba.prange(workers):
-        _call_worker_loop(loop, frame, worker)
-    return 0
+        _call_worker_loop(worker_loop, frame, worker)
 
 
-class _Driver:
-    @cached_property
-    def address(self) -> int:
-        threads.start()
-        return compat.c_address(self._compiled)
-
-    @cached_property
-    def _compiled(self) -> Any:
-        """Kept here, since the address is good only while this is alive."""
-
-        def compile_it() -> Any:
-            copy = FunctionType(_drive.__code__, globals())
-            driver = entry_point(copy, _drive, uses_threads=True)
-            return compat.compile_for(driver, (types.int64,) * 3)
-
-        return shielded(compile_it)
+def _driver_module(symbol: str) -> Any:
+    compiled = compat.compile_for(parallel(_drive), (types.int64,) * 3)
+    e, arguments = c_function(symbol, 3)
+    lowering = compat.Lowering.calling(compiled)
+    failed, _ = lowering.try_call(e.builder, compiled, [each.raw for each in arguments])
+    with e.when(Value(e.builder, failed)):
+        faults.emit_report(e.builder)
+    e.builder.ret_void()
+    return compat.linked(e.builder.module, compiled)
 
 
-_driver = _Driver()
+DRIVER = Routine("driver", "", _driver_module)
 
 
-def compile_driver() -> None:
-    """Compile it now, even where this process will never use more than one thread."""
-    _ = _driver.address
+@functools.cache
+def _start_driver() -> int:
+    threads.start()
+    return DRIVER.address()
 
 
-def _emit_worker_loop(lowering: compat.Lowering, module: Any, frame_type: Any, work: Any) -> Any:
-    """A function that claims tasks and runs `work` on each, until none is left or one fails."""
-    loop = ir.Function(module, _WORKER_LOOP, module.get_unique_name("worker_loop"))
-    loop.linkage = "internal"
-    loop.attributes.add("noinline")
-    entry, claim, run, failed, done = (loop.append_basic_block() for _ in range(5))
-    builder = ir.IRBuilder(entry)
-    frame = builder.inttoptr(loop.args[0], frame_type.as_pointer())
-    worker = loop.args[1]
-    field = functools.partial(compat.field_address, builder, frame, 0)
-    builder.branch(claim)
-
-    builder.position_at_end(claim)
-    task = builder.atomic_rmw("add", field(_NEXT_TASK), I64(1), "monotonic")
-    builder.cbranch(builder.icmp_signed("<", task, builder.load(field(_N_TASKS))), run, done)
-
-    builder.position_at_end(run)
-    arguments = compat.unpack_tuple(builder, builder.load(field(_ARGUMENTS)))
-    builder.cbranch(lowering.call_fails(builder, work, [task, worker, *arguments]), failed, claim)
-
-    builder.position_at_end(failed)
-    faults.emit_report(builder)
-    builder.branch(done)
-
-    builder.position_at_end(done)
-    builder.ret_void()
-    return loop
+def _numba_type(kind: ValueType) -> Any:
+    if isinstance(kind, ArrayType):
+        return types.Array(numba.from_dtype(np.dtype(kind.dtype)), kind.ndim, "C")
+    if isinstance(kind, TupleType):
+        return types.BaseTuple.from_types([*map(_numba_type, kind.fields)], kind.cls)
+    return types.none if kind is None else _NUMBA_SCALARS[kind]
 
 
-def _task_runner(work: Any) -> Any:
-    """An intrinsic that runs all of `work`'s tasks: through the driver, or alone if that is 0."""
-
-    @intrinsic
-    def run_tasks(typing_context: Any, driver: Any, tasks: Any, workers: Any, rest: Any) -> Any:
-        compiled = compat.compile_for(work, (types.int64, types.int64, *rest))
-
-        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            driver, n_tasks, workers, arguments = values
-            lowering = compat.Lowering(context)
-            contents = compat.make_struct(builder, [I64(0), n_tasks, arguments])
-            frame = builder.ptrtoint(compat.stack_copy(builder, contents), I64)
-            loop = _emit_worker_loop(lowering, builder.module, contents.type, compiled)
-            with builder.if_else(compat.is_null(builder, driver)) as (alone, together):
-                with alone:
-                    builder.call(loop, [frame, I64(0)])
-                with together:
-                    driver = builder.inttoptr(driver, _DRIVER.as_pointer())
-                    builder.call(driver, [builder.ptrtoint(loop, I64), frame, workers])
-            return lowering.nothing()
-
-        return types.void(types.int64, types.int64, types.int64, rest), lower
-
-    return run_tasks
+def _emit_argument(
+    e: Emitter, lowering: compat.Lowering, kind: ValueType, words: Iterator[Value]
+) -> Any:
+    """A value as Numba holds it, from the next words of a frame."""
+    if isinstance(kind, TupleType):
+        fields = [_emit_argument(e, lowering, field, words) for field in kind.fields]
+        return lowering.make_tuple(e.builder, _numba_type(kind), fields)
+    if isinstance(kind, ArrayType):
+        data = Pointer.at(next(words)).raw
+        shape = [next(words).raw for _ in range(kind.ndim)]
+        return lowering.array_over(e.builder, _numba_type(kind), data, shape)
+    if kind is None:
+        return lowering.nothing()
+    word = next(words)
+    return (word > 0 if kind is bool else word.view(F64) if kind is float else word).raw
 
 
-_run_tasks: Any = None  # Each kernel's copy of `_launch` has its own.
+def _worker_loop_module(work: Any, signature: Signature, symbol: str) -> Any:
+    """`symbol(frame, worker)` runs `work` on each task that it claims, and stops if one fails."""
+    kinds = types.int64, types.int64, *map(_numba_type, signature.fields)
+    compiled = compat.compile_for(work, kinds)
+    lowering = compat.Lowering.calling(compiled)
+    e, (address, worker) = c_function(symbol, 2)
+    frame = Pointer.at(address)
+    task = e.constant(0)
 
+    def claim_task() -> Value:
+        nonlocal task
+        task = frame.atomically("add", e.constant(launcher.NEXT_TASK), e.constant(1))
+        return task < frame.load(launcher.N_TASKS)
 
-def _launch(driver: int, n_tasks: int, workers: int, arguments: tuple[Any, ...]) -> None:
-    _run_tasks(driver, n_tasks, workers, arguments)
+    with e.repeat(claim_task):
+        words = map(frame.load, itertools.count(launcher.FIRST_ARGUMENT))
+        arguments = [_emit_argument(e, lowering, kind, words) for kind in signature.fields]
+        failed, result = lowering.try_call(e.builder, compiled, [task.raw, worker.raw, *arguments])
+        with e.when(Value(e.builder, failed)):
+            faults.emit_report(e.builder)
+            e.leave_loop()
+        if compat.return_type(compiled) == types.boolean:
+            with e.when(Value(e.builder, result)):
+                frame.store(launcher.OUTCOME, e.constant(FLAGGED))
+    e.builder.ret_void()
+    return compat.linked(e.builder.module, compiled)
 
 
 class Kernel:
     """Decorates `work(task, worker, *arguments)`; call it as `(n_tasks, workers, *arguments)`.
 
-    Tasks run in any order. `worker` is below `workers`, and picks a thread's scratch space.
+    Tasks run in any order. `worker` is below `workers`, and picks a thread's scratch space. A task
+    may return a bool, and the call returns whether any was True.
+
+    Nothing checks that an array is writable, so a kernel must write only to our own.
     """
 
-    def __init__(self, work: Callable[..., None]) -> None:
-        self._work = work
+    def __init__(self, work: Callable[..., bool | None]) -> None:
+        self._work = serial(work)
         self.name = f"{work.__module__}.{work.__name__}"
         self.__doc__ = work.__doc__
+        self.routines: dict[Signature, Routine] = {}
+        self._launchers: tuple[Launcher, ...] = ()
 
-    @cached_property
-    def launcher(self) -> Any:
-        return shielded(self._make_launcher)
+    def __getitem__(self, signature: Signature) -> Routine:
+        if signature not in self.routines:
+            make_module = functools.partial(_worker_loop_module, self._work, signature)
+            records = signatures.record_classes(signature)
+            routine = Routine(self.name, signatures.as_text(signature), make_module, records)
+            self.routines.setdefault(signature, routine)
+        return self.routines[signature]
 
-    def _make_launcher(self) -> Any:
-        scope = {"__name__": __name__, "_run_tasks": _task_runner(serial(self._work))}
-        return entry_point(FunctionType(_launch.__code__, scope), self._work)
+    def _add_launcher(self, arguments: tuple[Any, ...]) -> None:
+        if compat.JIT_IS_DISABLED:
+            raise RuntimeError(
+                "fastproto cannot run while NUMBA_DISABLE_JIT is set, because its kernels are "
+                "vector code that has no Python form. Unset it."
+            )
+        worker_loop = self[signatures.type_of(arguments)].address()
+        launch = launcher.launcher_for(arguments, worker_loop)
+        if launch(0, 0, 1, arguments) == OTHER_TYPES:
+            raise RuntimeError(f"This version of NumPy is not supported: {np.__version__}.")
+        self._launchers = launch, *self._launchers
 
-    def __call__(self, n_tasks: int, workers: int, *arguments: Any) -> None:
-        n_tasks = int(n_tasks)
-        faults_before = faults.COUNT.value
-        if workers > 1 and n_tasks > 1 and not threads.in_use.locked():
-            driver = _driver.address
-            with threads.in_use:
-                self.launcher(driver, n_tasks, int(min(workers, n_tasks)), arguments)
-        else:
-            self.launcher(0, n_tasks, 1, arguments)
-        if faults.COUNT.value != faults_before:
-            raise RuntimeError(f"The kernel {self.name} failed. This is a bug in fastproto.")
-
-
-class PinnedKernel(Kernel):
-    """A kernel whose arguments always have the types that they had at its first call.
-
-    It saves the microsecond or two that Numba takes to work those out.
-    """
-
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-        self.name = kernel.name
-        self.launcher = self._pin
-
-    def _pin(self, *arguments: Any) -> None:
-        self.launcher = shielded(compat.unchecked_entry, self._kernel.launcher, arguments)
-        self.launcher(*arguments)
+    def __call__(self, n_tasks: int, workers: int, *arguments: Any) -> bool:
+        is_parallel = workers > 1 and n_tasks > 1 and not threads.in_use.locked()
+        for launch in self._launchers:
+            if is_parallel:
+                driver = _start_driver()
+                with threads.in_use:
+                    outcome = launch(driver, n_tasks, min(workers, n_tasks), arguments)
+            else:
+                outcome = launch(0, n_tasks, 1, arguments)
+            if outcome == FAULT:
+                raise RuntimeError(f"The kernel {self.name} failed. This is a bug in fastproto.")
+            if outcome != OTHER_TYPES:
+                return outcome == FLAGGED
+        self._add_launcher(arguments)
+        return self(n_tasks, workers, *arguments)
 
 
 @inline

@@ -27,7 +27,7 @@ def even_step(total: int, most: int) -> int:
     return total if total <= most else ceil_div(total, ceil_div(total, max(1, most)))
 
 
-def _someone_is_watching() -> bool:
+def someone_is_watching() -> bool:
     try:
         return "ipykernel" in sys.modules or sys.stderr.isatty()
     except (AttributeError, ValueError):  # A host may replace the stream, or close it.
@@ -47,7 +47,7 @@ class Run:
     _share = 1.0  # The fraction that the current step stands for.
 
     def __init__(self, n_jobs: int | None = None, progress: bool | None = False) -> None:
-        if progress not in (None, True, False):
+        if progress is not None and progress not in (True, False):
             raise ValueError(f"progress must be None, True or False, not {progress!r}")
         if n_jobs is not None:
             vars(self)["workers"] = count_workers(n_jobs)
@@ -62,7 +62,7 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._bar is not None:
             self._bar.close()
 
@@ -108,7 +108,7 @@ class Run:
         percent = min(100.0, 100 * self._done)
         if self._bar is not None:
             self._bar.update(max(0.0, percent - self._bar.n))
-        elif sys.stderr is not None and (self.progress or _someone_is_watching()):
+        elif sys.stderr is not None and (self.progress or someone_is_watching()):
             from tqdm.auto import tqdm
 
             layout = "{l_bar}{bar}| {elapsed}<{remaining}"

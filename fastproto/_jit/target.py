@@ -1,18 +1,23 @@
-"""The processor that Numba compiles for, and the register tile that suits it."""
+"""The named target that kernels are compiled for, and the register tile that suits it.
+
+A target is a set of instructions that many processors share. Code is never tied to one model of
+processor, so what is built on one machine runs on others.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import platform
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from llvmlite import binding
 
-from fastproto._jit import compat
+from fastproto._jit import compat, precompiled
 
 _ARM_MACHINES = ("arm64", "aarch64")
+_X86_MACHINES = ("x86_64", "amd64")
 _DOT_PRODUCT = """
 define i32 @dot(<16 x i8> %x, <16 x i8> %z) {
   %wide.x = sext <16 x i8> %x to <16 x i32>
@@ -45,7 +50,7 @@ class Target(NamedTuple):
         """Describe `platform.machine()` with these LLVM features, at any vector width."""
         native_bits = 512 if "avx512bw" in features else 256 if "avx2" in features else 128
         bits = vector_bits or native_bits
-        has_x86_vectors = machine.lower() in ("x86_64", "amd64") and bits == native_bits
+        has_x86_vectors = machine.lower() in _X86_MACHINES and bits == native_bits
         vnni = "avx512vnni" if bits == 512 else "avxvnni"
         is_arm = machine.lower() in _ARM_MACHINES
         has_sdot = is_arm and bits == native_bits and "dotprod" in features
@@ -89,20 +94,101 @@ def _may_use_matrix_unit() -> bool:
     return is_linux and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
-CPU_NAME = compat.CPU_NAME or binding.get_host_cpu_name()
-FEATURES = frozenset(flag[1:] for flag in compat.CPU_FLAGS.split(",") if flag.startswith("+"))
-if platform.machine().lower() in _ARM_MACHINES and _has_sdot(CPU_NAME, compat.CPU_FLAGS):
-    FEATURES |= {"dotprod"}
-if "amx-int8" in FEATURES and not _may_use_matrix_unit():
-    FEATURES -= {"amx-int8"}
+class InstructionSet(NamedTuple):
+    llvm_cpu: str
+    features: frozenset[str]  # All that its code may use, by LLVM's names.
+    marks: frozenset[str] = (
+        frozenset()
+    )  # The few of those by which NUMBA_CPU_FEATURES can ask for it.
+
+    def extended(self, llvm_cpu: str, marks: str, others: str = "") -> InstructionSet:
+        features = self.features | {*marks.split(), *others.split()}
+        return InstructionSet(llvm_cpu, features, self.marks | {*marks.split()})
+
+
+_SSE2 = InstructionSet("x86-64", frozenset({"sse2"}))
+_AVX2 = _SSE2.extended(
+    "x86-64-v3", "avx2", "sse3 ssse3 sse4.1 sse4.2 popcnt avx fma f16c bmi bmi2 lzcnt movbe"
+)
+_AVX512 = _AVX2.extended("x86-64-v4", "avx512bw", "avx512f avx512cd avx512dq avx512vl")
+_VNNI = _AVX512.extended("x86-64-v4", "avx512vnni")
+_ICELAKE = _VNNI.extended("x86-64-v4", "avx512bitalg", "avx512vpopcntdq avx512vbmi avx512vbmi2")
+_NEON = InstructionSet("generic", frozenset({"neon"}))
+_MACHINE = platform.machine().lower()
+
+# This architecture's targets, best first. The last runs on any of its processors.
+INSTRUCTION_SETS = {"generic": InstructionSet("", frozenset())}
+if _MACHINE in _ARM_MACHINES:
+    INSTRUCTION_SETS = {"sdot": _NEON.extended("generic", "dotprod"), "generic": _NEON}
+elif _MACHINE in _X86_MACHINES:
+    INSTRUCTION_SETS = {
+        "amx": _ICELAKE.extended("x86-64-v4", "amx-int8", "amx-tile"),
+        "icelake": _ICELAKE,  # Also Zen 4 and later.
+        "avx512-vnni": _VNNI,
+        "avx512": _AVX512,
+        "avx2-vnni": _AVX2.extended("x86-64-v3", "avxvnni"),
+        "avx2": _AVX2,
+        "generic": _SSE2,
+    }
+
+
+def _features_of(cpu_name: str, flags: str) -> set[str]:
+    features = {flag[1:] for flag in flags.split(",") if flag.startswith("+")}
+    if _MACHINE in _ARM_MACHINES and _has_sdot(cpu_name, flags):
+        features.add("dotprod")
+    return features | INSTRUCTION_SETS["generic"].features
+
+
+def _runnable() -> list[str]:
+    """The targets whose instructions this process can run, best first."""
+    features = _features_of(binding.get_host_cpu_name(), compat.host_cpu_flags())
+    if "amx-int8" in features and not _may_use_matrix_unit():
+        features.remove("amx-int8")
+    return [name for name, each in INSTRUCTION_SETS.items() if each.features <= features]
+
+
+def _choose(has_code_for: Callable[[str], bool]) -> str:
+    if name := os.environ.get("FASTPROTO_TARGET", "").strip():
+        if name not in INSTRUCTION_SETS:
+            raise ValueError(
+                f"FASTPROTO_TARGET must be one of {[*INSTRUCTION_SETS]}, not {name!r}."
+            )
+        return name
+    allowed = RUNNABLE
+    if (flags := compat.chosen_cpu_flags()) is not None:
+        features = _features_of(compat.CPU_NAME or "generic", flags)
+        allowed = [name for name in RUNNABLE if INSTRUCTION_SETS[name].marks <= features]
+    # A lesser target's code saves compiling. But generic code is far slower, and on x86 it has no
+    # fused multiply-add, so its last bits would differ.
+    return next(filter(has_code_for, allowed[:-1]), allowed[0])
+
+
+def require_support() -> None:
+    """Code can be compiled for any target, but only a runnable one's may be loaded."""
+    if NAME not in RUNNABLE:
+        raise RuntimeError(
+            f"FASTPROTO_TARGET is {NAME!r}, but this processor can run only {RUNNABLE}."
+        )
+
+
 # LLVM splits vectors that are too wide, so with this setting any processor can test any tile shape.
 _CHOSEN_BITS = os.environ.get("FASTPROTO_VECTOR_BITS", "").strip() or "0"
 if _CHOSEN_BITS not in ("0", "128", "256", "512"):
     raise ValueError(f"FASTPROTO_VECTOR_BITS must be 128, 256 or 512, not {_CHOSEN_BITS!r}.")
-TARGET = Target.of(platform.machine(), FEATURES, int(_CHOSEN_BITS))
-DESCRIPTION = f"{platform.system()} {platform.machine()} {CPU_NAME} {compat.CPU_FLAGS} {TARGET}"
 
-CONVERTS_HALVES = "f16c" in FEATURES or platform.machine().lower() in _ARM_MACHINES
+
+def _has_code_for(name: str) -> bool:
+    return _CHOSEN_BITS == "0" and precompiled.has_code_for(name)
+
+
+RUNNABLE = _runnable()
+NAME = _choose(_has_code_for)
+LLVM_CPU, FEATURES, _ = INSTRUCTION_SETS[NAME]
+PRECOMPILED_FOLDER = precompiled.folder_for(NAME) if _has_code_for(NAME) else None
+TARGET = Target.of(_MACHINE, FEATURES, int(_CHOSEN_BITS))
+DESCRIPTION = f"{platform.system()} {_MACHINE} {NAME} {TARGET}"
+CONVERTS_HALVES = "f16c" in FEATURES or _MACHINE in _ARM_MACHINES
+
 VECTOR_BITS = TARGET.vector_bits
 LANES = TARGET.lanes
 TILE_ROWS, TILE_VECTORS = TARGET.tile_rows, TARGET.tile_vectors

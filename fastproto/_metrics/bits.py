@@ -191,5 +191,9 @@ def _counting(summary: ColumnSummary, is_jaccard: bool, packed: Any = False) -> 
     return OnBits(width, is_jaccard, bool(packed)) if packed or is_jaccard else Hamming(width)
 
 
-HAMMING = MetricDefinition("hamming", functools.partial(_counting, is_jaccard=False), ("packed",))
-JACCARD = MetricDefinition("jaccard", functools.partial(_counting, is_jaccard=True), ("packed",))
+HAMMING = MetricDefinition(
+    "hamming", functools.partial(_counting, is_jaccard=False), ("packed",), kernel_group="bits"
+)
+JACCARD = MetricDefinition(
+    "jaccard", functools.partial(_counting, is_jaccard=True), ("packed",), kernel_group="bits"
+)

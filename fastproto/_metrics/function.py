@@ -21,7 +21,7 @@ from numba.extending import is_jitted
 
 from fastproto._data.rows import Rows, as_rows
 from fastproto._dense.distances import measure_pairs
-from fastproto._jit import COSTS, Array, compat
+from fastproto._jit import COSTS, Array, compat, notice
 from fastproto._jit.compiling import inline
 from fastproto._jit.ir import F64, Emitter, Value, call_address, emitted
 from fastproto._jit.shield import shielded
@@ -100,7 +100,8 @@ def _callback(function: Any) -> Any:
             return math.nan
 
     try:
-        return shielded(numba.cfunc(types.float64(_ROW, _ROW, types.int64)), distance)
+        with notice.while_compiling(is_users_function=True):
+            return shielded(numba.cfunc(types.float64(_ROW, _ROW, types.int64)), distance)
     except compat.CompilingError as error:
         raise TypeError(
             f"Numba cannot compile the metric {_name_of(function)} as a function from two float64 "
@@ -187,4 +188,10 @@ def definition_for(function: Any) -> MetricDefinition:
     def fit(summary: ColumnSummary) -> UsersFunction:
         return _timed(_as_dispatcher(function), summary)
 
-    return MetricDefinition(_name_of(function), fit, needs_first_rows=True, may_be_negative=True)
+    return MetricDefinition(
+        _name_of(function),
+        fit,
+        needs_first_rows=True,
+        kernel_group="function",
+        may_be_negative=True,
+    )

@@ -81,7 +81,8 @@ class ExactNorm(NormScreen):
     @cached_property
     def fused_key(self) -> Hashable:
         norm = self.norm
-        return (len(norm.scale), norm.p, norm.weighted) if self.has_moderate_weights else None
+        key = f"{len(norm.scale)} {norm.p} {norm.weighted}"  # A string keeps its hash.
+        return key if self.has_moderate_weights else None
 
 
 class ProductScreen(NormScreen):
@@ -217,6 +218,11 @@ class Metric:
     def screen(self) -> Screen | None:
         return None
 
+    @cached_property
+    def fused_key(self) -> Hashable:
+        """Metrics with equal keys can share the plan of a fused search. None if there is none."""
+        return self.screen and self.screen.fused_key
+
     # What follows from those. A metric overrides these only to be quicker or more accurate.
 
     @property
@@ -297,6 +303,7 @@ class MetricDefinition(NamedTuple):
     # From the user's parameters: the detail of the moments that `fit` needs, or None.
     moment_detail: MomentDetail = lambda params: None
     needs_first_rows: bool = False
+    kernel_group: str = ""  # Its group in kernels.toml, if that is not its name.
     # These two repeat the metric's own, for checking arguments before it has been fitted.
     allows_nan: bool = False
     may_be_negative: bool = False

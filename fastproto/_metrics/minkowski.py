@@ -45,7 +45,7 @@ class NormMetric(metric.Metric):
         scale = np.ones(self.prepared_width) if self.scale is None else np.array(self.scale, float)
         return norms.Norm(kind, float(self.p), self.report, scale, bool((scale != 1).any()))
 
-    @property
+    @cached_property
     def exact(self) -> norms.Norm:
         return self.norm
 

@@ -14,27 +14,29 @@ import numpy as np
 
 from fastproto._data.arrays import as_radii
 from fastproto._data.parameters import check_count
-from fastproto._data.rows import raw_bytes
+from fastproto._data.rows import Rows, as_rows
 from fastproto._data.sampling import spread_indices
 from fastproto._data.sparse_table import StoredEntries
-from fastproto._data.table import Table, compile_kernels, in_range
-from fastproto._jit import TUNING, Array, Run, cached_property, default_float_errors, parallel
+from fastproto._data.table import Table, in_range
+from fastproto._jit import TUNING, Array, Run, cached_property, default_float_errors, kernel_list
+from fastproto._jit.bulk import compile_missing
 from fastproto._jit.run import even_step
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import on_entries, reads_entries
 from fastproto._search import planner, repeats
 from fastproto._search.collectors.collector import Collector, Search
-from fastproto._search.collectors.sorted_lists import compile_list_kernels
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.collectors.within import Forecast, MatchLists, Within, forecast_matches
-from fastproto._search.engine import FORCED_ENGINE, IS_WARMING_UP, RECORDERS, overridden
+from fastproto._search.engine import FORCED_ENGINE, RECORDERS, overridden
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
+from fastproto._search.job import IS_WARMING_UP
 from fastproto._search.problem import problem_for
 from fastproto._search.schedule import Scheduler
 from fastproto._search.shards import Shards
 
 # Against fewer, a pass to check the queries first would take a good share of the search's time.
 _PROTOTYPES_THAT_OUTWEIGH_A_CHECK = 4096
+_ALL = slice(None)
 _IDS_ARE_POSITIONS = np.empty(0, np.int64)
 
 
@@ -47,7 +49,7 @@ class Dataset:
     Making one does almost nothing, since a small search takes only a few microseconds.
     """
 
-    _fused_rows: tuple[Array, Array] | None = None
+    _fused_rows: tuple[Rows, Array] | None = None
     _warmed_copies = 0.0
 
     def __init__(
@@ -67,6 +69,12 @@ class Dataset:
         self._wants_reuse = is_reused
         self._is_reused = is_reused and not table.is_too_large_to_copy
         self._cache = planner.PlanCache() if self._is_reused else planner.SHARED_PLANS
+        # What a fused search must copy. Kept float16 rows count, so few are ever held as float32.
+        if self._is_reused:
+            is_ready = table.is_native or not table.holds_halves
+        else:
+            is_ready = table.is_native and members is None and metric.reads_raw_rows
+        self._n_copied_rows = 0 if is_ready else self.n_rows
 
     def search(
         self,
@@ -95,70 +103,62 @@ class Dataset:
     ) -> bool:
         """Try a fused search. Returns False, and raises nothing, if it is too large or fails."""
         metric = self.metric
-        excluded = row_filter.excluded_ids
-        if excluded is None or run.progress or self.table.is_mostly_zeros or FORCED_ENGINE.get():
+        if not row_filter.may_fuse or run.progress or FORCED_ENGINE.get():
             return False
-        kind = metric.screen and metric.screen.fused_key
-        if not kind or (shape := collector.list_shape(self.n_rows)) is None:
+        # Sparse rows go first, since a norm has a cell for each of their columns.
+        if self.table.is_mostly_zeros or not (kind := metric.fused_key):
+            return False
+        n_rows = self.n_rows
+        if (shape := collector.list_shape(n_rows)) is None:
             return False
         length, ceiling = shape
         n_queries = queries.values.shape[0] if only is None else len(only)
         # The kernel finds any bad value itself, if it reads the rows as they are.
-        are_raw = metric.reads_raw_rows
-        reads_queries = are_raw and queries.is_native and only is None
-        copied_rows = (0 if reads_queries else n_queries) + (
-            0 if self._is_ready(are_raw) else self.n_rows
-        )
-        sizes = self.n_rows, n_queries, length, copied_rows, row_filter.max_excluded
-        key = kind, sizes, collector.is_ranked, TUNING.version
+        reads_queries = metric.reads_raw_rows and queries.is_native and only is None
+        copied_rows = n_queries * (not reads_queries) + self._n_copied_rows
+        n_excluded = row_filter.max_excluded
+        is_ranked = collector.is_ranked
+        key = kind, n_rows, n_queries, length, copied_rows, n_excluded, is_ranked, TUNING.version
         if (plan := self._cache.plans.get(key)) is None:
-            problem = problem_for(metric, self.n_rows, n_queries, collector, row_filter, 1)
+            problem = problem_for(metric, n_rows, n_queries, collector, row_filter, 1)
             plan = planner.plan_fused(problem._replace(k=length), copied_rows, self._is_reused)
             plan = self._cache.add(key, plan or False)
         if not plan or (rows := self._fused_rows or self._prepare_rows()) is None:
             return False
-        raw: Array | None = None
+
+        asked = None
         if reads_queries:
-            raw = raw_bytes(queries.values)
+            asked = as_rows(queries.values)
         elif not reads_entries(metric, queries, self.table):
-            raw = self._prepared_bytes(queries, only, are_queries=True)
-        if raw is None:
+            asked = self._prepared(queries, only, are_queries=True)
+        if asked is None:
             return False
-        if only is not None and len(excluded):
-            excluded = excluded[only]
-        found = plan.search(
-            raw, rows, excluded, metric.exact, collector.sign, ceiling, collector.fused_reducer, run
-        )
+        allowed = row_filter.record(_ALL if only is None else only)
+        found = plan.search(asked, rows, allowed, metric.exact, collector.sign, ceiling, run)
         if found is None:
             return False
         for record in RECORDERS.get():
-            record(plan.engine_name, self.n_rows, n_queries, queries.width, length, False, 0)
-        return collector.add_lists(found, self.n_rows, only)
-
-    def _is_ready(self, are_raw: bool) -> bool:
-        """Whether a fused search needs no new copy of the prototypes."""
-        if self._is_reused:  # Float16 rows count as copied, so only a few are ever held as float32.
-            return self.table.is_native or not self.table.holds_halves
-        return are_raw and self.table.is_native and self._members is None
+            record(plan.engine_name, n_rows, n_queries, queries.width, length, False, 0)
+        return collector.add_lists(found, n_rows, only)
 
     @default_float_errors
-    def _prepared_bytes(self, table: Table, rows: Array | None, are_queries: bool) -> Array | None:
-        """Prepared rows as bytes. None if a value is bad, since preparing might hide that."""
+    def _prepared(self, table: Table, rows: Array | None, are_queries: bool) -> Rows | None:
+        """None if a value is bad, since preparing might hide that."""
         values = table.native_values(rows)
         if not (self.metric.reads_raw_rows or table.checked or in_range(values, 1)):
             return None
-        return raw_bytes(self.metric.prepare(values, 1, queries=are_queries))
+        return as_rows(self.metric.prepare(values, 1, queries=are_queries))
 
-    def _prepare_rows(self) -> tuple[Array, Array] | None:
+    def _prepare_rows(self) -> tuple[Rows, Array] | None:
         members, ids = self._members, self._ids
         if self.metric.reads_raw_rows and self.table.is_native and members is None:
-            raw: Array | None = raw_bytes(self.table.values)
+            rows: Rows | None = as_rows(self.table.values)
         else:
-            raw = self._prepared_bytes(self.table, members, are_queries=False)
+            rows = self._prepared(self.table, members, are_queries=False)
         if members is not None:
             ids = members if ids is None else ids[members]
-        if raw is not None:
-            self._fused_rows = raw, _IDS_ARE_POSITIONS if ids is None else np.array(ids, np.int64)
+        if rows is not None:
+            self._fused_rows = rows, _IDS_ARE_POSITIONS if ids is None else np.array(ids, np.int64)
         return self._fused_rows
 
     # Any other search is planned, and runs in bounded steps.
@@ -247,7 +247,8 @@ def find_top_k(
     dataset: Dataset, queries: Table | None, k: int, sign: float, run: Run, name: str = "k"
 ) -> tuple[Array, Array]:
     """(m, k) distances and ids. Without queries, each prototype is searched against the others."""
-    k = check_k(k, dataset.n_rows, queries is None, name)
+    if not (type(k) is int and 0 < k < dataset.n_rows):
+        k = check_k(k, dataset.n_rows, queries is None, name)
     row_filter: RowFilter = NO_FILTER
     if queries is None:
         queries = dataset.table
@@ -290,17 +291,9 @@ def matches_in_chunks(
         yield span, found.matches(run)
 
 
-def compile_helpers(workers: int) -> None:
-    """Compile the small kernels that a search uses only at some sizes."""
-    compile_kernels()
-    compile_list_kernels()
-    if workers > 1:
-        parallel.compile_driver()
-
-
 def warm_up_on(search: Callable[[Any], Any], examples: Any, batch_size: int, run: Run) -> None:
     """Call `search` on batches of these rows, so that none up to this size builds later."""
-    compile_helpers(run.workers)
+    compile_missing(kernel_list.helpers(), run.workers)
     sizes = [min(batch_size, planner.LARGEST_WARM_UP_BATCH)]
     while sizes[-1] > 1:
         sizes.append(max(1, sizes[-1] // _BATCH_RATIO))

@@ -13,10 +13,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from fastproto._data.rows import Rows
 from fastproto._jit import Array, Run
 from fastproto._jit.compiling import Record
 from fastproto._metrics.metric import Metric
-from fastproto._search.collectors.collector import FusedReducer, FusedResult
+from fastproto._search.collectors.collector import FusedResult
 from fastproto._search.job import Job
 from fastproto._search.problem import PlanningContext, Problem
 
@@ -65,7 +66,7 @@ class BuiltEngine:
 
 
 class FusedPlan:
-    """A whole small search in one compiled call, which checks the values, searches and reduces."""
+    """A whole small search in one compiled call, which checks the values as it searches."""
 
     engine_name: str  # What `record_plans` reports.
     seconds: float
@@ -73,18 +74,17 @@ class FusedPlan:
 
     def search(
         self,
-        queries: Array,
-        prototypes: tuple[Array, Array],
-        excluded_ids: Array,
+        queries: Rows,
+        prototypes: tuple[Rows, Array],
+        row_filter: Record,
         exact: Record,
         sign: float,
         ceiling: float,
-        reducer: FusedReducer | None,
         run: Run,
     ) -> FusedResult | None:
         """Run the search. None if a value is bad or overflows, which a planned search reports.
 
-        `queries` are prepared rows as bytes. `prototypes` are the same with their ids, which may be
+        `queries` are prepared rows. `prototypes` are the same with their ids, which may be
         empty to mean their positions. Pairs with scores above `ceiling` are left out.
         """
         raise NotImplementedError
@@ -127,17 +127,11 @@ class Engine:
         """Build on prepared rows. None declines them, and the planner then chooses again."""
         raise NotImplementedError
 
-    def compile_for(self, job: Job) -> None:
-        """Compile all that such a job, or a smaller one, may run. Only if `builds_nothing`."""
-        raise NotImplementedError
-
 
 # What `use_engine`, `record_plans` and `prepare` have set for the current thread or task.
 FORCED_ENGINE: ContextVar[Engine | None] = ContextVar("engine", default=None)
 # Each is called after every pass of an engine, with the fields of a `fastproto.Plan`.
 RECORDERS: ContextVar[tuple[Callable[..., None], ...]] = ContextVar("recorders", default=())
-# A warm-up search builds and compiles all that later searches like it could use.
-IS_WARMING_UP: ContextVar[bool] = ContextVar("warming up", default=False)
 
 
 @contextlib.contextmanager

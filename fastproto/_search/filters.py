@@ -26,8 +26,7 @@ class RowFilter:
     # prototypes that it has not put to the filter must allow for this many of them being hidden. It
     # is infinite if there is no useful limit.
     max_excluded: float
-    # If the filter only hides one id from each query, those ids. Empty if it hides nothing.
-    excluded_ids: Array | None = None
+    may_fuse = False  # Whether a fused search may use it, which needs a small `max_excluded`.
 
     def record(self, queries: Selection) -> Record:
         """The record for one job, in which these queries are numbered from 0."""
@@ -49,9 +48,10 @@ class LeaveOut(RowFilter):
     """Hides one prototype from each query: in a self-search, the query itself."""
 
     max_excluded = 1
+    may_fuse = True
 
     def __init__(self, ids: Array) -> None:
-        self._ids = self.excluded_ids = np.ascontiguousarray(ids, np.int64)
+        self._ids = np.ascontiguousarray(ids, np.int64)
 
     def record(self, queries: Selection) -> ExcludedIds:
         return ExcludedIds(self._ids[queries])
@@ -61,7 +61,7 @@ class _NoFilter(RowFilter):
     """Shares `LeaveOut`'s record, so that the kernels are compiled once for both."""
 
     max_excluded = 0
-    excluded_ids: Array | None = _NOTHING_EXCLUDED.ids
+    may_fuse = True
 
     def record(self, queries: Selection) -> ExcludedIds:
         return _NOTHING_EXCLUDED

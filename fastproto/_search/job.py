@@ -1,18 +1,26 @@
 """One chunk of queries against one shard of prototypes, as an engine receives it."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
 
 from fastproto._data.rows import Rows
-from fastproto._jit import TUNING, Array
+from fastproto._jit import TUNING, Array, kernel_list
+from fastproto._jit.bulk import compile_missing
 from fastproto._jit.compiling import FloatField, Record, inline
+from fastproto._jit.signatures import type_of
+from fastproto._jit.threads import count_workers
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import Collector
 from fastproto._search.filters import RowFilter, Selection
 
-_NO_QUERIES = _NO_SECTIONS = np.empty(0, np.int64)
+_NO_QUERIES = NO_SECTIONS = np.empty(0, np.int64)
+
+
+# A warm-up search builds and compiles all that later searches like it could use.
+IS_WARMING_UP: ContextVar[bool] = ContextVar("warming up", default=False)
 
 
 class KernelJob(NamedTuple):
@@ -56,6 +64,11 @@ def share_of_rows(job: KernelJob, share: int, n_shares: int) -> tuple[int, int, 
     return sections[first_part], sections[stop_part], first_part
 
 
+def compile_fallbacks(job: KernelJob) -> None:
+    """Compile the kernels that build nothing, since any may get a later job of this type."""
+    compile_missing(kernel_list.fallbacks_for(type_of(job)), count_workers(None))
+
+
 class Job(NamedTuple):
     metric: Metric
     collector: Collector
@@ -69,7 +82,7 @@ class Job(NamedTuple):
     exact: Record = None  # The metric's record, if it is not just `metric.exact`.
 
     def run(
-        self, search: Callable[[KernelJob], None], parts: int = 1, gave_up: Array | None = None
+        self, search: Callable[[KernelJob], object], parts: int = 1, gave_up: Array | None = None
     ) -> Array:
         """Call an engine's kernels, and commit what they find to the collector.
 
@@ -77,24 +90,25 @@ class Job(NamedTuple):
         queries is dropped, and their numbers within this job are returned.
         """
         collector = self.collector
-        sections = _NO_SECTIONS
+        sections = NO_SECTIONS
         if collector.sections is not None:
             sections = np.minimum(np.maximum(collector.sections - self.first_row, 0), len(self.ids))
         record = collector.begin(self.selection, parts, gave_up is not None)
         exact = self.metric.exact if self.exact is None else self.exact
-        search(
-            KernelJob(
-                exact,
-                record,
-                self.row_filter.record(self.selection),
-                self.metric.kernel_rows(self.queries),
-                self.metric.kernel_rows(self.prototypes),
-                self.ids,
-                collector.sign,
-                collector.k if collector.is_ranked else 0,
-                sections,
-            )
+        kernel_job = KernelJob(
+            exact,
+            record,
+            self.row_filter.record(self.selection),
+            self.metric.kernel_rows(self.queries),
+            self.metric.kernel_rows(self.prototypes),
+            self.ids,
+            collector.sign,
+            collector.k if collector.is_ranked else 0,
+            sections,
         )
+        if IS_WARMING_UP.get():
+            compile_fallbacks(kernel_job)
+        search(kernel_job)
         self.metric.check_record(exact)
         given_up = _NO_QUERIES if gave_up is None else np.flatnonzero(gave_up)
         collector.commit(self.selection, record, given_up)

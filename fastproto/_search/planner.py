@@ -9,8 +9,9 @@ from fastproto._data.table import Table
 from fastproto._jit import COSTS, TUNING, Array, Run
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST, Search
-from fastproto._search.engine import FORCED_ENGINE, IS_WARMING_UP, Engine, FusedPlan, SearchPlan
+from fastproto._search.engine import FORCED_ENGINE, Engine, FusedPlan, SearchPlan
 from fastproto._search.engines import ENGINES_BY_NAME
+from fastproto._search.job import IS_WARMING_UP
 from fastproto._search.problem import PROBED_ROWS, PlanningContext, Problem, problem_for
 from fastproto._search.shards import Shards
 

@@ -9,9 +9,9 @@ import numpy as np
 from fastproto._jit import TUNING, Array, Run
 from fastproto._jit.run import even_step
 from fastproto._search.collectors.collector import Search
-from fastproto._search.engine import IS_WARMING_UP, RECORDERS, Engine, SearchPlan
+from fastproto._search.engine import RECORDERS, Engine, SearchPlan
 from fastproto._search.job import Job
-from fastproto._search.planner import Planner, engines
+from fastproto._search.planner import Planner
 from fastproto._search.shards import Shard, Shards
 
 _MOST_CHUNK_ROWS = 2**17
@@ -100,10 +100,6 @@ class Scheduler:
                 shard.first_row,
                 check_rows,
             )
-            if IS_WARMING_UP.get():  # Any of these may have to take the queries over.
-                for engine in engines():
-                    if engine.builds_nothing and engine.applies(metric, search.collector.sign):
-                        engine.compile_for(job)
             if len(in_chunk := shard.engine.search(job, plan, run)):
                 given_up.append(span.start + in_chunk)
                 if sum(map(len, given_up)) > _MOST_GIVEN_UP * span.stop:

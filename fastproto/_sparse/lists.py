@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from fastproto._data.entries import Entries, EntryRows, read_only
+from fastproto._data.entries import Entries, EntryRows
 from fastproto._dense.distances import store_columns
 from fastproto._jit import COSTS, TUNING, Array
 from fastproto._jit.compiling import ArrayField, as_int64, inline
@@ -93,7 +93,7 @@ def _slots_for(rows: Entries) -> tuple[Array, Array]:
         is_full = np.zeros(1, bool)
         _fill_table(1, 1, columns, table, slots, is_full)
         if not is_full[0]:
-            return table, read_only(slots, slots.dtype)
+            return table, slots
         size = min(ample, _TABLE_GROWTH * size)
 
 

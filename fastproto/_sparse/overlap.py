@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from fastproto._data.entries import Entries, EntryRows, read_only
+from fastproto._data.entries import Entries, EntryRows
 from fastproto._data.rows import ROW_WIDTHS, RowTotal
 from fastproto._dense.norms import SAFE_LEAST, SAFE_MOST
 from fastproto._jit import COSTS, Array
@@ -211,7 +211,7 @@ def prepared(kind: int, rows: Entries, workers: int) -> Entries:
     """Add the rows' sizes, and convert their values to those that the overlap uses."""
     n_entries = len(rows.values)
     if kind == JACCARD:
-        ones = read_only(np.ones(n_entries), np.float64)
+        ones = np.ones(n_entries)
         counts = np.diff(rows.starts)
         return dataclasses.replace(rows, values=ones, sizes=counts.astype(np.float64))
     rows = dataclasses.replace(rows, sizes=np.empty(len(rows)))
@@ -220,5 +220,5 @@ def prepared(kind: int, rows: Entries, workers: int) -> Entries:
     step = rows_per_task(len(rows), seconds, workers)
     _prepare_rows(ceil_div(len(rows), step), workers, kind, rows.record, step, unit_values)
     if kind == COSINE:
-        return dataclasses.replace(rows, values=read_only(unit_values, np.float64))
+        return dataclasses.replace(rows, values=unit_values)
     return rows

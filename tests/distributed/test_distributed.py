@@ -116,7 +116,7 @@ def test_nothing_runs_until_asked(data):
 
 def test_tasks_start_no_threads(rng, monkeypatch):
     monkeypatch.setattr(
-        parallel._Driver, "address", property(lambda _: pytest.fail("a task used several threads"))
+        parallel, "_start_driver", lambda: pytest.fail("a task used several threads")
     )
     X, y = blobs(rng, 6000, 20)
     lazy = da.from_array(X, 3000)

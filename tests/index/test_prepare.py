@@ -14,7 +14,7 @@ from fastproto._search.shards import Shards
 
 WATCHING = """
     import contextlib, gc, numpy as np, scipy.sparse, fastproto as fp
-    from fastproto._jit.parallel import Kernel, _driver
+    from fastproto._jit.routines import Routine
     from fastproto._jit.target import Target
     from fastproto._jit.tuning import TUNING
     from fastproto._search.shards import Shards
@@ -26,16 +26,14 @@ WATCHING = """
             builds.append(plan.engine.name)
         return build(shards, rows, plan, run)
     Shards._build = counted
-    kernels = [each for each in gc.get_objects() if type(each) is Kernel]
+    compile_it = Routine.compile
+    Routine.compile = lambda routine: builds.append(routine.symbol) or compile_it(routine)
 
     @contextlib.contextmanager
     def no_stall():
-        def state():
-            compiled = {(k.name, len(k.launcher.signatures)) for k in kernels}
-            return compiled | {*enumerate(builds), *vars(_driver)}
-        before = state()
+        before = len(builds)
         yield
-        assert state() == before, state() - before
+        assert not builds[before:], builds[before:]
 """
 
 

@@ -2,76 +2,13 @@
 
 import os
 import shutil
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
+from installation import Installation
 from support import run_code
 
 import fastproto as fp
-
-KERNEL = """
-    import numpy as np
-    from fastproto._jit.parallel import Kernel
-    from fastproto._data.added.callee import number
-
-    @Kernel
-    def _fill(task, worker, out):
-        out[0] = number() + {offset}
-
-    def answer():
-        _fill(1, 1, out := np.zeros(1, np.int64))
-        return int(out[0])
-"""
-CALLEE = """
-    from fastproto._jit.compiling import inline
-
-    @inline
-    def number():
-        return {number}
-"""
-# Prints each kernel's answer, and whether anything was compiled.
-PROGRAM = """
-    import sys
-    sys.path.insert(0, sys.argv[1])
-    from numba.core import event
-    from fastproto._data.added import first, second
-    assert first.__file__.startswith(sys.argv[1])
-    exec(sys.argv[2])
-    with event.install_recorder("numba:compile") as compiled:
-        print(first.answer(), second.answer(), "compiled" if compiled.buffer else "cached")
-"""
-
-
-class Installation:
-    """A copy of the package, with two kernels of one name in a subfolder."""
-
-    def __init__(self, root):
-        self.root, self.added = root, root / "fastproto" / "_data" / "added"
-        ignore = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(Path(fp.__file__).parent, root / "fastproto", ignore=ignore)
-        self.added.mkdir(parents=True)
-        (self.added / "__init__.py").touch()
-        (self.added / "first.py").write_text(textwrap.dedent(KERNEL.format(offset=0)))
-        (self.added / "second.py").write_text(textwrap.dedent(KERNEL.format(offset=100)))
-        self.set_number(1)
-
-    def set_number(self, number):
-        (self.added / "callee.py").write_text(textwrap.dedent(CALLEE.format(number=number)))
-
-    def edit(self, file, old, new):
-        path = self.root / "fastproto" / file
-        assert old in path.read_text()
-        path.write_text(path.read_text().replace(old, new))
-
-    def cached_files(self):
-        return list(self.root.rglob("*.kernel"))
-
-    def run(self, after_import="", path=None, **environment):
-        home = {"HOME": self.root / "home", "XDG_CACHE_HOME": self.root / "home"}
-        settings = home | {"NUMBA_CACHE_DIR": "", "PYTHONDONTWRITEBYTECODE": 1} | environment
-        return run_code(PROGRAM, path or self.root, after_import, **settings).strip()
 
 
 @pytest.fixture
@@ -88,14 +25,15 @@ def test_kernels_of_one_name_survive_a_race_and_notice_an_edit_to_a_callee(insta
 
 
 def test_racing_processes_compile_each_kernel_once(installed):
-    # A slow disk keeps the first process compiling until the others have started.
+    # A slow disk keeps the first process compiling until the others have started. The third file is
+    # the launcher's.
     log_saves = (
         "import pathlib, time; write = pathlib.Path.write_bytes\n"
         "def slowly(path, data): print('saved'); time.sleep(1); write(path, data)\n"
         "pathlib.Path.write_bytes = slowly"
     )
     with ThreadPoolExecutor() as pool:
-        assert " ".join(pool.map(installed.run, [log_saves] * 3)).count("saved") == 2
+        assert " ".join(pool.map(installed.run, [log_saves] * 3)).count("saved") == 3
 
 
 def test_edits_that_cannot_change_the_code_compile_nothing(installed):
@@ -118,7 +56,7 @@ from fastproto._jit.compiling import record_method
 def value(record): ...
 
 def adding(step):
-    return emitted(types.int64)(lambda e, start, extra=1000: start + (step + extra))
+    return emitted(types.int64)(lambda e, start, extra=1000: (start | 0) + (step + extra))
 
 add = adding(100)
 
@@ -142,7 +80,7 @@ def number():
         ("_data/added/callee.py", "adding(100)", "adding(200)", 1211),
         ("_data/added/callee.py", "extra=1000", "extra=2000", 2111),
         ("_data/added/callee.py", "start) + constants", "start) - constants", 1109),
-        ("_jit/ir.py", '_arithmetic("add"', '_arithmetic("sub"', -1089),
+        ("_jit/ir.py", '_arithmetic("or_")', '_arithmetic("and_")', 1101),
     ],
 )
 def test_an_edit_is_noticed_however_the_kernel_reaches_it(installed, file, old, new, answer):
@@ -185,7 +123,7 @@ def test_damaged_files_are_mended(installed):
     installed.run()
     first, second = installed.cached_files()
     whole = first.read_bytes(), second.read_bytes()
-    flipped = whole[1][:-999] + bytes([whole[1][-999] ^ 1]) + whole[1][-998:]
+    flipped = whole[1][:-99] + bytes([whole[1][-99] ^ 1]) + whole[1][-98:]
     for damaged in (b"", flipped), (whole[1], whole[1][: len(whole[1]) // 2]):
         first.write_bytes(damaged[0]), second.write_bytes(damaged[1])
         assert installed.run() == "1 101 compiled"
@@ -199,7 +137,7 @@ def test_a_warm_cache_needs_no_writing_and_a_full_disk_leaves_nothing_behind(ins
         "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
     )
     assert installed.run(no_room) == "1 101 compiled"
-    assert not list(installed.root.rglob("_fill-*"))
+    assert not list(installed.root.rglob("fill_*"))
     installed.run()
     read_only = (
         "import pathlib\n"
@@ -238,57 +176,8 @@ def test_no_writable_folder(installed):
     assert not installed.cached_files()
 
 
-@pytest.mark.slow
-def test_warm_up_leaves_nothing_to_compile():
-    code = """
-        import gc, numpy as np, scipy.sparse, fastproto as fp
-        from fastproto._jit.parallel import Kernel
-        def signatures():
-            kernels = (each for each in gc.get_objects() if type(each) is Kernel)
-            return {k.name: len(k.launcher.signatures) for k in kernels}
-        fp.warm_up(["inner_product", "haversine", "jaccard"], sparse=True)
-        before = signatures()
-        assert all(before.values()), [name for name in before if not before[name]]
-        for kernel in (each for each in gc.get_objects() if type(each) is Kernel):
-            store = kernel.launcher._cache._store
-            assert all(map(store.load, kernel.launcher.signatures)), f"{kernel.name} is not cached"
-        X, y = np.random.default_rng(0).normal(size=(3000, 5)).astype("f4"), np.arange(3000) % 2
-        X.flags.writeable = False
-        fp.furthest(None, X[:, ::2], 3, metric="minkowski", p=3)
-        fp.PrototypeIndex(X, y, metric="seuclidean").nearest(X[:1], per_class=True)
-        fp.pairwise_distances(fp.Whitener().fit_transform(X[:9]).astype("f4"))
-        for model in (*map(fp.MEDClassifier, ["mean", "nearest", "furthest", "k_nearest"]),
-                      fp.MICDClassifier("pooled"), fp.CDWClassifier(2, learn_prototypes=True)):
-            fp.leave_one_out(model, X, y), model.fit(X, y).class_distances(X)
-        fp.KNeighborsClassifier(weights="distance").fit(X, y).predict_proba(X)
-        fp.RadiusNeighborsRegressor(9, metric="correlation").fit(X, y).predict(X[:9])
-        fp.count_within(None, X, 0.3), fp.furthest(X, X, metric="inner_product")
-        text = scipy.sparse.csr_array(X * (X > 1.5))
-        fp.MEDClassifier(metric="manhattan").fit(text, y).predict(text), fp.furthest(text, text)
-        print([name for name, count in signatures().items() if count != before[name]])
-    """
-    assert run_code(code, OMP_NUM_THREADS=1).strip() == "[]"
-
-
-@pytest.mark.slow
-def test_warm_up_with_filters():
-    code = """
-        import numpy as np, fastproto as fp
-        from numba.core import event
-        fp.warm_up(filters=True)
-        X, y = np.random.default_rng(0).normal(size=(90_000, 5)), np.arange(90_000) % 2
-        index = fp.PrototypeIndex(X, y)
-        index.remove(7)
-        with event.install_recorder("numba:compiler_lock") as compiling:
-            for count in (1, 30, 3000):
-                index.nearest(X[:count], 3), index.count_within(X[:count], 1, other_label=y[:count])
-        print(len(compiling.buffer))
-    """
-    assert run_code(code).strip() == "0"
-
-
 def test_show_config(capsys):
     fp.show_config()
     facts = {line[:14].strip(): line[14:] for line in capsys.readouterr().out.splitlines()}
     assert facts["fastproto"] == fp.__version__
-    assert {"numba", "processor", "threads", "cache"} < set(facts)
+    assert {"numba", "processor", "target", "threads", "precompiled", "cache"} < set(facts)

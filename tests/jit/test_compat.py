@@ -6,6 +6,7 @@ import re
 
 import numba
 import pytest
+from numba.core import compiler_machinery
 from support import ROOT
 
 from fastproto._jit import compat
@@ -21,22 +22,20 @@ MODULES = {
     "runtime": "numba.core.runtime",
     "parallel": "numba.np.ufunc.parallel",
     "config": "numba.core.config",
-    "serialize": "numba.core.serialize",
+    "registry": "numba.core.registry",
     "types": "numba.core.types",
     "appdirs": "numba.misc.appdirs",
 }
 # Members that compat.py overrides, or reaches through an object rather than a module.
 MEMBERS = {
-    "numba.core.codegen.JITCodeLibrary": "add_ir_module _optimize_final_module codegen "
-    "_optimize_functions _finalize_final_module get_pointer_to_function has_dynamic_globals",
-    "numba.core.registry.cpu_target.target_context._internal_codegen": "_data_layout _pass_builder",
-    "numba.core.compiler.Compiler": "compile_extra",
-    "numba.core.compiler.CompileResult": "_reduce _rebuild entry_point library fndesc signature",
+    "numba.core.codegen.JITCodeLibrary": "add_ir_module finalize codegen get_pointer_to_function "
+    "_get_module_for_linking",
+    "numba.core.compiler.Compiler": "compile_extra define_pipelines",
+    "numba.core.compiler.CompileResult": "library fndesc signature target_context",
     "numba.core.cpu.CPUContext": "add_linking_libs call_internal call_internal_no_propagate "
-    "codegen get_arg_packer get_dummy_value get_value_type make_array",
+    "codegen get_arg_packer get_dummy_value get_value_type make_array make_tuple",
     "numba.core.datamodel.ArgPacker": "argument_types as_arguments from_arguments",
     "numba.core.cpu.CPUTargetOptions": "_nrt no_cpython_wrapper no_cfunc_wrapper forceinline",
-    "numba.core.caching.NullCache": "cache_path load_overload save_overload",
     "numba.core.runtime.rtsys": "initialize",
     "llvmlite.binding.ffi.lib._lock._lock": "_is_owned",
     "numba.core.compiler_lock.global_compiler_lock._lock": "_is_owned",
@@ -62,9 +61,14 @@ def test_numba_still_has(name):
     assert hasattr(pkgutil.resolve_name(owner), member), f"Numba {numba.__version__} has no {name}"
 
 
-@pytest.mark.parametrize("name", ["_cache", "overloads", "get_call_template", "_compile_for_args"])
+@pytest.mark.parametrize("name", ["overloads", "get_call_template", "_can_compile"])
 def test_a_dispatcher_still_has(name):
     assert hasattr(numba.njit(lambda: 0), name)
+
+
+def test_numba_still_has_each_pass_that_kernels_skip():
+    known = {each.name() for each in compiler_machinery._pass_registry._registry}
+    assert set(compat.IDLE_PASSES) <= known
 
 
 def test_numba_still_has_each_setting_in_the_cache_key():
@@ -82,6 +86,8 @@ def test_the_list_of_modules_is_complete():
 
 
 def test_no_other_module_reaches_into_numba():
-    private = re.compile(r"numba\.(core|misc|np|config)\b|\.overloads\b|\bcontext\.(get|make|call|add)_\w+\(")
+    private = re.compile(
+        r"numba\.(core|misc|np|config)\b|\.overloads\b|\bcontext\.(get|make|call|add)_\w+\("
+    )
     sources = (ROOT / "fastproto").rglob("*.py")
     assert [path for path in sources if private.search(path.read_text())] == [COMPAT]

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from support import ROOT, run_code, run_python
+from support import ROOT, run_code, run_python, tile_assembly
 
 from fastproto._jit.target import FEATURES, TARGET, Target
 
@@ -23,10 +23,10 @@ KERNEL_TESTS = (
     "index/test_halves.py",
     "dense/test_pairwise.py",
     "sparse_rows/test_sparse_search.py",
-    "classifiers/test_covariance.py",
-    "classifiers/test_med.py",
-    "classifiers/test_groups.py::test_no_refit_is_needed_for_small_groups_of_plain_data",
-    "classifiers/test_prototype.py::test_a_weight_is_a_number_of_copies",
+    "estimators/moments/test_covariance.py",
+    "estimators/neighbors/test_med.py",
+    "estimators/held_out/test_groups.py::test_no_refit_is_needed_for_small_groups_of_plain_data",
+    "estimators/prototypes/test_prototype.py::test_a_weight_is_a_number_of_copies",
 )
 HASWELL = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt,+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt"
 HASWELL_TARGET = Target(256, 16, True, True, has_int8_dots=False)
@@ -59,29 +59,18 @@ def test_the_haswell_run_has_the_instructions_of_a_haswell():
 
 
 @pytest.mark.skipif("sse2" not in FEATURES, reason="needs LLVM's x86 back end")
+@pytest.mark.parametrize(("name", "register"), [("icelake", "zmm"), ("avx2-vnni", "ymm")])
 @pytest.mark.parametrize(
-    ("name", "features", "register"),
-    [
-        ("znver4", "+avx2,+fma,+avx512f,+avx512vl,+avx512bw,+avx512dq,+avx512vnni", "zmm"),
-        ("alderlake", "+avx2,+fma,+avxvnni", "ymm"),
-    ],
+    ("operation", "instruction"), [("INT8", "vpdpbusd"), ("INT16", "vpdpwssd")]
 )
-def test_the_integer_tiles_compile_to_vnni_without_spills(name, features, register):
-    code = """
-        import numba, numpy as np
-        from fastproto._search.quantize.tiles import Tile, sweep
-        panels = np.zeros((1, 1, 1), np.int32)
-        kinds = tuple(map(numba.typeof, (Tile(0, False, 0, 0.0, False), panels, panels[0, 0], 0)))
-        caller = numba.njit(lambda tile, p, hits, n: sweep(tile, p[0], p, n, 9, n > 0, hits))
-        caller.compile(kinds)
-        print(caller.inspect_asm(kinds))
-    """
-    assembly = run_code(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=f"+ssse3,{features}")
+def test_the_integer_tiles_compile_to_vnni_without_spills(name, register, operation, instruction):
+    assembly = tile_assembly(f"{operation}_PRODUCTS", FASTPROTO_TARGET=name)
     blocks = re.split(r"\n\.LBB|\n\tj\w+\t", assembly)
-    for pattern in (f"vpdpbusd.*{register}", f"vpdpwssd.*{register}"):
-        loops = [block for block in blocks if len(re.findall(pattern, block)) >= 12]
-        assert loops
-        assert not any("(%rsp)" in loop for loop in loops)
+    loops = [
+        block for block in blocks if len(re.findall(f"{instruction}.*{register}", block)) >= 12
+    ]
+    assert loops
+    assert not any("(%rsp)" in loop for loop in loops)
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from support import (
 import fastproto as fp
 from fastproto import reference
 from fastproto._jit import tuning
-from fastproto._jit.parallel import Kernel, PinnedKernel
+from fastproto._jit.parallel import Kernel
 from fastproto._search.planner import Planner
 
 
@@ -103,10 +103,10 @@ def test_hard_data(kind, seed, shape, width, k, scale, in_float32, search):
 def test_each_variant_at_every_width(rng, monkeypatch, n_rows, n_queries, metric, variant, dtype):
     def spy(kernel, *arguments):
         variants.update(type(each).__name__ for each in arguments)
-        Kernel.__call__(kernel, *arguments)
+        return launch(kernel, *arguments)
 
-    variants = set()
-    monkeypatch.setattr(PinnedKernel, "__call__", spy)
+    variants, launch = set(), Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", spy)
     for width in range(1, 35):
         rows = (200 * rng.random((n_queries + n_rows, width))).astype(dtype)
         arguments = rows[:n_queries], rows[n_queries:], 3
@@ -211,17 +211,18 @@ def test_a_search_that_is_long_or_asks_for_a_bar_is_planned(rng, unplanned):
     n_classes=st.sampled_from([2, 5, 60]),
     tie_break=st.sampled_from(["first", "nearest"]),
 )
-def test_an_equal_vote_is_taken_by_the_call_that_searches(seed, n_queries, k, n_classes, tie_break):
+def test_an_equal_vote_takes_one_more_launch(seed, n_queries, k, n_classes, tie_break):
     random = np.random.default_rng(seed)
     X, queries = random.integers(0, 4, (120, 3)), random.integers(0, 4, (n_queries, 3))
     model = fp.KNeighborsClassifier(k, tie_break=tie_break, n_jobs=1)
     model.fit(X, random.integers(0, n_classes, 120))
-    with (
-        tuning.override(kept_fused_seconds=1),
-        mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch,
-    ):
-        predicted = model.predict(queries)
-    assert launch.call_count == 1
+    counting = mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__)
+    with tuning.override(kept_fused_seconds=1):
+        model.predict(queries)  # A first call launches again, once it has the code.
+        with counting as launch:
+            predicted = model.predict(queries)
+    assert launch.call_count == 2
+    model.set_params(weights=np.ones_like)  # The general vote.
     np.testing.assert_array_equal(predicted, directly(model.predict, queries))
 
 

@@ -16,11 +16,11 @@ from fastproto._search.problem import PlanningContext
 
 @pytest.fixture(params=["QueryMajor", "QueryPerLane"])
 def variant(request, monkeypatch):
-    """Forces each way that has tiles, and fails unless it was the only one taken."""
+    """Forces each variant that has tiles, and fails unless it was the only one taken."""
 
     def spy(kernel, *arguments):
         taken.update({type(each).__name__ for each in arguments} & set(STREAM_VARIANTS))
-        launch(kernel, *arguments)
+        return launch(kernel, *arguments)
 
     taken, launch = set(), Kernel.__call__
     monkeypatch.setattr(Kernel, "__call__", spy)
@@ -164,9 +164,7 @@ def test_near_ties_are_not_ties(seed, shape, step, offset, stray, k, types, sear
 def test_unchecked_rows_are_still_refused(
     rng, monkeypatch, small_blocks, variant, integers, side, bad
 ):
-    monkeypatch.setattr(
-        PlanningContext, "probe", None
-    )  # Its sample would show the bad value first.
+    monkeypatch.setattr(PlanningContext, "probe", None)  # It would show the bad value first.
     for row, column in ((0, 0), (77, 4), (199, 6)):
         sides = rng.normal(size=(2, 200, 7))
         sides[side, row, column] = bad

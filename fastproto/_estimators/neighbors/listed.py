@@ -19,7 +19,6 @@ from fastproto._estimators.neighbors.source import NeighborSource, Queries
 from fastproto._jit import TUNING, Array, Run, default_float_errors
 from fastproto._jit.memory import refuse_oversized
 from fastproto._jit.tuning import MB
-from fastproto._search.collectors.collector import FusedReducer
 from fastproto._search.collectors.within import MatchLists, refuse_matches
 from fastproto._search.dataset import check_k
 from fastproto._search.reducers.reducer import NeighborLists, Request
@@ -135,7 +134,6 @@ class ListedSource(NeighborSource):
         span: slice | None,
         run: Run,
         groups: Array | None = None,
-        fused: FusedReducer | None = None,
     ) -> tuple[Any, Iterable[NeighborLists]]:
         """Serve only a plain k-nearest request, and return None for the queries' table."""
         is_self = queries is None

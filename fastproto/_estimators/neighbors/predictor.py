@@ -1,8 +1,7 @@
 """A search and then a reducer, which is how kNN, its regressor, MED and CDW all predict."""
 
 import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fastproto._data.table import Table
@@ -49,7 +48,6 @@ class NeighborPredictor(Predictor):
         self._training = training
         self._reducer = reducer
         self._class_reducer = class_reducer or reducer
-        self._fused = reducer.fused(training)
         self.n_classes = training.n_classes
         self.allows_nan = source.allows_nan
 
@@ -57,9 +55,9 @@ class NeighborPredictor(Predictor):
         return self._source.chunk_rows(self._class_reducer.request, table)
 
     def _reduced(
-        self, reducer: Reducer, queries: Queries, span: slice | None, run: Run, fused: Any = None
+        self, reducer: Reducer, queries: Queries, span: slice | None, run: Run
     ) -> Decision:
-        chunk, found = self._source.find(reducer.request, queries, span, run, None, fused)
+        chunk, found = self._source.find(reducer.request, queries, span, run)
         return reducer.reduce(found, chunk, self._training, run)
 
     def decisions(
@@ -75,23 +73,26 @@ class NeighborPredictor(Predictor):
             each = reducers[0].reduce_each(reducers, found, chunk, self._training, run)
             yield from ((at, span, decision) for at, decision in enumerate(each))
 
-    def _joined(
-        self, queries: Queries, run: Run, read: Callable[[Decision], Array], fused: Any = None
-    ) -> Array:
-        """What `read` takes from the reducer's decisions, for all the queries."""
+    def predict(self, table: Queries, run: Run) -> Array:
+        source = self._source
         reducer = self._reducer
-        count = self._source.count(queries)
-        if count == 1 or count <= self._source.chunk_rows(reducer.request, queries):
-            return read(self._reduced(reducer, queries, None, run, fused))
-        pieces = ((span, read(each)) for _, span, each in self.decisions([reducer], queries, run))
+        if (count := source.count(table)) <= 1:  # Sizing the chunks could be a tenth of the call.
+            chunk, found = source.find(reducer.request, table, None, run)
+            return reducer.predict(found, chunk, self._training, run)
+        chunks = source.find_in_chunks(reducer.request, table, run)
+        pieces = (
+            (span, reducer.predict(found, chunk, self._training, run))
+            for span, chunk, found in chunks
+        )
         return joined_chunks(pieces, count)
 
-    def predict(self, table: Queries, run: Run) -> Array:
-        return self._joined(table, run, _PREDICTIONS, self._fused)
-
     def predict_proba(self, queries: Queries, run: Run) -> Array:
-        refuse_oversized((self._source.count(queries), self.n_classes), 8, BATCH_ADVICE)
-        return self._joined(queries, run, lambda decision: decision.predict_proba(run))
+        count = self._source.count(queries)
+        refuse_oversized((count, self.n_classes), 8, BATCH_ADVICE)
+        decisions = self.decisions([self._reducer], queries, run)
+        return joined_chunks(
+            ((span, each.predict_proba(run)) for _, span, each in decisions), count
+        )
 
     def distances(self, chunk: Table, run: Run) -> Array:
         decision = self._reduced(self._class_reducer, chunk, None, run)
@@ -112,6 +113,3 @@ class NeighborPredictor(Predictor):
         for span in Run(1).spans(len(winners), step):
             in_full = functools.partial(self._reduced, self._class_reducer, None, span)
             yield 0, span, Deferred(winners[span], in_full)
-
-
-_PREDICTIONS = operator.attrgetter("predictions")

@@ -121,7 +121,8 @@ class NearestReduction(NearestSearches):
     def _predictor_for(self, queries: Queries) -> NeighborPredictor:
         source, outputs = self._live
         reducer = self._reducer()
-        check_k(reducer.request.k, source.n_live, queries is None, "n_neighbors")
+        if reducer.request.k >= source.n_live:
+            check_k(reducer.request.k, source.n_live, queries is None, "n_neighbors")
         return NeighborPredictor(source, outputs[0], reducer)
 
     def __fastproto_fit_spec__(self) -> NeighborSpec:

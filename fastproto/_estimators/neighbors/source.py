@@ -7,9 +7,10 @@ from fastproto._data.arrays import rows_with_weight
 from fastproto._data.labels import Labels
 from fastproto._data.table import Table
 from fastproto._jit import TUNING, Array, Run, cached_property
+from fastproto._jit.compiling import new_record
 from fastproto._metrics.metric import Metric
 from fastproto._search.by_class import ClassPartition, RowIds
-from fastproto._search.collectors.collector import NEAREST, FusedReducer
+from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.collectors.within import MatchLists
 from fastproto._search.dataset import Dataset, find_top_k, find_within, matches_in_chunks
@@ -42,7 +43,6 @@ class NeighborSource:
         span: slice | None,
         run: Run,
         groups: Array | None = None,
-        fused: FusedReducer | None = None,
     ) -> tuple[Table, Iterable[NeighborLists]]:
         """This span of the queries, or all of them, with their neighbours.
 
@@ -137,7 +137,6 @@ class DatasetSource(NeighborSource):
         span: slice | None,
         run: Run,
         groups: Array | None = None,
-        fused: FusedReducer | None = None,
     ) -> tuple[Table, Iterable[NeighborLists]]:
         chunk = self._table if queries is None else queries
         chunk = chunk if span is None else chunk.chunk(span)
@@ -147,10 +146,10 @@ class DatasetSource(NeighborSource):
         row_filter = left_out(chunk.row_indices, groups) if queries is None else NO_FILTER
         if request.per_class:
             return chunk, self._per_class(request, chunk, row_filter, run)
-        best = TopK(chunk.values.shape[0], request.k, request.sign, fused)
+        best = TopK(chunk.values.shape[0], request.k, request.sign)
         self._dataset.search(chunk, best, row_filter, run)
         distances, indices = best.results(self._metric)
-        return chunk, [NeighborLists(distances, indices, None, best.is_reduced)]
+        return chunk, [new_record(NeighborLists, (distances, indices, None))]
 
     def _nearest_by_class(self, chunk: Table, is_training: bool, run: Run) -> NeighborLists:
         dataset, row_ids, ids = self._class_first

@@ -77,21 +77,7 @@ class SearchedRows(Protocol):
     def block(self, rows: slice | Array, run: Run) -> Array: ...
 
 
-class FusedReducer(Protocol):
-    """A reducer in compiled form, which a small search applies before it returns."""
-
-    def record(self, workers: int) -> Record:
-        """A record that has the method `reduce_in_place`."""
-
-
-@record_method
-def reduce_in_place(record: Record, worker: int, distances: Array, ids: Array) -> None:
-    """Overwrite one query's finished list, and leave the result as its first id."""
-    raise NotImplementedError
-
-
-# (m, k) scores and ids, and whether a `FusedReducer` has overwritten them.
-FusedResult = tuple[Array, Array, bool]
+FusedResult = tuple[Array, Array]  # (m, k) scores and ids.
 
 
 class Collector:
@@ -152,8 +138,6 @@ class Collector:
         raise NotImplementedError
 
     # A fused search fills sorted lists. A collector need not accept those.
-
-    fused_reducer: FusedReducer | None = None
 
     def list_shape(self, n_rows: int) -> tuple[int, float] | None:
         """The length and the first cutoff of lists that could hold its results among so many."""

@@ -7,7 +7,14 @@ from numba import types
 
 from fastproto._data.rows import prefetch
 from fastproto._jit import Array
-from fastproto._jit.compiling import as_int64, inline, serial, words_as
+from fastproto._jit.compiling import (
+    Record,
+    as_int64,
+    inline,
+    optional_record_method,
+    serial,
+    words_as,
+)
 from fastproto._jit.ir import F64, I32, I64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div
@@ -18,7 +25,6 @@ VACANT = np.iinfo(np.int64).max  # The id in an unfilled place of a list, which 
 
 # Inserting pairs one by one beats sorting them, while it moves no more entries than this.
 _MOST_MOVES = 1000
-LONGEST_SHORT_LIST = 16  # A fused search only ever inserts into a list of up to this length.
 _LONGEST_INSERTION_SORT = 10
 _RANKED_AT_ONCE, _MOST_RANKED = 4, 40
 _MOST_SHARING_A_BUCKET = 12  # for the average entry
@@ -184,7 +190,7 @@ def _order_roughly(e: Emitter, batch: Batch, count: Value) -> Value:
 
 
 @inline
-def merge_without_sorting(scores: Array, ids: Array, batch: Batch, count: int) -> None:
+def _merge_without_sorting(scores: Array, ids: Array, batch: Batch, count: int) -> None:
     """`merge_batch`, for a short list or a small batch."""
     last = len(scores) - 1
     if _RANKED_AT_ONCE <= count <= _MOST_RANKED and last > 1 and ids[0] == VACANT:
@@ -201,7 +207,7 @@ def merge_batch(scores: Array, ids: Array, batch: Batch, count: int) -> None:
     k = len(scores)
     is_empty = ids[0] == VACANT
     if count * k <= _MOST_MOVES or count <= 3 or (is_empty and count <= _MOST_RANKED):
-        merge_without_sorting(scores, ids, batch, count)
+        _merge_without_sorting(scores, ids, batch, count)
     elif is_empty and _order_roughly(batch, count):
         order = words_as(batch.ids, count, 2 * count, np.int32)
         for step in range(count):
@@ -211,6 +217,17 @@ def merge_batch(scores: Array, ids: Array, batch: Batch, count: int) -> None:
                 _insert(scores, ids, last, batch.scores[at], batch.ids[at])
     else:
         _sort_and_merge(scores, ids, batch, count)
+
+
+@optional_record_method
+def clear_lists(record: Record, part: int, queries: range, ceiling: float) -> None:
+    """Make these queries' lists vacant. Only a fused search asks, and it has `SortedLists`."""
+
+
+@optional_record_method
+def has_infinite_score(record: Record, part: int, queries: range) -> bool:
+    """Whether a distance has overflowed in the lists of a fused search."""
+    return False
 
 
 class SortedLists(NamedTuple):
@@ -230,20 +247,20 @@ class SortedLists(NamedTuple):
         prefetch(self.scores[0], query)
         prefetch(self.ids[0], query)
 
-
-class ShortLists(NamedTuple):
-    """`SortedLists` without the code for sorting, which is a quarter of a first compilation."""
-
-    scores: Array
-    ids: Array
+    @inline
+    def clear_lists(self, part: int, queries: range, ceiling: float) -> None:
+        for query in queries:
+            for place in range(self.ids.shape[2]):
+                self.scores[part, query, place], self.ids[part, query, place] = ceiling, VACANT
 
     @inline
-    def cutoff(self, part: int, query: int) -> float:
-        return self.scores[part, query, self.scores.shape[2] - 1]
-
-    @inline
-    def keep(self, part: int, query: int, batch: Batch, count: int) -> None:
-        merge_without_sorting(self.scores[part, query], self.ids[part, query], batch, count)
+    def has_infinite_score(self, part: int, queries: range) -> bool:
+        last = self.ids.shape[2] - 1
+        are_finite = True
+        for query in queries:
+            are_finite &= self.scores[part, query, 0] > -np.inf
+            are_finite &= self.scores[part, query, last] < np.inf
+        return not are_finite
 
 
 @Kernel
@@ -263,13 +280,6 @@ def _merge_lists(
 
 def merge_lists_into(scores: Array, ids: Array, others: SortedLists) -> None:
     _merge_lists(len(scores), 1, scores, ids, others, make_batches(1, scores.shape[1]))
-
-
-def compile_list_kernels() -> None:
-    """Merging, and the fill that threads share."""
-    scores, ids = vacant_lists((1, 1), workers=1)
-    merge_lists_into(scores, ids, SortedLists(scores[None], ids[None]))
-    vacate(0, 1, scores.ravel(), ids.ravel())
 
 
 def merged_parts(lists: SortedLists) -> tuple[Array, Array]:

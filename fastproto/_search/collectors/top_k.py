@@ -32,7 +32,6 @@ class TopK(collector.Collector):
     is_ranked = True
     scores: Array
     ids: Array
-    is_reduced = False  # Whether `fused_reducer` has left its results as the first ids.
     _is_allocated = False
     _may_overflow = True
 
@@ -41,12 +40,10 @@ class TopK(collector.Collector):
         n_queries: int,
         k: int,
         sign: float,
-        fused_reducer: collector.FusedReducer | None = None,
     ) -> None:
         self._n_lists = n_queries
         self.k = k
         self.sign = sign
-        self.fused_reducer = fused_reducer
 
     @classmethod
     def of(cls, scores: Array, ids: Array, sign: float) -> TopK:
@@ -110,15 +107,14 @@ class TopK(collector.Collector):
 
     def merge(self, other: Self) -> Self:
         both = self.copy()
-        other = other.copy()  # Unpickled arrays may be read-only, which would compile again.
-        both.absorb(other.scores, other.ids)
+        both.absorb(other.allocate().scores, other.ids)
         return both
 
     def list_shape(self, n_rows: int) -> tuple[int, float] | None:
-        return min(self.k, n_rows), math.inf
+        return (self.k if self.k < n_rows else n_rows), math.inf
 
     def add_lists(self, found: collector.FusedResult, n_rows: int, only: Array | None) -> bool:
-        scores, ids, self.is_reduced = found
+        scores, ids = found
         if self._is_allocated or only is not None or n_rows < self.k:
             self.absorb(scores, ids, _ALL if only is None else only)
         else:

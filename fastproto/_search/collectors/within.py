@@ -320,14 +320,16 @@ class Within(collector.Collector):
         return min(n_rows, length), float(radius)
 
     def add_lists(self, found: collector.FusedResult, n_rows: int, only: Array | None) -> bool:
-        distances, ids, _ = found
+        distances, ids = found
         length = ids.shape[1]
         (places,) = (ids.ravel() != VACANT).nonzero()
         if n_rows > length and len(places) >= length and ids[:, -1].min() != VACANT:
             return False
-        starts = np.arange(self._n_queries + 1)
-        starts = starts if only is None else only.searchsorted(starts)
-        offsets = places.searchsorted(starts * length).astype(np.int64, copy=False)
+        if only is None:
+            starts = np.arange(0, ids.size + 1, length)
+        else:
+            starts = only.searchsorted(np.arange(self._n_queries + 1)) * length
+        offsets = places.searchsorted(starts).astype(np.int64, copy=False)
         self._sorted.append(MatchLists(distances.take(places), ids.take(places), offsets))
         return True
 

@@ -116,10 +116,6 @@ class Direct(Engine, BuiltEngine):
     def build(self, plan: SearchPlan, metric: Metric, rows: Array, workers: int) -> BuiltEngine:
         return self
 
-    def compile_for(self, job: Job) -> None:
-        work = _DirectWork(0, 0, 0, 0, make_batches(1, 0), _staging_for(job.queries, 1))
-        job.run(lambda kernel_job: _search_directly(0, 1, kernel_job, work))
-
     def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
         blocks, parts = job.share_out(plan.query_seconds, run.workers, least_queries=4)
         workers = blocks * parts

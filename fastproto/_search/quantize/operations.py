@@ -45,7 +45,7 @@ LARGEST_WHOLE_POWER = 7
 
 
 class Operation(NamedTuple):
-    opcode: int  # Names it in compiled code.
+    opcode: int  # Tells it from the others.
     # step(total, x, z, p) gives the new total. x and z have its type, whatever their bits hold.
     step: Callable[[Value, Value, Value, Value], Value]
     sum_type: Type
@@ -191,12 +191,8 @@ NARROW_LARGEST = Operation(
     cost=lambda target: 0.9,
 )
 
-# Those whose sums stay in vector registers.
-OPERATIONS = {
-    operation.opcode: operation
-    for operation in (
-        *(FLOAT_PRODUCTS, FLOAT_MAXIMA, FLOAT_LARGEST, FLOAT_POWERS, FLOAT_WHOLE_POWERS),
-        *(INT16_PRODUCTS, INT8_PRODUCTS),
-        *(NARROW_PRODUCTS, NARROW_MAXIMA, NARROW_LARGEST),
-    )
-}
+OPERATIONS = (
+    *(FLOAT_PRODUCTS, FLOAT_MAXIMA, FLOAT_LARGEST, FLOAT_POWERS, FLOAT_WHOLE_POWERS),
+    *(INT16_PRODUCTS, INT8_PRODUCTS, MATRIX_PRODUCTS),
+    *(NARROW_PRODUCTS, NARROW_MAXIMA, NARROW_LARGEST),
+)

@@ -20,21 +20,38 @@ the last tile's sums, room for two tiles from the matrix unit, each query's limi
 query's mask of the lanes that passed, and which panel the unit has already multiplied.
 """
 
+import functools
 import operator
 from functools import reduce
 from itertools import chain
 from typing import NamedTuple
 
+from llvmlite import binding
 from numba import types
 
 from fastproto._dense.norms import LARGEST
 from fastproto._jit.compiling import BoolField, FloatField, IntField
-from fastproto._jit.ir import I1, I16, I32, I64, Emitter, Pointer, Type, Value, Variable, emitted
+from fastproto._jit.ir import (
+    F64,
+    I1,
+    I16,
+    I32,
+    I64,
+    Emitter,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    c_function,
+    call_address,
+    emitted,
+)
+from fastproto._jit.routines import Routine
 from fastproto._jit.run import round_up
 from fastproto._jit.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from fastproto._search.quantize import matrix
 from fastproto._search.quantize.encoding import Encoding
-from fastproto._search.quantize.operations import MATRIX_PRODUCTS, OPERATIONS, Operation
+from fastproto._search.quantize.operations import OPERATIONS, Operation
 
 SUMS_SIZE = matrix.TILE_HEIGHT * PANEL
 _LIMITS = 3 * SUMS_SIZE
@@ -47,7 +64,7 @@ Sums = list[list[Value]]  # By query, and then by vector of the panel.
 
 
 class Tile(NamedTuple):
-    opcode: IntField
+    sweep_address: IntField  # of the operation's entry in SWEEPS
     is_narrow: BoolField
     lanes: IntField  # the prototypes in a panel
     p: FloatField
@@ -55,18 +72,18 @@ class Tile(NamedTuple):
     rest_step: IntField = 0
     rows: IntField = TILE_ROWS  # the queries in a row panel
 
-    @classmethod
-    def of(cls, encoding: Encoding, furthest: bool) -> "Tile":
-        operation = encoding.operation
-        return cls(
-            opcode=operation.opcode,
-            is_narrow=operation.is_narrow,
-            lanes=operation.panel_lanes(),
-            p=encoding.p,
-            furthest=furthest,
-            rest_step=encoding.rest_step,
-            rows=operation.tile_height(),
-        )
+
+def tile_for(encoding: Encoding, furthest: bool) -> Tile:
+    operation = encoding.operation
+    return Tile(
+        sweep_address=SWEEPS[operation.opcode].address(),
+        is_narrow=operation.is_narrow,
+        lanes=operation.panel_lanes(),
+        p=encoding.p,
+        furthest=furthest,
+        rest_step=encoding.rest_step,
+        rows=operation.tile_height(),
+    )
 
 
 def _key_layout(narrow: bool) -> tuple[Type, int]:
@@ -164,6 +181,7 @@ def _stop_if(e: Emitter, passes: Value, sums: Sums, panel: Value, state: Pointer
 
 def _sweep_prefixes_first(
     e: Emitter,
+    operation: Operation,
     tile: Tile,
     row_panel: Pointer,
     panels: Pointer,
@@ -172,20 +190,16 @@ def _sweep_prefixes_first(
     state: Pointer,
 ) -> None:
     """`sweep` for a nearest search on 8-bit codes, which skips a tile whose prefixes fail."""
-    operations = {opcode: each for opcode, each in OPERATIONS.items() if each.cell_bits == 8}
-    n_steps = panels.shape[1]
-    words = panels.shape[2]
+    _, n_steps, words = panels.shape
     split = tile.rest_step
-    for opcode in e.cases(tile.opcode, operations):
-        operation = operations[opcode]
-        for panel in e.loop(first, stop):
-            prefix = panels.row(panel).reshaped(split, words)
-            sums = emit_sums(e, operation, tile.p, row_panel, prefix)
-            with e.when(_any_passes(sums, _query_limits(state, operation.sum_type), False)):
-                rest = prefix.row(split).reshaped(n_steps - split, words)
-                sums = emit_sums(e, operation, tile.p, row_panel.row(split), rest, earlier=sums)
-                passes = _any_passes(sums, _query_limits(state, operation.sum_type), False)
-                _stop_if(e, passes, sums, panel, state)
+    for panel in e.loop(first, stop):
+        prefix = panels.row(panel).reshaped(split, words)
+        sums = emit_sums(e, operation, tile.p, row_panel, prefix)
+        with e.when(_any_passes(sums, _query_limits(state, operation.sum_type), False)):
+            rest = prefix.row(split).reshaped(n_steps - split, words)
+            sums = emit_sums(e, operation, tile.p, row_panel.row(split), rest, earlier=sums)
+            passes = _any_passes(sums, _query_limits(state, operation.sum_type), False)
+            _stop_if(e, passes, sums, panel, state)
 
 
 def _sweep_matrices(
@@ -231,7 +245,42 @@ def _sweep_matrices(
                 e.return_early(panel)
 
 
-@emitted(types.int64, inline=False)
+def _sweep_module(operation: Operation, symbol: str) -> binding.ModuleRef:
+    """What `sweep` calls. Nothing else may be alive in a tile's loop, or LLVM spills the sums."""
+    e, arguments = c_function(symbol, 13, I64)
+    queries_at, panels_at, first, stop, ignore, state_at, *sizes, p, furthest, rest_step = arguments
+    n_panels, n_steps, panel_words, query_words = sizes
+    row_panel = Pointer.to_array(queries_at, I32, (n_steps, query_words))
+    panels = Pointer.to_array(panels_at, I32, (n_panels, n_steps, panel_words))
+    state = Pointer.to_array(state_at, I32, (e.constant(STATE_SIZE),))
+    tile = Tile(None, None, None, p.view(F64), furthest > 0, rest_step)
+
+    if operation.is_matrix:
+        _sweep_matrices(e, tile, row_panel, panels, first, stop, ignore > 0, state)
+    else:
+        if operation.cell_bits == 8:
+            with e.when(rest_step > 0):
+                _sweep_prefixes_first(e, operation, tile, row_panel, panels, first, stop, state)
+                e.return_early(stop)
+        for panel in e.loop(first, stop):
+            sums = emit_sums(e, operation, tile.p, row_panel, panels.row(panel))
+            passes = Variable(ignore > 0)
+            limits = functools.partial(_query_limits, state, sums[0][0].element)
+            for is_furthest in e.cases(ignore * 2 + furthest, (False, True), ignore_others=True):
+                passes.value = _any_passes(sums, limits(), is_furthest)
+            _stop_if(e, passes.value, sums, panel, state)
+    e.return_early(stop)
+    return binding.parse_assembly(str(e.builder.module))
+
+
+# Each operation's loop is compiled once and apart, so a scan pays only for the one that it runs.
+SWEEPS = {
+    each.opcode: Routine("sweep", str(each.opcode), functools.partial(_sweep_module, each))
+    for each in OPERATIONS
+}
+
+
+@emitted(types.int64)
 def sweep(
     e: Emitter,
     tile: Tile,
@@ -246,25 +295,11 @@ def sweep(
 
     Returns its panel, or `stop` if there is none. With `ignore_thresholds`, every pair passes. A
     sweep that has stopped early must go on from the next panel before another starts.
-
-    Each operation has a loop of its own, with nothing else alive in it, or LLVM spills the sums.
     """
-    with e.when(tile.rest_step > 0):
-        _sweep_prefixes_first(e, tile, row_panel, panels, first, stop, state)
-        e.return_early(stop)
-    with e.when(tile.opcode.equals(MATRIX_PRODUCTS.opcode)):
-        _sweep_matrices(e, tile, row_panel, panels, first, stop, ignore_thresholds, state)
-        e.return_early(stop)
-    for opcode in e.cases(tile.opcode, OPERATIONS):
-        for panel in e.loop(first, stop):
-            sums = emit_sums(e, OPERATIONS[opcode], tile.p, row_panel, panels.row(panel))
-            passes = Variable(ignore_thresholds)
-            key_type = sums[0][0].element
-            direction = ignore_thresholds.bitmask() * 2 + tile.furthest.bitmask()
-            for furthest in e.cases(direction, (False, True), ignore_others=True):
-                passes.value = _any_passes(sums, _query_limits(state, key_type), furthest)
-            _stop_if(e, passes.value, sums, panel, state)
-    return stop
+    places = row_panel.address, panels.address, first, stop, ignore_thresholds.bitmask()
+    settings = tile.p.view(I64), tile.furthest.bitmask(), tile.rest_step
+    sizes = *panels.shape, row_panel.shape[1]
+    return call_address(tile.sweep_address, I64, *places, state.address, *sizes, *settings)
 
 
 @emitted(types.int64)

@@ -18,7 +18,7 @@ from fastproto._data.table import Table
 from fastproto._dense import votes
 from fastproto._jit import Array, Run, cached_property
 from fastproto._metrics.metric import Metric
-from fastproto._search.collectors.collector import NEAREST, FusedReducer
+from fastproto._search.collectors.collector import NEAREST
 
 UNDECIDED = -1  # The prediction for a row that only a real refit can settle.
 
@@ -146,7 +146,6 @@ class NeighborLists(NamedTuple):
     distances: Array
     indices: Array
     class_numbers: Array | None = None  # (c,), for a per-class request
-    is_reduced: bool = False  # Whether a `FusedReducer` has left its results as the first indices.
 
 
 class TrainingData(NamedTuple):
@@ -186,9 +185,11 @@ class Reducer:
         lists = list(found)
         return (reducer.reduce(lists, queries, training, run) for reducer in reducers)
 
-    def fused(self, training: TrainingData) -> FusedReducer | None:
-        """A compiled form that gives the predictions, for a small search to apply by itself."""
-        return None
+    def predict(
+        self, found: Iterable[NeighborLists], queries: Table, training: TrainingData, run: Run
+    ) -> Array:
+        """The predictions alone, from lists of the requested length, which it may overwrite."""
+        return self.reduce(found, queries, training, run).predictions
 
     def with_weights(self, weights: Array | None) -> Self:
         """This reducer, with a request that is long enough for training rows of these weights."""

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from fastproto._data.parameters import check_choice
 from fastproto._data.table import Table
-from fastproto._dense.votes import Ballots, count_ballot
+from fastproto._dense.votes import Ballots, equal_vote_winners
 from fastproto._jit import Array, Run, default_float_errors
-from fastproto._jit.compiling import inline
 from fastproto._search.collectors.within import MatchLists, by_query
 from fastproto._search.reducers.reducer import (
     ByVote,
@@ -112,30 +111,6 @@ def weigh_matches(weights: Any, found: MatchLists, *, may_be_negative: bool = Fa
     return _checked(given, queries, _has_vote(distances, closest), may_be_negative)
 
 
-class _EqualVoteRecord(NamedTuple):
-    class_numbers: Array  # int64, by prototype
-    ties_to_nearest: bool
-    tallies: Array  # scratch (workers, classes)
-
-    @inline
-    def reduce_in_place(self, worker: int, distances: Array, ids: Array) -> None:
-        for at in range(len(ids)):
-            distances[at] = 1.0
-            ids[at] = self.class_numbers[ids[at]]
-        ids[0] = count_ballot(ids, distances, self.ties_to_nearest, self.tallies[worker])
-
-
-class _EqualVote(NamedTuple):
-    """The `FusedReducer` of a vote in which each neighbour counts once."""
-
-    training: TrainingData
-    ties_to_nearest: bool
-
-    def record(self, workers: int) -> _EqualVoteRecord:
-        tallies = np.empty((workers, self.training.n_classes))
-        return _EqualVoteRecord(self.training.class_numbers, self.ties_to_nearest, tallies)
-
-
 @default_float_errors
 def _scaled_votes(votes: Array, sample_weights: Array) -> Array:
     """Votes times weights, scaled by a power of two so as not to overflow or vanish."""
@@ -151,11 +126,15 @@ class Vote(Reducer):
         self._weighting = weighting
         self._ties_to_nearest = ties_to_nearest
 
-    def fused(self, training: TrainingData) -> _EqualVote | None:
-        is_equal = self._weighting is equal_weights and training.weights is None
-        if is_equal and training.class_numbers.dtype == np.int64:
-            return _EqualVote(training, self._ties_to_nearest)
-        return None
+    def predict(
+        self, found: Iterable[NeighborLists], queries: Table, training: TrainingData, run: Run
+    ) -> Array:
+        if self._weighting is not equal_weights or training.weights is not None:
+            return super().predict(found, queries, training, run)
+        ((distances, indices, _),) = found
+        numbers = training.class_numbers
+        ties = self._ties_to_nearest
+        return equal_vote_winners(distances, indices, numbers, training.n_classes, ties, run)
 
     def _decision(
         self, lists: NeighborLists, voters: Array, training: TrainingData, run: Run
@@ -169,8 +148,6 @@ class Vote(Reducer):
         self, found: Iterable[NeighborLists], queries: Table, training: TrainingData, run: Run
     ) -> Decision:
         (lists,) = found
-        if lists.is_reduced:
-            return Decision(lists.indices[:, 0])
         return self._decision(lists, training.classes_of(lists.indices), training, run)
 
     @classmethod

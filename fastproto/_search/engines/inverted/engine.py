@@ -99,7 +99,7 @@ class _InvertedShard(BuiltEngine):
             terms=Terms(*(np.empty(n_entries, kind) for kind in ("i8", "i8", "f8", "i8", "f4"))),
             step=step,
             range_panels=range_rows // PANEL_ROWS,
-            most_exact=TUNING.most_exact_share * len(self._rows) + TUNING.always_exact,
+            most_exact=float(TUNING.most_exact_share * len(self._rows) + TUNING.always_exact),
             candidate_budget=float(plan.candidate_budget),
             gave_up=np.zeros(len(queries), bool),
             scratch=self._scratch(workers, step, rank, range_rows),

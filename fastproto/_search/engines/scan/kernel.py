@@ -48,20 +48,6 @@ class ScanWork(NamedTuple):
 
 
 @inline
-def _sweep(
-    tile: Tile,
-    row_panel: Array,
-    panels: Array,
-    first: int,
-    stop: int,
-    ignore_thresholds: bool,
-    state: Array,
-) -> int:
-    """`sweep` is emitted again for each call, so its two callers share this one."""
-    return tiles.sweep(tile, row_panel, panels, first, stop, ignore_thresholds, state)
-
-
-@inline
 def _seed_thresholds(
     context: Any, tile: Tile, row_panel: Array, panels: Array, buffer: int, rank: int, state: Array
 ) -> None:
@@ -73,7 +59,7 @@ def _seed_thresholds(
     best_sums, best_keys = state[tiles.STATE_SIZE :], state[tiles.STATE_SIZE + tiles.SUMS_SIZE :]
     best_keys = best_keys[: KEY_BLOCK if rank <= KEY_BLOCK else MOST_SEEDING_RANK]
     for panel in range(len(panels)):
-        _sweep(tile, row_panel, panels, panel, panel + 1, True, state)
+        tiles.sweep(tile, row_panel, panels, panel, panel + 1, True, state)
         tiles.keep_best_sums(tile, state, panel == 0, best_sums)
     for row in range(tile.rows):
         if contents_of(context)[2].thresholds[buffer + row] == ACCEPT_ALL:
@@ -161,7 +147,7 @@ def scan(
                 wanted |= (symmetric or threshold != REJECT_ALL) << row
                 tiles.set_threshold(tile, state, row, threshold)
             while wanted:
-                panel = _sweep(
+                panel = tiles.sweep(
                     tile, row_panels[row_panel], panels, panel + 1, stop, symmetric, state
                 )
                 if panel == stop:

@@ -19,7 +19,7 @@ from fastproto._search.engines.screening import ScreenedShard
 from fastproto._search.job import Job, KernelJob
 from fastproto._search.quantize.encoding import Encoding
 from fastproto._search.quantize.packing import pack
-from fastproto._search.quantize.tiles import Tile
+from fastproto._search.quantize.tiles import tile_for
 
 # The candidates that seeding saves are worth this many tile steps for each neighbour wanted.
 _SEEDING_STEPS_PER_NEIGHBOR = 200
@@ -201,7 +201,7 @@ class PackedShard(ScreenedShard):
 
         def launch(some_tasks: Array, is_done: Array) -> None:
             work = ScanWork(
-                tile=Tile.of(self._encoding, job.collector.sign < 0),
+                tile=tile_for(self._encoding, job.collector.sign < 0),
                 row_panels=queries.row_panels,
                 query_order=queries.order,
                 start_panels=queries.start_panels,

@@ -1,98 +1,35 @@
 """The stream's plans, one for each kernel variant, and its fused form for small searches.
 
-A fused search is one compiled call, which checks the values, runs the usual task and may reduce. It
-builds the job's record itself, since that takes microseconds in Python.
+A fused search is one launch of the usual kernel, with all that it needs worked out beforehand.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from fastproto._data.rows import Rows
 from fastproto._dense.norms import SQUARES
 from fastproto._jit import COSTS, TUNING, Array, Run, tuning
-from fastproto._jit.compiling import Record
-from fastproto._jit.parallel import Kernel, PinnedKernel, task_rows
+from fastproto._jit.compiling import Record, new_record
 from fastproto._metrics.inner_product import InnerProduct
 from fastproto._metrics.metric import ExactNorm, Metric, ProductScreen, SectionScreen
 from fastproto._metrics.minkowski import Minkowski
-from fastproto._search.collectors import sorted_lists
-from fastproto._search.collectors.collector import FusedReducer, FusedResult, reduce_in_place
-from fastproto._search.collectors.sorted_lists import ShortLists, SortedLists
-from fastproto._search.engine import IS_WARMING_UP, BuiltEngine, Engine, FusedPlan, SearchPlan
+from fastproto._search.collectors.collector import FusedResult
+from fastproto._search.collectors.sorted_lists import SortedLists, merged_parts
+from fastproto._search.engine import BuiltEngine, Engine, FusedPlan, SearchPlan
 from fastproto._search.engines import cost_model
 from fastproto._search.engines.stream import estimates
 from fastproto._search.engines.stream.coding import WIDEST_ROWS
 from fastproto._search.engines.stream.estimates import Choice, Estimate
 from fastproto._search.engines.stream.layout import Layout
 from fastproto._search.engines.stream.variants import Unscreened, stream
-from fastproto._search.filters import ExcludedIds
-from fastproto._search.job import Job, KernelJob
+from fastproto._search.job import IS_WARMING_UP, NO_SECTIONS, Job, KernelJob, compile_fallbacks
 from fastproto._search.problem import PlanningContext, Problem, problem_for
 
-_BOOL = np.dtype(bool)
 _INT32 = np.dtype(np.int32)
 _INT64 = np.dtype(np.int64)
-
-
-@Kernel
-def _fused_search(
-    task: int,
-    worker: int,
-    queries: Array,
-    rows: tuple[Array, Array],
-    excluded_ids: Array,
-    metric: Record,
-    sign: float,
-    ceiling: float,
-    layout: Layout,
-    variant: Record,
-    scratch: Array,
-    lists: Record,
-    failed: Array,
-    reducer: Record | None,
-) -> None:
-    prototypes, prototype_ids = rows
-    scores, ids = lists
-    k = scores.shape[2]
-    width = layout.width
-    query_block, part = divmod(task, layout.shares)
-    own_queries = task_rows(query_block, layout.task_queries, len(queries))
-    no_sections = prototype_ids[:0]
-    job = KernelJob(
-        metric,
-        lists,
-        ExcludedIds(excluded_ids),
-        Rows(queries, queries.shape[1] // width, width),
-        Rows(prototypes, prototypes.shape[1] // width, width),
-        prototype_ids,
-        sign,
-        k,
-        no_sections,
-    )
-    for query in own_queries:
-        for place in range(k):
-            scores[part, query, place] = ceiling
-            ids[part, query, place] = sorted_lists.VACANT
-    is_sound = stream(task, worker, job, layout, variant, scratch)
-    for query in own_queries:  # Has any distance overflowed?
-        is_sound &= -math.inf < scores[part, query, 0] and scores[part, query, k - 1] < math.inf
-    if not is_sound:
-        failed[0] = True
-    elif reducer is not None:
-        for query in own_queries:
-            reduce_in_place(reducer, worker, scores[0, query], ids[0, query])
-
-
-def _pinned_kernel(*argument_types: type) -> Kernel:
-    """A pinned kernel for each combination of argument types."""
-    return PinnedKernel(_fused_search)
-
-
-_kernel_for: Callable[..., Kernel] = functools.cache(_pinned_kernel)
 
 
 class _Launch(NamedTuple):
@@ -101,17 +38,14 @@ class _Launch(NamedTuple):
     scratch_words: int
     result_shape: tuple[int, int, int]
     layout: Layout
-    # Threads that share the prototypes cannot reduce, and long lists are worth a call of their own.
-    may_reduce: bool
 
 
 class StreamFusedPlan(FusedPlan):
     """The quickest of the `screened` variants, or no screen at all."""
 
     def __init__(self, problem: Problem, list_length: int, screened: list[Estimate]) -> None:
-        self._kind: Any = type(problem.metric.screen)
         offered = screened
-        if self._kind is not ProductScreen:
+        if not isinstance(problem.metric.screen, ProductScreen):
             offered = [estimates.unscreened(problem), *screened]
         self._estimate = min(offered, key=lambda each: each.seconds(problem))
         self._variant = self._estimate.choice.variant()
@@ -122,7 +56,6 @@ class StreamFusedPlan(FusedPlan):
         self._problem = problem._replace(
             metric=Metric(problem.metric.prepared_width), k=list_length
         )
-        self._lists = ShortLists if list_length <= sorted_lists.LONGEST_SHORT_LIST else SortedLists
         self._wants_threads = self.seconds >= 2 * TUNING.task_seconds
         self._launches: dict[int, _Launch] = {}
 
@@ -135,59 +68,34 @@ class StreamFusedPlan(FusedPlan):
             scratch_words=used * layout.scratch_words,
             result_shape=(layout.shares, problem.n_queries, problem.k),
             layout=layout,
-            may_reduce=layout.shares == 1 and self._lists is ShortLists,
         )
         return launch
 
     def search(
         self,
-        queries: Array,
-        prototypes: tuple[Array, Array],
-        excluded_ids: Array,
+        queries: Rows,
+        prototypes: tuple[Rows, Array],
+        row_filter: Record,
         exact: Record,
         sign: float,
         ceiling: float,
-        reducer: FusedReducer | None,
         run: Run,
     ) -> FusedResult | None:
         workers = run.workers if self._wants_threads else 1
         launch = self._launches.get(workers) or self._launch_on(workers)
-        n_tasks, workers, scratch_words, shape, layout, may_reduce = launch
+        n_tasks, workers, scratch_words, shape, layout = launch
         scores = np.empty(shape)
         ids = np.empty(shape, _INT64)
-        failed = np.zeros(1, _BOOL)
         scratch = np.empty(scratch_words, _INT32)
-        record = reducer.record(workers) if reducer and may_reduce else None
-        lists = tuple.__new__(self._lists, (scores, ids))
-        given = queries, prototypes, excluded_ids, exact, sign, ceiling, layout
-        kernel = _kernel_for(type(self._variant), self._lists, type(record))
-        kernel(n_tasks, workers, *given, self._variant, scratch, lists, failed, record)
-        if IS_WARMING_UP.get():  # A search of another size may take another variant.
-            for other in self._other_variants():
-                _fused_search(0, 1, *given, other(), scratch, lists, failed, record)
-        if failed[0]:
+        lists = new_record(SortedLists, (scores, ids))
+        rows, row_ids = prototypes
+        fields = exact, lists, row_filter, queries, rows, row_ids, sign, shape[2], NO_SECTIONS
+        job = new_record(KernelJob, fields)
+        if stream(n_tasks, workers, job, layout, self._variant, scratch, ceiling):
             return None
-        if shape[0] > 1:
-            return *sorted_lists.merged_parts(SortedLists(scores, ids)), False
-        return scores[0], ids[0], record is not None
-
-    def _other_variants(self) -> list[type]:
-        screened = estimates.reachable_variants(self._kind, self._problem.n_queries, False)
-        return screened * self.has_screen + [Unscreened] * (self._kind is not ProductScreen)
-
-
-@Kernel
-def _stream_job(
-    task: int,
-    worker: int,
-    job: KernelJob,
-    layout: Layout,
-    variant: Record,
-    scratch: Array,
-    saw_uncoded: Array,
-) -> None:
-    if not stream(task, worker, job, layout, variant, scratch):
-        saw_uncoded[0] = True
+        if IS_WARMING_UP.get():
+            compile_fallbacks(job)
+        return merged_parts(lists) if shape[0] > 1 else (scores[0], ids[0])
 
 
 @tuning.cached
@@ -272,27 +180,13 @@ class Stream(Engine, BuiltEngine):
         )
         variant, layout, workers = _launch_for(*_by_cost(problem), plan.settings)
         scratch = np.empty(workers * layout.scratch_words, np.int32)
-        saw_uncoded = np.zeros(1, bool)
 
         def search(kernel_job: KernelJob) -> None:
             n_tasks = layout.n_tasks(n_queries)
-            _stream_job(n_tasks, workers, kernel_job, layout, variant, scratch, saw_uncoded)
-            if saw_uncoded[0]:
+            if stream(n_tasks, workers, kernel_job, layout, variant, scratch, math.nan):
                 job.check_rows()
 
         return job.run(search, layout.shares)
-
-    def compile_for(self, job: Job) -> None:
-        filters_first = job.row_filter.max_excluded == math.inf
-        layout = Layout(0, 0, 0, 0, 0, filters_first=filters_first or None)
-        kind: Any = type(job.metric.screen)
-
-        def launch_no_tasks(kernel_job: KernelJob) -> None:
-            for variant in estimates.reachable_variants(kind, len(job.queries), filters_first):
-                scratch = np.empty(0, np.int32)
-                _stream_job(0, 1, kernel_job, layout, variant(), scratch, np.empty(0, bool))
-
-        job.run(launch_no_tasks)
 
 
 STREAM = Stream()

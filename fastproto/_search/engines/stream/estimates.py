@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from fastproto._jit import COSTS, TUNING
 from fastproto._jit.run import ceil_div, round_up
-from fastproto._metrics.metric import ExactNorm, ProductScreen, Screen, SectionScreen
-from fastproto._search.collectors.sorted_lists import LONGEST_SHORT_LIST
+from fastproto._metrics.metric import ProductScreen, Screen, SectionScreen
 from fastproto._search.engines import cost_model
 from fastproto._search.engines.stream.coding import SAMPLED_ROWS
 from fastproto._search.engines.stream.key_rows import MINIMA_PER_RANK
@@ -29,6 +28,7 @@ from fastproto._search.problem import Problem
 from fastproto._search.quantize.operations import FLOAT_PRODUCTS, INT16_PRODUCTS
 
 _MOST_RANK_PER_LANE = 64
+_LONGEST_INSERTED_LIST = 16
 _FEWEST_QUERIES_PER_LANE = 4
 _STEPS_TO_SUM_THE_LANES = 4  # What that adds to each inner product.
 
@@ -77,7 +77,7 @@ def _rank(problem: Problem) -> float:
 
 def _ranking_seconds(problem: Problem) -> float:
     """The time to rank one candidate. Bucket sorting stops that from growing with k."""
-    return COSTS.stream_ranking * math.log2(2 * min(problem.k, LONGEST_SHORT_LIST))
+    return COSTS.stream_ranking * math.log2(2 * min(problem.k, _LONGEST_INSERTED_LIST))
 
 
 def _verifying_seconds(problem: Problem, n_ranges: float, is_integer: bool) -> float:
@@ -180,14 +180,6 @@ def screened(problem: Problem, kind: type[Screen]) -> list[Estimate]:
             found.append(_single_query(problem))
     forced = [each for each in found if each.choice.variant.__name__ == TUNING.stream_variant]
     return [e._replace(call_seconds=e.call_seconds + COSTS.stream_screen) for e in forced or found]
-
-
-def reachable_variants(kind: type[Screen], n_queries: int, filters_first: bool) -> list[type]:
-    """The variants that `screened` may offer for up to so many queries."""
-    if kind is not ExactNorm:
-        return [InnerProducts if kind is ProductScreen else EachSection]
-    has_lanes = n_queries >= _FEWEST_QUERIES_PER_LANE and not filters_first
-    return [QueryMajor, SingleQuery, QueryPerLane] if has_lanes else [QueryMajor, SingleQuery]
 
 
 def unscreened(problem: Problem) -> Estimate:

@@ -3,14 +3,16 @@
 Each kernel variant is a record, so that only the one which a plan chooses gets compiled.
 """
 
+import math
 from typing import NamedTuple
 
 from fastproto._data.table import all_in_range
 from fastproto._dense.distances import for_section
 from fastproto._jit import Array
 from fastproto._jit.compiling import Record, inline, record_method
-from fastproto._jit.parallel import task_rows
+from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._search.collectors.collector import queries_for
+from fastproto._search.collectors.sorted_lists import clear_lists, has_infinite_score
 from fastproto._search.engines.stream.key_rows import CHUNK
 from fastproto._search.engines.stream.layout import Layout, Space, space_in
 from fastproto._search.engines.stream.query_per_lane import stream_query_per_lane
@@ -94,12 +96,27 @@ class Unscreened(NamedTuple):
         return are_sound and all_in_range(job.queries, queries.start, queries.stop)
 
 
-@inline
+@Kernel
 def stream(
-    task: int, worker: int, job: KernelJob, layout: Layout, variant: Record, scratch: Array
+    task: int,
+    worker: int,
+    job: KernelJob,
+    layout: Layout,
+    variant: Record,
+    scratch: Array,
+    ceiling: float,
 ) -> bool:
+    """Returns True if some value may be bad.
+
+    A fused search passes empty memory as its lists, with their first cutoff as `ceiling`. A
+    distance that overflows then counts as bad too. Any other search passes NaN.
+    """
     space = space_in(scratch, worker, layout)
-    (block, share) = divmod(task, layout.shares)
+    block, share = divmod(task, layout.shares)
     queries = task_rows(block, layout.task_queries, len(job.queries.raw))
+    is_fused = not math.isnan(ceiling)
+    if is_fused:
+        clear_lists(job.collector, share, queries, ceiling)
     space.exactness[0] = -1
-    return search_share(variant, job, layout, space, queries, share)
+    is_sound = search_share(variant, job, layout, space, queries, share)
+    return not is_sound or (is_fused and has_infinite_score(job.collector, share, queries))
