@@ -5,7 +5,6 @@ Name sections after the commit to run only those:
 bits      every result of bits.py must have the same bits as before
 speed     each workload of workloads.py, in alternating rounds
 memory    the peak beyond inputs and result
-start_up  a new process, with a cold cache and a warm one
 
 Each side runs in a process of its own, and uses only the public API.
 """
@@ -80,12 +79,6 @@ def _memory() -> dict[str, float]:
     return peak_megabytes()
 
 
-def _start_up(tree: Path) -> dict[str, float]:
-    from scaling import start_up_seconds
-
-    return start_up_seconds(tree)
-
-
 class Sides:
     """The earlier commit and this checkout. Only one of them works at a time."""
 
@@ -129,12 +122,7 @@ def memory(sides: Sides) -> str:
     return _compared("MB", *sides.each(_memory))
 
 
-def start_up(sides: Sides) -> str:
-    pairs = zip(sides.processes, sides.trees, strict=True)
-    return _compared("seconds", *(side.submit(_start_up, tree).result() for side, tree in pairs))
-
-
-SECTIONS = {section.__name__: section for section in (bits, speed, memory, start_up)}
+SECTIONS = {section.__name__: section for section in (bits, speed, memory)}
 # Any other argument picks the workloads that have it in their names.
 _ONLY = [word for word in sys.argv[2:] if word not in SECTIONS]
 

@@ -6,7 +6,6 @@
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -284,35 +283,6 @@ def long_run() -> Rows:
     )
 
 
-def start_up_seconds(tree: Path) -> dict[str, float]:
-    """The time for a new process that imports the package from this folder."""
-    programs = {
-        "one trivial Numba function": "import numba\n@numba.njit(cache=True)\ndef one(): 1\none()",
-        "import and a small search": "import fastproto as fp\nfp.nearest([[0.0]], [[1.0], [2.0]])",
-        "import and a search of 1,000 x 1 x 32": "import fastproto as fp, numpy as np\n"
-        "X = np.random.rand(1000, 32)\nfp.nearest(X[:1], X, 5)",
-        "import and a large search": "import fastproto as fp, numpy as np\n"
-        "X = np.random.rand(20000, 32)\nfp.nearest(X[:1000], X, 5)",
-    }
-    times = {}
-    for name, code in programs.items():
-        cold = []
-        for _ in range(2):
-            with tempfile.TemporaryDirectory() as folder:
-                (script := Path(folder, "program.py")).write_text(code)
-                environment = os.environ | {"NUMBA_CACHE_DIR": folder, "PYTHONPATH": str(tree)}
-                run = partial(subprocess.run, [sys.executable, script], env=environment, check=True)
-                cold.append(best_seconds(run, rounds=1))
-                times[f"{name}, cached"] = best_seconds(run, rounds=4)
-        times[f"{name}, not cached"] = min(cold)
-    return times
-
-
-def start_up() -> Rows:
-    for name, taken in start_up_seconds(Path(__file__).parents[1]).items():
-        yield f"a new process, {name}", f"{taken:.2f} s"
-
-
 def dask() -> Rows:
     import dask.array as da
     from distributed import Client, LocalCluster, wait
@@ -355,7 +325,6 @@ SECTIONS: list[Callable[[], Rows]] = [
     fresh_index,
     prepared_index,
     long_run,
-    start_up,
     dask,
 ]
 

@@ -38,6 +38,7 @@ def test_tables_have_a_header_and_even_rows(page):
         assert len({len(re.findall(r"(?<!\\)\|", row)) for row in rows}) == 1, rows[0]
 
 
+@pytest.mark.slow
 def test_the_demo_scores_every_rule():
     output = run_python("-m", "fastproto.demo")
     assert len(re.findall(r"\d% +[\d.]+%", output)) == 9

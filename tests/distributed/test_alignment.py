@@ -35,7 +35,7 @@ STEPS = {
 }
 
 
-@pytest.fixture(scope="module", params=["threads", "cluster"])
+@pytest.fixture(scope="module", params=["threads", pytest.param("cluster", marks=pytest.mark.slow)])
 def scheduler(request):
     with contextlib.ExitStack() as stack:
         if request.param == "cluster":

@@ -148,6 +148,7 @@ def test_errors(data):
 
 @pytest.mark.filterwarnings("ignore")
 @mock.patch.dict(os.environ)  # A cluster sets thread limits there, for its workers to inherit.
+@pytest.mark.slow
 def test_on_a_cluster_that_loses_a_worker(data, tmp_path):
     def slow(block, block_id=None):
         """The first worker to reach the sixth block dies there."""

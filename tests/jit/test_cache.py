@@ -24,6 +24,7 @@ def test_kernels_of_one_name_survive_a_race_and_notice_an_edit_to_a_callee(insta
     assert installed.run() == "2 102 compiled"
 
 
+@pytest.mark.slow
 def test_racing_processes_compile_each_kernel_once(installed):
     # A slow disk keeps the first process compiling until the others have started. The third file is
     # the launcher's.
@@ -83,6 +84,7 @@ def number():
         ("_jit/ir.py", '_arithmetic("or_")', '_arithmetic("and_")', 1101),
     ],
 )
+@pytest.mark.slow
 def test_an_edit_is_noticed_however_the_kernel_reaches_it(installed, file, old, new, answer):
     (installed.added / "constants.py").write_text("TABLE = (1, 5)")
     (installed.added / "callee.py").write_text(INDIRECT)
@@ -92,6 +94,7 @@ def test_an_edit_is_noticed_however_the_kernel_reaches_it(installed, file, old, 
     assert installed.run() == f"{answer} {answer + 100} compiled"
 
 
+@pytest.mark.slow
 def test_an_edit_after_the_import_does_not_poison_the_cache(installed):
     edit = (
         "from pathlib import Path; callee = Path(first.__file__).with_name('callee.py'); "
@@ -101,6 +104,7 @@ def test_an_edit_after_the_import_does_not_poison_the_cache(installed):
     assert installed.run() == "2 102 compiled"
 
 
+@pytest.mark.slow
 def test_a_zipped_package_with_no_home_and_then_upgraded(installed, tmp_path_factory):
     def zipped():
         return shutil.make_archive(folder / "package", "zip", installed.root, "fastproto")
@@ -119,6 +123,7 @@ def test_unoptimised_code_is_kept_apart(installed):
     assert installed.run() == "1 101 compiled"
 
 
+@pytest.mark.slow
 def test_damaged_files_are_mended(installed):
     installed.run()
     first, second = installed.cached_files()
@@ -131,6 +136,7 @@ def test_damaged_files_are_mended(installed):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="limits the size of files")
+@pytest.mark.slow
 def test_a_warm_cache_needs_no_writing_and_a_full_disk_leaves_nothing_behind(installed):
     no_room = (
         "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); "

@@ -135,6 +135,7 @@ def test_a_lock_that_an_interrupt_left_held_stops_nothing(lock):
     assert run_code(code).strip() == "1.5"
 
 
+@pytest.mark.slow
 def test_a_fork_while_another_thread_compiles(tmp_path):
     code = """
         threading.Thread(target=mean).start()

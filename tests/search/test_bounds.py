@@ -26,7 +26,7 @@ from fastproto._search.engines.projection.basis import Basis
 from fastproto._search.engines.projection.projector import Projector
 from fastproto._search.quantize import operations as rough_power
 from fastproto._search.quantize.dots import byte_squares
-from fastproto._search.quantize.tiles import Tile
+from fastproto._search.quantize.tiles import tile_for
 
 SCREENS = [name for name in NORM_ENGINES if name != "direct"]
 
@@ -80,13 +80,13 @@ def test_no_screen_drops_a_neighbour(
 
 @pytest.mark.parametrize("processor", ["AVX2", "AVX-512 VNNI"])
 @pytest.mark.parametrize("kind", ["low rank", "shell", "ties", "bytes", "outliers", "mixed units"])
-def test_a_tile_that_stops_after_its_heads_drops_no_neighbour(rng, monkeypatch, kind, processor):
-    def spy(screen, furthest):
-        rest_steps.add((tile := tile_of(screen, furthest)).rest_step)
+def test_a_tile_that_stops_after_the_prefix_drops_no_neighbour(rng, monkeypatch, kind, processor):
+    def spy(encoding, furthest):
+        rest_steps.add((tile := tile_for(encoding, furthest)).rest_step)
         return tile
 
-    rest_steps, tile_of = set(), Tile.of
-    monkeypatch.setattr(Tile, "of", spy)
+    rest_steps = set()
+    monkeypatch.setattr("fastproto._search.engines.scan.packed.tile_for", spy)
     for width, k in (170, 1), (330, 9):
         rows = HARD[kind](rng, (5000 if kind == "low rank" else 700, width))
         with only_engine("projection"), tuning.override(plan_for=PROCESSORS[processor]):

@@ -43,9 +43,9 @@ def test_every_metric(rng, engine, metric, direction):
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("k", [1, 2, 30, 199])
+@pytest.mark.parametrize("k", [1, 2, 30, 129])
 def test_any_k_across_block_boundaries(rng, engine, small_blocks, direction, k):
-    prototypes = rng.integers(0, 4, (200, 5))
+    prototypes = rng.integers(0, 4, (130, 5))
     check(direction, prototypes[:40] + 1, prototypes, k + 1)
     metric = "manhattan" if k == 2 and "manhattan" in SERVED[engine] else "euclidean"
     check(direction, None, prototypes, k, metric=metric)

@@ -42,7 +42,7 @@ class Decision:
 
 
 class ByDistances(Decision):
-    """`kind` is as `_dense/margins.py` has it. `shifts` is what all of a row's scores lack."""
+    """`kind` is as `_dense/votes.py` has it. `shifts` is what all of a row's scores lack."""
 
     def __init__(
         self,
