@@ -40,6 +40,8 @@ def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
 def _precompile(root: Path) -> None:
     command = [sys.executable, "-B", "-m", "fastproto._jit.build"] + ["all"] * (SCOPE == "all")
     inherited = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
+    if SCOPE == "all":
+        inherited.pop("FASTPROTO_TARGET", None)
     with tempfile.TemporaryDirectory() as cache:  # By default the cache is inside the package.
         environment = {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": "1"} | inherited
         subprocess.run(command, cwd=root, env=environment, check=True)
@@ -71,7 +73,7 @@ class BuildWithKernels(build_py):
         try:
             _precompile(package.parent)
         except (OSError, subprocess.CalledProcessError) as error:
-            if SCOPE == "all":  # A wheel for others must be whole.
+            if SCOPE == "all":  # A wheel for others must contain every kernel.
                 raise
             _report_failure(package, error)
 

@@ -12,7 +12,7 @@ from fastproto._data.sparse_formats import is_sparse
 # Format 2 added each class's lows and highs to its moments, and keeps one scatter for a pooled
 # model. `Moments` reads both formats, so a state from format 1 needs no change.
 # Format 3 added sparse rows and sums. They are saved as plain arrays, under the key `_CSR`.
-# Format 4 saves an index as segments. `_index/saving.py` reads the earlier form too.
+# Format 4 saves an index as segments. `_index/snapshot.py` reads the earlier form too.
 # Format 5 added optional keys: the names of priors and of outputs, calibration weights, and the
 # setting that tells today's "auto" regulariser from the one that older models keep.
 FORMAT = 5

@@ -16,12 +16,13 @@ from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
 from fastproto._index.filtering import as_choice, as_labels_for
 from fastproto._index.preparing import Demand, prepare_all, prepare_new_segments
-from fastproto._index.searches import IndexSearch
+from fastproto._index.searches import IndexSearch, only_dataset
 from fastproto._index.snapshot import Snapshot, popped_snapshot, saved_snapshot
 from fastproto._jit import Array, Run, default_float_errors
 from fastproto._jit.compiling import new_record
 from fastproto._metrics import catalogue
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
+from fastproto._search.dataset import find_top_k
 from fastproto.radius import Matches
 from fastproto.search import Neighbors
 
@@ -434,13 +435,17 @@ class PrototypeIndex:
     ) -> Neighbors:
         snapshot = self._current()
         asked = as_queries(queries, snapshot.schema.outline)
-        search = IndexSearch(snapshot, asked, filters)
         with self._run(n_jobs, progress) as run:
             if per_class:
+                search = IndexSearch(snapshot, asked, filters)
                 return new_record(Neighbors, search.best_per_class(k, sign, pad, run))
             if self._demands and sign == NEAREST:
                 run.may_build = not self._is_prepared_for(asked, k)
-            return new_record(Neighbors, search.best(k, sign, pad, run))
+            if pad or (dataset := only_dataset(snapshot, asked, filters)) is None:
+                search = IndexSearch(snapshot, asked, filters)
+                return new_record(Neighbors, search.best(k, sign, pad, run))
+            distances, ids = find_top_k(dataset, asked, k, sign, run)
+            return new_record(Neighbors, (distances, snapshot.to_indices(ids)))
 
     def _is_prepared_for(self, queries: Table | None, k: Any) -> bool:
         k = check_count(k, "k")

@@ -39,6 +39,7 @@ def warm_up(metrics: Iterable[Any] = (), *, sparse: bool = False, filters: bool 
     >>> import fastproto as fp
     >>> fp.warm_up()
     """
+    metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
     definitions = [definition_of(metric, {}) for metric in metrics]
     groups = [each.kernel_group or each.name for each in definitions]
     groups += ["sparse"] * bool(sparse) + ["filters"] * bool(filters)

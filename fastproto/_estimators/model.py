@@ -120,7 +120,7 @@ class Model(BaseEstimator):
         return "_saved" in vars(self)
 
     def _require_fit(self) -> None:
-        if not self.__sklearn_is_fitted__():  # Spares single-row calls scikit-learn's overhead.
+        if "_saved" not in self.__dict__:  # Spares single-row calls scikit-learn's overhead.
             check_is_fitted(self)
 
     def _queries(self, X: Any) -> Table:

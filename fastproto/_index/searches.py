@@ -19,7 +19,7 @@ from fastproto._search.collectors.collector import NEAREST, Collector
 from fastproto._search.collectors.sorted_lists import VACANT, vacant_lists
 from fastproto._search.collectors.top_k import SIZE_ADVICE, TopK
 from fastproto._search.collectors.within import MatchLists, Within
-from fastproto._search.dataset import Dataset, check_k, find_top_k, find_within
+from fastproto._search.dataset import Dataset, check_k, find_within
 
 _PAD_ADVICE = "With pad=True, the places that are left over get index -1."
 
@@ -49,6 +49,15 @@ def _own_rows(part: LiveRows, first_query: int, most_rows: int) -> Iterator[_Que
         yield _Queries(span, table, segment, some + segment.first)
 
 
+def only_dataset(
+    snapshot: Snapshot, queries: Table | None, filters: tuple[Any, ...]
+) -> Dataset | None:
+    """The one dataset that answers a whole search, if there is nothing to filter or to merge."""
+    where, same, other = filters
+    is_plain = where is None and same is None and other is None and queries is not None
+    return snapshot.parts[0].segment.dataset if is_plain and snapshot.is_one_whole_segment else None
+
+
 class IndexSearch:
     """One search of a snapshot. Without `queries`, each live row is a query."""
 
@@ -61,10 +70,7 @@ class IndexSearch:
         self._filters = _NO_FILTERS
         if not (where is None and same is None and other is None):
             self._filters = Filters.of(snapshot, self.n_queries, where, same, other)
-        # The one dataset that answers the whole search, if there is nothing to divide or to merge.
-        self._whole: Dataset | None = None
-        if snapshot.is_one_whole_segment and queries is not None and self._filters is _NO_FILTERS:
-            self._whole = snapshot.parts[0].segment.dataset
+        self._whole = only_dataset(snapshot, queries, filters)
 
     def _chunks(self, run: Run, most_rows: int | None = None) -> Iterator[_Queries]:
         queries = self._queries
@@ -123,9 +129,6 @@ class IndexSearch:
 
     def best(self, k: Any, sign: float, pad: bool, run: Run) -> tuple[Array, Array]:
         """(m, k) distances and indices."""
-        if self._whole is not None and not pad:
-            distances, ids = find_top_k(self._whole, self._queries, k, sign, run)
-            return distances, self._snapshot.to_indices(ids)
         is_self = self._queries is None
         k = check_count(k, "k") if pad else check_k(k, max(self._snapshot.n_rows, is_self), is_self)
         refuse_oversized(shape := (self.n_queries, k), 16, SIZE_ADVICE)

@@ -6,7 +6,6 @@ to revisit for a new Numba release. tests/jit/test_compat.py checks each name th
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -58,9 +57,8 @@ def code_settings() -> dict[str, Any]:
 
 
 def has_default_settings() -> bool:
-    return not any(
-        os.environ.get(f"NUMBA_{name.removesuffix('_DEFAULT')}") for name in CODE_SETTINGS
-    )
+    """Vectorising is not compared: its defaults differ between releases, and it changes no bit."""
+    return int(config.OPT) == 3 and not (config.BOUNDSCHECK or config.DEBUGINFO_DEFAULT)
 
 
 def optimization_level() -> int:

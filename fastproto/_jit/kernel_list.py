@@ -32,7 +32,7 @@ class Listed(NamedTuple):
         """The optional groups that must all be asked for, for this to be compiled."""
         classes = signatures.record_classes(self.key)
         names = {self.name.rpartition(".")[2], *(cls.__name__ for cls in classes)}
-        return {group for group, marks in _contents()["groups"].items() if names & {*marks}}
+        return {group for group, members in _contents()["groups"].items() if names & {*members}}
 
 
 @functools.cache
@@ -108,9 +108,11 @@ def within_groups(groups: Collection[str]) -> list[Listed]:
 
 
 def helpers() -> list[Listed]:
+    """The small kernels that any search may need, such as those that check or merge."""
     return [*_kernels_in("helpers"), *_other_routines()]
 
 
 @functools.cache
 def fallbacks_for(job: ValueType) -> list[Listed]:
+    """The kernels for this type of job, of the engines that build nothing."""
     return [each for each in _kernels_in("fallbacks") if each.key.fields[0] == job]

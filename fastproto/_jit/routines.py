@@ -28,7 +28,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 class Routine:
-    """`name` and `variant` tell it from the package's other routines.
+    """One compiled function, which `name` and `variant` identify.
 
     `records` are any classes whose methods it calls, that cannot be reached from `make_module`.
     """
@@ -65,7 +65,7 @@ class Routine:
 
     @property
     def is_ready(self) -> bool:
-        """Whether its code can be had without compiling."""
+        """Whether its code is stored. Only loading shows the rare case in which it cannot link."""
         self._code = self._code or next(filter(None, self._stored()), None)
         return self._code is not None
 

@@ -97,13 +97,12 @@ def _may_use_matrix_unit() -> bool:
 class InstructionSet(NamedTuple):
     llvm_cpu: str
     features: frozenset[str]  # All that its code may use, by LLVM's names.
-    marks: frozenset[str] = (
-        frozenset()
-    )  # The few of those by which NUMBA_CPU_FEATURES can ask for it.
+    # The few of those by which NUMBA_CPU_FEATURES can ask for it.
+    defining: frozenset[str] = frozenset()
 
-    def extended(self, llvm_cpu: str, marks: str, others: str = "") -> InstructionSet:
-        features = self.features | {*marks.split(), *others.split()}
-        return InstructionSet(llvm_cpu, features, self.marks | {*marks.split()})
+    def extended(self, llvm_cpu: str, defining: str, others: str = "") -> InstructionSet:
+        features = self.features | {*defining.split(), *others.split()}
+        return InstructionSet(llvm_cpu, features, self.defining | {*defining.split()})
 
 
 _SSE2 = InstructionSet("x86-64", frozenset({"sse2"}))
@@ -157,7 +156,7 @@ def _choose(has_code_for: Callable[[str], bool]) -> str:
     allowed = RUNNABLE
     if (flags := compat.chosen_cpu_flags()) is not None:
         features = _features_of(compat.CPU_NAME or "generic", flags)
-        allowed = [name for name in RUNNABLE if INSTRUCTION_SETS[name].marks <= features]
+        allowed = [name for name in RUNNABLE if INSTRUCTION_SETS[name].defining <= features]
     # A lesser target's code saves compiling. But generic code is far slower, and on x86 it has no
     # fused multiply-add, so its last bits would differ.
     return next(filter(has_code_for, allowed[:-1]), allowed[0])

@@ -75,10 +75,6 @@ class Cosine(NormMetric):
     def prepared_width(self) -> int:
         return self.width + 2
 
-    @property
-    def copies_rows(self) -> bool:
-        return True
-
     def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
         out = np.empty((len(block), self.prepared_width))
         n_tasks, step = split_rows(block, workers, passes=4)

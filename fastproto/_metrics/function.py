@@ -132,7 +132,6 @@ class UsersFunction(Metric):
     seconds: float = COSTS.distance
 
     may_be_negative = may_be_infinite = True
-    copies_rows = True
 
     @property
     def exact(self) -> CalledFunction:

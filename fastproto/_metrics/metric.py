@@ -177,14 +177,16 @@ class Metric:
 
     @property
     def copies_rows(self) -> bool:
-        """Whether `prepare` makes a new float64 array."""
-        return False
+        """Whether `prepare` makes a new array. Any metric that overrides it is taken to."""
+        return type(self).prepare is not Metric.prepare
 
     @cached_property
     def reads_raw_rows(self) -> bool:
-        """Whether rows need no preparing and no weights, so that a bad value spoils a distance."""
-        is_weighted = isinstance(self.screen, ExactNorm) and self.screen.norm.weighted
-        return not (self.copies_rows or is_weighted)
+        """Whether a kernel can read unchecked rows, because any bad value reaches the distance."""
+        if isinstance(self.screen, ExactNorm):
+            has_own_check = type(self).check_values is not Metric.check_values
+            return not (self.copies_rows or self.screen.norm.weighted or has_own_check)
+        return not self.copies_rows
 
     @property
     def reads_halves(self) -> bool:
@@ -227,7 +229,7 @@ class Metric:
 
     @property
     def degree(self) -> int | None:
-        """Scaling x - z by s scales the distance by s ** degree. None if x - z is not enough."""
+        """Scaling x - z by s scales the distance by s ** degree. None if there is no such rule."""
         return None
 
     @property
@@ -300,7 +302,8 @@ class MetricDefinition(NamedTuple):
     fit: Callable[..., Metric]  # Called with a `ColumnSummary` and the user's parameters.
     parameters: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
-    # From the user's parameters: the detail of the moments that `fit` needs, or None.
+    # From the user's parameters: the moments that `fit` needs, which are MEANS, DIAGONAL or FULL
+    # from `_dense/moments.py`, or None.
     moment_detail: MomentDetail = lambda params: None
     needs_first_rows: bool = False
     kernel_group: str = ""  # Its group in kernels.toml, if that is not its name.

@@ -200,10 +200,6 @@ class Mapped(Minkowski):
     def prepared_width(self) -> int:
         return len(self.matrix)
 
-    @property
-    def copies_rows(self) -> bool:
-        return True
-
     @cached_property
     def _map(self) -> LinearMap:
         return LinearMap(self.matrix, self.centre)

@@ -44,6 +44,11 @@ class OnEntries(Metric):
         return math.ceil(self.entries_per_row)
 
     @property
+    def copies_rows(self) -> bool:
+        """A `StoredEntries` table counts the prepared entries in its own `row_bytes`."""
+        return False
+
+    @property
     def degree(self) -> int | None:
         return self.dense.degree
 

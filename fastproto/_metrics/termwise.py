@@ -51,7 +51,6 @@ class Termwise(Metric):
     """Prepares rows as `sums_over_padded_rows` wants them."""
 
     padding: ClassVar[float] = 0.0  # Two such cells add nothing to any sum.
-    copies_rows = True
 
     @property
     def seconds_per_distance(self) -> float:

@@ -34,7 +34,7 @@ from fastproto._search.problem import problem_for
 from fastproto._search.schedule import Scheduler
 from fastproto._search.shards import Shards
 
-# Against fewer, a pass to check the queries first would take a good share of the search's time.
+# With fewer prototypes, checking the queries first would take too large a share of the search.
 _PROTOTYPES_THAT_OUTWEIGH_A_CHECK = 4096
 _ALL = slice(None)
 _IDS_ARE_POSITIONS = np.empty(0, np.int64)
@@ -69,7 +69,8 @@ class Dataset:
         self._wants_reuse = is_reused
         self._is_reused = is_reused and not table.is_too_large_to_copy
         self._cache = planner.PlanCache() if self._is_reused else planner.SHARED_PLANS
-        # What a fused search must copy. Kept float16 rows count, so few are ever held as float32.
+        # The rows that a fused search must convert. Reused float16 rows count, which limits how
+        # many are ever cached as float32.
         if self._is_reused:
             is_ready = table.is_native or not table.holds_halves
         else:
@@ -105,7 +106,7 @@ class Dataset:
         metric = self.metric
         if not row_filter.may_fuse or run.progress or FORCED_ENGINE.get():
             return False
-        # Sparse rows go first, since a norm has a cell for each of their columns.
+        # Test for sparse rows first, because `fused_key` allocates a weight for each column.
         if self.table.is_mostly_zeros or not (kind := metric.fused_key):
             return False
         n_rows = self.n_rows
@@ -207,8 +208,8 @@ class Dataset:
         return {}
 
     def _without_repeats(self, search: Search, run: Run) -> Dataset:
-        """A dataset that may lack the copies of a row which come too late to be found."""
-        # After a warm-up, a smaller k must find what was built.
+        """This dataset or, if that pays, one without the copies of a row that no list can hold."""
+        # Keep at least as many as a warm-up did, so that a smaller k reuses what was built then.
         needed = max(search.collector.k + search.row_filter.max_excluded, self._warmed_copies)
         if IS_WARMING_UP.get() and needed < math.inf:
             self._warmed_copies = needed
@@ -247,7 +248,7 @@ def find_top_k(
     dataset: Dataset, queries: Table | None, k: int, sign: float, run: Run, name: str = "k"
 ) -> tuple[Array, Array]:
     """(m, k) distances and ids. Without queries, each prototype is searched against the others."""
-    if not (type(k) is int and 0 < k < dataset.n_rows):
+    if not (type(k) is int and 0 < k <= dataset.n_rows - (queries is None)):
         k = check_k(k, dataset.n_rows, queries is None, name)
     row_filter: RowFilter = NO_FILTER
     if queries is None:

@@ -70,7 +70,7 @@ class FusedPlan:
 
     engine_name: str  # What `record_plans` reports.
     seconds: float
-    has_screen: bool  # Whether the engine has a screen for the metric, even if it is not used.
+    screens_metric: bool  # Whether its engine could screen the metric, even if this plan does not.
 
     def search(
         self,
@@ -96,14 +96,14 @@ class Engine:
     is_fallback = False
     # Whether its time for a query grows more slowly than the shard, so that large shards pay.
     prefers_large_shards = False
-    # Whether `search` returns to Python by itself. If not, it gets chunks that take a bounded time.
+    # Whether `search` divides its own work into short steps. If not, it is given short chunks.
     takes_own_steps = False
     step_share = 1.0  # The share of a step's time that such a chunk is planned to take.
     # Whether it can serve a collector that has `sections`.
     serves_sections = False
     # Whether it searches the prepared rows as they are, so that it can take over without a stall.
     builds_nothing = False
-    has_screen = True
+    has_screen = True  # False for an engine that takes every exact distance.
 
     def applies(self, metric: Metric, sign: float) -> bool:
         """Whether this engine serves the metric's screen, in a nearest or furthest search."""

@@ -93,9 +93,9 @@ def may_use_sections() -> bool:
 
 
 def _longest_fused_seconds(problem: Problem, plan: FusedPlan, is_reused: bool) -> float:
-    """The time of the longest search that planning could not shorten."""
+    """The time limit for fusing. Below it, planning would cost more than it could save."""
     limit = TUNING.kept_fused_seconds if is_reused else TUNING.fused_seconds
-    if not plan.has_screen:
+    if not plan.screens_metric:
         return limit / 2
     if not (limit and problem.is_ranked):  # A fused radius search is wasted if a list overflows.
         return limit
@@ -156,7 +156,7 @@ class Planner:
         return 1 if self._cache.has_pinned else max(1, self._calls)
 
     def _may_build(self, run: Run) -> bool:
-        """Nothing stays built on a large file, so it has no stall to avoid."""
+        """A large file caches no builds, so it must build on every call whatever `run` says."""
         is_forced = FORCED_ENGINE.get() is not None
         return run.may_build or is_forced or self._shards.table.is_too_large_to_copy
 
@@ -191,7 +191,7 @@ class Planner:
         failed: SearchPlan,
         run: Run,
         declined: tuple[Engine, ...],
-        is_most: bool,
+        failed_widely: bool,
     ) -> SearchPlan:
         """The plan for the queries that an engine gave up on.
 
@@ -207,8 +207,8 @@ class Planner:
             candidate_budget=math.inf,
             symmetric=False,
         )
-        # Queries that are hard for one screen mostly are for others, unless it failed on most.
-        asks_all = is_most and FORCED_ENGINE.get() is None
+        # A few hard queries would be hard for other screens too, so only the fallbacks are asked.
+        asks_all = failed_widely and FORCED_ENGINE.get() is None
         others = [e for e in engines((*declined, failed.engine)) if asks_all or e.is_fallback]
         if self._cache.pinned(_kind(search, len(self._shards), ()), search):  # It must not stall.
             others = [e for e in others if e.builds_nothing and self._shards.are_read_in_place]

@@ -59,10 +59,12 @@ class Scheduler:
                 other = self._planner.plan(search, count, run, unfit)
                 self._search_rows(search, shard_rows, other, run, unfit)
             elif len(given_up := self._search_shard(search, shard, shard_plan, run)):
-                is_most = len(given_up) > _MOST_GIVEN_UP * search.n_queries
+                failed_widely = len(given_up) > _MOST_GIVEN_UP * search.n_queries
                 rest = search.only(given_up)
-                retry_run = run if is_most else run.without_progress()
-                retry = self._planner.plan_retry(rest, count, shard_plan, run, declined, is_most)
+                retry_run = run if failed_widely else run.without_progress()
+                retry = self._planner.plan_retry(
+                    rest, count, shard_plan, run, declined, failed_widely
+                )
                 if retry.engine is plan.engine:
                     self._search_shard(rest, shard, retry, retry_run)
                 else:

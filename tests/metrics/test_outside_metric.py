@@ -53,8 +53,6 @@ class ScaledCanberra(Metric):
 class RootEuclidean(NormMetric):
     """A norm between changed rows, so every screen is valid for it."""
 
-    copies_rows = True
-
     def prepare(self, block, workers, *, queries):
         return np.sqrt(np.abs(block), dtype=np.float64)
 
@@ -231,3 +229,16 @@ def test_two_records_cannot_share_a_name():
             @inline
             def distance(self, queries, i, prototypes, j):
                 return 0.0
+
+
+def test_a_small_search_does_not_skip_a_metrics_own_check(monkeypatch):
+    @dataclasses.dataclass(frozen=True, eq=False)
+    class NeverNegative(NormMetric):
+        def check_values(self, block):
+            if (block < 0).any():
+                raise ValueError("negative")
+
+    definition = MetricDefinition("positive", lambda summary: NeverNegative(summary.width))
+    monkeypatch.setitem(DEFINITIONS, "positive", definition)
+    with pytest.raises(ValueError, match="negative"):
+        fp.nearest(np.array([[-1.0]]), np.array([[1.0], [2.0]]), metric="positive")

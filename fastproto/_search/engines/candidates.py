@@ -45,9 +45,8 @@ class SecondScreen(NamedTuple):
     """A screen on byte codes of whole rows, between the tile and the float64 distance."""
 
     bound: Bound = Bound(1.0, 2.0, 1.0, True, 0.0, 0.0)
-    prototypes: Array = np.empty(
-        (0, 1, 1), np.int32
-    )  # by position; empty if there is no such screen
+    # By position. It is empty if there is no such screen.
+    prototypes: Array = np.empty((0, 1, 1), np.int32)
     # Whether, for a query with no residual, the sum of squares is the one that float64 would find.
     is_exact: bool = False
     is_squared: bool = False  # Whether that sum is then the distance, and not its square.

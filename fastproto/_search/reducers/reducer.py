@@ -42,7 +42,10 @@ class Decision:
 
 
 class ByDistances(Decision):
-    """`kind` is as `_dense/votes.py` has it. `shifts` is what all of a row's scores lack."""
+    """A score for each class, of a `kind` that `_dense/votes.py` defines. The least wins.
+
+    `shifts` is a constant for each row, which `class_distances` adds back to its scores.
+    """
 
     def __init__(
         self,
@@ -181,7 +184,7 @@ class Reducer:
         training: TrainingData,
         run: Run,
     ) -> Iterator[Decision]:
-        """Several settings on one search, which served the longest. Override it to share work."""
+        """Run several reducers on one search, made with the largest k. Override to share work."""
         lists = list(found)
         return (reducer.reduce(lists, queries, training, run) for reducer in reducers)
 

@@ -51,7 +51,7 @@ class StreamFusedPlan(FusedPlan):
         self._variant = self._estimate.choice.variant()
         self.engine_name = "direct" if isinstance(self._variant, Unscreened) else "stream"
         self.seconds = self._estimate.seconds(problem)
-        self.has_screen = bool(screened)
+        self.screens_metric = bool(screened)
         # A stand-in, so that a cached plan holds none of the caller's parameters.
         self._problem = problem._replace(
             metric=Metric(problem.metric.prepared_width), k=list_length

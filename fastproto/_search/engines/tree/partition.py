@@ -5,8 +5,8 @@ box i of a level covers the boxes from FAN * i of the level below.
 
 Rows come as float32 codes, viewed as int32 (n, 1 + d). Their first word is not used.
 
-The point of a box that is closest to the
-query is a float32 vector too, so a box's key obeys the same bound as a row's.
+The point of a box that is closest to the query is a float32 vector too, so a box's key obeys the
+same bound as a row's.
 """
 
 import operator
