@@ -4,22 +4,32 @@
 docs/images/small-models.png.
 """
 
+import importlib
+import pickle
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import fair  # noqa: F401
 import numpy as np
 from datasets import Data, available
-from sklearn.model_selection import StratifiedKFold
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from timing import best_seconds, markdown
 
 import fastproto as fp
 
 SEEDS = range(3)
-TARGETS = {"mnist": (600, 2.8), "usps": (200, 5.6), "letter": (520, 5.5)}  # prototypes, % wrong
+# The most test error, in %, for each number of prototypes, and for the local hull.
+TARGETS = {
+    "mnist": ({10: 1.7, 600: 1.35}, 1.5),
+    "usps": ({10: 4.7, 200: 4.6}, 4.5),
+    "letter": ({26: 7.5, 520: 2.6}, 3.2),
+}
 SETS = (*TARGETS, "optdigits", "dna", "monk1", "embeddings", "wine", "heart", "liver", "german")
+_TUNING_ROWS = 4000
 
 
 def error_of(model: Any, data: Data) -> float:
@@ -35,43 +45,68 @@ def _search_seconds(data: Data) -> float:
     return best_seconds(lambda: fp.nearest(data.queries, data.X, 10), rounds=4)
 
 
+def _measured(models: list[Any], data: Data) -> list[str]:
+    """Means over some seeds' models: the error, the two times, and the pickled size."""
+    found = []
+    for model in models:
+        began = time.perf_counter()
+        model.fit(data.X, data.y)
+        fitted = time.perf_counter()
+        error = 100 * np.mean(model.predict(data.queries) != data.answers)
+        seconds = fitted - began, time.perf_counter() - fitted
+        found.append([error, *seconds, len(pickle.dumps(model)) / 1e6])
+    errors = [each[0] for each in found]
+    error, fit, predict, size = np.mean(found, axis=0)
+    spread = f" ({min(errors):.2f} to {max(errors):.2f})" if len(models) > 1 else ""
+    return [f"{error:.2f}{spread}", f"{fit:.2g} s", f"{predict:.2g} s", f"{size:.2g} MB"]
+
+
+_COLUMNS = ["data", "classifier", "test error, %", "fit", "predict", "saved size"]
+
+
 def targets() -> str:
     rows = []
     for name, data in available(*TARGETS).items():
-        count, target = TARGETS[name]
-        starts = [
-            error_of(fp.PrototypeClassifier(count, max_iter=0, random_state=s), data) for s in SEEDS
-        ]
-        errors, seconds = [], []
-        for seed in SEEDS:
-            began = time.perf_counter()
-            errors.append(error_of(fp.PrototypeClassifier(count, random_state=seed), data))
-            seconds.append(time.perf_counter() - began)
-        learned = f"{np.mean(errors):.2f} ({min(errors):.2f} to {max(errors):.2f})"
-        fit = (
-            f"{np.mean(seconds):.1f} s, or {np.mean(seconds) / _search_seconds(data):.0f} searches"
-        )
-        everything = error_of(fp.KNeighborsClassifier(1), data)
-        rows.append(
-            [name, count, f"{np.mean(starts):.2f}", learned, target, f"{everything:.2f}", fit]
-        )
-    return markdown(
-        ["test error, %", "prototypes", "k-means", "learned", "target", "1-NN", "fit"], rows
-    )
+        by_count, for_hull = TARGETS[name]
+        for count, target in by_count.items():
+            models = [fp.PrototypeClassifier(count, random_state=seed) for seed in SEEDS]
+            rows.append([name, f"`PrototypeClassifier({count})`", *_measured(models, data), target])
+        hull = _measured([fp.LocalHullClassifier()], data)
+        rows.append([name, "`LocalHullClassifier()`", *hull, for_hull])
+    return markdown([*_COLUMNS, "target"], rows)
 
 
-def starts() -> str:
-    """Whether learning ever does worse than its start."""
+def _tuned_svm(data: Data) -> Any:
+    """Intel's SVC where it is installed, since it finds the same model several times sooner."""
+    svm = importlib.import_module("sklearnex.svm" if find_spec("sklearnex") else "sklearn.svm")
+    sample = np.random.default_rng(0).permutation(len(data.X))[:_TUNING_ROWS]
+    X, y = data.X[sample], data.y[sample]
+    grid = {"C": [1, 10, 100], "gamma": np.array([0.5, 1, 2, 4]) / X.var(axis=0).sum() / 2}
+    return svm.SVC(**GridSearchCV(svm.SVC(), grid, cv=3, refit=False).fit(X, y).best_params_)
+
+
+def peers() -> str:
+    """The SVM's fit time leaves out its tuning."""
+    rows = []
+    for name, data in available(*TARGETS).items():
+        data = data.astype("f4")
+        trees = HistGradientBoostingClassifier(random_state=0)
+        rows.append([name, "RBF SVM, tuned", *_measured([_tuned_svm(data)], data)])
+        rows.append([name, "`HistGradientBoostingClassifier()`", *_measured([trees], data)])
+    return markdown(_COLUMNS, rows)
+
+
+def defaults() -> str:
+    """The default model beside its k-means start, and beside one that has only diagonal weights."""
     rows = []
     for name, data in available(*SETS).items():
-        n_classes, cells = len(np.unique(data.y)), []
-        for count in (n_classes, 3 * n_classes, "auto"):
-            errors = (error_of(fp.PrototypeClassifier(count, max_iter=n), data) for n in (0, 20))
-            cells.append("{:.1f}, {:.1f}".format(*errors))
-        rows.append([name, *cells, f"{error_of(fp.KNeighborsClassifier(1), data):.1f}"])
-    return markdown(
-        ["error, %: k-means, learned", "one a class", "three a class", "auto", "1-NN"], rows
-    )
+        default = fp.PrototypeClassifier()
+        models = fp.PrototypeClassifier(max_iter=0), fp.PrototypeClassifier(rank=0), default
+        errors = [error_of(model, data) for model in (fp.KNeighborsClassifier(1), *models)]
+        errors.append(error_of(fp.LocalHullClassifier(), data))
+        rows.append([name, *(f"{error:.1f}" for error in errors), default.best_params_["rank"]])
+    header = ["error, %", "1-NN", "k-means", "`rank=0`", "default", "local hull", "default's rank"]
+    return markdown(header, rows)
 
 
 def batches() -> str:
@@ -115,6 +150,6 @@ def picture() -> str:
 
 
 if __name__ == "__main__":
-    for section in (targets, starts, batches, picture):
+    for section in (targets, peers, defaults, batches, picture):
         if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
             print(section(), end="\n\n", flush=True)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fastproto.classifiers.cdw import CDWClassifier as CDWClassifier
     from fastproto.classifiers.gaussian import GaussianClassifier as GaussianClassifier
     from fastproto.classifiers.knn import KNeighborsClassifier as KNeighborsClassifier
+    from fastproto.classifiers.local_hull import LocalHullClassifier as LocalHullClassifier
     from fastproto.classifiers.med import MEDClassifier as MEDClassifier
     from fastproto.classifiers.micd import MICDClassifier as MICDClassifier
     from fastproto.classifiers.prototype import PrototypeClassifier as PrototypeClassifier
@@ -60,6 +61,7 @@ _LAZY = {
     "CDWClassifier": "classifiers.cdw",
     "GaussianClassifier": "classifiers.gaussian",
     "KNeighborsClassifier": "classifiers.knn",
+    "LocalHullClassifier": "classifiers.local_hull",
     "MEDClassifier": "classifiers.med",
     "MICDClassifier": "classifiers.micd",
     "PrototypeClassifier": "classifiers.prototype",

@@ -15,7 +15,8 @@ from fastproto._data.sparse_formats import is_sparse
 # Format 4 saves an index as segments. `_index/snapshot.py` reads the earlier form too.
 # Format 5 added optional keys: the names of priors and of outputs, calibration weights, and the
 # setting that tells today's "auto" regulariser from the one that older models keep.
-FORMAT = 5
+# Format 6 added the optional key "factors", for a `PrototypeClassifier` that has learned matrices.
+FORMAT = 6
 # Format 1 names the index's class by this module.
 _MOVED_CLASSES = {("fastproto.search", "PrototypeIndex"): "fastproto.index"}
 _CSR = "CSR data, indices, indptr and shape"

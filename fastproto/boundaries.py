@@ -105,9 +105,9 @@ class Quadric:
     Attributes
     ----------
     a, b : ndarray of shape (d,)
-        The two classes' means.
+        The two classes' means, or their prototypes.
     A, B : ndarray of shape (d, d)
-        Their inverse covariances.
+        Their inverse covariances, or W'W for a learned matrix W.
     offset : float
     columns : ndarray of shape (d,), or None
         The column labels that rows must have, if they have any.

@@ -29,17 +29,19 @@ def classify_digits() -> None:
         "MED, furthest": fp.MEDClassifier("furthest"),
         f"MED, k_nearest (k = {local_k})": local_means.set_params(k=local_k),
         f"kNN vote (k = {vote_k})": fp.KNeighborsClassifier(vote_k),
+        "Local hull": fp.LocalHullClassifier(),
         "MICD": fp.MICDClassifier(regularization=0.3),
         "Gaussian": fp.GaussianClassifier(regularization=0.3),
         "CDW, one prototype *": fp.CDWClassifier("mean"),
         "CDW, all prototypes *": fp.CDWClassifier(),
+        "50 learned prototypes *": fp.PrototypeClassifier(50),
     }
     print(f"\nDigits: {len(X):,} training and {len(X_test)} test rows; k by leave-one-out\n")
     print(f"{'rule':<28}{'leave-one-out error':>20}{'test error':>13}")
     for name, model in models.items():
-        left_out = fp.leave_one_out(model, X, y).error
+        left_out = fp.leave_one_out(model, X, y, folds=3).error
         print(f"{name:<28}{left_out:>20.2%}{1 - model.fit(X, y).score(X_test, y_test):>13.2%}")
-    print("* Their leave-one-out error is optimistic: the weights were fitted to the same rows.")
+    print("* These must be trained, so they are refitted on three folds rather than for each row.")
 
 
 def time_a_search() -> None:
@@ -57,6 +59,5 @@ def time_a_search() -> None:
 
 
 if __name__ == "__main__":
-    print("The first run compiles the kernels; later runs load them from disk.", flush=True)
     classify_digits()
     time_a_search()

@@ -254,7 +254,7 @@ def leave_one_out_curve(
 
     Parameters
     ----------
-    estimator : KNeighborsClassifier, KNeighborsRegressor, or MEDClassifier("k_nearest")
+    estimator : KNeighborsClassifier, KNeighborsRegressor, LocalHullClassifier, or a "k_nearest" MED
         It need not be fitted, and is not changed. Its own k is ignored.
     X : array-like of shape (n, d)
     y : array-like of shape (n,)
@@ -293,7 +293,8 @@ def leave_one_out_curve(
         raise ValueError(f"ks must list at least one k, not {ks!r}.")
     if model._k_parameter is None:
         raise ValueError(
-            f"{estimator!r} has no k to vary: use KNeighborsClassifier or prototype='k_nearest'."
+            f"{estimator!r} has no k to vary: use KNeighborsClassifier, LocalHullClassifier or "
+            "prototype='k_nearest'."
         )
     ascending, places = np.unique(asked, return_inverse=True)
     estimators = [

@@ -122,6 +122,7 @@ def composite_collection():
     queries, labels = np.random.default_rng(1).normal(size=(6, 3)), np.array(["a", "b", "c"])[y]
     models = [*composite_classifiers(), fp.CDWClassifier(batch_size=20, max_iter=6)]
     models += [fp.GaussianClassifier(priors={"c": 0.6, "a": 0.3, "b": 0.1})]
+    models += [fp.PrototypeClassifier(6, rank=3), fp.LocalHullClassifier(metric="mahalanobis")]
     models = [model.fit(X, labels) for model in models]
     weights = np.arange(60) % 4
     models += [fp.CalibratedClassifier(fp.MEDClassifier()).fit(X, labels, sample_weight=weights)]

@@ -141,6 +141,7 @@ def classifiers():
     return [
         *map(fp.MEDClassifier, PROTOTYPES),
         fp.KNeighborsClassifier(),
+        fp.LocalHullClassifier(4),
         *map(fp.MICDClassifier, ("full", "diagonal")),
         *map(fp.GaussianClassifier, ("full", "pooled")),
         *(fp.CDWClassifier(prototypes, max_iter=5) for prototypes in ("all", "mean", 2)),
@@ -151,6 +152,7 @@ def composite_classifiers():
     """Those that hold rows out as they are fitted, and so have no plain leave-one-out."""
     return [
         fp.PrototypeClassifier(max_iter=2),
+        fp.PrototypeClassifier(rank=1, shrinkage=1, max_iter=5),
         fp.CalibratedClassifier(fp.MEDClassifier()),
         fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), {"n_neighbors": [1, 3]}),
     ]

@@ -41,5 +41,5 @@ def test_tables_have_a_header_and_even_rows(page):
 @pytest.mark.slow
 def test_the_demo_scores_every_rule():
     output = run_python("-m", "fastproto.demo")
-    assert len(re.findall(r"\d% +[\d.]+%", output)) == 9
+    assert len(re.findall(r"\d% +[\d.]+%", output)) == 11
     assert float(re.search(r"same neighbours +([\d.]+)%", output)[1]) > 99.9

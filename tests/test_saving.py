@@ -56,6 +56,13 @@ def test_a_cdw_model_from_before_batches_can_be_fitted_again():
     assert len(model.fit(queries, list("aabbcc")).prototypes_) == 6
 
 
+def test_a_prototype_model_from_before_matrices_stays_diagonal():
+    queries, cases = pickle.loads((saved.FIXTURES / "format-4-composite.pickle").read_bytes())
+    model = next(model for model, _ in cases if isinstance(model, fp.PrototypeClassifier))
+    assert (model.get_params()["rank"], model.components_) == (0, None)
+    assert model.fit(queries, list("aabbcc")).components_ is None
+
+
 @pytest.mark.parametrize("collection", saved.COLLECTIONS.values())
 def test_only_public_names_and_arrays_are_saved(collection):
     class Watcher(pickle.Unpickler):

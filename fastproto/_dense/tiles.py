@@ -46,17 +46,20 @@ def tile_sums(
     right: Callable[[Value], Pointer],
     step: Callable[[Value, Value, Value, Value], Value] = multiply_add,
     element: Type = F64,
+    n_columns: int | None = None,
 ) -> Sums:
     """Emit a tile's loop over `depth` features.
 
     `left(row, feature)` gives one cell, and `right(feature)` the address of a panel's cells. Each
-    sum becomes `step(sum, left cell, right cells, feature)`.
+    sum becomes `step(sum, left cell, right cells, feature)`. A panel is TILE_VECTORS wide, unless
+    `n_columns` makes it one vector of so many lanes.
     """
-    lanes = VECTOR_BITS // (64 if element == F64 else 32)
+    lanes = n_columns or VECTOR_BITS // (64 if element == F64 else 32)
+    n_vectors = 1 if n_columns else TILE_VECTORS
     zero = e.constant(0, element, lanes)
-    sums = [[Variable(zero) for _ in range(TILE_VECTORS)] for _ in range(TILE_ROWS)]
+    sums = [[Variable(zero) for _ in range(n_vectors)] for _ in range(TILE_ROWS)]
     for feature in e.loop(0, depth):
-        vectors = [right(feature).load(v * lanes, lanes) for v in range(TILE_VECTORS)]
+        vectors = [right(feature).load(v * lanes, lanes) for v in range(n_vectors)]
         for row, totals in enumerate(sums):
             scalar = left(row, feature).splat(lanes)
             for total, vector in zip(totals, vectors, strict=True):

@@ -1,7 +1,7 @@
 """The bases of the classifiers: all of them, and those that give each class a distance."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
@@ -175,3 +175,51 @@ class DistanceClassifier(Classifier):
         if first == second:
             raise ValueError(f"A boundary needs two different classes, not {a!r} twice.")
         return first, second
+
+
+class IncrementalClassifier(DistanceClassifier):
+    """A classifier that can learn batch by batch."""
+
+    def _add_batch(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
+        raise NotImplementedError
+
+    @default_float_errors
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Add a batch of rows. The model becomes the one that `fit` gives on all the batches.
+
+        If the rows so far are too few to estimate a covariance or a metric, the warning or error
+        about that waits for the next prediction. But a model that keeps its rows raises it now.
+
+        Parameters
+        ----------
+        X : array-like of shape (n, d)
+        y : array-like of shape (n,)
+        classes : array-like, optional
+            Every class that there will be. Without it, new classes may come at any time.
+        sample_weight : array-like of shape (n,), optional
+            A row of weight w counts as w copies of that row.
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If the batch has a bad value, other features than the earlier ones, or a class that
+            `classes` did not list. The model is then as it was.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.MEDClassifier().partial_fit([[0], [10]], ["a", "b"])
+        >>> model.partial_fit([[2]], ["a"]).means_.tolist()
+        [[1.0], [10.0]]
+        """
+        return self._add_batch(X, y, classes, sample_weight)

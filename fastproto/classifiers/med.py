@@ -7,15 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 
-from fastproto._data.arrays import as_table, as_weights
-from fastproto._data.joining import appended_weights
+from fastproto._data.arrays import as_table
 from fastproto._data.labels import Labels
 from fastproto._data.parameters import check_choice, check_count
 from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
 from fastproto._dense.moments import MEANS, Moments
 from fastproto._estimators.held_out.folds import Folds, HeldOutResult, by_search
-from fastproto._estimators.model import CHANGED_PARAMETERS
 from fastproto._estimators.moments.classifier import MomentClassifier
 from fastproto._estimators.moments.downdates import MeanDowndater
 from fastproto._estimators.moments.fit_spec import MomentSpec
@@ -27,19 +25,17 @@ from fastproto._estimators.moments.mean_predictor import (
     measure_with_gaps,
 )
 from fastproto._estimators.moments.summary import Summary
-from fastproto._estimators.neighbors.predictor import NeighborPredictor, NeighborSpec
-from fastproto._estimators.neighbors.source import DatasetSource
+from fastproto._estimators.neighbors.members import LARGEST_K, MemberClassifier
+from fastproto._estimators.neighbors.predictor import NeighborSpec
 from fastproto._estimators.predictor import Predictor, in_chunks
-from fastproto._estimators.targets import as_batch_targets, as_targets, with_batch
-from fastproto._jit import TUNING, Array, Run, default_float_errors
-from fastproto._jit.memory import refuse_oversized
+from fastproto._estimators.targets import as_targets
+from fastproto._jit import Array, Run, default_float_errors
 from fastproto._metrics.catalogue import (
     MetricName,
     allows_nan,
     estimated_detail,
     estimator_params,
     fit_metric,
-    kept_rows,
     refuse_unused_p,
     restore,
     save,
@@ -47,7 +43,7 @@ from fastproto._metrics.catalogue import (
 from fastproto._metrics.metric import Metric, NormScreen
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
 from fastproto._search.reducers.class_prototypes import ExtremeMember, LocalMean
-from fastproto._search.reducers.reducer import Reducer, TrainingData
+from fastproto._search.reducers.reducer import Reducer
 from fastproto._search.reducers.votes import NearestRow
 from fastproto._sparse.overlap import JACCARD
 from fastproto._sparse.sums import SparseMoments, sum_classes
@@ -57,7 +53,6 @@ from fastproto.exceptions import DegenerateEstimate
 __all__ = ["MEDClassifier"]
 
 PROTOTYPES = ("mean", "nearest", "furthest", "k_nearest")
-_LARGEST_K = 2**62  # Any k from here up means every member, and this one fits int64.
 
 
 def _mean_predictor(moments: Moments | SparseMoments, metric: Metric) -> MeanPredictor:
@@ -127,7 +122,7 @@ def _reducers(prototype: str, k: int, weights: Array | None = None) -> tuple[Red
     return reducer, reducer
 
 
-class MEDClassifier(MomentClassifier):
+class MEDClassifier(MomentClassifier, MemberClassifier):
     """Minimum distance: each class offers one prototype for the query, and the closest wins.
 
     With the default `prototype` this is the nearest centroid classifier.
@@ -207,7 +202,7 @@ class MEDClassifier(MomentClassifier):
 
     def _rule_params(self) -> dict[str, Any]:
         prototype = check_choice(self.prototype, "prototype", PROTOTYPES)
-        return {"prototype": prototype, "k": min(check_count(self.k, "k"), _LARGEST_K)}
+        return {"prototype": prototype, "k": min(check_count(self.k, "k"), LARGEST_K)}
 
     def _moment_spec(self) -> _MeanSpec:
         return _MeanSpec(self.metric, self._metric_params())
@@ -275,46 +270,15 @@ class MEDClassifier(MomentClassifier):
         >>> fp.MEDClassifier().fit([[0], [4], [9]], [0, 0, 1], [1, 3, 1]).means_.tolist()
         [[3.0], [9.0]]
         """
+        if self._rule_params()["prototype"] != "mean":
+            return self._fit_members(X, y, sample_weight)
         table = as_table(X, "X", allows_nan=allows_nan(self.metric))
-        saved = self._rule_params()
         labels = as_targets(y, len(table))
-        if self.prototype == "mean":
-            summary = self._summarize(table, labels, sample_weight)
-            return self.__fastproto_fit__(summary)
-        saved |= {"weights": as_weights(sample_weight, len(table)), "columns": table.columns}
-        return self._keep_rows(table, labels, saved)
-
-    def _keep_rows(self, table: Table, labels: Labels, saved: dict[str, Any]) -> Self:
-        """`saved` has the rule, the weights, the columns, and any rows of earlier batches."""
-        params = self._metric_params()
-        weights = saved["weights"]
-        earlier = saved.get("rows")
-        table = table.named(saved["columns"])
-        with self._run() as run:
-            rows, metric = kept_rows(self.metric, params, table, weights, run, earlier)
-        saved = saved | {"rows": rows, "metric": save(metric), "codes": labels.class_numbers}
-        draft = self._draft(table.width, saved["columns"], saved, classes_=labels.classes)
-        return self._adopt(draft)
+        return self.__fastproto_fit__(self._summarize(table, labels, sample_weight))
 
     def _add_batch(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
-        if (rule := self._rule_params())["prototype"] == "mean":
-            return super()._add_batch(X, y, classes, sample_weight)
-        if not self.__sklearn_is_fitted__():
-            table = as_table(X, "X", allows_nan=allows_nan(self.metric))
-            earlier = None
-            saved: dict[str, Any] = {"columns": table.columns}
-        elif "rows" in self._saved and self._allows_nan == allows_nan(self.metric):
-            table = self._queries(X)
-            saved = self._saved
-            earlier = Labels(self.classes_, saved["codes"])
-        else:
-            raise ValueError(CHANGED_PARAMETERS)
-        were_listed = saved.get("closed", False)
-        count = len(table)
-        labels = with_batch(earlier, as_batch_targets(y, count), classes, were_listed)
-        weights = appended_weights(saved.get("weights"), len(labels) - count, sample_weight, count)
-        changed = {"weights": weights, "closed": were_listed or classes is not None}
-        return self._keep_rows(table, labels, saved | rule | changed)
+        base = MomentClassifier if self._rule_params()["prototype"] == "mean" else MemberClassifier
+        return base._add_batch(self, X, y, classes, sample_weight)
 
     def _draft_from(self, summary: Summary, *, final: bool) -> Self:
         saved = self._rule_params() | summary.saved()
@@ -333,50 +297,9 @@ class MEDClassifier(MomentClassifier):
         saved = self._saved
         if "unready" in saved:
             return _NotReady(saved["unready"])
-        metric = restore(saved["metric"])
         if saved["prototype"] == "mean":
-            return _mean_predictor(Summary.from_saved(saved).moments, metric)
-        table = checked_table(saved["rows"], "X", allows_nan=metric.allows_nan)
-        labels = Labels(self.classes_, saved["codes"])
-        weights = saved["weights"]
-        source = DatasetSource(table, metric, labels, weights)
-        training = TrainingData(saved["codes"], len(self.classes_), weights, table, metric)
-        reducers = _reducers(saved["prototype"], saved["k"], weights)
-        return NeighborPredictor(source, training, *reducers)
-
-    @default_float_errors
-    def class_prototypes(self, X: ArrayLike) -> Array:
-        """The prototype that each class offers for each row.
-
-        Parameters
-        ----------
-        X : array-like of shape (m, d)
-
-        Returns
-        -------
-        ndarray of shape (m, C, d)
-
-        Raises
-        ------
-        ValueError
-            If `X` has a missing or infinite value, or other features than the fit had.
-        MemoryError
-            If the result would not fit in memory.
-
-        Examples
-        --------
-        >>> import fastproto as fp
-        >>> model = fp.MEDClassifier("k_nearest", k=2).fit([[0], [2], [4], [9]], [0, 0, 0, 1])
-        >>> model.class_prototypes([[5]]).tolist()
-        [[[3.0], [9.0]]]
-        """
-        table = self._queries(X)
-        shape = (len(table), len(self.classes_), table.width)
-        refuse_oversized(shape, 8, "Pass the rows in batches, or use class_distances.")
-        by_memory = TUNING.chunk_bytes // (8 * shape[1] * shape[2]) + 1
-        rows = min(self._live.chunk_rows(table), by_memory)
-        with self._run() as run:
-            return in_chunks(table, rows, self._live.prototypes, run)
+            return _mean_predictor(Summary.from_saved(saved).moments, restore(saved["metric"]))
+        return self._member_predictor(*_reducers(saved["prototype"], saved["k"], saved["weights"]))
 
     def _euclidean_means(self, method: str) -> MeanPredictor:
         self._require_fit()

@@ -1,7 +1,7 @@
 """A few learned prototypes in place of the training rows."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,17 +9,28 @@ from sklearn.utils import check_random_state
 
 from fastproto._data.arrays import as_table, as_weights
 from fastproto._data.parameters import check_choice, check_count, check_number
+from fastproto._estimators.neighbors.predictor import NeighborPredictor
 from fastproto._estimators.prototypes import codebook
 from fastproto._estimators.prototypes.distinct_rows import DistinctRows
+from fastproto._estimators.prototypes.matrix_search import ClassMatrices
+from fastproto._estimators.prototypes.matrix_training import MatrixCodebook
 from fastproto._estimators.prototypes.search import WeightedClassifier
-from fastproto._estimators.prototypes.trials import Choice, Options, choose, start_for
+from fastproto._estimators.prototypes.trials import (
+    Choice,
+    Options,
+    choose,
+    score,
+    start_for,
+)
 from fastproto._estimators.targets import as_targets
 from fastproto._jit import Array, Run, default_float_errors
 from fastproto._jit.memory import refuse_oversized
+from fastproto.boundaries import Quadric
 
 __all__ = ["PrototypeClassifier"]
 
 _ROUNDS_ON_ALL_ROWS = 3  # of k-means, after those on a sample
+Book = TypeVar("Book", codebook.Codebook, MatrixCodebook)
 
 
 def _is_auto(value: Any, name: str, other_kind: str) -> bool:
@@ -39,41 +50,71 @@ def _count_prototypes(asked: int | None, rows: DistinctRows) -> int:
     return min(asked, len(rows))
 
 
+def _descend(
+    start: Book, rows: DistinctRows, settings: codebook.Settings, options: Options, run: Run
+) -> tuple[Book, Array]:
+    """The trained codebook, and its mean error and criterion from the start on."""
+    history = np.array([score([(start, rows)], settings.beta, run.without_progress())[:2]])
+    if not settings.learning_rate:
+        return start, history
+    book, passes = start.descend(rows, settings, options.n_passes, options.seed, run)
+    return book, np.vstack([history, passes / rows.weights.sum()])
+
+
 def _train(
     rows: DistinctRows, choice: Choice, options: Options, run: Run
-) -> tuple[codebook.Codebook, Array]:
-    """The codebook from all the rows, and its error and criterion from the start on."""
-    settings = choice.settings
+) -> tuple[codebook.Codebook, ClassMatrices | None, Array]:
+    """From all the rows: the codebook, any matrices that replace its sigma, and the history."""
+    settings, subspace = choice.settings, choice.subspace
     with run.stage(0.1):
         start = start_for(rows, choice.scales, options, run.without_progress())
         codebook.refine(rows, *start, _ROUNDS_ON_ALL_ROWS, run)
-        history = codebook.error_and_loss(start, rows, settings.beta, run.without_progress())[None]
-    book = start
     with run.stage(0.9):
-        if settings.learning_rate:
-            book, passes = codebook.descend(
-                start, rows, settings, options.n_passes, options.seed, run
-            )
-            history = np.vstack([history, passes])
-    return book, history / rows.weights.sum()
+        if subspace is None:
+            book, history = _descend(start, rows, settings, options, run)
+            return book, None, history
+        first = MatrixCodebook.starting_from(start, subspace, settings.rank, run.workers)
+        last, history = _descend(first, rows, settings, options, run)
+    # Outside the subspace the prototypes stay where k-means put them, so they still look like rows.
+    prototypes = start.prototypes + subspace.lift(last.prototypes - first.prototypes, run.workers)
+    matrices = last.matrices[..., : settings.rank].transpose(0, 2, 1).copy()
+    learned = ClassMatrices(subspace.centre, subspace.basis, matrices)
+    return start._replace(prototypes=prototypes), learned, history
+
+
+def _for_every_class(learned: ClassMatrices, present: Array, n_classes: int) -> ClassMatrices:
+    """A class that has no rows gets the mean of the others' matrices."""
+    if len(learned.matrices) in (1, n_classes):
+        return learned
+    matrices = np.tile(learned.matrices.mean(axis=0), (n_classes, 1, 1))
+    matrices[present] = learned.matrices
+    return learned._replace(matrices=matrices)
 
 
 class PrototypeClassifier(WeightedClassifier):
     """A small model: the nearest of a few learned prototypes wins.
 
-    It starts from k-means in each class. It then moves the prototypes, and learns each class's
-    feature weights, so that rows lie nearer to their own class than to any other. It needs no
-    tuning: short trials on held-out training rows choose whatever is "auto". If none of them beats
-    k-means, it keeps k-means.
+    It starts from k-means in each class. It then moves the prototypes, and learns a weight matrix W
+    for each class, so that rows lie nearer to their own class than to any other. The distance to a
+    prototype u of class c is `norm(W[c] @ (x - u))`.
+
+    It needs no tuning: short trials on held-out training rows choose whatever is "auto". Where a
+    full matrix overfits, W stays diagonal. If no trial beats k-means, it keeps k-means.
 
     Parameters
     ----------
     n_prototypes : int or "auto", default="auto"
         The total. Each class gets one, and then more by its size, up to its distinct rows. For n
         distinct rows, "auto" is the greater of n / 100 and 1.5 sqrt(n).
+    rank : int or "auto", default="auto"
+        The rows of each W, up to the number of features. With 0, W is diagonal. "auto" is either 0
+        or up to 96, by the size of the data. Over 100 classes share one W, and so do classes whose
+        matrices would be very large.
     learn_weights : bool or "auto", default="auto"
-        False is the plain Euclidean distance. Otherwise the features may be rescaled first, by
-        their ranges or their deviations.
+        False is the plain Euclidean distance, whatever the rank. Otherwise the features may be
+        rescaled first, by their ranges or their deviations.
+    shrinkage : float or "auto", default="auto"
+        How strongly each class's weights are drawn towards the other classes' and the start.
     beta : float or "auto", default="auto"
         The sigmoid's slope. The greater it is, the nearer a row must be to a boundary to count.
     learning_rate : float or "auto", default="auto"
@@ -93,14 +134,18 @@ class PrototypeClassifier(WeightedClassifier):
     classes_ : ndarray of shape (C,)
     prototypes_ : ndarray of shape (n_prototypes, d)
     prototype_labels_ : ndarray of shape (n_prototypes,)
+    components_ : ndarray of shape (C, rank, d), or None
+        W, or None if that is diagonal.
     sigma_ : ndarray of shape (C, d)
-        Each class divides each feature's difference by its entry.
+        The difference in one feature alone that makes a distance of 1. If W is diagonal, each class
+        divides each feature's difference by its entry.
     history_ : dict
         The arrays "error" and "criterion" on the training rows: at the start, and during each pass.
     n_iter_ : int
         Their length, which is 1 if k-means was kept.
     best_params_ : dict
-        The "beta", "learning_rate" and "learn_weights" that were used. The rate is 0 for k-means.
+        The "beta", "learning_rate", "learn_weights", "rank" and "shrinkage" that were used. The
+        rate is 0 for k-means.
     trials_ : dict
         An array for each of those, and "held_out_error", with an entry for each trial.
 
@@ -118,11 +163,17 @@ class PrototypeClassifier(WeightedClassifier):
     ((30, 64), True)
     """
 
+    # A model from format 5 or earlier has neither of these, and was fitted with these values.
+    rank: int | str = 0
+    shrinkage: float | str = "auto"
+
     def __init__(
         self,
         n_prototypes: int | str = "auto",
         *,
+        rank: int | str = "auto",
         learn_weights: bool | str = "auto",
+        shrinkage: float | str = "auto",
         beta: float | str = "auto",
         learning_rate: float | str = "auto",
         max_iter: int = 20,
@@ -131,7 +182,9 @@ class PrototypeClassifier(WeightedClassifier):
         progress: bool | None = None,
     ) -> None:
         self.n_prototypes = n_prototypes
+        self.rank = rank
         self.learn_weights = learn_weights
+        self.shrinkage = shrinkage
         self.beta = beta
         self.learning_rate = learning_rate
         self.max_iter = max_iter
@@ -139,18 +192,25 @@ class PrototypeClassifier(WeightedClassifier):
         self.n_jobs = n_jobs
         self.progress = progress
 
-    def _options(self) -> Options:
+    def _options(self, width: int) -> Options:
         """The checked parameters, in which `n_prototypes` is 0 for "auto"."""
 
-        def number(name: str) -> float | None:
+        def number(name: str, positive: bool = True) -> float | None:
             is_auto = _is_auto(value := getattr(self, name), name, "a number")
-            return None if is_auto else check_number(value, name, positive=True)
+            return None if is_auto else check_number(value, name, positive=positive)
 
         if not isinstance(learn_weights := self.learn_weights, bool | np.bool_):
             check_choice(learn_weights, "learn_weights, if not True or False,", ("auto",))
+        rank = (
+            None if _is_auto(self.rank, "rank", "a number") else check_count(self.rank, "rank", 0)
+        )
+        if rank is not None and rank > width:
+            raise ValueError(f"rank={rank} is above the number of features (n_features = {width}).")
         is_auto = _is_auto(self.n_prototypes, "n_prototypes", "a number")
         return Options(
             n_prototypes=0 if is_auto else check_count(self.n_prototypes, "n_prototypes"),
+            rank=rank if learn_weights else 0,
+            shrinkage=number("shrinkage", positive=False),
             beta=number("beta"),
             learning_rate=number("learning_rate"),
             learn_weights=None if isinstance(learn_weights, str) else bool(learn_weights),
@@ -177,8 +237,8 @@ class PrototypeClassifier(WeightedClassifier):
         Raises
         ------
         ValueError
-            If an argument or a parameter is bad, or there are fewer prototypes than classes. The
-            model is then as it was.
+            If an argument or a parameter is bad, there are fewer prototypes than classes, or the
+            rank is above the number of features. The model is then as it was.
 
         Examples
         --------
@@ -188,7 +248,7 @@ class PrototypeClassifier(WeightedClassifier):
         [[1.0], [11.0]]
         """
         table = as_table(X, "X")
-        options = self._options()
+        options = self._options(table.width)
         labels = as_targets(y, len(table))
         weights = as_weights(sample_weight, len(table))
         table.require_dense_rows()
@@ -204,10 +264,17 @@ class PrototypeClassifier(WeightedClassifier):
             with run.stage(0.5):
                 choice = choose(rows, options, run)
             with run.stage(0.5):
-                book, history = _train(rows, choice, options, run)
+                book, learned, history = _train(rows, choice, options, run)
         owners = present[book.owners]
-        sigma = np.tile(choice.scales, (len(labels.classes), 1))
-        sigma[present] = book.sigma
+        saved: dict[str, Any] = {"owners": owners, "start": choice.scales}
+        n_classes = len(labels.classes)
+        if learned is None:
+            sigma = np.tile(choice.scales, (n_classes, 1))
+            sigma[present] = book.sigma
+        else:
+            learned = _for_every_class(learned, present, n_classes)
+            sigma = learned.sigma(choice.scales, n_classes)
+            saved["factors"] = learned._asdict()
         tried = {
             name: np.array([getattr(each, name) for each in choice.errors])
             for name in codebook.Settings._fields
@@ -222,5 +289,71 @@ class PrototypeClassifier(WeightedClassifier):
             "best_params_": choice.settings._asdict(),
             "trials_": tried | {"held_out_error": np.array([*choice.errors.values()])},
         }
-        saved = {"owners": owners, "start": choice.scales}
         return self._adopt(self._draft(table.width, table.columns, saved, **fitted))
+
+    def _class_matrices(self) -> ClassMatrices | None:
+        self._require_fit()
+        return ClassMatrices(**self._saved["factors"]) if "factors" in self._saved else None
+
+    def _make_live(self) -> NeighborPredictor:
+        if (learned := self._class_matrices()) is None:
+            return super()._make_live()
+        rows = np.require(self.prototypes_, requirements=["C", "A"])
+        return learned.predictor(rows, self._saved["owners"], len(self.classes_))
+
+    @property
+    def components_(self) -> Array | None:
+        """W, which is multiplied out from its factors each time that it is read."""
+        if (learned := self._class_matrices()) is None:
+            return None
+        distinct = np.array([learned.of_class(at) for at in range(len(learned.matrices))])
+        if len(distinct) == len(self.classes_):
+            return distinct
+        return np.broadcast_to(distinct, (len(self.classes_), *distinct.shape[1:]))
+
+    @default_float_errors
+    def decision_boundary(self, a: Any, b: Any) -> Quadric:
+        """The surface on which two classes, of one prototype each, are equally far.
+
+        Parameters
+        ----------
+        a, b : labels
+
+        Returns
+        -------
+        Quadric
+            It gives the squared distance to `a` less that to `b`, so it is negative on `a`'s side.
+
+        Raises
+        ------
+        ValueError
+            Unless these are two different classes that have exactly one prototype each.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> model = fp.PrototypeClassifier(2, rank=1).fit([[0], [2], [10], [12]], list("aabb"))
+        >>> (model.decision_boundary("a", "b")([[3], [9]]) < 0).tolist()
+        [True, False]
+        """
+        learned = self._class_matrices()
+        owners = self._saved["owners"]
+        counts = np.bincount(owners, minlength=len(self.classes_))
+        numbers = self._two_class_numbers(a, b, counts > 0)
+        if (most := counts[[*numbers]].max()) > 1:
+            raise ValueError(
+                f"decision_boundary needs one prototype for each class, but one of these has "
+                f"{most}. Fit with n_prototypes={np.count_nonzero(counts)}."
+            )
+        width = self.n_features_in_
+        refuse_oversized((2, width, width), 8, "Compare class_distances instead.")
+
+        def form_of(number: int) -> tuple[Array, Array]:
+            prototype = self.prototypes_[owners == number][0]
+            if learned is None:
+                return prototype, np.diag(self.sigma_[number] ** -2.0)
+            matrix = learned.of_class(number)
+            return prototype, matrix.T @ matrix
+
+        first, second = map(form_of, numbers)
+        return Quadric(*first, *second, columns=self._saved["columns"])

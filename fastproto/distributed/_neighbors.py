@@ -50,8 +50,10 @@ class _Setting(NamedTuple):
     n_jobs: int
 
 
-def _setting(reducer: Reducer, n_rows: int, classes: Array, *rest: Any) -> _Setting:
-    return _Setting(reducer, RowIds(n_rows, len(classes), reducer.request.ties_by_class), *rest)
+def _setting(reducer: Reducer, n_rows: int, classes: Array, metric: Metric, *rest: Any) -> _Setting:
+    reducer.check_metric(metric)
+    row_ids = RowIds(n_rows, len(classes), reducer.request.ties_by_class)
+    return _Setting(reducer, row_ids, metric, *rest)
 
 
 def _search_block(

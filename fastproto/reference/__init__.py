@@ -4,6 +4,7 @@ They share no code with the fast side, check nothing, and are very slow.
 """
 
 from fastproto.reference.cdw import cdw_criterion, cdw_distances, cdw_error
+from fastproto.reference.class_matrices import matrix_criterion, matrix_distances
 from fastproto.reference.covariance import (
     gaussian_distances,
     gaussian_predict,
@@ -11,6 +12,7 @@ from fastproto.reference.covariance import (
     micd_predict,
 )
 from fastproto.reference.distances import distance, furthest, nearest, pairwise_distances, within
+from fastproto.reference.local_hull import local_hull_distances, local_hull_predict
 from fastproto.reference.rules import (
     knn_predict,
     leave_one_out,
@@ -36,7 +38,11 @@ __all__ = [
     "k_means_round",
     "knn_predict",
     "leave_one_out",
+    "local_hull_distances",
+    "local_hull_predict",
     "margin",
+    "matrix_criterion",
+    "matrix_distances",
     "med_distances",
     "med_predict",
     "micd_distances",

@@ -97,7 +97,7 @@ def test_bagging_sees_no_signal_in_noise(rng):
     assert len({member.predict(X).tobytes() for member in bagging.estimators_}) == 25
 
 
-@pytest.mark.parametrize("model", classifiers()[:9], ids=repr)
+@pytest.mark.parametrize("model", classifiers()[:10], ids=repr)
 def test_bagging_with_a_class_that_some_members_miss(rng, model):
     X, y = blobs(rng, 90, apart=4)
     y[0] = 3

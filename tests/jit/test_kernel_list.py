@@ -91,6 +91,7 @@ COMMON_CALLS = """
             fp.CDWClassifier(max_iter=1),
             fp.CDWClassifier(2, learn_prototypes=True, max_iter=1),
             fp.PrototypeClassifier(max_iter=1),
+            fp.LocalHullClassifier(),
         ):
             fp.leave_one_out(model, X, y, groups=groups).margins
             model.fit(X, y).predict(X), model.predict(X[:1])

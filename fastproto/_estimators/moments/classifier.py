@@ -5,22 +5,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.utils import get_tags
 
 from fastproto._data.arrays import as_table
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
-from fastproto._estimators.classifier import DistanceClassifier
+from fastproto._estimators.classifier import IncrementalClassifier
 from fastproto._estimators.held_out.folds import Folds, HeldOutResult
 from fastproto._estimators.model import CHANGED_PARAMETERS
 from fastproto._estimators.moments import fit_spec
 from fastproto._estimators.moments.fit_spec import Decisions, MomentModel, MomentSpec
 from fastproto._estimators.moments.summary import Summary
-from fastproto._jit import Array, Run, default_float_errors
+from fastproto._jit import Array, Run
 
 
-class MomentClassifier(DistanceClassifier):
+class MomentClassifier(IncrementalClassifier):
     means_: Array
 
     def _example_rows(self) -> Any:
@@ -66,47 +65,6 @@ class MomentClassifier(DistanceClassifier):
                 whole = MomentModel(model._moment_spec(), model._predictor(), folds.groups is None)
                 found = fit_spec.without_groups(whole, folds, run)
             yield from ((at, rows, decision) for rows, decision in found)
-
-    @default_float_errors
-    def partial_fit(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        classes: ArrayLike | None = None,
-        sample_weight: ArrayLike | None = None,
-    ) -> Self:
-        """Add a batch of rows. The model becomes the one that `fit` gives on all the batches.
-
-        If the rows so far are too few to estimate a covariance or a metric, the warning or error
-        about that waits for the next prediction. But a model that keeps its rows raises it now.
-
-        Parameters
-        ----------
-        X : array-like of shape (n, d)
-        y : array-like of shape (n,)
-        classes : array-like, optional
-            Every class that there will be. Without it, new classes may come at any time.
-        sample_weight : array-like of shape (n,), optional
-            A row of weight w counts as w copies of that row.
-
-        Returns
-        -------
-        self
-
-        Raises
-        ------
-        ValueError
-            If the batch has a bad value, other features than the earlier ones, or a class that
-            `classes` did not list. The model is then as it was.
-
-        Examples
-        --------
-        >>> import fastproto as fp
-        >>> model = fp.MEDClassifier().partial_fit([[0], [10]], ["a", "b"])
-        >>> model.partial_fit([[2]], ["a"]).means_.tolist()
-        [[1.0], [10.0]]
-        """
-        return self._add_batch(X, y, classes, sample_weight)
 
     def _add_batch(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
         if not self.__sklearn_is_fitted__():

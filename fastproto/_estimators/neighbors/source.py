@@ -1,6 +1,6 @@
 """Where an estimator's neighbours come from: the contract, and the source that searches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fastproto._data.arrays import rows_with_weight
@@ -80,7 +80,10 @@ class NeighborSource:
 
 
 class DatasetSource(NeighborSource):
-    """Searches with our own engines. Requests that go by class need the rows' `labels`."""
+    """Searches with our own engines. Requests that go by class need the rows' `labels`.
+
+    They use `class_metrics`, if those are given: one for each class, or one for all.
+    """
 
     def __init__(
         self,
@@ -90,6 +93,7 @@ class DatasetSource(NeighborSource):
         weights: Array | None = None,
         *,
         is_reused: bool = True,
+        class_metrics: Sequence[Metric] = (),
     ) -> None:
         self._table = table
         self._metric = metric
@@ -99,15 +103,13 @@ class DatasetSource(NeighborSource):
         self.n_rows = len(table)
         self.n_live = self._dataset.n_rows
         self.allows_nan = metric.allows_nan
-
-    def _class_metrics(self) -> list[Metric]:
-        return [self._metric]
+        self._class_metrics = class_metrics or [metric]
 
     @cached_property
     def _by_class(self) -> ClassPartition:
         assert self._labels is not None
         classes = self._labels.class_numbers, len(self._labels.classes)
-        metrics = self._class_metrics()
+        metrics = self._class_metrics
         return ClassPartition(self._table, metrics, *classes, self._members, is_reused=True)
 
     @cached_property
@@ -126,7 +128,8 @@ class DatasetSource(NeighborSource):
         if not request.per_class:
             return max(1, TUNING.chunk_bytes // (8 * min(request.k, self.n_live)))
         classes = self._by_class
-        found_bytes = 16 * min(request.k, int(classes.sizes.max())) * classes.most_at_once
+        n_held = len(classes.sizes) if request.holds_all_classes else classes.most_at_once
+        found_bytes = 16 * min(request.k, int(classes.sizes.max())) * n_held
         distance_bytes = 8 * (1 + n_reducers) * len(classes.sizes)
         return max(1, 2 * TUNING.chunk_bytes // (2 * found_bytes + distance_bytes))
 

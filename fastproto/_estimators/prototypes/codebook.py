@@ -1,6 +1,9 @@
 """Placing prototypes by k-means in each class, and moving them down the sigmoid criterion."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -92,7 +95,7 @@ def k_means(
 ) -> tuple[Array, Array]:
     """(centres, their class numbers), from a sample of the rows."""
     sample = sample_for(rows, shares)
-    owners = np.repeat(np.arange(rows.n_classes), shares)
+    owners = np.repeat(np.arange(rows.n_classes, dtype=np.int64), shares)
     centres = _seeds(sample, shares, sigma, random, run.without_progress())
     refine(sample, centres, owners, sigma, _MOST_ROUNDS, run)
     return centres, owners
@@ -103,38 +106,31 @@ _BATCH_ROWS = 256
 _WEIGHT_REACH = 0.6
 
 
-class Codebook(NamedTuple):
-    prototypes: Array  # float64, by class
-    owners: Array  # their class numbers
-    sigma: Array
-
-
 class Settings(NamedTuple):
     beta: float
     learning_rate: float  # 0 keeps the start.
     learn_weights: bool
+    rank: int = 0  # 0 is a diagonal of weights.
+    shrinkage: float = 1.0
 
 
-def _assess(
-    book: Codebook,
-    search: ClassWeightedRows,
-    rows: DistinctRows,
-    block: Array,
-    beta: float,
-    run: Run,
-) -> Assessment:
-    found = search.find(block, rows.class_numbers, book.sigma, run)
-    return assess(found, rows.class_numbers, book.owners, beta, weights=rows.weights)
+class Step(NamedTuple):
+    rows: DistinctRows
+    pass_number: int
+    number: int
+    n_steps: int
+    share_left: float  # Rates are multiplied by it, so that the batches' noise dies out.
 
 
-def error_and_loss(book: Codebook, rows: DistinctRows, beta: float, run: Run) -> Array:
-    """The weighted sums, over the rows, of the error and of the criterion."""
-    search = ClassWeightedRows(book.prototypes, book.owners, rows.n_classes)
-    totals = np.zeros(2)
-    for chunk in rows.chunks(run):
-        now = _assess(book, search, chunk, chunk.values(run), beta, run)
-        totals += len(chunk) * np.array([now.error, now.criterion])
-    return totals
+def batches(rows: DistinctRows, n_passes: int, seed: int, run: Run) -> Iterator[Step]:
+    random = np.random.default_rng(seed)
+    n_batches = ceil_div(len(rows), _BATCH_ROWS)
+    for done in run.steps(n_passes):
+        places = np.array_split(random.permutation(len(rows)), n_batches)
+        for at in run.steps(n_batches):
+            left = 1 - (done + at / n_batches) / n_passes
+            number = done * n_batches + at
+            yield Step(rows.take(places[at]), done, number, n_passes * n_batches, left)
 
 
 def move_prototypes(
@@ -152,30 +148,41 @@ def move_prototypes(
     add_pulls(block, prototypes, now.pairs, pulls / (1 + totals), prototypes, workers)
 
 
-def descend(
-    start: Codebook, rows: DistinctRows, settings: Settings, n_passes: int, seed: int, run: Run
-) -> tuple[Codebook, Array]:
-    """The last codebook, and for each pass the `error_and_loss` summed over its batches."""
-    book = start._replace(prototypes=start.prototypes.copy())
-    beta, rate, learns_weights = settings
-    search = ClassWeightedRows(*book[:2], rows.n_classes)
-    random = np.random.default_rng(seed)
-    n_batches = ceil_div(len(rows), _BATCH_ROWS)
-    history = np.zeros((n_passes, 2))
-    for_weights = WeightDescent(start.sigma, 1 / len(rows))
-    weight_rate = _WEIGHT_REACH / math.sqrt(n_passes * n_batches)
-    for done in run.steps(n_passes):
-        batches = np.array_split(random.permutation(len(rows)), n_batches)
-        for at in run.steps(n_batches):
-            left = 1 - (done + at / n_batches) / n_passes  # Steps shrink, so that noise dies out.
-            batch = rows.take(batches[at])
-            block = batch.values(run)
-            now = _assess(book, search, batch, block, beta, run)
-            history[done] += len(batch) * now.error, len(batch) * now.criterion
-            if learns_weights:
+class Codebook(NamedTuple):
+    """Prototypes, with a diagonal of weights for each class."""
+
+    prototypes: Array  # float64, by class
+    owners: Array  # their class numbers
+    sigma: Array
+
+    def _assess_block(
+        self, search: ClassWeightedRows, rows: DistinctRows, block: Array, beta: float, run: Run
+    ) -> Assessment:
+        found = search.find(block, rows.class_numbers, self.sigma, run)
+        return assess(found, rows.class_numbers, self.owners, beta, weights=rows.weights)
+
+    def assess(self, rows: DistinctRows, beta: float, run: Run) -> Assessment:
+        search = ClassWeightedRows(self.prototypes, self.owners, rows.n_classes)
+        return self._assess_block(search, rows, rows.values(run), beta, run)
+
+    def descend(
+        self, rows: DistinctRows, settings: Settings, n_passes: int, seed: int, run: Run
+    ) -> tuple[Codebook, Array]:
+        """The trained codebook, and for each pass the sum of its batches' `totals`."""
+        book = self._replace(prototypes=self.prototypes.copy())
+        beta = settings.beta
+        search = ClassWeightedRows(book.prototypes, book.owners, rows.n_classes)
+        history = np.zeros((n_passes, 2))
+        for_weights = WeightDescent(self.sigma, settings.shrinkage / len(rows))
+        for step in batches(rows, n_passes, seed, run):
+            block = step.rows.values(run)
+            now = book._assess_block(search, step.rows, block, beta, run)
+            history[step.pass_number] += now.totals
+            if settings.learn_weights:
                 given = block, book.prototypes, now.pairs, 1 / book.sigma, now.slopes
                 sums = gradient_sums(*given, by_prototype=False, workers=run.workers)
-                sigma = for_weights.step(book.sigma, sums[:, 1], weight_rate * left)
-                book = book._replace(sigma=sigma)
-            move_prototypes(book.prototypes, block, now, beta, rate * left, run.workers)
-    return book, history
+                rate = _WEIGHT_REACH / math.sqrt(step.n_steps) * step.share_left
+                book = book._replace(sigma=for_weights.step(book.sigma, sums[:, 1], rate))
+            rate = settings.learning_rate * step.share_left
+            move_prototypes(book.prototypes, block, now, beta, rate, run.workers)
+        return book, history

@@ -20,6 +20,12 @@ class Assessment(NamedTuple):
     pairs: Pairs  # each row with its two prototypes, but for the rows that have no gradient
     slopes: Array  # for each pair, the criterion's derivative in half of its squared distance
     distances: Array  # of the same pairs, as (2, rows)
+    is_wrong: Array  # for every row
+
+    @property
+    def totals(self) -> Array:
+        """The error and the criterion as sums over the rows, rather than means."""
+        return len(self.is_wrong) * np.array([self.error, self.criterion])
 
 
 def _losses(ratios: Array, beta: float | None) -> tuple[Array, Array]:
@@ -60,10 +66,10 @@ def assess(
     indices, classes, slopes = fields
     pairs = Pairs(np.concatenate([rows, rows]), indices, classes)
     criterion, error = (weights * losses).sum(), (weights * ~is_right).mean()
-    return Assessment(criterion, error, pairs, slopes, distances.take(rows, axis=1))
+    return Assessment(criterion, error, pairs, slopes, distances.take(rows, axis=1), ~is_right)
 
 
-_SHRINKAGE_TO_START = 0.2  # As a share of the shrinkage towards the other classes.
+SHRINKAGE_TO_START = 0.2  # As a share of the shrinkage towards the other classes.
 _LARGEST_LOG_WEIGHT = 20.0  # No weight moves further from its start, so all stay finite.
 
 
@@ -93,7 +99,7 @@ class Adam:
 def _shrinkage_gradient(log_weights: Array) -> Array:
     """Draws each class's weights to the classes' average, and that, less hard, to the start."""
     shared = log_weights.mean(axis=0)
-    return log_weights - shared + _SHRINKAGE_TO_START * (shared - shared.mean()) / len(log_weights)
+    return log_weights - shared + SHRINKAGE_TO_START * (shared - shared.mean()) / len(log_weights)
 
 
 class WeightDescent:

@@ -114,7 +114,10 @@ class DistinctRows:
     def values(self, run: Run) -> Array:
         return self.table.block(self.indices, run)
 
-    def chunks(self, run: Run) -> Iterator[DistinctRows]:
-        """Chunks whose size does not depend on the table's type, so that no rounding does."""
-        step = TUNING.chunk_bytes // (8 * max(8, self.table.width))
+    def chunks(self, run: Run, n_copies: int = 1) -> Iterator[DistinctRows]:
+        """Chunks that leave room for so many float64 copies.
+
+        Their size does not depend on the table's type, so that no rounding does.
+        """
+        step = TUNING.chunk_bytes // (8 * n_copies * max(8, self.table.width))
         return map(self.take, run.spans(len(self), step))

@@ -137,15 +137,11 @@ class ClassWeightedSource(DatasetSource):
 
     def __init__(self, rows: Array, class_numbers: Array, sigma: Array) -> None:
         table = Table(rows, "X", checked=True)
-        super().__init__(
-            table, Minkowski(table.width), Labels(np.arange(len(sigma)), class_numbers)
-        )
+        labels = Labels(np.arange(len(sigma)), class_numbers)
+        super().__init__(table, Minkowski(table.width), labels, class_metrics=_metrics_for(sigma))
         self._sigma = sigma
         self._rows = ClassWeightedRows(rows, class_numbers, len(sigma))
         self._datasets: dict[Engine | None, Dataset | ClassPartition] = {}  # By the forced engine.
-
-    def _class_metrics(self) -> list[Metric]:
-        return _metrics_for(self._sigma)
 
     def _nearest_by_class(self, chunk: Table, is_training: bool, run: Run) -> NeighborLists:
         assert not is_training

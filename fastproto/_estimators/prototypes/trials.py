@@ -1,23 +1,25 @@
 """Choosing how `PrototypeClassifier` starts and learns, by short trials on held-out rows."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastproto._dense.class_matrices import COLUMNS
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import DIAGONAL, Moments
 from fastproto._estimators.prototypes.codebook import (
     Codebook,
     Settings,
-    descend,
-    error_and_loss,
     k_means,
     sample_for,
     share_out,
 )
 from fastproto._estimators.prototypes.criterion import feature_scales
 from fastproto._estimators.prototypes.distinct_rows import DistinctRows
+from fastproto._estimators.prototypes.matrix_training import MatrixCodebook
+from fastproto._estimators.prototypes.subspace import Subspace
 from fastproto._jit import Array, Run
 from fastproto._jit.run import ceil_div
 
@@ -26,7 +28,18 @@ _FIRST_BETA = 16.0
 _BETAS = (4.0, 8.0, 16.0, 32.0, 64.0, 128.0)
 _FIRST_RATE = 0.3
 _RATES = (0.01, 0.03, 0.1, 0.3, 1.0)
-_LIKELY_TRIALS = 7
+# For a matrix only the shrinkage is tried. Its prototypes' rate is `_MATRIX_RATE` over the root of
+# the rows that each one has, since many rows together make a noisy pull.
+_MATRIX_BETA = 10.0
+_MATRIX_RATE = 1.3
+_FIRST_SHRINKAGE = 1.0
+_SHRINKAGES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+# The subspace grows with the root of the rows, between these limits, unless the rank is higher.
+_FEWEST_AXES, _MOST_AXES = 48, 96
+_AXES_PER_ROOT_OF_ROWS = 0.8
+# A matrix must win by more than so many standard errors, since it makes the larger model.
+_WINNING_MARGIN = 1.0
+_LIKELY_TRIALS = 10
 _JUDGING_BETA = 64.0  # Equal errors go by the criterion, which must then be the same for all.
 
 _N_FOLDS = 5
@@ -41,6 +54,8 @@ class Options(NamedTuple):
     """What the user has set. None is left to the trials."""
 
     n_prototypes: int
+    rank: int | None
+    shrinkage: float | None
     beta: float | None
     learning_rate: float | None
     learn_weights: bool | None
@@ -52,6 +67,39 @@ class Choice(NamedTuple):
     scales: Array  # (d,): the first sigma of every class
     settings: Settings
     errors: dict[Settings, float]  # on the held-out rows, for each trial
+    subspace: Subspace | None = None  # If the settings have a rank.
+
+
+class Score(NamedTuple):
+    """How a codebook does on some rows. The means are weighted."""
+
+    error: float
+    criterion: float
+    wrong_weights: Array  # Each row's weight if it is wrong, and else 0.
+
+    def beats(self, other: "Score") -> bool:
+        return (self.error, self.criterion) < (other.error, other.criterion)
+
+    def clearly_beats(self, other: "Score") -> bool:
+        """McNemar's test, in which only the rows that they disagree on count."""
+        gains = other.wrong_weights - self.wrong_weights
+        return bool(gains.sum() > _WINNING_MARGIN * np.sqrt(np.square(gains).sum()))
+
+
+AnyCodebook = Codebook | MatrixCodebook
+
+
+def score(cases: list[tuple[AnyCodebook, DistinctRows]], beta: float, run: Run) -> Score:
+    """One score for some codebooks, each of which classifies rows of its own."""
+    totals = np.zeros(2)
+    wrong_weights = []
+    for book, rows in cases:
+        for chunk in rows.chunks(run):
+            now = book.assess(chunk, beta, run)
+            totals += now.totals
+            wrong_weights.append(chunk.weights * now.is_wrong)
+    error, criterion = totals / sum(rows.weights.sum() for _, rows in cases)
+    return Score(error, criterion, np.concatenate(wrong_weights))
 
 
 class _Fold(NamedTuple):
@@ -93,14 +141,13 @@ class _Trials:
     def __init__(self, folds: list[_Fold], options: Options) -> None:
         self._folds = folds
         self._options = options
-        self._held_weight = sum(fold.held_out.weights.sum() for fold in folds)
         self._starts: list[Codebook] = []
-        self.results: dict[Settings, tuple[float, float]] = {}  # error, and then criterion
+        self.subspace: Subspace | None = None  # Trials that have a rank need it.
+        self.results: dict[Settings, Score] = {}
 
-    def _held_out_loss(self, books: list[Codebook], run: Run) -> tuple[float, float]:
-        each = zip(books, self._folds, strict=True)
-        totals = [error_and_loss(book, fold.held_out, _JUDGING_BETA, run) for book, fold in each]
-        return tuple(np.sum(totals, axis=0) / self._held_weight)
+    def _held_out_score(self, books: Sequence[AnyCodebook], run: Run) -> Score:
+        cases = [(book, fold.held_out) for book, fold in zip(books, self._folds, strict=True)]
+        return score(cases, _JUDGING_BETA, run)
 
     def choose_scales(self, candidates: list[Array], run: Run) -> Array:
         """Pick the scales under which k-means alone does best. Later trials start there."""
@@ -110,26 +157,32 @@ class _Trials:
             starts = [
                 start_for(fold.training, candidates[at], self._options, run) for fold in folds
             ]
-            found = self._held_out_loss(starts, run.without_progress())
-            if not at or found < self.results[KEEP_START]:
+            found = self._held_out_score(starts, run.without_progress())
+            if not at or found.beats(self.results[KEEP_START]):
                 best = candidates[at]
                 self._starts = starts
                 self.results[KEEP_START] = found
         return best
 
-    def _learned(self, at: int, settings: Settings, run: Run) -> Codebook:
+    def _learned(self, at: int, settings: Settings, run: Run) -> AnyCodebook:
         rows = self._folds[at].training
         budget = max(_TRIAL_ROWS, _TRIAL_ROWS_PER_PROTOTYPE * self._options.n_prototypes)
         passes = budget / len(self._folds) / len(rows)
         rows = rows if passes >= 1 else rows.sample(np.ceil(passes * rows.class_sizes))
         n_passes = min(self._options.n_passes, max(1, math.floor(passes)))
-        return descend(self._starts[at], rows, settings, n_passes, self._options.seed, run)[0]
+        start: AnyCodebook = self._starts[at]
+        if settings.rank:
+            assert self.subspace is not None
+            start = MatrixCodebook.starting_from(
+                self._starts[at], self.subspace, settings.rank, run.workers
+            )
+        return start.descend(rows, settings, n_passes, self._options.seed, run)[0]
 
-    def result_of(self, settings: Settings, run: Run) -> tuple[float, float]:
+    def result_of(self, settings: Settings, run: Run) -> Score:
         if settings not in self.results:
             with run.stage(1 / _LIKELY_TRIALS if len(self.results) <= _LIKELY_TRIALS else 0):
                 books = [self._learned(at, settings, run) for at in run.steps(len(self._folds))]
-            self.results[settings] = self._held_out_loss(books, run.without_progress())
+            self.results[settings] = self._held_out_score(books, run.without_progress())
         return self.results[settings]
 
     def along(self, best: Settings, name: str, values: tuple[Any, ...], run: Run) -> Settings:
@@ -138,7 +191,8 @@ class _Trials:
         for others in (values[first + 1 :], values[:first][::-1]):
             for value in others:
                 other = best._replace(**{name: value})
-                if not self.result_of(best, run) > self.result_of(other, run):
+                so_far = self.result_of(best, run)
+                if not self.result_of(other, run).beats(so_far):
                     break
                 best = other
             if getattr(best, name) != values[first]:
@@ -146,28 +200,72 @@ class _Trials:
         return best
 
 
-def _search(trials: _Trials, options: Options, run: Run) -> Settings:
+def _best_diagonal(trials: _Trials, options: Options, run: Run) -> Settings:
     beta = options.beta or _FIRST_BETA
     rate = options.learning_rate or _FIRST_RATE
     best = Settings(beta, rate, options.learn_weights is not False)
+    if options.shrinkage is not None:
+        best = best._replace(shrinkage=options.shrinkage)
     if options.beta is None:
         best = trials.along(best, "beta", _BETAS, run)
     if options.learning_rate is None:
         best = trials.along(best, "learning_rate", _RATES, run)
     # The simpler model comes first, and wins unless the other has fewer errors.
     plain = [best._replace(learn_weights=False)] * (options.learn_weights is None)
-    return min([KEEP_START, *plain, best], key=lambda each: trials.result_of(each, run)[0])
+    return min([KEEP_START, *plain, best], key=lambda each: trials.result_of(each, run).error)
+
+
+def _subspace_for(rows: DistinctRows, scales: Array, options: Options, run: Run) -> Subspace:
+    by_rows = COLUMNS * round(_AXES_PER_ROOT_OF_ROWS * math.sqrt(len(rows)) / COLUMNS)
+    n_axes = min(max(by_rows, _FEWEST_AXES), _MOST_AXES, rows.table.width)
+    n_axes = max(n_axes, options.rank or 0)
+    subspace = Subspace.fit(rows, scales, n_axes, options.seed, run.without_progress())
+    subspace.keep_coordinates(rows, run.without_progress())
+    return subspace
+
+
+def _first_matrix(n_rows: int, subspace: Subspace, options: Options) -> Settings:
+    rate = min(_FIRST_RATE, _MATRIX_RATE * math.sqrt(options.n_prototypes / n_rows))
+    return Settings(
+        beta=options.beta or _MATRIX_BETA,
+        learning_rate=(options.learning_rate or rate) if options.n_passes else 0.0,
+        learn_weights=True,
+        rank=options.rank or len(subspace.axes),
+        shrinkage=_FIRST_SHRINKAGE if options.shrinkage is None else options.shrinkage,
+    )
+
+
+def _best_matrix(
+    trials: _Trials, rows: DistinctRows, scales: Array, options: Options, run: Run
+) -> Settings:
+    trials.subspace = _subspace_for(rows, scales, options, run)
+    first = _first_matrix(len(rows), trials.subspace, options)
+    if options.shrinkage is not None or not options.n_passes:
+        return first
+    return trials.along(first, "shrinkage", _SHRINKAGES, run)
 
 
 def choose(rows: DistinctRows, options: Options, run: Run) -> Choice:
     candidates = _scales_to_try(rows, options, run.without_progress())
     if not (folds := _folds(rows)):
-        return Choice(candidates[0], KEEP_START, {})
+        if not options.rank:
+            return Choice(candidates[0], KEEP_START, {})
+        subspace = _subspace_for(rows, candidates[0], options, run)
+        return Choice(candidates[0], _first_matrix(len(rows), subspace, options), {}, subspace)
+
     trials = _Trials(folds, options)
-    settings = KEEP_START
     with run.stage(0.15):
         scales = trials.choose_scales(candidates, run)
-    if options.n_passes and trials.results[KEEP_START][0] > 0:
-        with run.stage(0.85):
-            settings = _search(trials, options, run)
-    return Choice(scales, settings, {key: error for key, (error, _) in trials.results.items()})
+    best = KEEP_START
+    with run.stage(0.85):
+        if options.rank:
+            best = _best_matrix(trials, rows, scales, options, run)
+        elif options.n_passes and trials.results[KEEP_START].error > 0:
+            best = _best_diagonal(trials, options, run)
+            to_beat = trials.results[best]
+            flawless = Score(0.0, 0.0, np.zeros_like(to_beat.wrong_weights))
+            if options.rank is None and rows.table.width > 1 and flawless.clearly_beats(to_beat):
+                matrix = _best_matrix(trials, rows, scales, options, run)
+                best = matrix if trials.result_of(matrix, run).clearly_beats(to_beat) else best
+    errors = {settings: result.error for settings, result in trials.results.items()}
+    return Choice(scales, best, errors, trials.subspace if best.rank else None)

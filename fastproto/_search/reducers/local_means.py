@@ -68,7 +68,7 @@ def neighbor_sums(
     """
     weights = np.ascontiguousarray(weights)
     rows = table.values
-    neighbors = np.ascontiguousarray(np.where(weights > 0, neighbors, 0))
+    neighbors = np.ascontiguousarray(np.where(weights != 0, neighbors, 0))
     if not table.is_native:
         rows = table.block(neighbors.ravel(), run)
         neighbors = np.arange(neighbors.size, dtype=np.int64).reshape(neighbors.shape)

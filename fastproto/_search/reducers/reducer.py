@@ -47,6 +47,9 @@ class ByDistances(Decision):
     `shifts` is a constant for each row, which `class_distances` adds back to its scores.
     """
 
+    _kind = votes.DISTANCES
+    _shifts: Array | float = 0.0
+
     def __init__(
         self,
         winners: Array,
@@ -137,6 +140,7 @@ class Request(NamedTuple):
     per_class: bool = False  # One result list for each class.
     ties_by_class: bool = False  # Equal distances go to the earlier class, and only then by row.
     needs_rows: bool = False  # Whether the reducer reads the neighbours' features.
+    holds_all_classes: bool = False  # Whether it needs every class's lists at once.
 
 
 class NeighborLists(NamedTuple):
@@ -193,6 +197,9 @@ class Reducer:
     ) -> Array:
         """The predictions alone, from lists of the requested length, which it may overwrite."""
         return self.reduce(found, queries, training, run).predictions
+
+    def check_metric(self, metric: Metric) -> None:
+        """Raise if this reducer cannot serve the metric."""
 
     def with_weights(self, weights: Array | None) -> Self:
         """This reducer, with a request that is long enough for training rows of these weights."""

@@ -118,7 +118,7 @@ def test_a_group_that_dwarfs_the_rest_of_its_class_costs_no_accuracy(rng, model)
         np.testing.assert_allclose(found[:6], expected[:6], rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("model", [*classifiers()[:9], OTHERS[1]], ids=repr)
+@pytest.mark.parametrize("model", [*classifiers()[:10], OTHERS[1]], ids=repr)
 @pytest.mark.parametrize("by_group", [False, True])
 def test_margins(rng, small_blocks, model, by_group):
     X, y = blobs(rng, 45, 2, apart=0.5)

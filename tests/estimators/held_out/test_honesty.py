@@ -35,7 +35,7 @@ def _errors(model, X, y):
 @pytest.mark.filterwarnings("ignore:.*singular")
 @pytest.mark.parametrize(
     "model",
-    [*classifiers()[:9], *LEARNERS, fp.RadiusNeighborsClassifier(10, outlier_label=0)],
+    [*classifiers()[:10], *LEARNERS, fp.RadiusNeighborsClassifier(10, outlier_label=0)],
     ids=repr,
 )
 def test_on_noise_every_evaluation_gives_chance(rng, model):

@@ -79,7 +79,7 @@ def rings(rng, count):
 
 def test_it_beats_its_start_and_all_the_rows(rng):
     (X, y), test = rings(rng, 2000), rings(rng, 2000)
-    model = fp.PrototypeClassifier(30).fit(X, y)
+    model = fp.PrototypeClassifier(30, rank=0).fit(X, y)
     assert model.score(*test) > 0.9
     assert fp.PrototypeClassifier(30, max_iter=0).fit(X, y).score(*test) < 0.7
     assert model.history_["error"][-1] < model.history_["error"][0] / 3
