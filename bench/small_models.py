@@ -58,7 +58,11 @@ def _measured(models: list[Any], data: Data) -> list[str]:
     errors = [each[0] for each in found]
     error, fit, predict, size = np.mean(found, axis=0)
     spread = f" ({min(errors):.2f} to {max(errors):.2f})" if len(models) > 1 else ""
-    return [f"{error:.2f}{spread}", f"{fit:.2g} s", f"{predict:.2g} s", f"{size:.2g} MB"]
+    amounts = (fit, "s"), (predict, "s"), (size, "MB")
+    return [
+        f"{error:.2f}{spread}",
+        *(f"{float(f'{value:.2g}'):g} {unit}" for value, unit in amounts),
+    ]
 
 
 _COLUMNS = ["data", "classifier", "test error, %", "fit", "predict", "saved size"]
@@ -81,7 +85,7 @@ def _tuned_svm(data: Data) -> Any:
     svm = importlib.import_module("sklearnex.svm" if find_spec("sklearnex") else "sklearn.svm")
     sample = np.random.default_rng(0).permutation(len(data.X))[:_TUNING_ROWS]
     X, y = data.X[sample], data.y[sample]
-    grid = {"C": [1, 10, 100], "gamma": np.array([0.5, 1, 2, 4]) / X.var(axis=0).sum() / 2}
+    grid = {"C": [1, 10, 100], "gamma": 2.0 ** np.arange(-2, 4) / X.var(axis=0).sum()}
     return svm.SVC(**GridSearchCV(svm.SVC(), grid, cv=3, refit=False).fit(X, y).best_params_)
 
 

@@ -45,7 +45,7 @@ def flipped_labels() -> str:
 
 def _cases() -> Iterator[tuple[list[str], Any, Data, Any]]:
     """Each one's names, classifier, data and groups."""
-    models = MODELS | {"PrototypeClassifier": fp.PrototypeClassifier()}
+    models = MODELS | {"diagonal prototypes": fp.PrototypeClassifier(rank=0)}
     del models["nearest MED"]
     for name, data in available("usps", "letter", "optdigits", "dna").items():
         yield from (([name, label], model, data, None) for label, model in models.items())

@@ -6,6 +6,7 @@ from typing import Any
 
 import fair  # noqa: F401
 import numpy as np
+from accurate_rules import ACCURATE_RULES
 from choosing import CHOOSING
 from contest import Call, Contest, Workloads, close, exact, mostly_equal, peers
 from datasets import Data, blobs, real, table, uniform
@@ -292,4 +293,5 @@ WORKLOADS: Workloads = {
     **SPARSE_ROWS,
     **LIVE_INDEX,
     **CHOOSING,
+    **ACCURATE_RULES,
 }

@@ -152,7 +152,7 @@ def composite_classifiers():
     """Those that hold rows out as they are fitted, and so have no plain leave-one-out."""
     return [
         fp.PrototypeClassifier(max_iter=2),
-        fp.PrototypeClassifier(rank=1, shrinkage=1, max_iter=5),
+        fp.PrototypeClassifier(rank=1, shrinkage=1),
         fp.CalibratedClassifier(fp.MEDClassifier()),
         fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), {"n_neighbors": [1, 3]}),
     ]

@@ -154,7 +154,7 @@ def true_length(centred: Centred, square: float) -> float:
 
 
 @serial
-def reach_along_gap(space: Workspace, centred: Centred) -> float:
+def spread_along_gap(space: Workspace, centred: Centred) -> float:
     """|V e| / |e|, in true units. With this r, the least value is at least |e|^2 s / (s + r^2).
 
     That value is s e' (V'V + s)^-1 e, and the bound is Cauchy-Schwarz for the matrix V'V + s.
@@ -222,7 +222,8 @@ def hull_distance(space: Workspace, centred: Centred, root_of_ridge: float) -> f
     ridge *= ridge
     for member in range(count):
         coefficients[member] = 0.0
-    if not (ridge < _INFINITE_RIDGE and centred.trace):  # NaN is an infinite penalty times zero.
+    # The ridge is NaN if the penalty is infinite and the spread is zero. That takes the mean too.
+    if not (ridge < _INFINITE_RIDGE and centred.trace):
         return true_length(centred, centred.squared_gap)
 
     in_features = count > max(width, _MOST_MEMBERS_SOLVED_FOR)

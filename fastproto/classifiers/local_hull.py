@@ -19,22 +19,24 @@ __all__ = ["LocalHullClassifier"]
 
 
 class LocalHullClassifier(MemberClassifier):
-    """Each class offers a point on the plane through its k nearest members, and the closest wins.
+    """The closest local hull wins: the line, plane or flat through a class's k nearest members.
 
-    The plane fills in the gaps between a class's rows, so this often makes far fewer errors than
-    kNN. It needs no training. This is the HKNN rule of Vincent and Bengio (NIPS 2001).
+    That affine hull fills in the gaps between a class's rows, so this often makes far fewer errors
+    than kNN. A class's distance includes a penalty for leaving its members' mean. It needs no
+    training. This is the HKNN rule of Vincent and Bengio (NIPS 2001).
 
     Parameters
     ----------
     k : int, default=25
-        The members of each class that span its plane. A class that has fewer uses them all.
+        The members of each class that span its hull. A class that has fewer uses them all.
     penalty : float, default=0.3
-        The cost of moving along the plane, away from the members' mean. With 0 that is free. With
-        `inf` the class offers the mean, as in `MEDClassifier("k_nearest")`.
+        The ridge strength, relative to the members' mean squared spread, so it has no unit. With
+        `inf` each class offers its members' mean. With 0, keep k at or below the number of
+        features, or else every hull fills the space and all the classes tie.
     metric : str, default="euclidean"
         Any that is Euclidean once the rows are mapped: also "sqeuclidean", "seuclidean",
-        "weighted", "mahalanobis", "cosine" and "correlation". `class_distances` are always
-        Euclidean, between the mapped rows, which for the last two are of unit length.
+        "weighted", "mahalanobis", "cosine" and "correlation". The rule applies to the mapped rows.
+        For the last two those have unit length, and `class_prototypes` are made from them.
     metric_params : dict, optional
         The metric's parameters. An omitted `V` or `VI` is estimated from the training rows.
     n_jobs : int, optional

@@ -98,8 +98,9 @@ class PrototypeClassifier(WeightedClassifier):
     for each class, so that rows lie nearer to their own class than to any other. The distance to a
     prototype u of class c is `norm(W[c] @ (x - u))`.
 
-    It needs no tuning: short trials on held-out training rows choose whatever is "auto". Where a
-    full matrix overfits, W stays diagonal. If no trial beats k-means, it keeps k-means.
+    It needs no tuning. Short trials on held-out training rows tune `beta` and `learning_rate` for a
+    diagonal W, and `shrinkage` for a full one. Unless `rank` is given, they then choose between
+    those two and plain k-means. So where a full matrix overfits, W stays diagonal.
 
     Parameters
     ----------
@@ -107,20 +108,20 @@ class PrototypeClassifier(WeightedClassifier):
         The total. Each class gets one, and then more by its size, up to its distinct rows. For n
         distinct rows, "auto" is the greater of n / 100 and 1.5 sqrt(n).
     rank : int or "auto", default="auto"
-        The rows of each W, up to the number of features. With 0, W is diagonal. "auto" is either 0
-        or up to 96, by the size of the data. Over 100 classes share one W, and so do classes whose
-        matrices would be very large.
+        The number of dimensions that W maps to, up to the number of features. With 0, W is
+        diagonal. "auto" is either 0 or up to 96, by the size of the data. If there are more than
+        100 classes, or the matrices would be very large, every class uses the same W.
     learn_weights : bool or "auto", default="auto"
         False is the plain Euclidean distance, whatever the rank. Otherwise the features may be
         rescaled first, by their ranges or their deviations.
     shrinkage : float or "auto", default="auto"
-        How strongly each class's weights are drawn towards the other classes' and the start.
+        How strongly each class's W is pulled towards the classes' mean, and its initial value.
     beta : float or "auto", default="auto"
-        The sigmoid's slope. The greater it is, the nearer a row must be to a boundary to count.
+        The steepness of the sigmoid loss. A higher one trains only on rows near a class boundary.
     learning_rate : float or "auto", default="auto"
-        The share of the way that such a row at first moves a prototype.
+        The first step, as a share of the way from a prototype to a row on the boundary.
     max_iter : int, default=20
-        The passes over the rows. With 0 the model is k-means alone.
+        The passes over the rows. With 0 the prototypes are those of k-means, and W is not trained.
     random_state : int, RandomState or None, default=0
         With an int, the model depends neither on the threads nor on the order of the rows.
     n_jobs : int, optional

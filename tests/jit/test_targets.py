@@ -27,6 +27,9 @@ KERNEL_TESTS = (
     "estimators/neighbors/test_med.py",
     "estimators/held_out/test_groups.py::test_no_refit_is_needed_for_small_groups_of_plain_data",
     "estimators/prototypes/test_prototype.py::test_a_weight_is_a_number_of_copies",
+    "estimators/prototypes/test_matrices.py::test_a_batchs_criterion_against_the_oracle",
+    "estimators/prototypes/test_matrices.py::test_the_gradient_against_finite_differences",
+    "estimators/neighbors/test_local_hull.py::test_against_the_oracle",
 )
 HASWELL = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+popcnt,+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt"
 HASWELL_TARGET = Target(256, 16, True, True, has_int8_dots=False)

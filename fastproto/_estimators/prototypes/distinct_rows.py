@@ -75,7 +75,7 @@ class DistinctRows:
         keys = np.concatenate([fingerprints(block, run.workers) for _, block in table.blocks(run)])
         weights = np.ones(len(table)) if weights is None else weights
         weights = np.ldexp(weights, -np.frexp(weights.max())[1])  # So that no sum overflows.
-        order = np.lexsort((keys, labels.class_numbers))
+        order = np.lexsort((weights, keys, labels.class_numbers))
         order = order[weights[order] > 0]
         keys, numbers = keys[order], labels.class_numbers[order].astype(np.int64)
         firsts = np.flatnonzero(np.append(True, (np.diff(keys) != 0) | (np.diff(numbers) != 0)))
@@ -114,10 +114,7 @@ class DistinctRows:
     def values(self, run: Run) -> Array:
         return self.table.block(self.indices, run)
 
-    def chunks(self, run: Run, n_copies: int = 1) -> Iterator[DistinctRows]:
-        """Chunks that leave room for so many float64 copies.
-
-        Their size does not depend on the table's type, so that no rounding does.
-        """
-        step = TUNING.chunk_bytes // (8 * n_copies * max(8, self.table.width))
+    def chunks(self, run: Run) -> Iterator[DistinctRows]:
+        """Chunks whose size does not depend on the table's type, so that no rounding does."""
+        step = TUNING.chunk_bytes // (8 * max(8, self.table.width))
         return map(self.take, run.spans(len(self), step))

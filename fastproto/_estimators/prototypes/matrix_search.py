@@ -57,7 +57,7 @@ class _ProjectedSource(NeighborSource):
 class ClassMatrices(NamedTuple):
     """W[c] = matrices[c] @ basis. The fields' names are part of the saved format."""
 
-    centre: Array  # (d,). It changes no distance, but rows that are far from 0 round less about it.
+    centre: Array  # (d,). It changes no distance, but subtracting it first reduces rounding.
     basis: Array  # (axes, d)
     matrices: Array  # (C, rank, axes), or (1, rank, axes) if all the classes share one
 

@@ -19,8 +19,8 @@ from fastproto._jit.run import round_up
 # Every row is mapped by every matrix. Past these sizes that is too slow, and one matrix is shared.
 _MOST_MATRICES = 100
 _MOST_MATRIX_CELLS = 2**22
-# Adam's first step in a cell is this, over the number of axes and the root of the number of steps.
-_MATRIX_REACH = 6.0
+# Adam's step size is at first this / (axes * sqrt(steps)).
+_MATRIX_STEP = 6.0
 _MOST_WARM_UP_STEPS = 100
 _LARGEST_SLOPE = 1e12  # The square of a gradient must fit float32.
 
@@ -73,7 +73,7 @@ class MatrixCodebook(NamedTuple):
         return self.assess_block(rows, self.subspace.coordinates(rows, run), beta, run.workers)
 
     def gradient(self, coordinates: Array, now: Assessment, workers: int) -> Array:
-        """The criterion's gradient in `matrices`. A pair with difference e adds slope * e e' M."""
+        """The gradient in each stored matrix M. A pair with difference e adds slope * e e' M."""
         order = np.argsort(now.pairs.class_numbers, kind="stable")
         rows, prototypes, classes = (field.take(order) for field in now.pairs)
         numbers = self._matrix_numbers(classes)
@@ -106,7 +106,7 @@ class MatrixCodebook(NamedTuple):
             # Steps rise at first, while Adam's running means are still rough.
             taken = step.number + 1
             pace = step.share_left * min(1, taken / min(_MOST_WARM_UP_STEPS, step.n_steps / 10))
-            rate = pace * _MATRIX_REACH / len(start) / math.sqrt(step.n_steps)
+            rate = pace * _MATRIX_STEP / len(start) / math.sqrt(step.n_steps)
             rate *= math.sqrt(1 - kernels.SECOND_DECAY**taken) / (1 - kernels.FIRST_DECAY**taken)
             adam = kernels.AdamStep(rate, shrinkage, SHRINKAGE_TO_START)
             kernels.step_matrices(book.matrices, start, gradient, state, adam, workers)

@@ -13,11 +13,13 @@ import numpy as np
 from fastproto._dense.tiles import LinearMap
 from fastproto._estimators.prototypes.distinct_rows import DistinctRows
 from fastproto._jit import TUNING, Array, Run
+from fastproto._jit.memory import refuse_oversized
 from fastproto._jit.numpy_state import one_blas_thread
 
 _SAMPLED_ROWS = 4096
 _SPARE_AXES = 16  # Iterating on a few more axes makes the wanted ones converge sooner.
 _ROUNDS = 3
+_LEAST_CHUNK_ROWS = 128  # Each chunk adds to an array the size of the basis, which is not cheap.
 _NOISE_SHARE = 1e-13  # An axis with less of the strongest one's variance has only rounding noise.
 _WHITENING = 0.25  # 0 keeps the axes' variances as they are, and 1 makes them equal.
 _VARIANCE_FLOOR = 0.01  # As a share of the mean. It keeps the weakest axes from being blown up.
@@ -34,7 +36,8 @@ def _differences(
     rows: DistinctRows, centre: Array, scales: Array, run: Run
 ) -> Iterator[tuple[Array, Array]]:
     """A chunk at a time: the rows' weights, and their scaled differences from the centre."""
-    for chunk in rows.chunks(run, n_copies=4):
+    step = max(_LEAST_CHUNK_ROWS, TUNING.chunk_bytes // (32 * rows.table.width))
+    for chunk in map(rows.take, run.spans(len(rows), step)):
         yield chunk.weights, (chunk.values(run) - centre) / scales
 
 
@@ -43,8 +46,9 @@ def _covariance_times(
 ) -> Array:
     """The rows' covariance times some columns, with no d x d array."""
     total = np.zeros(axes.shape)
+    project = LinearMap(axes.T, np.zeros(len(axes)))
     for weights, differences in _differences(rows, centre, scales, run):
-        along = product(differences, axes, run.workers) * weights[:, None]
+        along = project(differences, run.workers) * weights[:, None]
         total += product(differences.T, along, run.workers)
     return total / rows.weights.sum()
 
@@ -75,6 +79,7 @@ class Subspace:
     @classmethod
     def fit(cls, rows: DistinctRows, scales: Array, n_axes: int, seed: int, run: Run) -> Subspace:
         """Fit to a sample, by subspace iteration."""
+        refuse_oversized((n_axes + _SPARE_AXES, rows.table.width), 8 * 8, "Use a lower rank.")
         sample = rows.sample(np.ceil(rows.class_sizes * (_SAMPLED_ROWS / len(rows))))
         # Differences from one row make a constant feature exactly zero.
         first = sample.take(slice(1)).values(run)[0].astype(np.float64)
@@ -103,7 +108,7 @@ class Subspace:
 
     @property
     def basis(self) -> Array:
-        """(axes, d). It gives the coordinates times a constant, in about the units of `scales`."""
+        """The (axes, d) projection, rescaled so that its first row has unit length in `scales`."""
         return self.axes / self.scales * (self.spreads.max() / self.spreads)[:, None]
 
     def project(self, block: Array, workers: int) -> Array:
@@ -116,7 +121,7 @@ class Subspace:
         return product(steps * self.spreads, self.axes, workers) * self.scales
 
     def keep_coordinates(self, rows: DistinctRows, run: Run) -> None:
-        """Project these rows once for all passes, if that takes a small share of their memory."""
+        """Project these rows once for all passes, if that takes at most a byte for each cell."""
         n_bytes = 4 * len(self.axes)
         if n_bytes <= rows.table.width and n_bytes * len(rows) <= TUNING.shard_bytes:
             in_order = rows.take(np.argsort(rows.indices))

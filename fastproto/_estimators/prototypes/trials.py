@@ -23,13 +23,13 @@ from fastproto._estimators.prototypes.subspace import Subspace
 from fastproto._jit import Array, Run
 from fastproto._jit.run import ceil_div
 
-# The search starts from the first of each, and goes on in whichever direction helps.
+# Each search starts at its `_FIRST` value, and moves up or down for as long as that helps.
 _FIRST_BETA = 16.0
 _BETAS = (4.0, 8.0, 16.0, 32.0, 64.0, 128.0)
 _FIRST_RATE = 0.3
 _RATES = (0.01, 0.03, 0.1, 0.3, 1.0)
-# For a matrix only the shrinkage is tried. Its prototypes' rate is `_MATRIX_RATE` over the root of
-# the rows that each one has, since many rows together make a noisy pull.
+# For a matrix only the shrinkage is tried. The prototypes' rate is `_MATRIX_RATE` / sqrt(rows for
+# each prototype), since a prototype that every batch moves needs smaller steps.
 _MATRIX_BETA = 10.0
 _MATRIX_RATE = 1.3
 _FIRST_SHRINKAGE = 1.0
@@ -37,10 +37,11 @@ _SHRINKAGES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 # The subspace grows with the root of the rows, between these limits, unless the rank is higher.
 _FEWEST_AXES, _MOST_AXES = 48, 96
 _AXES_PER_ROOT_OF_ROWS = 0.8
+_WIDEST_FOR_AUTO = 2**17  # The subspace of wider rows would take too much memory to try unasked.
 # A matrix must win by more than so many standard errors, since it makes the larger model.
 _WINNING_MARGIN = 1.0
 _LIKELY_TRIALS = 10
-_JUDGING_BETA = 64.0  # Equal errors go by the criterion, which must then be the same for all.
+_JUDGING_BETA = 64.0  # The criterion breaks ties in error, so all trials are scored with one beta.
 
 _N_FOLDS = 5
 _ENOUGH_HELD_OUT, _MOST_HELD_OUT = 2500, 20_000  # Small data uses more of its folds.
@@ -70,17 +71,17 @@ class Choice(NamedTuple):
     subspace: Subspace | None = None  # If the settings have a rank.
 
 
-class Score(NamedTuple):
+class Performance(NamedTuple):
     """How a codebook does on some rows. The means are weighted."""
 
     error: float
     criterion: float
     wrong_weights: Array  # Each row's weight if it is wrong, and else 0.
 
-    def beats(self, other: "Score") -> bool:
+    def beats(self, other: "Performance") -> bool:
         return (self.error, self.criterion) < (other.error, other.criterion)
 
-    def clearly_beats(self, other: "Score") -> bool:
+    def clearly_beats(self, other: "Performance") -> bool:
         """McNemar's test, in which only the rows that they disagree on count."""
         gains = other.wrong_weights - self.wrong_weights
         return bool(gains.sum() > _WINNING_MARGIN * np.sqrt(np.square(gains).sum()))
@@ -89,7 +90,7 @@ class Score(NamedTuple):
 AnyCodebook = Codebook | MatrixCodebook
 
 
-def score(cases: list[tuple[AnyCodebook, DistinctRows]], beta: float, run: Run) -> Score:
+def score(cases: list[tuple[AnyCodebook, DistinctRows]], beta: float, run: Run) -> Performance:
     """One score for some codebooks, each of which classifies rows of its own."""
     totals = np.zeros(2)
     wrong_weights = []
@@ -99,7 +100,7 @@ def score(cases: list[tuple[AnyCodebook, DistinctRows]], beta: float, run: Run) 
             totals += now.totals
             wrong_weights.append(chunk.weights * now.is_wrong)
     error, criterion = totals / sum(rows.weights.sum() for _, rows in cases)
-    return Score(error, criterion, np.concatenate(wrong_weights))
+    return Performance(error, criterion, np.concatenate(wrong_weights))
 
 
 class _Fold(NamedTuple):
@@ -125,7 +126,7 @@ def _scales_to_try(rows: DistinctRows, options: Options, run: Run) -> list[Array
             own = measure(rows.table.take(chunk.indices), run, DIAGONAL, weights=chunk.weights)
             moments = own if moments is None else Moments.merged(moments, own)
         scales = [*reversed(feature_scales(moments)), *scales]
-    # Scales that differ by one factor are the same. The later is the plainer.
+    # Of scales that are multiples of each other only the last is kept, which favours no scaling.
     by_shape = {(each / each[0]).tobytes(): each for each in scales}
     return list(by_shape.values())
 
@@ -143,9 +144,9 @@ class _Trials:
         self._options = options
         self._starts: list[Codebook] = []
         self.subspace: Subspace | None = None  # Trials that have a rank need it.
-        self.results: dict[Settings, Score] = {}
+        self.results: dict[Settings, Performance] = {}
 
-    def _held_out_score(self, books: Sequence[AnyCodebook], run: Run) -> Score:
+    def _held_out_score(self, books: Sequence[AnyCodebook], run: Run) -> Performance:
         cases = [(book, fold.held_out) for book, fold in zip(books, self._folds, strict=True)]
         return score(cases, _JUDGING_BETA, run)
 
@@ -178,7 +179,7 @@ class _Trials:
             )
         return start.descend(rows, settings, n_passes, self._options.seed, run)[0]
 
-    def result_of(self, settings: Settings, run: Run) -> Score:
+    def result_of(self, settings: Settings, run: Run) -> Performance:
         if settings not in self.results:
             with run.stage(1 / _LIKELY_TRIALS if len(self.results) <= _LIKELY_TRIALS else 0):
                 books = [self._learned(at, settings, run) for at in run.steps(len(self._folds))]
@@ -263,8 +264,9 @@ def choose(rows: DistinctRows, options: Options, run: Run) -> Choice:
         elif options.n_passes and trials.results[KEEP_START].error > 0:
             best = _best_diagonal(trials, options, run)
             to_beat = trials.results[best]
-            flawless = Score(0.0, 0.0, np.zeros_like(to_beat.wrong_weights))
-            if options.rank is None and rows.table.width > 1 and flawless.clearly_beats(to_beat):
+            flawless = Performance(0.0, 0.0, np.zeros_like(to_beat.wrong_weights))
+            may_try = options.rank is None and 1 < rows.table.width <= _WIDEST_FOR_AUTO
+            if may_try and flawless.clearly_beats(to_beat):
                 matrix = _best_matrix(trials, rows, scales, options, run)
                 best = matrix if trials.result_of(matrix, run).clearly_beats(to_beat) else best
     errors = {settings: result.error for settings, result in trials.results.items()}

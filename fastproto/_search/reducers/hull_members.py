@@ -24,7 +24,7 @@ from fastproto._sparse import overlap
 def load_members(record: Record, worker: int, query: int, places: Array, out: Array) -> int:
     """Put the members and then the query in `out`, and return the padded width that they fill.
 
-    Each is less the first member. So a common offset cancels, and its copies are exactly zero.
+    The first member is subtracted from each, so an offset cancels and duplicates become exactly 0.
     """
     raise NotImplementedError
 
@@ -70,7 +70,7 @@ class SparseMembers(NamedTuple):
                     n_used += 1
                     slots[columns[at]] = n_used
         width = (n_used + PADDING - 1) // PADDING * PADDING
-        for member in range(count, -1, -1):  # The first is subtracted from the others, so is last.
+        for member in range(count + 1):
             row = places[member] if member < count else self.first_query + query
             for column in range(width):
                 out[member, column] = 0.0
@@ -92,7 +92,13 @@ class MemberBlock(NamedTuple):
     record: Record  # has `load_members`
     places: Array  # (m, C, k): the members, as the record numbers them
     width: int  # The most columns that `load_members` fills.
-    rows: Table  # The mapped rows at those places.
+    rows: Any  # The mapped rows that `places` number, dense or sparse.
+
+    def as_table(self, width: int) -> Table:
+        """Those rows, without any columns that the metric has added."""
+        table = checked_table(self.rows[:, :width], "X")
+        table.is_mostly_zeros = table.is_sparse  # So that no sum depends on the block's density.
+        return table
 
 
 def _unit_for_empty_rows(rows: Entries, column: int) -> Entries:
@@ -152,4 +158,4 @@ def member_blocks(
             scale = metric.norm.scale if metric.norm.weighted else np.empty(0)
             width = metric.prepared_width
             record = DenseMembers(as_rows(rows), as_rows(asked), scale, scratch(workers, width))
-        yield MemberBlock(span, record, places, width, checked_table(rows, table.name))
+        yield MemberBlock(span, record, places, width, rows)

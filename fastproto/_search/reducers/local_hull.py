@@ -37,7 +37,7 @@ class _HullWork(NamedTuple):
     first_query: int  # The query of task 0.
     spaces: hull.Workspace
     spreads: Array  # scratch (workers, C): the members' root mean squared distance from their mean
-    reaches: Array  # scratch (workers, C): each class's `reach_along_gap`
+    spreads_along: Array  # scratch (workers, C): each class's `spread_along_gap`
     distances: Array  # (m, C)
     coefficients: Array  # (m, C, k), or empty if they are not wanted
 
@@ -77,7 +77,7 @@ def _measure_hulls(task: int, worker: int, work: _HullWork) -> None:
     query = work.first_query + task
     space = hull.workspace_of(work.spaces, worker)
     distances = work.distances[query]
-    spreads, reaches = work.spreads[worker], work.reaches[worker]
+    spreads, spreads_along = work.spreads[worker], work.spreads_along[worker]
     n_classes = len(distances)
 
     # The ridge depends on every class's spread, so all are measured before any is solved.
@@ -89,7 +89,7 @@ def _measure_hulls(task: int, worker: int, work: _HullWork) -> None:
             centred = _centred(work, space, worker, query, number)
             distances[number] = hull.true_length(centred, centred.squared_gap)  # to the mean
             spreads[number] = hull.true_length(centred, centred.trace / centred.total)
-            reaches[number] = 0.0 if work.wants_all else hull.reach_along_gap(space, centred)
+            spreads_along[number] = 0.0 if work.wants_all else hull.spread_along_gap(space, centred)
             n_present += 1
             likeliest = number if distances[number] < distances[likeliest] else likeliest
     root_of_ridge = math.sqrt(work.penalty) * _root_mean_square(spreads, n_classes, n_present)
@@ -99,7 +99,7 @@ def _measure_hulls(task: int, worker: int, work: _HullWork) -> None:
         number = (likeliest + turn) % n_classes
         if work.weights[query, number, 0] <= 0:
             continue
-        ratio = reaches[number] / root_of_ridge
+        ratio = spreads_along[number] / root_of_ridge
         lower_bound = _BOUND_MARGIN * distances[number] / math.sqrt(1.0 + ratio * ratio)
         if lower_bound > best and not work.wants_all:
             distances[number] = math.inf
@@ -133,7 +133,7 @@ def _solve(
         first_query=0,
         spaces=hull.workspaces(workers, k, max(1, block.width)),
         spreads=scratch(workers, n_classes),
-        reaches=scratch(workers, n_classes),
+        spreads_along=scratch(workers, n_classes),
         distances=np.empty((n_queries, n_classes)),
         coefficients=np.zeros(weights.shape if wants_points else (0, 0, 0)),
     )
@@ -153,7 +153,7 @@ def _joined(found: Iterable[NeighborLists], n_queries: int, n_classes: int) -> A
 
 
 class _HullDecision(ByDistances):
-    """Predictions need the distances to only a few classes, so each is found when it is read."""
+    """Predictions skip the classes that cannot win, so they are computed apart from the scores."""
 
     def __init__(self, measure: Callable[[bool], Array], workers: int) -> None:
         self._measure = measure
@@ -237,13 +237,13 @@ class LocalHull(ClassPrototypeReducer):
             steps = coefficients * np.sqrt(weights)
             totals = weights.sum(axis=2, keepdims=True)
             shares = weights * (1 - steps.sum(axis=2, keepdims=True)) + steps * totals
-            rows, places = block.rows, block.places
-            if isinstance(
-                training.metric, Minkowski
-            ):  # Its map is linear, so the shares carry over.
-                rows, places = training.table, indices[block.span, :, : self.request.k]
+            rows, places = training.table, indices[block.span, :, : self.request.k]
+            if not isinstance(training.metric, Minkowski):  # Its map is not linear.
+                rows, places = block.as_table(queries.width), block.places
             lengths = np.array([places.shape[2]], np.int64)
-            members = Members(places, shares, lengths, np.where(totals, totals, np.nan))
-            points = local_means(rows, Minkowski(rows.width)).means(members, run)
-            out[block.span] = points[:, :, 0, : queries.width]
+            divisors = np.where(totals, totals, np.nan)
+            means = local_means(rows, Minkowski(rows.width))
+            for some in means.blocks(places.shape, 1):
+                members = Members(places[some], shares[some], lengths, divisors[some])
+                out[block.span][some] = means.means(members, run)[:, :, 0]
         return out
