@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
-from sklearn.datasets import fetch_openml
+from sklearn.datasets import fetch_openml, load_sample_images
+from sklearn.feature_extraction.image import extract_patches_2d
 from sklearn.feature_extraction.text import TfidfTransformer
-from sklearn.preprocessing import normalize
+from sklearn.preprocessing import normalize, scale
 
 
 class Data(NamedTuple):
@@ -32,6 +33,34 @@ def blobs(n: int, m: int, d: int, dtype: str = "f4", classes: int = 10) -> Data:
     y, rows = random.integers(0, classes, n + m), random.standard_normal((n + m, d), dtype)
     rows += random.normal(0, 0.5, (classes, d)).astype(dtype)[y]
     return Data(rows[:n], y[:n], rows[n:], y[n:])
+
+
+def cells(n: int, m: int = 0, noise: float = 0.8) -> Data:
+    """Like single-cell data: 50 features, and 30 clusters of log-normal sizes in six families.
+
+    Each cluster is a 10-dimensional sheet, with this much noise in every feature.
+    """
+    random = np.random.default_rng(0)
+    ranks = np.arange(1, 51)
+    families = 10 * ranks**-0.7 * random.standard_normal((6, 50))
+    centres = families[np.arange(30) % 6] + 3 * ranks**-0.42 * random.standard_normal((30, 50))
+    sizes = random.lognormal(size=30)
+    y = random.choice(30, n + m, p=sizes / sizes.sum())
+    rows = noise * random.standard_normal((n + m, 50), "f4")
+    for number, centre in enumerate(centres):
+        sheet = np.linalg.qr(random.standard_normal((50, 10)))[0] * 4 / np.sqrt(ranks[:10])
+        members = np.flatnonzero(y == number)
+        rows[members] += centre + random.standard_normal((len(members), 10)) @ sheet.T
+    return Data(rows[:n], y[:n], rows[n:], y[n:])
+
+
+def patches(n: int) -> Data:
+    """The 6 x 6 x 3 patches of scikit-learn's two sample images, shuffled."""
+    every = np.concatenate(
+        [extract_patches_2d(each, (6, 6)) for each in load_sample_images().images]
+    )
+    chosen = np.random.default_rng(0).permutation(len(every))[:n]
+    return Data(every[chosen].reshape(n, -1).astype("f4"), None)
 
 
 def _one_hot(random: np.random.Generator, shape: tuple[int, int]) -> Any:
@@ -85,11 +114,23 @@ def scattered(n: int, m: int, d: int, entries: int, *, like_text: bool = False) 
     return Data(rows[:n], None, rows[n:])
 
 
-def _open(name: str) -> Any:
+def _path_to(file_name: str) -> Path:
     folder = os.environ.get("FASTPROTO_DATA")
-    if not (folder and (path := Path(folder, f"{name}.npz")).exists()):
-        raise Unavailable(f"no {name}.npz in the folder named by FASTPROTO_DATA")
-    return np.load(path)
+    if not (folder and (path := Path(folder, file_name)).exists()):
+        raise Unavailable(f"no {file_name} in the folder named by FASTPROTO_DATA")
+    return path
+
+
+def _open(name: str) -> Any:
+    return np.load(_path_to(f"{name}.npz"))
+
+
+def flights() -> Data:
+    """The standardised numeric columns of the nycflights13 table, without rows that have gaps."""
+    import pandas as pd
+
+    table = pd.read_parquet(_path_to("flights.parquet")).select_dtypes("number").dropna()
+    return Data(np.ascontiguousarray(scale(table.to_numpy(float)), "f4"), None)
 
 
 @functools.cache

@@ -158,7 +158,7 @@ class PrototypeIndex:
         values = stored_like(table.copied(run).values, outline.values)
         catalogue.check_values(outline.holding(values), schema.metric, run)
         with self._writing():
-            snapshot = self._snapshot.adding(values, checked, run)
+            snapshot = self._snapshot.adding(values, checked)
             indices = np.arange(self._snapshot.n_given, snapshot.n_given, dtype=np.int64)
             self._publish(snapshot, run)
             return indices
@@ -189,7 +189,7 @@ class PrototypeIndex:
         with self._writing():
             chosen = as_choice(indices, self._current().n_given, "indices")
             chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-            self._publish(self._snapshot.removing(chosen, run), run)
+            self._publish(self._snapshot.removing(chosen), run)
 
     @default_float_errors
     def prepare(self, k: int = 10, batch_size: int = 1) -> Self:

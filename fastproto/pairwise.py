@@ -10,6 +10,7 @@ from fastproto._data.table import Table
 from fastproto._jit import TUNING, Array, Run, default_float_errors
 from fastproto._jit.memory import refuse_oversized
 from fastproto._metrics.catalogue import MetricName, allows_nan, fit_metric
+from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import OnEntries, as_searched
 
 __all__ = ["pairwise_distances"]
@@ -38,6 +39,28 @@ def _result(xs: Table, ys: Table, dtype: DTypeLike | None, out: Array | None) ->
     if xs.shares_memory(out) or ys.shares_memory(out):
         raise ValueError("out must not share memory with X or Y.")
     return out
+
+
+def _fill(metric: Metric, xs: Table, ys: Table, result: Array, run: Run) -> None:
+    in_place = result.flags.c_contiguous and result.flags.aligned and result.dtype.isnative
+    reads_entries = isinstance(metric, OnEntries)
+    cells = max(xs.entries_per_row if reads_entries else xs.width, metric.prepared_width)
+    most_rows = max(1, int(TUNING.chunk_bytes / (8 * max(1, cells))))
+    for columns in run.spans(len(ys), min(most_rows, _MOST_COLUMNS)):
+        block = metric.prepare(ys.block(columns, run), run.workers, queries=False)
+        matrix = metric.matrix_to(block)
+        pairs = _SHARE_OF_A_STEP * TUNING.step_seconds * run.workers / matrix.seconds_per_distance
+        pairs = pairs if in_place and not reads_entries else min(pairs, TUNING.chunk_bytes / 8)
+        for rows in run.spans(len(xs), min(most_rows, int(pairs / len(block)))):
+            queries = metric.prepare(xs.block(rows, run), run.workers, queries=True)
+            if in_place:
+                may_overflow = matrix.fill(queries, result[rows], run.workers, columns.start)
+            else:
+                piece = np.empty((len(queries), len(block)), result.dtype.type)
+                may_overflow = matrix.fill(queries, piece, run.workers)
+                result[rows, columns] = piece
+            if may_overflow:
+                metric.refuse_overflow(result[rows, columns])
 
 
 @default_float_errors
@@ -101,31 +124,15 @@ def pairwise_distances(
     ys = xs if Y is None else as_table(Y, "Y", allows_nan=xs.allows_nan)
     check_same_features(xs, ys.width, ys.columns, "Y")
     result = _result(xs, ys, dtype, out)
-    in_place = result.flags.c_contiguous and result.flags.aligned and result.dtype.isnative
     with Run(n_jobs, progress) as run:
         xs.check(run)
         ys.check(run)
         resolved, xs, ys = as_searched(fit_metric(metric, params, ys, run), xs, ys)
-        reads_entries = isinstance(resolved, OnEntries)
-        cells = max(xs.entries_per_row if reads_entries else xs.width, resolved.prepared_width)
-        most_rows = max(1, int(TUNING.chunk_bytes / (8 * max(1, cells))))
-        for columns in run.spans(len(ys), min(most_rows, _MOST_COLUMNS)):
-            block = resolved.prepare(ys.block(columns, run), run.workers, queries=False)
-            matrix = resolved.matrix_to(block)
-            pairs = (
-                _SHARE_OF_A_STEP * TUNING.step_seconds * run.workers / matrix.seconds_per_distance
-            )
-            pairs = pairs if in_place and not reads_entries else min(pairs, TUNING.chunk_bytes / 8)
-            for rows in run.spans(len(xs), min(most_rows, int(pairs / len(block)))):
-                queries = resolved.prepare(xs.block(rows, run), run.workers, queries=True)
-                if in_place:
-                    may_overflow = matrix.fill(queries, result[rows], run.workers, columns.start)
-                else:
-                    piece = np.empty((len(queries), len(block)), result.dtype.type)
-                    may_overflow = matrix.fill(queries, piece, run.workers)
-                    result[rows, columns] = piece
-                if may_overflow:
-                    resolved.refuse_overflow(result[rows, columns])
+        # Packing the columns takes longer than a few rows of distances do, so pack the fewer.
+        if resolved.may_transpose_matrix and len(xs) <= min(xs.width, len(ys) // 4):
+            _fill(resolved, ys, xs, result.T, run)
+        else:
+            _fill(resolved, xs, ys, result, run)
     if Y is None and metric in ("cosine", "correlation"):
         np.fill_diagonal(result, 0)  # A row that has no direction is at 1 from the others only.
     return result

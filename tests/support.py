@@ -33,6 +33,7 @@ SERVED = dict.fromkeys(NORM_ENGINES, METRICS) | {
     "matrix": _EUCLIDEAN,
     "narrow": (*_EUCLIDEAN, "manhattan", "chebyshev", "p=1,w", "p=inf,w"),
     "projection": _EUCLIDEAN,
+    "clusters": _EUCLIDEAN,
 }
 
 STREAM_VARIANTS = ("QueryMajor", "SingleQuery", "QueryPerLane")
@@ -93,6 +94,14 @@ def metric_options(name, width):
 def estimator_options(name, width):
     params = metric_options(name, width)
     return {"metric": params.pop("metric"), "metric_params": params}
+
+
+def planned(call, *arguments, **options):
+    """The plans of a search, whose result must be that of the engine with no screen."""
+    with fp.record_plans() as plans:
+        found = call(*arguments, **options)
+    assert_same(found, directly(call, *arguments, **options))
+    return plans
 
 
 def blobs(rng, count=60, width=3, classes=3, apart=1.0):

@@ -71,5 +71,10 @@ def appended_weights(old: Array | None, n_old: int, data: Any, count: int) -> Ar
 
 
 def joined_labels(parts: Sequence[Labels]) -> Labels:
-    classes = functools.reduce(union_of_classes, (part.classes for part in parts))
-    return Labels(classes, np.concatenate([part.among(classes).class_numbers for part in parts]))
+    first, *others = parts
+    if others:
+        first = first.with_classes(
+            functools.reduce(union_of_classes, (each.classes for each in others))
+        )
+    rest = (each.among(first.classes).class_numbers for each in others)
+    return Labels(first.classes, np.concatenate([first.class_numbers, *rest]))

@@ -35,6 +35,22 @@ class Labels:
         numbering = places_in(classes, self.classes).astype(np.min_scalar_type(len(classes)))
         return Labels(classes, numbering[self.class_numbers])
 
+    def with_classes(self, others: Array) -> "Labels":
+        """The same labels, numbered by the union of their classes and some other sorted ones."""
+        if not (_are_text(self.classes) and _are_text(others)):
+            return self.among(union_of_classes(self.classes, others))
+        # Text is slow to compare, so the others are inserted rather than all being sorted again.
+        dtype = np.result_type(self.classes, others)
+        classes, others = self.classes.astype(dtype, copy=False), others.astype(dtype, copy=False)
+        places = np.searchsorted(classes, others)
+        is_new = classes[np.minimum(places, len(classes) - 1)] != others
+        if not len(places := places[is_new]):
+            return self
+        numbering = np.arange(len(classes))
+        numbering += np.bincount(places, minlength=len(classes) + 1)[:-1].cumsum()
+        union = np.insert(classes, places, others[is_new])
+        return Labels(union, numbering.astype(np.min_scalar_type(len(union)))[self.class_numbers])
+
     def take(self, rows: Array) -> "Labels":
         """The labels of these rows, without the classes that none of them has."""
         numbers = self.class_numbers[rows]
@@ -45,6 +61,11 @@ class Labels:
     def numbers_in(self, classes: Array) -> Array:
         """int32: each row's place in other sorted classes, or -1 if its label is not there."""
         return places_in(classes, self.classes)[self.class_numbers]
+
+
+def _are_text(classes: Array) -> bool:
+    """Classes can be sorted, so if one is text then all are."""
+    return len(classes) > 0 and classes.dtype.kind in "UO" and isinstance(classes[0], str)
 
 
 def _as_objects(labels: Array) -> Array:
@@ -96,7 +117,8 @@ def are_same_classes(first: Array, second: Array) -> bool:
 
 def places_in(classes: Array, labels: Array) -> Array:
     """int32: where each label is among some sorted classes, or -1 if it is not."""
-    classes, labels = in_common_type(classes, labels)
+    if not (classes.dtype.kind == labels.dtype.kind == "U"):  # NumPy compares those exactly.
+        classes, labels = in_common_type(classes, labels)
     try:
         places = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
     except TypeError:  # Labels of another kind, such as numbers beside text, equal no class.

@@ -173,6 +173,15 @@ def _plain_squares(e: Emitter, xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
     return result.value
 
 
+def squares_to_doubles(e: Emitter, xs: Rows, i: Value, row: Pointer) -> Value:
+    """Emit the same sum, between a float64 query and a float64 row that is in no table."""
+
+    def difference(at: Value, lanes: int) -> Value:
+        return read_as(DOUBLES, xs.raw.row(i), at, lanes) - row.load(at, lanes)
+
+    return _over_features(e, SQUARES, e.constant(2.0, F64), xs.width, difference)
+
+
 @serial
 def _rescaled(norm: Norm, xs: Rows, i: int, zs: Rows, j: int) -> float:
     """The norm, in units of the largest difference so that no power leaves float64's range."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.arrays import as_table
-from fastproto._data.table import LARGEST_VALUE, Table
 from fastproto._index.segment import Segment
 from fastproto._index.snapshot import Snapshot
 from fastproto._jit import TUNING, Run
@@ -47,8 +46,7 @@ def _prepare_segment(segment: Segment, demand: Demand, run: Run) -> None:
     search = functools.partial(_search_with_each_filter, segment, demand.k, run)
     warm_up_on(search, segment.table.values, demand.batch_size, run)
     if segment.can_have_box:
-        beyond = Table(np.full((1, segment.table.width), LARGEST_VALUE), "queries")
-        segment.box(run).floors(segment.metric, beyond, run.without_progress())
+        segment.floors(segment.table.chunk(slice(1)), run)
     if segment.labels is not None:
         _ = segment.members, segment.class_numbers  # Label filters use these.
 

@@ -106,8 +106,7 @@ class IndexSearch:
         for part, filtered in self._filtered(chunk, k, run):
             floors = None
             if uses_boxes and not part.is_small and part.segment.can_have_box:
-                box = part.segment.box(run)
-                floors = box.floors(self._metric, chunk.table, run.without_progress())
+                floors = part.segment.floors(chunk.table, run)
             for each in filtered.parts():
                 if floors is None:
                     first.append(each)

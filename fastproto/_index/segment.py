@@ -9,8 +9,7 @@ same order as indices, so they break ties alike, and a filter finds the position
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,59 +17,12 @@ from fastproto._data.files import MappedFile
 from fastproto._data.labels import Labels
 from fastproto._data.sparse_table import StoredEntries
 from fastproto._data.table import Table
-from fastproto._dense.norms import column_ranges
 from fastproto._jit import TUNING, Array, Run, cached_property
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.minkowski import Minkowski
+from fastproto._search.boxes import Box, floors_from, has_floors
 from fastproto._search.by_class import ClassPartition
 from fastproto._search.dataset import Dataset
-
-_ROUNDING_MARGIN = 1 - 1e-9
-
-
-class Box(NamedTuple):
-    """The box around a segment's rows, for data that jumps far from where it was.
-
-    Codes that are fitted to two distant groups of rows are too coarse for either, so distant
-    segments are not merged. A query meets a distant one last, and only if the box is within its
-    cutoff.
-    """
-
-    low: Array
-    high: Array
-    reach: float  # Its longest side. Anything that is further than this outside it is far.
-
-    @classmethod
-    def around(cls, ranges: Iterable[tuple[Any, ...]]) -> Box:
-        """Around boxes, or other (low, high) pairs."""
-        lows, highs, *_ = zip(*ranges, strict=True)
-        low, high = np.min(lows, axis=0), np.max(highs, axis=0)
-        return cls(low, high, float((high - low).max()))
-
-    @classmethod
-    def of(cls, table: Table, run: Run) -> Box:
-        return cls.around(column_ranges(block, run.workers) for _, block in table.blocks(run))
-
-    def is_far_from(self, other: Box) -> bool:
-        gap = np.maximum(self.low - other.high, other.low - self.high).max()
-        return bool(gap > max(self.reach, other.reach))
-
-    def floors(self, metric: Metric, queries: Table, run: Run) -> Array | None:
-        """For each query that is far, a distance that no row is nearer than. For the others, 0.
-
-        None if no query is far. The metric must rise with the difference in each feature.
-        """
-        floors = None
-        far_low = self.low - self.reach
-        far_high = self.high + self.reach
-        for span, block in queries.blocks(run):
-            if (is_outside := (block < far_low) | (block > far_high)).any():
-                far = block[is_far := is_outside.any(axis=1)]
-                distances = metric.measure(far, far.clip(self.low, self.high), 1, run.workers)
-                floors = np.zeros(len(queries)) if floors is None else floors
-                floors[span][is_far] = _ROUNDING_MARGIN * distances[:, 0]
-        return floors
-
 
 _BOOKKEEPING_BYTES = 24  # for one row
 
@@ -95,6 +47,7 @@ class Segment:
         # The count before the latest removal, and the positions that it stamped.
         self._latest: tuple[int, Array] = 0, np.empty(0, np.int64)
         self._box: Box | None = None
+        self._typical_side = 0.0
         self.file = MappedFile(table.values) if table.is_on_disk else None
         stored = StoredEntries(table) if table.is_sparse else table
         self.row_bytes = stored.row_bytes + _BOOKKEEPING_BYTES
@@ -130,12 +83,25 @@ class Segment:
     def can_have_box(self) -> bool:
         """Whether distances rise with the differences between its cells, and those are at hand."""
         is_at_hand = not (self.table.is_sparse or self.table.is_on_disk)
-        return is_at_hand and isinstance(self.metric, Minkowski) and not self.metric.copies_rows
+        return is_at_hand and has_floors(self.metric)
 
-    def box(self, run: Run) -> Box:
-        if self._box is None:
-            self._box = Box.of(self.table, run.without_progress())
-        return self._box
+    def floors(self, queries: Table, run: Run) -> Array | None:
+        """For each query that is far, a distance that no row is nearer than. For the others, 0.
+
+        A query is far if it is outside the rows' box by more than a typical side. None if none is.
+        """
+        run = run.without_progress()
+        if (box := self._box) is None:
+            assert isinstance(self.metric, Minkowski)
+            blocks = (block for _, block in self.table.blocks(run))
+            box = Box.around(blocks, self.metric.norm.scale, run.workers)
+            self._typical_side = np.sort(box.sides)[(self.table.width - 1) // 2]
+            self._box = box
+        if not len(queries):
+            return None
+        gaps = np.concatenate([box.gaps(block, run.workers) for _, block in queries.blocks(run)])
+        is_far = gaps > self._typical_side
+        return np.where(is_far, floors_from(gaps, self.metric), 0.0) if is_far.any() else None
 
     @cached_property
     def class_numbers(self) -> Array:

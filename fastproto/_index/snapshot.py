@@ -15,8 +15,8 @@ from fastproto._data.joining import joined_labels, joined_rows
 from fastproto._data.labels import Labels
 from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
-from fastproto._index.segment import Box, LiveRows, Segment
-from fastproto._jit import TUNING, Array, Run, cached_property
+from fastproto._index.segment import LiveRows, Segment
+from fastproto._jit import TUNING, Array, cached_property
 from fastproto._metrics.catalogue import restore, save
 from fastproto._metrics.metric import Metric
 
@@ -37,16 +37,11 @@ class Schema(NamedTuple):
         return LiveRows(Segment(self.outline.holding(rows), indices, labels, self.metric))
 
 
-def _are_worth_merging(earlier: list[LiveRows], later: list[LiveRows], run: Run) -> bool:
+def _are_worth_merging(earlier: list[LiveRows], later: list[LiveRows]) -> bool:
     first, second = (sum(part.n_bytes for part in group) for group in (earlier, later))
     if first + second > TUNING.kept_shard_bytes or earlier[0].segment.table.is_on_disk:
         return False
-    if first > _MERGED_RATIO * second:
-        return first + second <= TUNING.small_segment_bytes
-    if first <= TUNING.small_segment_bytes or not earlier[0].segment.can_have_box:
-        return True
-    old, new = (Box.around(part.segment.box(run) for part in group) for group in (earlier, later))
-    return not old.is_far_from(new)
+    return first <= _MERGED_RATIO * second or first + second <= TUNING.small_segment_bytes
 
 
 def _is_worth_rewriting(part: LiveRows) -> bool:
@@ -105,12 +100,12 @@ class Snapshot:
             ids[is_own] = segment.indices_at(ids[is_own] - segment.first)
         return ids
 
-    def adding(self, rows: Any, labels: Labels | None, run: Run) -> Snapshot:
+    def adding(self, rows: Any, labels: Labels | None) -> Snapshot:
         """`rows` are checked, and are stored as the outline's are."""
         new = self.schema.segment(rows, self.n_given, labels)
-        return Snapshot(self.schema, self._tidied([*self.parts, new], run), new.segment.stop)
+        return Snapshot(self.schema, self._tidied([*self.parts, new]), new.segment.stop)
 
-    def removing(self, indices: Array, run: Run) -> Snapshot:
+    def removing(self, indices: Array) -> Snapshot:
         """The snapshot without these ascending indices. Only one thread may call at a time."""
         each = [part.segment.positions_of(indices) for part in self.parts]
         each = [own[part.are_live(own)] for part, own in zip(self.parts, each, strict=True)]
@@ -121,13 +116,13 @@ class Snapshot:
             LiveRows(segment, segment.stamp(own, n_removed) if len(own) else n_removed)
             for (segment, n_removed), own in zip(self.parts, each, strict=True)
         ]
-        return Snapshot(self.schema, self._tidied(parts, run), self.n_given)
+        return Snapshot(self.schema, self._tidied(parts), self.n_given)
 
-    def _tidied(self, parts: Iterable[LiveRows], run: Run) -> list[LiveRows]:
+    def _tidied(self, parts: Iterable[LiveRows]) -> list[LiveRows]:
         groups: list[list[LiveRows]] = []
         for part in (part for part in parts if part.n_rows):
             groups.append([part])
-            while len(groups) > 1 and _are_worth_merging(groups[-2], groups[-1], run):
+            while len(groups) > 1 and _are_worth_merging(groups[-2], groups[-1]):
                 groups[-2:] = [groups[-2] + groups[-1]]
         return [
             self._rewritten(group) if len(group) > 1 or _is_worth_rewriting(group[0]) else group[0]

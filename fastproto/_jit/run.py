@@ -84,9 +84,7 @@ class Run:
                 self._share = share * (stop - start) / total
                 yield slice(start, stop)
                 self._done = base + share * stop / total
-                is_due = self.progress or time.monotonic() >= self._started + BAR_DELAY_SECONDS
-                if is_due and self.progress is not False:
-                    self._show()
+                self._show_if_due()
         finally:  # Also when the caller leaves its loop early.
             self._share = share
 
@@ -103,6 +101,16 @@ class Run:
             yield
         finally:
             self._done, self._share = base + share * fraction, share
+
+    def advance(self, fraction: float) -> None:
+        """Count this fraction of the current step as done."""
+        self._done += self._share * fraction
+        self._show_if_due()
+
+    def _show_if_due(self) -> None:
+        is_due = self.progress or time.monotonic() >= self._started + BAR_DELAY_SECONDS
+        if is_due and self.progress is not False:
+            self._show()
 
     def _show(self) -> None:
         percent = min(100.0, 100 * self._done)

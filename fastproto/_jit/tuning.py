@@ -50,6 +50,9 @@ class Tuning:
     # An index's segment of up to this size is written anew at each change.
     small_segment_bytes: int = MB
 
+    # Dask blocks of fewer prototypes are always searched, since that takes less than a task does.
+    least_skipped_rows: int = 2048
+
     # A column is common if this share of the sparse prototypes have it. So many get a dense tile.
     common_share: float = 1 / 12
     most_common_columns: int = 256
@@ -147,12 +150,15 @@ class Costs:
     tree_setup: float = 3.4e-4
     projection_setup: float = 3.1e-3
     probe_setup: float = 8e-4
+    glance: float = 6e-5  # Looking at a small sample for distant rows.
+    region: float = 5e-3  # A search takes so long for each region that is worth its overhead.
 
     # Turning a row into a code.
     encode_row: float = 2.1e-8
     encode_cell: float = 1.9e-9
     integer_encoding_ratio: float = 0.72
     measured_encoding_ratio: float = 1.1  # With a first pass to find the rows' range.
+    prepare_half: float = 4e-9  # Widening and preparing one float16 cell.
     embedded_byte: float = 5e-10  # Embedding rows first, in new memory.
 
     # A screened search.
@@ -161,6 +167,8 @@ class Costs:
     candidate: float = 5e-9  # Taking up a pair that passed its threshold.
     ranking: float = 1.4e-8  # One change to a query's best k.
     symmetric_tile_ratio: float = 0.56  # The tiles of a symmetric search, over a plain one's.
+    symmetric_tile: float = 1.2e-8  # What it adds to each tile.
+    symmetric_candidate_ratio: float = 1.7
     reopen_query: float = 6e-8  # A symmetric search does this for each block of prototypes,
     reopen_neighbor: float = 1e-9  # and this for each of the query's k neighbours.
 
@@ -204,6 +212,11 @@ class Costs:
     leaf: float = 8.5e-9  # With its share of the nodes.
     leaf_feature: float = 1.4e-9
     leaf_power_ratio: float = 4.0  # For a general Minkowski p.
+
+    # The clusters.
+    cluster_trial: float = 2e-3  # Python's part in clustering some rows.
+    cluster_floor: float = 1e-10  # One query's bound on one cluster, once it has the key.
+    cluster_visit: float = 3e-8
 
     # The projection.
     fit_basis: float = 2e-3

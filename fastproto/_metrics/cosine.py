@@ -7,27 +7,31 @@ right angles to everything that it can meet.
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 
-from fastproto._data.rows import ROW_WIDTHS, Rows, RowTotal, as_rows, read
+from fastproto._data.rows import ROW_WIDTHS, Rows, RowTotal, as_rows, cell, read
 from fastproto._data.table import Table, split_rows
 from fastproto._dense.norms import COSINE as COSINE_REPORT
+from fastproto._dense.norms import squares_to_doubles
 from fastproto._jit import Array, Run
-from fastproto._jit.compiling import ArrayField, BoolField, IntField
+from fastproto._jit.compiling import ArrayField, BoolField, IntField, inline
 from fastproto._jit.ir import F64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.parallel import Kernel, task_rows
+from fastproto._metrics.directionless import constant_rows
 from fastproto._metrics.metric import ColumnSummary, MetricDefinition
 from fastproto._metrics.minkowski import NormMetric, as_feature_weights
 from fastproto._sparse import overlap
 
 _ROWS_AT_ONCE = 4
+_WIDEST_HALVES = 8192  # A prepared row must fit on any thread's stack.
 
 
-@emitted(types.boolean)
-def _divide_by_largest(e: Emitter, rows: Rows, index: Value, out: Pointer) -> Value:
+def _emit_division(e: Emitter, rows: Rows, index: Value, out: Pointer) -> Value:
     """Scale a row so that no square can overflow. Returns False for a row of zeros."""
     largest = RowTotal(e)
     for at, lanes in e.spans(rows.width, ROW_WIDTHS):
@@ -36,6 +40,9 @@ def _divide_by_largest(e: Emitter, rows: Rows, index: Value, out: Pointer) -> Va
     for at, lanes in e.spans(rows.width, ROW_WIDTHS):
         out.store(at, read(e, rows, index, at, lanes) / (divisor > 0.0).choose(divisor, 1.0))
     return divisor > 0.0
+
+
+_divide_by_largest = emitted(types.boolean)(_emit_division)
 
 
 @emitted()
@@ -63,6 +70,35 @@ def _unit_rows(task: int, worker: int, rows: Rows, step: int, zero_column: int, 
         _normalize(out, first, stop, rows.width)
 
 
+@emitted(types.float64, inline=False)
+def _squares_to_halves(
+    e: Emitter, xs: Rows, i: Value, halves: Rows, j: Value, factor: Value
+) -> Value:
+    """Prepare a float16 prototype on the stack, to the same bits, and sum its squared gaps."""
+    unit = e.stack_words(_WIDEST_HALVES + 2).view(F64)
+    _emit_division(e, halves, j, unit)
+    for at, lanes in e.spans(halves.width, ROW_WIDTHS):
+        unit.store(at, unit.load(at, lanes) * factor)
+    unit.store(halves.width, e.constant(0.0, F64, 2))
+    return squares_to_doubles(e, xs, i, unit)
+
+
+class UnitHalves(NamedTuple):
+    """The record for float16 prototypes that are kept as they are, in a quarter of the memory."""
+
+    factors: Array  # What `_normalize` multiplied each by, or 0 for a row of zeros.
+
+    @inline
+    def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
+        if self.factors[j] == 0.0 or cell(xs, i, xs.width - 1) > 0.0:
+            return 1.0
+        return min(0.5 * _squares_to_halves(xs, i, zs, j, self.factors[j]), 2.0)
+
+    @inline
+    def length_of(self, query: int, reported: float) -> float:
+        return math.sqrt(2.0 * reported)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cosine(NormMetric):
     report: int = COSINE_REPORT
@@ -74,6 +110,14 @@ class Cosine(NormMetric):
     @property
     def prepared_width(self) -> int:
         return self.width + 2
+
+    @property
+    def reads_halves(self) -> bool:
+        return self.width <= _WIDEST_HALVES
+
+    def exact_for_halves(self, prepared: Array) -> UnitHalves:
+        cells = prepared[:, : self.width]  # The largest was 1 before it was multiplied.
+        return UnitHalves(np.maximum(cells.max(axis=1), -cells.min(axis=1)))
 
     def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
         out = np.empty((len(block), self.prepared_width))
@@ -87,7 +131,12 @@ class Cosine(NormMetric):
         return as_rows(block)
 
     def prepares_both_sides_alike(self, table: Table, run: Run) -> bool:
-        return all(block.any(axis=1).all() for _, block in table.blocks(run.without_progress()))
+        blocks = (block for _, block in table.blocks(run.without_progress()))
+        return not any(constant_rows(block, run.workers).any() for block in blocks)
+
+    @property
+    def equidistant(self) -> Callable[[Array, int], Array]:
+        return constant_rows
 
     def to_means(self, queries: Array, sums: Array, counts: Array, workers: int) -> Array:
         """A sum points the same way as the mean, without the rounding of a division."""
@@ -133,6 +182,10 @@ class AdjustedCosine(Cosine):
     def sparse_kind(self) -> None:
         return None
 
+    @property
+    def reads_halves(self) -> bool:
+        return False
+
     def _directions(self, block: Array, room: Array, workers: int) -> Rows:
         weights = self.weights
         (n_tasks, step) = split_rows(block, workers, passes=3)
@@ -146,6 +199,10 @@ class AdjustedCosine(Cosine):
         blocks = (block for _, block in table.blocks(run.without_progress()))
         prepared = (self.prepare(block, run.workers, queries=False) for block in blocks)
         return not any(rows[:, self.width].any() for rows in prepared)
+
+    @property
+    def equidistant(self) -> Callable[[Array, int], Array]:
+        return functools.partial(constant_rows, any_value=self.is_centred)
 
 
 def _cosine(summary: ColumnSummary, w: Any = None, is_centred: bool = False) -> Cosine:

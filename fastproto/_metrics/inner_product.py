@@ -7,6 +7,7 @@ length of a shard's longest prototype, z is embedded as (z / M, sqrt(1 - z.z / M
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from fastproto._jit.compiling import inline
 from fastproto._jit.ir import F32, Emitter, Pointer, Value, emitted
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._metrics import metric
+from fastproto._metrics.directionless import constant_rows
 from fastproto._metrics.minkowski import Minkowski
 from fastproto._sparse import overlap
 
@@ -159,6 +161,14 @@ class InnerProduct(metric.Metric):
         added = np.sqrt(np.maximum(0, 1 - (lengths * factor) ** 2))
         factors = np.full(len(prototypes), factor)
         return self._embedded(prototypes, factors, added, workers), embed_queries
+
+    @property
+    def equidistant(self) -> Callable[[Array, int], Array]:
+        return constant_rows
+
+    @property
+    def may_transpose_matrix(self) -> bool:
+        return True
 
     def matrix_to(self, prepared: Array) -> _ProductMatrix:
         return _ProductMatrix(prepared)

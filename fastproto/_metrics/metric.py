@@ -41,6 +41,8 @@ class EmbeddedQueries(NamedTuple):
     exact: Record = None
     # The most that rounding in the embedding can add to, or take from, the norm of a pair.
     margin: float = 0.0
+    # float64 (m, 2), or empty. With a query's (a, b), a `length_of` L stands for sqrt(a L^2 + b).
+    rescaling: Array = np.empty((0, 2))
 
 
 QueryEmbedder = Callable[[Array, int], EmbeddedQueries]  # From prepared queries, and the workers.
@@ -190,8 +192,12 @@ class Metric:
 
     @property
     def reads_halves(self) -> bool:
-        """Whether float16 rows, just as they are, can stand for prepared ones in `exact`."""
+        """Whether float16 prototypes, just as they are, can be kept in place of prepared ones."""
         return False
+
+    def exact_for_halves(self, prepared: Array) -> Record:
+        """The record that measures such prototypes, if it is not `exact`, given them prepared."""
+        return None
 
     def check_values(self, block: Array) -> None:
         """Raise if this metric cannot take some of these values."""
@@ -233,8 +239,18 @@ class Metric:
         return None
 
     @property
+    def equidistant(self) -> Callable[[Array, int], Array] | None:
+        """A function of (queries, workers) that flags some that tie with every prototype."""
+        return None
+
+    @property
     def is_euclidean(self) -> bool:
         """Whether this metric orders pairs as the plain Euclidean distance does."""
+        return False
+
+    @property
+    def may_transpose_matrix(self) -> bool:
+        """Whether `matrix_to` packs its rows, and gives the same bits with the sides exchanged."""
         return False
 
     def matrix_to(self, prepared: Array) -> DistanceMatrix:

@@ -59,6 +59,10 @@ class NormMetric(metric.Metric):
         is_plain = self.norm.kind == norms.SQUARES and not self.norm.weighted
         return seconds if is_plain else seconds * COSTS.weighted_distance_ratio
 
+    @property
+    def may_transpose_matrix(self) -> bool:
+        return True
+
     def matrix_to(self, prepared: Array) -> NormMatrix:
         return NormMatrix(self.norm, prepared)
 

@@ -7,8 +7,8 @@ checked.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from fastproto._jit.bulk import compile_missing
 from fastproto._jit.run import even_step
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import on_entries, reads_entries
-from fastproto._search import planner, repeats
+from fastproto._search import planner, repeats, ties
 from fastproto._search.collectors.collector import Collector, Search
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.collectors.within import Forecast, MatchLists, Within, forecast_matches
@@ -175,10 +175,13 @@ class Dataset:
             queries.check(run)  # So that a bad one is reported now, not after an hour's search.
         dataset, viewed = self.view_for(queries)
         search = search._replace(queries=viewed)
-        if collector.is_ranked and collector.sections is None:
+        is_top_k = collector.is_ranked and collector.sections is None
+        if is_top_k:
             dataset = dataset._without_repeats(search, run)
         collector.open(dataset.shards, search, run)
-        dataset._scheduler.run(search, run)
+        rest = ties.search_equidistant(dataset.shards, search, run) if is_top_k else search
+        if rest.n_queries:
+            dataset._scheduler.run(rest, run)
         while (again := collector.close()) is not None:
             dataset._scheduler.run(search._replace(remaining=again), run.without_progress())
         queries.checked |= search.remaining is None
@@ -189,7 +192,7 @@ class Dataset:
 
     @cached_property
     def _scheduler(self) -> Scheduler:
-        return Scheduler(self.shards, planner.Planner(self.shards, self._cache))
+        return Scheduler(self.shards, self._cache)
 
     @cached_property
     def _sparse_view(self) -> Dataset:
@@ -204,29 +207,42 @@ class Dataset:
         return self._sparse_view, StoredEntries.of(queries)
 
     @cached_property
-    def _by_copies(self) -> dict[int, Dataset | None]:
+    def _by_copies(self) -> dict[tuple[int, bool], _Subset]:
+        """By the copies kept, and whether the filter hides more than one row from a query."""
         return {}
 
     def _without_repeats(self, search: Search, run: Run) -> Dataset:
         """This dataset or, if that pays, one without the copies of a row that no list can hold."""
+        row_filter = search.row_filter
+        is_restricted = row_filter.max_excluded == math.inf
         # Keep at least as many as a warm-up did, so that a smaller k reuses what was built then.
-        needed = max(search.collector.k + search.row_filter.max_excluded, self._warmed_copies)
-        if IS_WARMING_UP.get() and needed < math.inf:
+        needed = search.collector.k + (1 if is_restricted else row_filter.max_excluded)
+        needed = max(needed, self._warmed_copies)
+        if IS_WARMING_UP.get():
             self._warmed_copies = needed
+        is_reused = self._is_reused and row_filter.lasting_key is not None
         n_queries = len(search.queries)
-        if FORCED_ENGINE.get() or not repeats.may_pay(self.shards, needed, n_queries):
+        if FORCED_ENGINE.get() or not repeats.may_pay(self.shards, needed, n_queries, is_reused):
             return self
         # A reused dataset rounds up, so that many different k share a few subsets.
         copies = 1 << int(needed - 1).bit_length() if self._is_reused else int(needed)
-        if copies not in self._by_copies and run.may_build:
-            rows = repeats.needed_rows(self.shards, copies, n_queries, run.without_progress())
-            subset = None
-            if rows is not None:
-                subset = Dataset(
-                    self.table, self.metric, rows, ids=self._ids, is_reused=self._is_reused
-                )
-            self._by_copies.setdefault(copies, subset)
-        return self._by_copies.get(copies) or self
+        known = self._by_copies.get((copies, is_restricted))
+        if known and (known.dataset is None or (is_reused and known.key == row_filter.lasting_key)):
+            return known.dataset or self
+        if not run.may_build:
+            return self
+        rows = repeats.needed_rows(self.shards, copies, search, run.without_progress())
+        subset = None
+        if rows is not None:
+            subset = Dataset(self.table, self.metric, rows, ids=self._ids, is_reused=is_reused)
+        if is_reused or subset is None:
+            self._by_copies[copies, is_restricted] = _Subset(row_filter.lasting_key, subset)
+        return subset or self
+
+
+class _Subset(NamedTuple):
+    key: Hashable  # The `lasting_key` of the filter that it was made for.
+    dataset: Dataset | None  # None if the rows have too few repeats.
 
 
 _BATCH_RATIO = 4

@@ -22,6 +22,7 @@ from fastproto._search.job import Job
 from fastproto._search.problem import PlanningContext, Problem
 
 EngineSettings = Any  # Each engine has a type of its own.
+_TRIAL_MARGIN = 2.0  # Estimates are rough, and changing engines wastes a build.
 
 
 class SearchPlan(NamedTuple):
@@ -40,6 +41,9 @@ class SearchPlan(NamedTuple):
     extra_candidates: float = 0.0  # How many a query is expected to have waiting, beyond k.
     candidate_seconds: float = 0.0  # What one candidate costs.
     candidate_budget: float = math.inf  # A query that has more goes to a fallback engine.
+    # What one unit of that budget costs, if the engine charges other work to it than candidates.
+    budget_unit_seconds: float = 0.0
+    rival_seconds: float = math.inf  # The planner's: one query's time on the next best engine.
     settings: EngineSettings = None  # Whatever else the engine's own `build` needs.
     # Plans of one engine share what it has built, unless they differ in this.
     build_key: Hashable = None
@@ -50,6 +54,12 @@ class SearchPlan(NamedTuple):
             return self
         budget = self.candidate_budget * math.sqrt(fraction)
         return self._replace(query_seconds=self.query_seconds * fraction, candidate_budget=budget)
+
+    def on_trial(self) -> SearchPlan:
+        """The same plan, which gives up on a query that the next best would have done sooner."""
+        unit = self.budget_unit_seconds or self.candidate_seconds
+        budget = _TRIAL_MARGIN * self.rival_seconds / unit
+        return self._replace(candidate_budget=min(self.candidate_budget, budget))
 
 
 class BuiltEngine:

@@ -5,6 +5,7 @@ Like a collector, a filter has a Python side, `RowFilter`, and a compiled side: 
 """
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +22,26 @@ def allows(record: Record, query: int, row_id: int) -> bool:
     raise NotImplementedError
 
 
+class Audiences(NamedTuple):
+    """Which queries see each of some rows, apart from one id that each query may not see."""
+
+    # int32. Rows that have one number are seen by the same queries, and those that have -1 by none.
+    numbers: Array
+    hides_one_at_most: bool  # Whether each query sees the rows of every other number but one.
+
+
 class RowFilter:
     # The most prototypes that any one query cannot see. An engine that sets a threshold from
     # prototypes that it has not put to the filter must allow for this many of them being hidden. It
     # is infinite if there is no useful limit.
     max_excluded: float
     may_fuse = False  # Whether a fused search may use it, which needs a small `max_excluded`.
+    # Filters that have the same one have the same `audiences`. None if it serves only one search.
+    lasting_key: Hashable = None
+
+    def audiences(self, ids: Array) -> Audiences | None:
+        """For a filter whose `max_excluded` is infinite. None if it cannot say."""
+        return None
 
     def record(self, queries: Selection) -> Record:
         """The record for one job, in which these queries are numbered from 0."""
@@ -49,6 +64,7 @@ class LeaveOut(RowFilter):
 
     max_excluded = 1
     may_fuse = True
+    lasting_key = 0
 
     def __init__(self, ids: Array) -> None:
         self._ids = np.ascontiguousarray(ids, np.int64)
@@ -62,6 +78,7 @@ class _NoFilter(RowFilter):
 
     max_excluded = 0
     may_fuse = True
+    lasting_key = 0
 
     def record(self, queries: Selection) -> ExcludedIds:
         return _NOTHING_EXCLUDED
@@ -104,6 +121,20 @@ class Restricted(RowFilter):
 
     def __init__(self, restrictions: Restrictions) -> None:
         self._restrictions = restrictions
+        if not (len(restrictions.is_allowed) or len(restrictions.query_classes)):
+            self.lasting_key = restrictions.n_removed
+
+    def audiences(self, ids: Array) -> Audiences:
+        whole = self._restrictions
+        rows = ids - whole.first_id
+        has_classes = len(whole.query_classes) > 0
+        numbers = whole.class_numbers[rows] if has_classes else np.zeros(len(ids), np.int32)
+        if whole.n_removed:
+            stamps = whole.removed_at[rows]
+            numbers[(stamps > 0) & (stamps <= whole.n_removed)] = -1
+        if len(whole.is_allowed):
+            numbers[~whole.is_allowed[rows]] = -1
+        return Audiences(numbers, hides_one_at_most=not (has_classes and whole.wants_same))
 
     def record(self, queries: Selection) -> Restrictions:
         whole = self._restrictions

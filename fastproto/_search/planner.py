@@ -5,14 +5,13 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from fastproto._data.sampling import spread_indices
-from fastproto._data.table import Table
 from fastproto._jit import COSTS, TUNING, Array, Run
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST, Search
 from fastproto._search.engine import FORCED_ENGINE, Engine, FusedPlan, SearchPlan
 from fastproto._search.engines import ENGINES_BY_NAME
 from fastproto._search.job import IS_WARMING_UP
-from fastproto._search.problem import PROBED_ROWS, PlanningContext, Problem, problem_for
+from fastproto._search.problem import PlanningContext, Problem, problem_for
 from fastproto._search.shards import Shards
 
 LARGEST_WARM_UP_BATCH = 4096  # A plan for so many queries suits any more.
@@ -68,6 +67,10 @@ class PlanCache:
 
 # A fused plan depends on no row, so datasets that are searched only once all share these.
 SHARED_PLANS = PlanCache()
+
+
+def cache_for(is_reused: bool) -> PlanCache:
+    return PlanCache() if is_reused else SHARED_PLANS
 
 
 _CALLS_AFTER_A_WARM_UP = 4096  # A warm-up builds what so many calls would repay.
@@ -212,9 +215,7 @@ class Planner:
         others = [e for e in engines((*declined, failed.engine)) if asks_all or e.is_fallback]
         if self._cache.pinned(_kind(search, len(self._shards), ()), search):  # It must not stall.
             others = [e for e in others if e.builds_nothing and self._shards.are_read_in_place]
-        plans = self._offers(
-            others, problem, self._context(problem, search.queries, run, False), run
-        )
+        plans = self._offers(others, problem, self._context(problem, search, run, False), run)
         return min([*plans, same_engine], key=lambda plan: self._seconds(problem, plan))
 
     def _problem(self, search: Search, n_prototypes: int, is_self: bool, run: Run) -> Problem:
@@ -227,14 +228,18 @@ class Planner:
         return problem
 
     def _context(
-        self, problem: Problem, queries: Table, run: Run, is_forced: bool
+        self, problem: Problem, search: Search, run: Run, is_forced: bool
     ) -> PlanningContext:
         def sample(of_queries: bool, count: int, skip: int) -> Array:
-            source = queries if of_queries else self._shards
-            return source.block(spread_indices(len(source), count, skip), run)
+            if not of_queries:
+                return self._shards.block(spread_indices(len(self._shards), count, skip), run)
+            some = search.only(spread_indices(search.n_queries, count, skip))
+            return search.queries.block(some.query_indices, run)
 
-        may_probe = self._shards.table.can_spare(PROBED_ROWS)
-        return PlanningContext(problem, sample, is_forced, may_probe, self._shards.has_codes)
+        def total_seconds(plan: SearchPlan) -> float:
+            return self._expected_calls * self._seconds(problem, plan)
+
+        return PlanningContext(problem, sample, self._shards, is_forced, total_seconds)
 
     def _choose(
         self,
@@ -251,13 +256,15 @@ class Planner:
             asked = [engine for engine in asked if engine.serves_sections]
         if forced is not None:  # The fallbacks are asked too, in case it has nothing to offer.
             asked = [engine for engine in asked if engine is forced or engine.is_fallback]
-        context = self._context(problem, search.queries, run, forced is not None)
+        context = self._context(problem, search, run, forced is not None)
         plans = self._offers(asked, problem, context, run)
         if forced is not None:
             plans = [plan for plan in plans if plan.engine is forced] or plans
         if TUNING.symmetric is not None:
             plans = [plan for plan in plans if plan.symmetric is TUNING.symmetric] or plans
         best = plans[0] if len(plans) == 1 else min(plans, key=lambda p: self._seconds(problem, p))
+        rivals = (self._seconds(problem, p) for p in plans if p.engine is not best.engine)
+        best = best._replace(rival_seconds=min(rivals, default=math.inf) / problem.n_queries)
         return best if TUNING.gives_up else best._replace(candidate_budget=math.inf)
 
     def _offers(
@@ -288,6 +295,8 @@ class Planner:
     def _seconds(self, problem: Problem, plan: SearchPlan) -> float:
         """One call's time, with its share of the build."""
         seconds = plan.call_seconds + problem.n_queries * plan.query_seconds
+        if self._shards.prepares_at_each_call(plan):
+            seconds += problem.n_prototypes * problem.metric.width * COSTS.prepare_half
         if plan.build_seconds and not self._shards.has_built(plan):
             seconds += plan.build_seconds / self._expected_calls
         return seconds

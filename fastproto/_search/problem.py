@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from fastproto._data.table import Table
 from fastproto._dense.norms import PLAIN, Norm
 from fastproto._jit import COSTS, TUNING, Array, cached_property
 from fastproto._jit.target import Target
@@ -84,15 +85,16 @@ _MOST_TIES = 8.0
 _ROUNDING_GAP, _GAP_OF_A_TIE = 1e-13, 1e-3
 
 
-def _neighbor_lengths(problem: Problem, queries: Array, rows: Array) -> Array:
-    """The norms of the differences between each query and its best few rows."""
+def _neighbor_lengths(problem: Problem, queries: Array, rows: Array) -> tuple[Array, Array]:
+    """The norms of the differences between each query and its best few rows, and its mean norm."""
     metric = Minkowski(problem.width, problem.norm.p, PLAIN, problem.norm.scale)
     # Each row meets all the queries in turn, so the rows are read from memory once.
     lengths = metric.measure(rows, queries, len(queries), problem.workers).T
     scores = np.multiply(lengths, problem.sign, order="C")
     count = min(len(rows), _PROBED_NEIGHBORS + 1)
     best = np.sort(np.partition(scores, count - 1)[:, :count])
-    return np.abs(best[:, 1:])  # The first may be the query itself.
+    with np.errstate(over="ignore"):
+        return np.abs(best[:, 1:]), lengths.mean(axis=1)  # The best may be the query itself.
 
 
 class Probe:
@@ -121,7 +123,7 @@ class Probe:
         ratio = reach / self.extent.radius if self.extent.radius else 1.0
         self.headroom = min(_MOST_HEADROOM, max(1.0, _BEYOND_PROBED_QUERIES * ratio))
 
-        lengths = _neighbor_lengths(problem, queries, rows)
+        lengths, self._mean_lengths = _neighbor_lengths(problem, queries, rows)
         with np.errstate(divide="ignore", invalid="ignore"):
             # The maximum-likelihood estimate, with limits so that ties and zeros cannot ruin it.
             gaps = np.abs(np.log(lengths[:, :-1] / lengths[:, -1:]))
@@ -134,6 +136,12 @@ class Probe:
         self._sample_radii = lengths[:, -1]
         share = problem.k * len(rows) / (problem.n_prototypes * _PROBED_NEIGHBORS)
         self._radii = self._sample_radii * share ** (problem.sign / max(1.0, self.local_dimension))
+
+    @property
+    def contrast(self) -> float:
+        """How many times as far an average row is as the k-th neighbour, for a typical query."""
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            return float(np.median(self._mean_lengths / self._radii))
 
     def candidates_per_neighbor(self, slack: float) -> float:
         """How many rows pass a screen with this slack, for each true neighbour."""
@@ -170,6 +178,18 @@ class Probe:
 # sample(of_queries, count, skip) gives checked rows, as `spread_indices` picks them.
 Sampler = Callable[[bool, int, int], Array]
 
+
+class PlannedRows(Protocol):
+    """The prototypes, as `Shards` has them."""
+
+    table: Table
+    findings: dict[Hashable, Any]
+
+    @property
+    def has_codes(self) -> bool:
+        """Whether some engine has encoded them already, and kept the codes."""
+
+
 _MOST_PLANNING_SHARE = 1 / 12  # of the search's own time, for each look at the data
 # Looking may show that codes which are kept already will serve, and the plan is then remembered.
 _MOST_SHARE_WITH_CODES = 1 / 2
@@ -177,18 +197,31 @@ _MOST_SHARE_WITH_CODES = 1 / 2
 
 class PlanningContext:
     def __init__(
-        self, problem: Problem, sample: Sampler, is_forced: bool, may_probe: bool, has_codes: bool
+        self,
+        problem: Problem,
+        sample: Sampler,
+        rows: PlannedRows,
+        is_forced: bool,
+        total_seconds: Callable[[Any], float],
     ) -> None:
-        """`has_codes` says that some engine has encoded the prototypes already, and kept them."""
+        """`total_seconds` gives a plan's time over all the calls that will share it."""
         self._problem = problem
         self._sample = sample
-        self._may_probe = may_probe
-        self._has_codes = has_codes
+        self._may_probe = rows.table.can_spare(PROBED_ROWS)
+        self._has_codes = rows.has_codes
+        self._total_seconds = total_seconds
+        # Where an engine may keep, under a key of its own, what a costly look at the rows showed.
+        self.findings = rows.findings
         # Whether the caller has chosen the engine, which should then offer a plan if it can.
         self.is_forced = is_forced
+        self.may_decline = not is_forced  # rows that it could serve, but only slowly
         # The planner keeps these two up to date with the plans so far.
         self.best_seconds = math.inf  # for all the calls that will share the plan
         self.fallback_seconds = math.inf  # for one query, on the best fallback engine
+
+    def could_win(self, plan: Any) -> bool:
+        """Whether this `SearchPlan` would beat those so far."""
+        return self._total_seconds(plan) < self.best_seconds
 
     def _embedded_prototypes(self, count: int, skip: int) -> tuple[Array, QueryEmbedder]:
         metric, workers = self._problem.metric, self._problem.workers
@@ -200,20 +233,20 @@ class PlanningContext:
         metric, workers = self._problem.metric, self._problem.workers
         return embed(metric.prepare(block, workers, queries=True), workers).rows
 
-    def sample_both(self, n_prototypes: int) -> Array:
-        """So many embedded prototypes, then a third as many queries. Few are the probe's."""
+    def embedded_samples(self, n_prototypes: int, n_queries: int) -> tuple[Array, Array]:
+        """Up to so many embedded prototypes and queries. Few are the probe's."""
         rows, embed = self._embedded_prototypes(n_prototypes, PROBED_ROWS)
-        queries = self._sample(True, len(rows) // 3 + 1, PROBED_QUERIES)
-        return np.concatenate([rows, self._embedded_queries(queries, embed)])
+        return rows, self._embedded_queries(self._sample(True, n_queries, PROBED_QUERIES), embed)
 
     def unprepared_samples(self, n_queries: int, n_prototypes: int) -> tuple[Any, Any]:
         """Blocks of so many queries and prototypes. In a self-search, few rows are in both."""
         return self._sample(True, n_queries, n_prototypes), self._sample(False, n_prototypes, 0)
 
-    def can_afford(self, seconds: float) -> bool:
+    def can_afford(self, seconds: float, *, may_save_a_build: bool = True) -> bool:
         """Whether the search is long enough to repay this much serial work on planning it."""
         problem = self._problem
-        most_share = _MOST_SHARE_WITH_CODES if self._has_codes else _MOST_PLANNING_SHARE
+        has_use_for_codes = self._has_codes and may_save_a_build
+        most_share = _MOST_SHARE_WITH_CODES if has_use_for_codes else _MOST_PLANNING_SHARE
         is_small_share = seconds * problem.workers < most_share * self.best_seconds
         # Any engine that looks at the data goes on to encode every prototype.
         encoding = problem.n_prototypes * encoding_seconds(problem.width)

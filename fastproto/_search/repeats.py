@@ -2,8 +2,14 @@
 
 Identical rows are equally far from every query, and ties go to the lower id. So where k rows are
 wanted, only the first k copies of any row matter, under any metric.
+
+A filter may hide copies. The first k are then kept for each *audience*, which is a set of rows that
+the same queries see. If a query misses only one audience, it needs at most 2k of those.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +24,8 @@ from fastproto._jit.ir import I32, I64, Emitter, Pointer, Value, Variable, emitt
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div
 from fastproto._jit.tuning import rows_per_task
+from fastproto._search.collectors.collector import Search
+from fastproto._search.filters import Audiences, RowFilter
 from fastproto._search.shards import Shards
 
 _SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS, _SAMPLED_BYTES = 2048, 256, 2**18
@@ -26,6 +34,7 @@ _MOST_COPIED_BLOCK_BYTES = 2**26  # For rows that must be converted or gathered 
 _SLOTS_TRIED = 16  # A row that finds none free counts as new, which only costs time.
 _MULTIPLIER = -0x61C8864680B583EB  # 2^64 over the golden ratio, which spreads every bit upwards.
 _LANES = 8
+_ONE_AUDIENCE = np.empty(0, np.int32)
 _FEWEST_QUERIES = 24  # Counting the copies takes about as long as searching for so many.
 _LEAST_SURPLUS_SHARE = 0.02  # Even a few rows make a large tie, if they are all the same.
 
@@ -128,7 +137,8 @@ def _hash_rows(task: int, worker: int, contents: Any, step: int, hashes: Array) 
 class _Counting(NamedTuple):
     contents: Record
     hashes: Array
-    order: Array  # the rows, by ascending id
+    order: Array  # the rows to count, by ascending id
+    audiences: Array  # int32. Copies must have the same one. It may be empty.
     # int32 (tasks, slots, 2). A slot has one more than a row's index, and its copies so far.
     tables: Array
     copy_numbers: Array  # int32, for each row: how many copies of it come earlier
@@ -142,13 +152,17 @@ def _count_copies(task: int, worker: int, work: _Counting) -> None:
     hashes = work.hashes
     last_slot = len(table) - 1
     for row in work.order:
-        if (hashes[row] >> 47) * n_tasks >> 16 != task:
+        audience = as_int64(work.audiences[row]) if len(work.audiences) else 0
+        mixed = (hashes[row] ^ audience * _MULTIPLIER) & 2**63 - 1
+        if (mixed >> 47) * n_tasks >> 16 != task:
             continue
         for attempt in range(_SLOTS_TRIED):
-            slot = (hashes[row] >> 20) + attempt & last_slot
+            slot = (mixed >> 20) + attempt & last_slot
             if table[slot, 0] == 0:
                 table[slot, 0] = row + 1
             first = as_int64(table[slot, 0] - 1)
+            if len(work.audiences) and work.audiences[first] != audience:
+                continue
             if hashes[first] == hashes[row] and are_copies(work.contents, first, row):
                 work.copy_numbers[row] = table[slot, 1]
                 table[slot, 1] += 1
@@ -173,8 +187,35 @@ def _surplus_share(shards: Shards, copies: int, n_queries: int, run: Run) -> flo
     return float(counts @ np.maximum(0, 1 - copies / multiplicities)) / len(sample)
 
 
-def _first_copies(shards: Shards, copies: int, run: Run) -> Array:
-    """The ascending table indices of the rows that have fewer than so many earlier copies."""
+def _copy_numbers(
+    block: Array, hashes: Array, workers: int, order: Array, audiences: Array
+) -> Array:
+    """For each row in `order`, how many copies of it come earlier there."""
+    n_slots = 1 << (2 * len(order) // workers).bit_length()
+    tables = np.zeros((workers, n_slots, 2), np.int32)
+    numbers = np.zeros(len(block), np.int32)
+    _count_copies(
+        workers, workers, _Counting(_contents(block), hashes, order, audiences, tables, numbers)
+    )
+    return numbers[order]
+
+
+def _enough_for_each_query(
+    count: Callable[[Array, Array], Array], order: Array, audiences: Audiences, copies: int
+) -> Array:
+    """Those of `order` that leave any query so many copies of each row. `count` numbers them."""
+    order = order[audiences.numbers[order] >= 0]
+    in_audience = count(order, audiences.numbers)
+    order, in_audience = order[in_audience < copies], in_audience[in_audience < copies]
+    if not audiences.hides_one_at_most:
+        return order
+    overall = count(order, _ONE_AUDIENCE)
+    most_hidden = in_audience[overall < 2 * copies].max(initial=0) + 1
+    return order[overall < copies + most_hidden]
+
+
+def _first_copies(shards: Shards, copies: int, row_filter: RowFilter, run: Run) -> Array | None:
+    """Ascending table indices of the rows that could be wanted. None if the filter cannot say."""
     kept = []
     is_in_place = shards.table.is_native and shards.are_whole_table
     most_copied = _MOST_COPIED_BLOCK_BYTES // shards.table.row_bytes
@@ -185,25 +226,29 @@ def _first_copies(shards: Shards, copies: int, run: Run) -> Array:
         ids = shards.ids_of(indices)
         hashes = _hashes_of(block, run.workers)
         order = np.argsort(ids) if (ids[1:] < ids[:-1]).any() else np.arange(len(ids))
-        n_slots = 1 << (2 * len(block) // run.workers).bit_length()
-        tables = np.zeros((run.workers, n_slots, 2), np.int32)
-        copy_numbers = np.zeros(len(block), np.int32)
-        work = _Counting(_contents(block), hashes, order.astype(np.int64), tables, copy_numbers)
-        _count_copies(run.workers, run.workers, work)
-        kept.append(indices[copy_numbers < copies])
+        order = order.astype(np.int64, copy=False)
+        count = functools.partial(_copy_numbers, block, hashes, run.workers)
+        if row_filter.max_excluded < math.inf:
+            order = order[count(order, _ONE_AUDIENCE) < copies]
+        elif audiences := row_filter.audiences(ids):
+            order = _enough_for_each_query(count, order, audiences, copies)
+        else:
+            return None
+        kept.append(indices[np.sort(order, kind="stable")])
     return np.concatenate(kept)
 
 
-def may_pay(shards: Shards, copies: float, n_queries: int) -> bool:
+def may_pay(shards: Shards, copies: float, n_queries: int, is_reused: bool) -> bool:
     """Whether the search is large enough to sample for repeated rows."""
     has_enough_rows = len(shards) >= max(2 * _FEWEST_SAMPLED_ROWS, 4 * copies)
     has_enough_rows &= shards.table.can_spare(_FEWEST_SAMPLED_ROWS)
-    return has_enough_rows and (shards.is_reused or n_queries >= _FEWEST_QUERIES)
+    return has_enough_rows and (is_reused or n_queries >= _FEWEST_QUERIES)
 
 
-def needed_rows(shards: Shards, copies: int, n_queries: int, run: Run) -> Array | None:
+def needed_rows(shards: Shards, copies: int, search: Search, run: Run) -> Array | None:
     """The table indices of a row's first so many copies, or None if that is nearly all of them."""
-    if _surplus_share(shards, copies, n_queries, run) < _LEAST_SURPLUS_SHARE:
+    if _surplus_share(shards, copies, len(search.queries), run) < _LEAST_SURPLUS_SHARE:
         return None
-    rows = _first_copies(shards, copies, run)
-    return rows if len(rows) < (1 - _LEAST_SURPLUS_SHARE) * len(shards) else None
+    rows = _first_copies(shards, copies, search.row_filter, run)
+    is_worthwhile = rows is not None and 0 < len(rows) < (1 - _LEAST_SURPLUS_SHARE) * len(shards)
+    return rows if is_worthwhile else None

@@ -9,9 +9,10 @@ import numpy as np
 from fastproto._jit import TUNING, Array, Run
 from fastproto._jit.run import even_step
 from fastproto._search.collectors.collector import Search
+from fastproto._search.divider import Divider
 from fastproto._search.engine import RECORDERS, Engine, SearchPlan
 from fastproto._search.job import Job
-from fastproto._search.planner import Planner
+from fastproto._search.planner import PlanCache, Planner, cache_for
 from fastproto._search.shards import Shard, Shards
 
 _MOST_CHUNK_ROWS = 2**17
@@ -30,16 +31,30 @@ def _trial_queries(plan: SearchPlan, n_queries: int, run: Run) -> int | None:
 
 
 class Scheduler:
-    """Carries out one dataset's plans, and has the planner choose again when one fails."""
+    """Carries out the plans for some rows, and has the planner choose again when one fails.
 
-    def __init__(self, shards: Shards, planner: Planner) -> None:
+    Rows or queries that lie far from the rest go to schedulers of their own, `depth` levels down.
+    """
+
+    def __init__(self, shards: Shards, cache: PlanCache, depth: int = 0) -> None:
         self.shards = shards
-        self._planner = planner
+        self._planner = Planner(shards, cache)
+        self._divider = Divider(
+            shards, lambda own: Scheduler(own, cache_for(own.is_reused), depth + 1).run, depth
+        )
 
     def run(self, search: Search, run: Run) -> None:
-        count = len(self.shards)
+        rows = range(len(self.shards))
+        if self._divider.search_known_regions(search, rows, run):
+            return
         self._planner.count_call(run)
-        self._search_rows(search, range(count), self._planner.plan(search, count, run), run)
+        plan = self._planner.plan(search, len(rows), run)
+        rest = self._divider.search_distant_parts(search, plan, run)
+        if rest is search:
+            self._search_rows(search, rows, plan, run)
+        elif rest is not None:
+            with run.stage(rest.n_queries / search.n_queries):
+                self._search_rows(rest, rows, self._planner.plan(rest, len(rows), run), run)
 
     def _search_rows(
         self,
@@ -52,25 +67,33 @@ class Scheduler:
         step = self.shards.rows_per_shard(plan, len(rows), search.n_queries)
         for span in run.spans(len(rows), step):
             shard_rows = rows[span]
-            count = len(shard_rows)
-            shard_plan = plan.for_share(count / len(rows))
-            if (shard := self.shards.get(shard_rows, shard_plan, run)) is None:
-                unfit = (*declined, plan.engine)
-                other = self._planner.plan(search, count, run, unfit)
-                self._search_rows(search, shard_rows, other, run, unfit)
-            elif len(given_up := self._search_shard(search, shard, shard_plan, run)):
-                failed_widely = len(given_up) > _MOST_GIVEN_UP * search.n_queries
-                rest = search.only(given_up)
-                retry_run = run if failed_widely else run.without_progress()
-                retry = self._planner.plan_retry(
-                    rest, count, shard_plan, run, declined, failed_widely
-                )
-                if retry.engine is plan.engine:
-                    self._search_shard(rest, shard, retry, retry_run)
-                else:
-                    del shard  # So that two shards are not held at once.
-                    self._search_rows(rest, shard_rows, retry, retry_run, (*declined, plan.engine))
-            shard = None
+            shard_plan = plan.for_share(len(shard_rows) / len(rows))
+            self._search_or_replan(search, shard_rows, shard_plan, run, declined)
+
+    def _search_or_replan(
+        self, search: Search, rows: range, plan: SearchPlan, run: Run, declined: tuple[Engine, ...]
+    ) -> None:
+        """Search the rows of one shard."""
+        unfit = (*declined, plan.engine)
+        if (shard := self.shards.get(rows, plan, run)) is None:
+            if not self._divider.search_after_failure(search, rows, run):
+                other = self._planner.plan(search, len(rows), run, unfit)
+                self._search_rows(search, rows, other, run, unfit)
+            return
+        if not len(given_up := self._search_shard(search, shard, plan, run)):
+            return
+
+        rest = search.only(given_up)
+        if not (failed_widely := rest.n_queries > _MOST_GIVEN_UP * search.n_queries):
+            run = run.without_progress()
+        elif self._divider.search_after_failure(rest, rows, run):
+            return
+        retry = self._planner.plan_retry(rest, len(rows), plan, run, declined, failed_widely)
+        if retry.engine is plan.engine:
+            self._search_shard(rest, shard, retry, run)
+        else:
+            del shard  # So that two shards are not held at once.
+            self._search_rows(rest, rows, retry, run, unfit)
 
     def _search_shard(self, search: Search, shard: Shard, plan: SearchPlan, run: Run) -> Array:
         """Search one shard. Returns the places of the queries that the engine gave up on."""
@@ -84,10 +107,12 @@ class Scheduler:
             search.queries.check(run)
             self.shards.table.check(run)
 
-        for span in run.spans(n_queries, step, first_step=_trial_queries(plan, n_queries, run)):
+        n_tried = _trial_queries(plan, n_queries, run)
+        for span in run.spans(n_queries, step, first_step=n_tried):
+            own_plan = plan.on_trial() if n_tried and not span.start else plan
             selection = search.select(span)
             if plan.symmetric:
-                queries = shard.as_queries()
+                queries = shard.as_queries(metric, run.workers)
             else:
                 block = source.block(selection, run)
                 queries = metric.prepare(block, run.workers, queries=True)
@@ -101,8 +126,9 @@ class Scheduler:
                 shard.ids,
                 shard.first_row,
                 check_rows,
+                shard.exact,
             )
-            if len(in_chunk := shard.engine.search(job, plan, run)):
+            if len(in_chunk := shard.engine.search(job, own_plan, run)):
                 given_up.append(span.start + in_chunk)
                 if sum(map(len, given_up)) > _MOST_GIVEN_UP * span.stop:
                     given_up.append(np.arange(span.stop, n_queries, dtype=np.int64))

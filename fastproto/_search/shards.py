@@ -2,13 +2,14 @@
 
 import os
 import threading
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto._data.table import Table
 from fastproto._jit import TUNING, Array, Run
+from fastproto._jit.compiling import Record
 from fastproto._jit.run import even_step
 from fastproto._metrics.metric import Metric
 from fastproto._search.engine import BuiltEngine, Engine, SearchPlan
@@ -20,14 +21,17 @@ _STREAMS_PER_SHARD = 8
 
 
 class Shard(NamedTuple):
-    rows: Array  # prepared
+    rows: Array  # prepared, or float16 if the metric `reads_halves`
     ids: Array  # by the engine's positions
     engine: BuiltEngine
     first_row: int
+    exact: Record = None  # The metric's record for these rows, if they need one of their own.
 
-    def as_queries(self) -> Array:
+    def as_queries(self, metric: Metric, workers: int) -> Array:
         """The shard's rows, for a symmetric search. Queries cannot be float16."""
-        return self.rows.astype(np.float32) if self.rows.dtype == np.float16 else self.rows
+        if self.rows.dtype != np.float16:
+            return self.rows
+        return metric.prepare(self.rows.astype(np.float32), workers, queries=True)
 
 
 class Shards:
@@ -53,6 +57,7 @@ class Shards:
         self._keeps_halves = table.holds_halves and metric.reads_halves
         # None records that the engine declined the rows.
         self._kept: dict[tuple[Engine, Hashable, range], Shard | None] = {}
+        self.findings: dict[Hashable, Any] = {}  # See `PlanningContext`.
         self._built: set[tuple[Engine, Hashable]] = set()
         # By process, since a forked child must not inherit a lock that a lost thread holds.
         self._locks: dict[int, threading.Lock] = {}
@@ -81,6 +86,25 @@ class Shards:
         table = self.table.unchecked() if skips_check else self.table
         return table.block(rows if self._members is None else self._members[rows], run)
 
+    def blocks(
+        self, rows: range | Array, run: Run, most_rows: int | None = None
+    ) -> Iterator[tuple[slice, Array]]:
+        """These rows, as (span within `rows`, block)."""
+        step = min(self.table.stream_rows, most_rows or len(rows))
+        for span in run.without_progress().spans(len(rows), step):
+            some = rows[span]
+            yield (
+                span,
+                self.block(slice(some.start, some.stop) if isinstance(some, range) else some, run),
+            )
+
+    def subset(self, places: Array, *, is_reused: bool) -> "Shards":
+        members = places if self._members is None else self._members[places]
+        return Shards(self.table, self.metric, members, self._ids, is_reused)
+
+    def under(self, metric: Metric) -> "Shards":
+        return Shards(self.table, metric, self._members, self._ids, self.is_reused)
+
     @property
     def are_read_in_place(self) -> bool:
         """Whether an engine that builds nothing needs no copy of them."""
@@ -90,6 +114,10 @@ class Shards:
     @property
     def has_codes(self) -> bool:
         return any(not engine.builds_nothing for engine, _ in list(self._built))
+
+    def prepares_at_each_call(self, plan: SearchPlan) -> bool:
+        """Whether the plan needs a prepared copy of float16 rows, which is too large to keep."""
+        return self._keeps_halves and self.metric.copies_rows and plan.engine.builds_nothing
 
     def has_built(self, plan: SearchPlan) -> bool:
         return (plan.engine, plan.build_key) in self._built
@@ -114,7 +142,7 @@ class Shards:
 
     def get(self, rows: range, plan: SearchPlan, run: Run) -> Shard | None:
         """These rows, built for the plan. None if its engine declines them."""
-        if not self.is_reused:
+        if not self.is_reused or self.prepares_at_each_call(plan):
             return self._build(rows, plan, run)
         key = plan.engine, plan.build_key, rows
         if key not in self._kept:
@@ -127,13 +155,19 @@ class Shards:
 
     def _build(self, rows: range, plan: SearchPlan, run: Run) -> Shard | None:
         span = slice(rows.start, rows.stop)
-        if self._keeps_halves:  # An engine builds on a float32 copy, which is then dropped.
-            prepared = self.table.values[span if self._members is None else self._members[span]]
-            source = prepared if plan.engine.builds_nothing else prepared.astype(np.float32)
+        metric = self.metric
+        exact = None
+        if self._keeps_halves and not self.prepares_at_each_call(plan):
+            source = kept = self.table.values[
+                span if self._members is None else self._members[span]
+            ]
+            if not plan.engine.builds_nothing:  # It builds on a wider copy, which is then dropped.
+                source = metric.prepare(kept.astype(np.float32), run.workers, queries=False)
+                exact = metric.exact_for_halves(source)
         else:
             block = self.block(span, run, skips_check=plan.skips_check)
-            source = prepared = self.metric.prepare(block, run.workers, queries=False)
-        if (engine := plan.engine.build(plan, self.metric, source, run.workers)) is None:
+            source = kept = metric.prepare(block, run.workers, queries=False)
+        if (engine := plan.engine.build(plan, metric, source, run.workers)) is None:
             return None
         if engine.order is None:
             indices = self.indices_of(span)
@@ -141,4 +175,4 @@ class Shards:
             indices = np.add(engine.order, rows.start, dtype=np.int64)
         else:
             indices = self._members[span][engine.order]
-        return Shard(prepared, self.ids_of(indices), engine, rows.start)
+        return Shard(kept, self.ids_of(indices), engine, rows.start, exact)

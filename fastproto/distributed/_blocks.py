@@ -20,7 +20,15 @@ from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
 from fastproto._jit import Array, Run
-from fastproto.distributed._tasks import Lazy, Partitions, later, opaque, partitioned, spans_of
+from fastproto.distributed._tasks import (
+    Lazy,
+    Partitions,
+    is_in_memory,
+    later,
+    opaque,
+    partitioned,
+    spans_of,
+)
 
 _ENTRIES_PER_BLOCK = 2**23
 
@@ -152,6 +160,7 @@ class Blocks(NamedTuple):
     outline: Table  # Has the shape and the column names, and zeros for values.
     # By name, the Dask collections that have a value for each row. They are cut as the rows are.
     companions: Mapping[str, list[Lazy]] = {}
+    are_in_memory: bool = False  # Whether they exist already, and are not made on demand.
 
     @classmethod
     def of(
@@ -190,7 +199,8 @@ class Blocks(NamedTuple):
         spans = [span for span in spans if span]
         for key, source in cut.items():
             _require_one_each(source.shape[:1], len(outline), key)
-        return cls(tables, spans, outline, {key: _recut(cut[key], key, spans) for key in cut})
+        beside = {key: _recut(cut[key], key, spans) for key in cut}
+        return cls(tables, spans, outline, beside, is_in_memory(data))
 
     def by_block(self, indices: Array) -> list[Array]:
         """Ascending row indices, cut where the blocks are."""

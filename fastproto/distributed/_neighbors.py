@@ -15,13 +15,15 @@ from fastproto._estimators.neighbors.predictor import NeighborSpec
 from fastproto._jit import Array, Run
 from fastproto._metrics.metric import Metric
 from fastproto._search.by_class import ClassPartition, RowIds
+from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.sorted_lists import VACANT
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.dataset import Dataset
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter, by_label
 from fastproto._search.reducers.reducer import NeighborLists, Reducer, TrainingData
 from fastproto.distributed._blocks import Blocks, gather, joined_table
-from fastproto.distributed._search import all_pairs, finished, lazy_metric
+from fastproto.distributed._pairs import Side, Skipping, all_pairs
+from fastproto.distributed._search import finished, lazy_metric
 from fastproto.distributed._tasks import Lazy, later, opaque
 
 _GATHERED_CELLS = 2**22  # The neighbours' cells that one task is sent, for each class.
@@ -61,6 +63,7 @@ def _search_block(
     query_classes: Array | None,
     table: Table,
     class_numbers: Array,
+    only: Array | None,
     setting: _Setting,
 ) -> TopK:
     """A list for each query or, for a per-class request, for each query and then each class."""
@@ -86,7 +89,7 @@ def _search_block(
     else:
         best = TopK(len(queries), k, request.sign)
         Dataset(table, setting.metric, members, ids=searched_ids).search(
-            queries, best, row_filter, run
+            queries, best, row_filter, run, only
         )
         best.compact(run)
     if groups is not None:
@@ -151,10 +154,12 @@ def neighbor_decisions(
     rest = metric, opaque(weights), opaque(groups), opaque(targets), queries is None, n_jobs
     setting = later(_setting, opaque(reducer), n_rows, classes, *rest)
     request = reducer.request
-    training_blocks = list(zip(blocks.tables, class_numbers, strict=True))
+    held = Side(blocks, class_numbers)
     asked = blocks if queries is None else queries
-    query_blocks = training_blocks if queries is None else [(table, None) for table in asked.tables]
-    lists = all_pairs(_search_block, query_blocks, training_blocks, setting)
+    query_side = held if queries is None else Side(queries, [None] * len(queries.tables))
+    may_skip = request.sign == NEAREST and not request.per_class
+    skipping = Skipping(metric, n_jobs) if may_skip else None
+    lists = all_pairs(_search_block, query_side, held, [setting], skipping)
 
     def decide(table: Lazy, own: Lazy, n_queries: int, best: Lazy) -> Lazy:
         merged = later(finished, best, metric)

@@ -1,7 +1,6 @@
-"""Every block of queries against every block of prototypes."""
+"""The searches over Dask arrays."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import dask.array as da
@@ -21,6 +20,7 @@ from fastproto._search.collectors.within import MatchLists, Within
 from fastproto._search.dataset import Dataset, check_k
 from fastproto._search.filters import NO_FILTER, LeaveOut
 from fastproto.distributed._blocks import Blocks
+from fastproto.distributed._pairs import Side, Skipping, all_pairs
 from fastproto.distributed._tasks import Lazy, later, merged, opaque
 from fastproto.radius import Matches
 from fastproto.search import Neighbors
@@ -67,43 +67,36 @@ def lazy_metric(
     return later(_resolve, name, opaque(params), leading, source, columns, overall)
 
 
-def _merge(first: Collector, second: Collector) -> Collector:
-    return first.merge(second)
-
-
-def all_pairs(
-    search: Callable[..., Collector],
-    queries: list[tuple[Lazy, ...]],
-    prototypes: list[tuple[Lazy, ...]],
-    *shared: Any,
-) -> list[Lazy]:
-    """For each block of queries, its collectors from every block of prototypes, merged.
-
-    Each task is `search(*query_block, *prototype_block, *shared)`.
-    """
-    return [merged(_merge, [later(search, *q, *p, *shared) for p in prototypes]) for q in queries]
-
-
 def _search_block(
-    queries: Table, empty: Collector, prototypes: Table, metric: Metric, is_self: bool, n_jobs: int
+    queries: Table,
+    empty: Collector,
+    prototypes: Table,
+    _: None,
+    only: Array | None,
+    metric: Metric,
+    is_self: bool,
+    n_jobs: int,
 ) -> Collector:
     collector = copy.deepcopy(empty)  # Every block of prototypes is given the same one.
     row_filter = LeaveOut(queries.row_indices) if is_self else NO_FILTER
     run = Run(n_jobs)
-    Dataset(prototypes, metric, ids=prototypes.row_indices).search(
-        queries, collector, row_filter, run
-    )
+    dataset = Dataset(prototypes, metric, ids=prototypes.row_indices)
+    dataset.search(queries, collector, row_filter, run, only)
     collector.compact(run)
     return collector
 
 
 def search_blocks(
-    queries: Blocks, collectors: list[Lazy], prototypes: Blocks, metric: Lazy, n_jobs: int
+    queries: Blocks,
+    collectors: list[Lazy],
+    prototypes: Blocks,
+    metric: Lazy,
+    n_jobs: int,
+    skipping: Skipping | None = None,
 ) -> list[Lazy]:
     """Fill an empty collector of any kind for each block of queries."""
-    query_blocks = list(zip(queries.tables, collectors, strict=True))
-    shared = metric, queries is prototypes, n_jobs
-    return all_pairs(_search_block, query_blocks, list(zip(prototypes.tables)), *shared)
+    sides = Side(queries, collectors), Side(prototypes, [None] * len(prototypes.tables))
+    return all_pairs(_search_block, *sides, (metric, queries is prototypes, n_jobs), skipping)
 
 
 def finished(best: TopK, metric: Metric) -> tuple[Array, Array]:
@@ -119,9 +112,9 @@ def _search(
     k = check_k(k, len(held.outline), is_self)
     metric = lazy_metric(name, params, held, n_jobs)
     empty = [opaque(TopK(len(span), k, sign)) for span in asked.spans]
-    found = [
-        later(finished, best, metric) for best in search_blocks(asked, empty, held, metric, n_jobs)
-    ]
+    skipping = Skipping(metric, n_jobs) if sign == NEAREST else None
+    filled = search_blocks(asked, empty, held, metric, n_jobs, skipping)
+    found = [later(finished, best, metric) for best in filled]
     return Neighbors(
         asked.joined([pair[0] for pair in found], (k,), np.float64),
         asked.joined([pair[1] for pair in found], (k,), np.int64),
@@ -241,7 +234,8 @@ def _search_blocks(
         radii = asked.cut_like(as_radii(radius, len(asked.outline), may_be_negative=is_signed))
     metric = lazy_metric(name, params, held, n_jobs)
     empty = [later(_empty_collector, own, metric, keeps_matches) for own in radii]
-    return asked, len(held.outline), search_blocks(asked, empty, held, metric, n_jobs)
+    filled = search_blocks(asked, empty, held, metric, n_jobs, Skipping(metric, n_jobs, radii))
+    return asked, len(held.outline), filled
 
 
 def _empty_collector(radii: Array, metric: Metric, keeps_matches: bool) -> Within:

@@ -85,6 +85,13 @@ def _is_still_to_run(task: Any) -> bool:
     return hasattr(task, "func") or (isinstance(task, tuple) and any(map(callable, task[:1])))
 
 
+def is_in_memory(data: Any) -> bool:
+    """Whether it is a local array, or a collection that has been persisted."""
+    if not dask.is_dask_collection(data):
+        return True
+    return not any(map(_is_still_to_run, data.__dask_graph__().values()))
+
+
 def _task_names(data: Any, pattern: re.Pattern[str]) -> set[str]:
     if not dask.is_dask_collection(data):
         return set()

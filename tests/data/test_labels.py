@@ -17,6 +17,7 @@ from support import classifiers, column, composite_classifiers
 
 import fastproto as fp
 from fastproto import distributed as fpd
+from fastproto._data.joining import joined_labels
 from fastproto._data.labels import are_equal, as_labels, places_in, union_of_classes
 
 
@@ -168,3 +169,15 @@ def test_dates_meet_across_units_and_types():
     index = fp.PrototypeIndex([[0], [1]], days)
     for label in (np.datetime64("2020-01-02"), pd.Timestamp("2020-01-02")):
         assert index.nearest([[0]], same_label=[label]).indices.tolist() == [[1]]
+
+
+@given(
+    batches=st.lists(st.lists(st.text("ab", max_size=4), min_size=1, max_size=9), min_size=1),
+    dtypes=st.lists(st.sampled_from([str, object]), min_size=1),
+)
+def test_joining_text_labels_is_numbering_them_all_at_once(batches, dtypes):
+    each = [np.array(batch, dtypes[at % len(dtypes)]) for at, batch in enumerate(batches)]
+    joined = joined_labels([as_labels(labels, len(labels), "y") for labels in each])
+    whole = [label for batch in batches for label in batch]
+    assert joined.classes.tolist() == sorted(set(whole))
+    assert np.asarray(joined).tolist() == whole

@@ -54,3 +54,12 @@ def test_tile_edges():
             np.zeros((size % 19 + 1, size)), np.ones((size, size)), "sqeuclidean"
         )
         assert (result == size).all()
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine", "inner_product"])
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_few_rows_against_many_have_the_bits_of_the_whole_matrix(rng, metric, count):
+    X = rng.normal(size=(60, 9))
+    X[[0, 30]] = 0
+    whole = fp.pairwise_distances(X, X, metric)
+    np.testing.assert_array_equal(fp.pairwise_distances(X[:count], X, metric), whole[:count])

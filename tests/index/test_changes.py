@@ -234,15 +234,15 @@ def test_rows_far_outside_the_codes_get_codes_of_their_own(rng, engine):
 
 @pytest.mark.parametrize("metric", ["euclidean", "chebyshev"])
 def test_a_distant_segment_is_searched_only_where_it_must_be(rng, metric):
-    rows = rng.normal(size=(500, 4)) + 1e3 * (np.arange(500) >= 200)[:, None]
+    rows = rng.normal(size=(240, 4)) + 1e3 * (np.arange(240) >= 200)[:, None]
     index = fp.PrototypeIndex(rows[:200], metric=metric)
     index.add(rows[200:])
     with fp.record_plans() as plans:
         index.nearest(rows[195:207], 3), index.within(rows[195:207], 1)
-    assert {(plan.prototypes, plan.queries) for plan in plans} == {(200, 5), (300, 7)}
+    assert {(plan.prototypes, plan.queries) for plan in plans} == {(200, 5), (40, 7)}
     # These are between the two, beyond both, or want more rows than the nearer has.
     queries = np.vstack([np.linspace(-900, 1900, 57)[:, None].repeat(4, 1), rows[195:207]])
-    for k in (3, 301):
+    for k in (3, 201):
         assert_same(index.nearest(queries, k), fp.nearest(queries, rows, k, metric=metric))
     assert_same(index.within(queries, 999), fp.within(queries, rows, 999, metric=metric))
 

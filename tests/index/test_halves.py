@@ -76,3 +76,33 @@ def test_no_wider_copy_is_kept(rng, make, engine):
     tracemalloc.stop()
     assert held < rows.nbytes * (1.7 if engine else 1.2)
     assert len(pickle.dumps(kept)) < 1.1 * rows.nbytes
+
+
+@pytest.mark.parametrize("engine", ["int16", "tree", "clusters", "projection"])
+@pytest.mark.parametrize("width", [1, 8, 35])
+def test_under_the_cosine_rows_are_normalised_as_they_are_verified(rng, engine, width):
+    rows = rng.normal(size=(500, width)) * 10.0 ** rng.integers(-7, 4, (500, 1))
+    rows = rows.astype(np.float16)
+    for queries in None, rows[:20]:
+        with only_engine(engine), tuning.override(symmetric=True):
+            found = fp.PrototypeIndex(rows, metric="cosine").nearest(queries, 300)
+        assert_same(found, directly(fp.nearest, queries, rows.astype("f8"), 300, metric="cosine"))
+        rows[::7] = 0
+
+
+def test_the_cosine_keeps_no_float64_copy(rng):
+    rows = rng.normal(size=(10_000, 128)).astype(np.float16)
+
+    def searched():
+        index = fp.PrototypeIndex(rows, metric="cosine")
+        for engine in "stream", "int16":
+            with fp.use_engine(engine):
+                index.nearest(rows[:1])
+        return index
+
+    searched()
+    tracemalloc.start()
+    kept = searched()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert len(kept) and held < 2.3 * rows.nbytes

@@ -154,4 +154,6 @@ def test_any_history(setup):
         plans = stack.enter_context(fp.record_plans())
         options = settings(max_examples=settings().max_examples // 2, stateful_step_count=14)
         run_state_machine_as_test(machine, settings=options)
-    assert engine is None or {plan.engine for plan in plans} == {engine}
+    ran = {plan.engine for plan in plans}
+    # Another engine makes the furthest searches that `clusters` cannot.
+    assert engine is None or ran == {engine} or (engine == "clusters" and engine in ran)

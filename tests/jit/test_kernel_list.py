@@ -76,7 +76,7 @@ COMMON_CALLS = """
                         with fp.use_engine(engine), tuning.override(gathers=False):
                             index.nearest(queries, 3, where=where)
                             index.furthest(queries, 30, where=where)
-                            index.nearest(queries, per_class=True, where=where)
+                            index.nearest(queries, per_class=True, where=where, pad=True)
                             index.within(queries, 0.01, where=where)
 
     def estimators(X, groups):
@@ -155,3 +155,9 @@ def test_several_processes_compile_for_one_that_has_no_cache(tmp_path):
     """
     (blocked := tmp_path / "file").touch()
     assert run_code(code, NUMBA_CACHE_DIR=blocked).split() == ["False", "0"]
+
+
+def test_every_listed_kernel_can_be_cached():
+    """A record whose Python methods lead to a kernel, say, would be compiled in every process."""
+    for routine in {each.name: each.routine for each in kernel_list.everything()}.values():
+        assert routine._cached._paths, routine.symbol

@@ -11,6 +11,7 @@ from fastproto._jit.target import FEATURES, TARGET, Target
 SEARCH_TESTS = ("search/test_search.py", "search/test_bounds.py")
 KERNEL_TESTS = (
     *SEARCH_TESTS,
+    "search/test_clusters.py",
     "search/test_fused.py",
     "search/test_class_weighted.py",
     "search/test_products.py",

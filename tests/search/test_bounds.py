@@ -67,6 +67,7 @@ def may_decline(name, rows, options):
 def test_no_screen_drops_a_neighbour(
     name, kind, data, seed, width, k, scale, stretch, search, tuned
 ):
+    search = fp.nearest if name == "clusters" else search
     metric = data.draw(st.just("euclidean") | st.sampled_from(SERVED[name]))
     rows = HARD[kind](np.random.default_rng(seed), (310, width)) * scale
     queries, options = (
@@ -143,6 +144,7 @@ def test_wide_rows_do_not_overflow_a_sum(rng, engine, kind, width):
 @pytest.mark.parametrize("search", [fp.nearest, fp.furthest])
 def test_wide_queries_at_every_distance(name, width, search):
     """Each query is twice as far out as the last, so some are just within a screen's limit."""
+    search = fp.nearest if name == "clusters" else search
     random = np.random.default_rng(0)
     rows, queries = random.random((40, width)), random.random((24, width))
     queries *= np.ldexp(1.0, np.arange(6, 30))[:, None]

@@ -110,7 +110,7 @@ def test_a_plan_that_fails_on_its_first_queries_is_not_tried_on_the_rest(rng, mo
     sizes, search, rows = [], PackedShard.search, rng.normal(size=(6000, 100))
     monkeypatch.setattr(PackedShard, "search", counted)
     with fp.use_engine("int16"), tuning.override(tried_seconds=0):
-        first, second = planned(1e4 * rows[:1000], rows)
+        first, second = planned(1e10 * rows[:1000], rows)
     assert (first.engine, first.given_up, second.queries) == ("int16", 1000, 1000)
     assert sizes[0] == 48
     assert len(sizes) == 1 + (second.engine == "float32")
@@ -148,6 +148,8 @@ def test_the_planner_chooses_again_when_codes_turn_out_too_coarse(rng):
     with tuning.override(plan_for=PROCESSORS["AVX-512 VNNI"]):
         assert planned(rows[:2000] + 0.01, rows)[0].engine == "int8"
         rows[4000] *= 50  # The probe's sample misses it.
+        assert planned(rows[:2000] + 0.01, rows)[0][:2] == ("int8", 19_999)
+        rows[4000] /= 13  # Now it is too near to be searched apart.
         assert planned(rows[:2000] + 0.01, rows)[0].engine in ("int16", "stream")
 
 
@@ -155,7 +157,7 @@ def test_the_planner_chooses_again_when_codes_turn_out_too_coarse(rng):
 @pytest.mark.parametrize("share", [0.02, 0.9])
 def test_queries_far_outside_go_to_a_plainer_pass(rng, name, share):
     rows = flat(rng, 6000, 100)
-    queries = rows[:300] + 1e4 * (np.arange(300) < 300 * share)[:, None] * rng.normal(size=100)
+    queries = rows[:300] + 1e10 * (np.arange(300) < 300 * share)[:, None] * rng.normal(size=100)
     with fp.use_engine(name):
         first, second = planned(queries[::-1], rows)
     assert first.engine == name
@@ -257,12 +259,12 @@ def test_kernels_refuse_rows_of_a_type_that_they_cannot_read():
 
 @pytest.mark.parametrize("name", ["float32", "int16", "tree"])
 def test_masses_of_ties_make_more_launches_rather_than_longer_ones(rng, monkeypatch, name):
-    def counted(launch, tasks, buffers):
+    def counted(launch, *rest):
         def spy(*arguments):
             launch(*arguments)
-            checks.append(int(buffers.launch_verified[:, 0].max()))
+            checks.append(int(rest[1].launch_verified[:, 0].max()))
 
-        launch_until_done(spy, tasks, buffers)
+        launch_until_done(spy, *rest)
 
     monkeypatch.setattr("fastproto._search.engines.candidates.launch_until_done", counted)
     rows, checks = rng.integers(0, 2, (8000, 3)) * 1.0, []

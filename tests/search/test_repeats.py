@@ -71,3 +71,42 @@ def test_a_row_of_no_weight_is_no_copy(rng):
     model = fp.KNeighborsClassifier(2).fit(X, np.arange(2000) % 2, weights)
     assert rows_searched(model.kneighbors, X[:50]) == 8
     assert model.kneighbors(X[:50])[1].min() >= 1000
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    k=st.integers(1, 12),
+    n_labels=st.sampled_from([2, 5, 700]),
+    in_runs=st.booleans(),
+    wanted=st.sampled_from([None, "where", "same_label", "other_label"]),
+)
+def test_under_a_filter_each_query_still_sees_enough_copies(seed, k, n_labels, in_runs, wanted):
+    random = np.random.default_rng(seed)
+    rows, y = random.integers(0, 4, (1500, 1)), random.integers(0, n_labels, 1500)
+    y = np.sort(y) if in_runs else y
+    index = fp.PrototypeIndex(rows, y)
+    with tuning.override(small_segment_bytes=0, gathers=False):
+        for removed in range(20), range(20, 45):  # What was kept for the first must not be reused.
+            index.remove(removed)
+            given = {"where": random.random(1500) < 0.3, "same_label": y[index.indices]}
+            options = {wanted: given.get(wanted, y[index.indices])} if wanted else {}
+            count = rows_searched(index.nearest, None, k, pad=True, **options)
+            assert count <= 4 * 2 * 16 or wanted == "same_label"
+
+
+@pytest.mark.parametrize("metric", ["cosine", "correlation", "inner_product"])
+@pytest.mark.parametrize("search", ["nearest", "furthest"])
+def test_a_query_with_no_direction_meets_only_the_first_rows(rng, monkeypatch, metric, search):
+    rows = rng.normal(size=(1200, 5))
+    rows[::2] = 3 * (metric == "correlation")
+    index = fp.PrototypeIndex(rows[:1000], np.arange(1000) // 100, metric=metric)
+    with tuning.override(small_segment_bytes=0, gathers=False):
+        index.add(rows[1000:], np.arange(200))
+        for queries, options in (None, {}), (rows[:40:2], {"other_label": 0}):
+            with monkeypatch.context() as patch:
+                patch.setattr("fastproto._search.ties._FEWEST_ROWS", np.inf)
+                expected = directly(getattr(index, search), queries, 4, **options)
+            with fp.record_plans() as plans:
+                assert_same(getattr(index, search)(queries, 4, **options), expected)
+            assert any(plan.prototypes == 5 for plan in plans)
+    assert max(plan.prototypes for plan in plans) < 300

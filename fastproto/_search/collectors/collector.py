@@ -9,6 +9,7 @@ instead, and the record keeps separate results for each *part* of them.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -130,6 +131,10 @@ class Collector:
         """The worst score that each of these queries could still keep."""
         return np.full(len(queries), np.inf)
 
+    def worst_ids(self, queries: Array) -> Array:
+        """If it `is_ranked`: the id that has each query's cutoff, which a tie must be below."""
+        raise NotImplementedError
+
     def compact(self, run: Run) -> None:
         """Drop all but the results, before they are merged or sent to another process."""
 
@@ -160,9 +165,19 @@ class Search(NamedTuple):
     def n_queries(self) -> int:
         return len(self.queries if self.remaining is None else self.remaining)
 
+    @property
+    def query_indices(self) -> Array:
+        return np.arange(len(self.queries)) if self.remaining is None else self.remaining
+
     def select(self, span: slice) -> Selection:
         """Some of the queries that remain, as indices into `queries`."""
         return span if self.remaining is None else self.remaining[span]
+
+    def blocks(self, run: Run, most_rows: int | None = None) -> Iterator[tuple[slice, Array]]:
+        """The queries that remain, unprepared, as (span among those, block)."""
+        step = min(self.queries.stream_rows, most_rows or self.n_queries)
+        for span in run.without_progress().spans(self.n_queries, step):
+            yield span, self.queries.block(self.select(span), run)
 
     def only(self, places: Array) -> Search:
         """The same search for the queries at these places among those that remain."""

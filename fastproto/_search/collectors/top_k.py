@@ -97,6 +97,9 @@ class TopK(collector.Collector):
     def cutoffs(self, queries: Array) -> Array:
         return self.allocate().scores[queries, -1]
 
+    def worst_ids(self, queries: Array) -> Array:
+        return self.allocate().ids[queries, -1]
+
     def compact(self, run: Run) -> None:
         self.allocate(run.workers)
 

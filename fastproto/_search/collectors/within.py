@@ -274,7 +274,7 @@ class Within(collector.Collector):
             # If they look too many, count them first, which takes no memory.
             most = min(most, memory // BYTES_PER_MATCH * (expected * BYTES_PER_MATCH < memory))
         chains = self._reserve(needed, TUNING.least_pool, most)
-        searched = np.arange(self._n_queries) if search.remaining is None else search.remaining
+        searched = search.query_indices
         self._at_opening = searched, chains.counts[searched], chains.last_batches[searched]
 
     def begin(self, queries: Selection, parts: int, may_give_up: bool) -> MatchChains:

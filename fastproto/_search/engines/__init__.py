@@ -1,6 +1,7 @@
 """The list of engines, which is all that code outside this folder may import from it."""
 
 from fastproto._search.engine import Engine
+from fastproto._search.engines.clusters.engine import CLUSTERS
 from fastproto._search.engines.direct import DIRECT
 from fastproto._search.engines.inverted.engine import INVERTED
 from fastproto._search.engines.projection.engine import PROJECTION
@@ -24,6 +25,7 @@ ENGINES_BY_NAME: dict[str, Engine] = {
         NARROW,
         PROJECTION,
         TREE,
+        CLUSTERS,
         BITS,
         TERMS,
         INVERTED,

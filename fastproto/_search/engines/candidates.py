@@ -21,10 +21,11 @@ import numpy as np
 
 from fastproto._data.rows import prefetch
 from fastproto._dense.distances import distance, length_of
-from fastproto._jit import TUNING, Array
+from fastproto._jit import TUNING, Array, Run
 from fastproto._jit.compiling import as_int64, contents_of, inline, serial
 from fastproto._jit.memory import scratch
 from fastproto._jit.run import round_up
+from fastproto._metrics.metric import EmbeddedQueries
 from fastproto._search.collectors.collector import Batch, cutoff, keep, make_batches
 from fastproto._search.engine import SearchPlan
 from fastproto._search.engines.screening import screen_of
@@ -63,6 +64,7 @@ class Pruning(NamedTuple):
     bound: Bound
     error_scales: Array  # float64 (m,): what each query's slacks grow with; inf if it has no code
     margins: Array  # float64 (m,): distance that may have been lost before the rows were encoded
+    rescaling: Array  # as `EmbeddedQueries` has it
     order: Array  # int32 (n,): the prototype at each position
     is_lower_bound: bool  # whether a key proves only that a pair is no better than some distance
     candidate_budget: int  # the candidates that a query may verify in one task
@@ -72,13 +74,20 @@ class Pruning(NamedTuple):
 
     @classmethod
     def of(
-        cls, job: Job, plan: SearchPlan, bound: Bound, error_scales: Array, order: Array
+        cls,
+        job: Job,
+        queries: EmbeddedQueries,
+        plan: SearchPlan,
+        bound: Bound,
+        error_scales: Array,
+        order: Array,
     ) -> "Pruning":
         has_budget = plan.candidate_budget < math.inf
         return cls(
-            bound=bound,
+            bound=bound.widened(queries.margin),
             error_scales=error_scales,
             margins=np.zeros(len(error_scales)),
+            rescaling=queries.rescaling,
             order=order,
             is_lower_bound=screen_of(job.metric).is_lower_bound,
             candidate_budget=int(plan.candidate_budget) if has_budget else _NO_BUDGET,
@@ -162,19 +171,21 @@ def has_time_for_task(pruning: Pruning, buffers: CandidateBuffers, worker: int) 
 
 
 def launch_until_done(
-    launch: Callable[[Array, Array], None], tasks: Array, buffers: CandidateBuffers
+    launch: Callable[[Array, Array], None], tasks: Array, buffers: CandidateBuffers, run: Run
 ) -> None:
     """Call `launch(tasks, is_done)` on the tasks that are left, until none is.
 
     Masses of ties make tasks far slower than planned. A kernel then leaves the remaining tasks for
     the next launch, so that Python, and with it Ctrl-C, still gets a turn.
     """
+    n_tasks = len(tasks)
     while True:
         is_done = np.zeros(len(tasks), bool)
         buffers.launch_verified.fill(0)
         launch(tasks, is_done)
-        if np.count_nonzero(is_done) == len(tasks):
+        if (n_done := np.count_nonzero(is_done)) == len(tasks):
             return
+        run.advance(n_done / n_tasks)
         tasks = tasks[~is_done]
 
 
@@ -191,6 +202,9 @@ def _follow_cutoff(context: Any, buffer: int) -> None:
     score = cutoff(job.collector, buffers.states[buffer, PART], query)
     if score < math.inf:
         length = length_of(job.metric, query, job.sign * score)
+        if len(pruning.rescaling):
+            square = pruning.rescaling[query, 0] * length * length + pruning.rescaling[query, 1]
+            length = math.sqrt(max(0.0, square))
         scaled = pruning.bound.scale * max(0.0, length + job.sign * pruning.margins[query])
         threshold = worst_key(pruning.bound, pruning.error_scales[query], job.sign, scaled)
         buffers.thresholds[buffer] = min(buffers.thresholds[buffer], threshold)

@@ -34,7 +34,8 @@ class _Embedding(BuiltEngine):
 
     def search(self, job: Job, plan: SearchPlan, run: Run) -> Array:
         queries = self._embed_queries(job.queries, run.workers)
-        return self._shard.search(job._replace(exact=queries.exact), queries, plan, run)
+        job = job if queries.exact is None else job._replace(exact=queries.exact)
+        return self._shard.search(job, queries, plan, run)
 
 
 class ScreeningEngine(Engine):

@@ -62,6 +62,7 @@ def underflow_slack(norm: Norm, scale: float) -> float:
 
 _LARGEST_POWER = 16  # Past this, too few float32 values have a float32 power.
 _CENTRE_SAMPLE = 15
+_OUTLYING = 2.0**12
 _TILE_OPERATIONS = {
     SQUARES: operations.FLOAT_PRODUCTS,
     ABSOLUTE: operations.FLOAT_MAXIMA,
@@ -128,7 +129,17 @@ def _exponents(norm: Norm) -> tuple[float, float]:
     return 40, min(60, 62 - math.log2(len(norm.scale)) / 2)
 
 
-def _encoding(norm: Norm, operation: Operation, rows: Array, workers: int) -> Encoding | None:
+def _is_swamped(norm: Norm, bound: Bound, offsets: Array, widest: float) -> bool:
+    """Whether codes that hold an outlier would lose rows with these offsets to underflow."""
+    with np.errstate(over="ignore"):
+        typical = float((np.sort(offsets, axis=0)[len(offsets) // 2] * norm.scale).max())
+    lost = max(bound.code_slack, bound.tile_slack ** (1 / bound.q))
+    return 0 < _OUTLYING * typical < widest and typical * bound.scale < _OUTLYING * lost
+
+
+def _encoding(
+    norm: Norm, operation: Operation, rows: Array, workers: int, may_decline: bool
+) -> Encoding | None:
     low, high = column_ranges(rows, workers)
     sample = np.sort(spread_sample(rows, _CENTRE_SAMPLE), axis=0)
     centre = sample[len(sample) // 2].astype(np.float64)  # A median, so that outliers don't count.
@@ -138,17 +149,26 @@ def _encoding(norm: Norm, operation: Operation, rows: Array, workers: int) -> En
         scale = 2.0 ** min(900, math.floor(range_exponent) - math.frexp(widest)[1])
         gain = norm.scale * scale
     bound = _bound(norm, operation.code_norm != LARGEST, scale)
+    if may_decline and _is_swamped(norm, bound, np.abs(sample - centre), widest):
+        return None
     if not (math.isfinite(widest + gain.max()) and max(bound.code_error, bound.tile_error) < 0.5):
         return None
     quantizer = Quantizer.for_operation(operation, centre, gain, 2.0**longest_exponent)
     return Encoding(operation, quantizer, bound, norm.p)
 
 
-def float_encoding(norm: Norm, rows: Array, workers: int) -> Encoding | None:
-    """Codes for the tiles that cover these rows, or None where they would bound nothing."""
-    return _encoding(norm, tile_operation(norm), rows, workers)
+def float_encoding(
+    norm: Norm, rows: Array, workers: int, may_decline: bool = False
+) -> Encoding | None:
+    """Codes for the tiles that cover these rows, or None where they would bound nothing.
+
+    If it `may_decline`, it also gives None for codes that an outlier would make useless.
+    """
+    return _encoding(norm, tile_operation(norm), rows, workers, may_decline)
 
 
-def difference_encoding(norm: Norm, rows: Array, workers: int) -> Encoding | None:
+def difference_encoding(
+    norm: Norm, rows: Array, workers: int, may_decline: bool
+) -> Encoding | None:
     """Float32 codes with no bias, for an engine that takes the differences itself."""
-    return _encoding(norm, operations.FLOAT_LARGEST, rows, workers)
+    return _encoding(norm, operations.FLOAT_LARGEST, rows, workers, may_decline)

@@ -84,7 +84,7 @@ def _place_code(
 @inline
 def _row_at(rows: Rows, order: Array, position: int) -> int:
     """The row at this position. A later one starts on its way from memory."""
-    ahead = min(position + _PREFETCH_AHEAD, len(rows.raw) - 1)
+    ahead = min(position + _PREFETCH_AHEAD, (len(order) or len(rows.raw)) - 1)
     prefetch(rows.raw, as_int64(order[ahead]) if len(order) else ahead)
     return as_int64(order[position]) if len(order) else position
 
@@ -95,7 +95,7 @@ def _pack_rows(task: int, worker: int, work: _PackWork, out: Packed) -> None:
     words = work.codes[worker]
     panel = task * work.step // work.lanes
     lane = 0
-    for position in task_rows(task, work.step, len(rows.raw)):
+    for position in task_rows(task, work.step, len(order) or len(rows.raw)):
         row = _row_at(rows, order, position)
         prefix_bias = words[0]
         if quantizer.cell_bits == 32:
@@ -137,14 +137,14 @@ def pack(
     queries: bool = False,
     pad_words_to: int = 1,
 ) -> Packed:
-    """Panels of `lanes` rows each, taken in `order`."""
+    """Panels of `lanes` rows each, taken in `order`, which may leave some out."""
     operation = encoding.operation
-    count = len(rows.raw)
+    count = len(rows.raw if order is None else order)
     n_steps = round_up(1 + operation.steps(rows.width) + bool(encoding.prefix_width), pad_words_to)
     layout = _WORDS if not operation.is_narrow else _DOUBLED_HALVES if queries else _HALVES
     layout = _BLOCKS if operation.is_matrix and queries else layout
     shape = (ceil_div(count, lanes), n_steps, lanes // 2 if layout == _HALVES else lanes)
-    out = Packed(aligned_zeros(shape, np.int32), np.empty(count))
+    out = Packed(aligned_zeros(shape, np.int32), np.empty(len(rows.raw)))
     work = _PackWork(
         quantizer=encoding.quantizer,
         rows=rows,

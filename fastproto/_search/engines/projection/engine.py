@@ -88,7 +88,7 @@ class Projection(ScreeningEngine):
         furthest = problem.sign < 0
         probe = context.probe  # A forced search has none if the rows are too few to learn from.
         # The bound must see the queries' own directions too. The probe's rows will judge the fit.
-        sample = context.sample_both(_FITTED_ROWS * 3 // 4)
+        sample = np.concatenate(context.embedded_samples(_FITTED_ROWS * 3 // 4, _FITTED_ROWS // 4))
         with one_blas_thread():
             if (basis := Basis.fit(norm, sample, ranks[-1], problem.workers)) is None:
                 return

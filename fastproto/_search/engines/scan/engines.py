@@ -28,7 +28,7 @@ _MOST_CROWDING_BY_KEYS = 2.5  # as a multiple of that by distances
 _RISK_WITHOUT_A_PROBE = 1.2
 
 
-class _Crowding(NamedTuple):
+class Crowding(NamedTuple):
     """How many rows pass the screen for each true neighbour."""
 
     # When the threshold follows verified distances, the screen's slack counts once. When it follows
@@ -41,7 +41,7 @@ def _scan_plans(
     engine: Engine,
     problem: Problem,
     operation: Operation,
-    crowding: _Crowding,
+    crowding: Crowding,
     encode_seconds: float,
     build_seconds: float,
     allowance: float = math.inf,
@@ -92,7 +92,12 @@ def _scan_plans(
         blocks = max(8 * problem.workers, count / TUNING.symmetric_block_rows)
         verified += problem.is_ranked * k * crowding.by_distances * math.log(blocks)
         seconds = fixed + COSTS.symmetric_tile_ratio * tiles + min(count, verified) * verification
-        seconds += min(count, changes * crowding.by_distances) * COSTS.candidate
+        seconds += COSTS.symmetric_candidate_ratio * offering
+        # Every tile's sums are stored, to be compared with the thresholds of both sides.
+        pairs_per_tile = operation.tile_height(problem.target) * operation.panel_lanes(
+            problem.target
+        )
+        seconds += count / (2 * pairs_per_tile) * COSTS.symmetric_tile
         seconds += blocks * (COSTS.reopen_query + k * COSTS.reopen_neighbor)
         yield plan(seconds, build_seconds + blocks * COSTS.call, symmetric=True)
 
@@ -113,9 +118,10 @@ class FloatScan(ScreeningEngine):
         setup = cost_model.python_seconds(problem, COSTS.float_scan_setup)
         ties = context.probe.ties_per_neighbor if context.probe else 1.0
         operation = tile_operation(problem.norm)
-        crowding = _Crowding(1.02 * ties, 1.04 * ties)
+        crowding = Crowding(1.02 * ties, 1.04 * ties)
         build_seconds = setup + problem.n_prototypes * encode_seconds
-        return _scan_plans(self, problem, operation, crowding, encode_seconds, build_seconds)
+        for plan in _scan_plans(self, problem, operation, crowding, encode_seconds, build_seconds):
+            yield plan._replace(settings=context.may_decline, build_key=context.may_decline)
 
     def code_bytes(self, plan: SearchPlan, width: int) -> int:
         return 4 * width * (1 + plan.symmetric) + 40
@@ -127,7 +133,7 @@ class FloatScan(ScreeningEngine):
             guess = float_encoding(norm, spread_sample(rows, _SAMPLED_ROWS), 1)
             if shard := _packed_from_sample(guess, rows, workers):
                 return shard
-        encoding = float_encoding(norm, rows, workers)
+        encoding = float_encoding(norm, rows, workers, may_decline=plan.settings)
         return encoding and PackedShard(encoding, rows, workers)
 
 
@@ -138,7 +144,7 @@ class _CodeRange(NamedTuple):
     least_scale: float = 0.0  # The engine declines, rather than build coarser codes than this.
 
 
-def _least_scale(norm: Norm, encoding: Encoding, probe: Probe, expected: _Crowding) -> float:
+def _least_scale(norm: Norm, encoding: Encoding, probe: Probe, expected: Crowding) -> float:
     """Rows that the sample missed may be far out, and force coarser codes than were planned for."""
     slack_at_scale_one = (
         integer_encodings.typical_slack(norm, encoding, False) * encoding.bound.scale
@@ -160,26 +166,43 @@ class IntegerScan(ScreeningEngine):
     def bounds(self, norm: Norm) -> bool:
         return norm.kind in self._formats
 
-    def plans(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
+    def expected_codes(
+        self, problem: Problem, context: PlanningContext
+    ) -> tuple[Crowding, _CodeRange] | None:
+        """How well its codes would screen, and the range to build. None if they cannot be used."""
         norm = problem.norm
         probe = context.probe
         form = self._formats[norm.kind]
-        if form.operation.is_matrix and not (problem.target.has_matrix_unit or context.is_forced):
-            return
-        # With no look at the data, only 16-bit codes can be trusted to be fine enough.
-        crowding = _Crowding(1.1, 1.2)
-        code_range = _CodeRange(_FINE_HEADROOM)
         if probe and (encoding := integer_encoding(form, norm, probe.extent, probe.headroom)):
             slack = integer_encodings.typical_slack(norm, encoding, probe.extent.is_whole)
             slack *= _BEYOND_SAMPLE
-            crowding = _Crowding(*map(probe.candidates_per_neighbor, (slack, 2 * slack)))
+            crowding = Crowding(*map(probe.candidates_per_neighbor, (slack, 2 * slack)))
             headroom = probe.headroom if form.is_coarse else _FINE_HEADROOM
             least_scale = (
                 0.0 if context.is_forced else _least_scale(norm, encoding, probe, crowding)
             )
-            code_range = _CodeRange(headroom, least_scale)
-        elif (probe or form.is_coarse) and not context.is_forced:
+            return crowding, _CodeRange(headroom, least_scale)
+        # With no look at the data, only 16-bit codes can be trusted to be fine enough.
+        if (probe or form.is_coarse) and not context.is_forced:
+            return None
+        return Crowding(1.1, 1.2), _CodeRange(_FINE_HEADROOM)
+
+    def encoding_for(
+        self, code_range: _CodeRange, norm: Norm, rows: Array, workers: int
+    ) -> Encoding | None:
+        """Codes that cover all the rows. None if those would be coarser than was planned."""
+        extent = Extent.of(norm, rows, workers)
+        encoding = integer_encoding(self._formats[norm.kind], norm, extent, code_range.headroom)
+        return encoding if encoding and encoding.bound.scale >= code_range.least_scale else None
+
+    def plans(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
+        probe = context.probe
+        form = self._formats[problem.norm.kind]
+        if form.operation.is_matrix and not (problem.target.has_matrix_unit or context.is_forced):
             return
+        if (expected := self.expected_codes(problem, context)) is None:
+            return
+        crowding, code_range = expected
         encode_seconds = encoding_seconds(problem.width) * COSTS.integer_encoding_ratio
         passes = COSTS.measured_encoding_ratio if form.is_coarse else 1
         build_seconds = cost_model.python_seconds(problem, COSTS.integer_scan_setup)
@@ -201,17 +224,14 @@ class IntegerScan(ScreeningEngine):
     def build_on(
         self, plan: SearchPlan, norm: Norm, rows: Array, workers: int
     ) -> PackedShard | None:
-        headroom, least_scale = plan.settings
         form = self._formats[norm.kind]
         if not form.is_coarse and len(rows) > 4 * _SAMPLED_ROWS:
             sampled = Extent.of(norm, spread_sample(rows, _SAMPLED_ROWS), 1)
-            guess = integer_encoding(form, norm, sampled, headroom)
+            guess = integer_encoding(form, norm, sampled, plan.settings.headroom)
             if shard := _packed_from_sample(guess, rows, workers):
                 return shard
-        encoding = integer_encoding(form, norm, Extent.of(norm, rows, workers), headroom)
-        if encoding is None or encoding.bound.scale < least_scale:
-            return None
-        return PackedShard(encoding, rows, workers)
+        encoding = self.encoding_for(plan.settings, norm, rows, workers)
+        return encoding and PackedShard(encoding, rows, workers)
 
 
 FLOAT32 = FloatScan()

@@ -142,7 +142,7 @@ class PackedShard(ScreenedShard):
             self._encoding, as_rows(queries.rows), self._tile_height, workers, order, queries=True
         )
         pruning = candidates.Pruning.of(
-            job, plan, self._bound.widened(queries.margin), packed.error_scales, self.order
+            job, queries, plan, self._bound, packed.error_scales, self.order
         )
         return PackedQueries(packed.panels, order, pruning)
 
@@ -218,4 +218,4 @@ class PackedShard(ScreenedShard):
             kernel.scan(len(some_tasks), workers, kernel_job, queries.pruning, buffers, work)
 
         for span in run.spans(len(tasks), workers * int(1 + TUNING.step_seconds / task_seconds)):
-            candidates.launch_until_done(launch, np.array(tasks[span], np.int64), buffers)
+            candidates.launch_until_done(launch, np.array(tasks[span], np.int64), buffers, run)

@@ -133,6 +133,8 @@ def descend(
 _MOST_FEATURES = 64  # Past this the tree hardly ever wins, so it is not worth a look at the data.
 # The leaves met grow exponentially with the dimension, so a low guess costs more than a high saves.
 _LEAVES_IF_DIMENSION_IS_GUESSED = 1.6
+# Boxes lie along the axes, so those around a tilted sheet of rows overlap.
+_OVERLAP_PER_DIMENSION = 1 / 8
 _MOST_QUERIES_PER_TASK = 1024
 _BUFFERS_PER_WORKER = 16  # One is used. The rest keep workers' thresholds off one cache line.
 
@@ -159,8 +161,8 @@ class BuiltTree(ScreenedShard):
         most_buffers = max(1, TUNING.buffer_bytes // shape.n_bytes)
         workers = min(run.workers, most_buffers)
         buffers = shape.allocate(workers, min(_BUFFERS_PER_WORKER, most_buffers // workers))
-        bound = self._encoding.bound.widened(embedded.margin)
-        pruning = candidates.Pruning.of(job, plan, bound, packed.error_scales, self.order)
+        bound = self._encoding.bound
+        pruning = candidates.Pruning.of(job, embedded, plan, bound, packed.error_scales, self.order)
         step = min(_MOST_QUERIES_PER_TASK, rows_per_task(count, plan.query_seconds, workers))
 
         def launch(kernel_job: KernelJob, tasks: Array, is_done: Array) -> None:
@@ -180,7 +182,7 @@ class BuiltTree(ScreenedShard):
 
         def search(kernel_job: KernelJob) -> None:
             tasks = np.arange(ceil_div(count, step), dtype=np.int64)
-            candidates.launch_until_done(functools.partial(launch, kernel_job), tasks, buffers)
+            candidates.launch_until_done(functools.partial(launch, kernel_job), tasks, buffers, run)
 
         return job.run(search, 1, pruning.flags_if_budgeted())
 
@@ -217,7 +219,9 @@ class Tree(ScreeningEngine):
             dimension, ties = min(width, 1.6 + 0.72 * probe.dimension), probe.ties_per_neighbor
         leaves = _leaves_met(dimension, count, problem.k)
         encode_seconds = encoding_seconds(width)
-        leaves *= _LEAVES_IF_DIMENSION_IS_GUESSED if dimension < width else 1.0
+        if dimension < width:
+            overlap = (width / dimension) ** (dimension * _OVERLAP_PER_DIMENSION)
+            leaves *= max(_LEAVES_IF_DIMENSION_IS_GUESSED, overlap)
         is_power = screened_kind(problem.norm) == POWER
         leaf = COSTS.leaf + width * COSTS.leaf_feature * (COSTS.leaf_power_ratio if is_power else 1)
         changes = 1.1 * cost_model.ranking_changes(problem, min(count, int(leaves * LEAF)))
@@ -238,13 +242,16 @@ class Tree(ScreeningEngine):
             call_seconds=cost_model.python_seconds(problem, COSTS.call),
             candidate_seconds=COSTS.candidate + verification,
             candidate_budget=cost_model.candidate_budget(problem, allowance / leaf, 0.0),
+            budget_unit_seconds=leaf,
+            settings=context.may_decline,
+            build_key=context.may_decline,
         )
 
     def code_bytes(self, plan: SearchPlan, width: int) -> int:
         return 4 * width + 40
 
     def build_on(self, plan: SearchPlan, norm: Norm, rows: Array, workers: int) -> BuiltTree | None:
-        encoding = difference_encoding(norm, rows, workers)
+        encoding = difference_encoding(norm, rows, workers, may_decline=plan.settings)
         return encoding and BuiltTree(encoding, screened_kind(norm), rows, workers)
 
 
