@@ -116,7 +116,7 @@ def growing() -> Iterator[Pair]:
         name = f"kNN on {n:,} x {d}: predict and partial_fit {batch} rows, 300 times"
         return name, by_model, by_index
 
-    yield from (online(1000, 32, 1), online(50_000, 64, 1), online(50_000, 64, 50))
+    yield from (online(1000, 32, 1), online(50_000, 64, 50), online(200_000, 128, 1))
 
     def add_singly(labels: list[Any]) -> None:
         index = fp.PrototypeIndex(rows[:1], labels[:1])

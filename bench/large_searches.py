@@ -30,6 +30,7 @@ import fastproto as fp
 K = 15
 RECALL = 0.99
 _JUDGED_ROWS = 2000
+_EFFORTS = K + 1, 20, 25, 30, 36, 44, 56, 80  # pynndescent's `n_neighbors`
 # The targets, as ratios to commit cc89866.
 GRAPHS: dict[str, tuple[Callable[[], Any], float | None]] = {
     "500,000 cells": (lambda: cells(500_000).X, 4),
@@ -113,11 +114,11 @@ class _Judge:
 
 
 def ivf_seconds(rows: Any, judge: _Judge) -> float:
-    """The best over two list counts. The search is timed on 20,000 rows, and scaled."""
+    """The best over two list counts. The search is timed on about 10,000 rows, and scaled."""
     import faiss
 
     best = np.inf
-    width, timed = rows.shape[1], rows[:: max(1, len(rows) // 20_000)].copy()
+    width, timed = rows.shape[1], rows[:: max(1, len(rows) // 10_000)].copy()
     for per_root in 1, 3:
         began = time.perf_counter()
         n_lists = int(per_root * len(rows) ** 0.5)
@@ -135,19 +136,25 @@ def ivf_seconds(rows: Any, judge: _Judge) -> float:
     return best
 
 
-def descent_seconds(rows: Any, judge: _Judge, give_up_after: float = np.inf) -> float:
-    """The time with the fewest neighbours that reach the recall, or inf once it takes too long."""
+def descent_seconds(
+    rows: Any, judge: _Judge, efforts: list[int], give_up_after: float = np.inf
+) -> float:
+    """The time with the first of these numbers of neighbours that reaches the recall, or inf.
+
+    Those that fall short are removed from `efforts`, since they would on more rows too.
+    """
     from pynndescent import NNDescent
 
     NNDescent(rows[:5000], n_neighbors=K + 1, n_jobs=-1)  # It compiles.
-    for n_neighbors in K + 1, 20, 25, 32, 42, 56, 80:
+    while efforts:
         began = time.perf_counter()
-        found = NNDescent(rows, n_neighbors=n_neighbors, n_jobs=-1, random_state=0).neighbor_graph
+        found = NNDescent(rows, n_neighbors=efforts[0], n_jobs=-1, random_state=0).neighbor_graph
         seconds = time.perf_counter() - began
         if judge.accepts(found[0][judge.sample]):
             return seconds
         if seconds > give_up_after:
             break
+        del efforts[0]
     return np.inf
 
 
@@ -156,10 +163,11 @@ def peers() -> str:
     for name in filter(_is_chosen, GRAPHS):
         judge = _Judge(rows := GRAPHS[name][0]())
         own, ivf = _graph_seconds(rows), ivf_seconds(rows, judge)
-        descent = descent_seconds(rows, judge, give_up_after=ivf)
+        descent = descent_seconds(rows, judge, [*_EFFORTS], give_up_after=ivf)
         words = f"{descent:.3g} s" if descent < np.inf else "slower"
         ratio = min(ivf, descent) / own
         table.append([name, f"{own:.3g} s", f"{ivf:.3g} s", words, f"{ratio:.1f}"])
+        print(table[-1], file=sys.stderr)
     return markdown(["data", "ours, exact", "FAISS IVF", "pynndescent", "ratio"], table)
 
 
@@ -179,9 +187,12 @@ def picture() -> str:
     sizes = [10_000, 30_000, 100_000, 300_000, 1_000_000]
     every = cells(sizes[-1]).X
     times = []
+    efforts = [*_EFFORTS]
     for rows in (every[:size] for size in sizes):
         judge = _Judge(rows)
-        times.append([_graph_seconds(rows), ivf_seconds(rows, judge), descent_seconds(rows, judge)])
+        approximate = ivf_seconds(rows, judge), descent_seconds(rows, judge, efforts)
+        times.append([_graph_seconds(rows), *approximate])
+        print(len(rows), times[-1], efforts[:1], file=sys.stderr)
     figure, ax = plt.subplots(figsize=(7, 4.2), layout="constrained")
     labels = "fastproto, exact", "FAISS IVF, recall 0.99", "pynndescent, recall 0.99"
     for label, seconds in zip(labels, np.transpose(times), strict=True):

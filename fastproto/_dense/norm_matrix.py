@@ -18,7 +18,7 @@ from fastproto._jit import TUNING, Array
 from fastproto._jit.ir import F32, F64, Emitter, Pointer, Value, Variable, emitted
 from fastproto._jit.parallel import Kernel
 from fastproto._jit.run import ceil_div
-from fastproto._jit.target import DOUBLE_LANES, TILE_ROWS
+from fastproto._jit.target import DOUBLE_LANES, TILE_ROWS, TILE_VECTORS
 from fastproto._jit.tuning import rows_per_task
 
 _STRIP_COLUMNS = 512  # A strip of sums stays in the first-level cache until it is reported.
@@ -38,7 +38,9 @@ def _difference_strip(e: Emitter, norm: Norm, rows: Pointer, panels: Pointer, ou
 
     for kind in e.cases(norm.kind, (norms.SQUARES, norms.ABSOLUTE, norms.LARGEST)):
         for weighted in e.cases(norm.weighted, (False, True)):
-            emit_strip(e, rows, panels, partial(step, kind, weighted), out)
+            for is_narrow in e.cases(panels.shape[2].equals(DOUBLE_LANES), (False, True)):
+                n_columns = DOUBLE_LANES if is_narrow else None
+                emit_strip(e, rows, panels, partial(step, kind, weighted), out, n_columns)
 
 
 def _emit_is_doubtful(e: Emitter, norm: Norm, total: Value, itemsize: Value) -> Value:
@@ -134,7 +136,8 @@ class NormMatrix:
     def __init__(self, norm: Norm, prototypes: Array) -> None:
         self._norm = norm
         self._rows = as_rows(prototypes)
-        self._panels = pack_panels(prototypes)
+        n_vectors = 1 if len(prototypes) <= DOUBLE_LANES else TILE_VECTORS
+        self._panels = pack_panels(prototypes, n_vectors=n_vectors)
         self.seconds_per_distance = norms.seconds_in_tile(norm)
         self._seconds_per_query = len(prototypes) * self.seconds_per_distance
         n_panels, width, lanes = self._panels.shape

@@ -24,9 +24,9 @@ STRIP_ROWS = TILE_ROWS + 8
 Sums = list[list[Value]]  # By row of the tile, and then by vector.
 
 
-def pack_panels(rows: Array, dtype: Any = np.float64) -> Array:
+def pack_panels(rows: Array, dtype: Any = np.float64, n_vectors: int = TILE_VECTORS) -> Array:
     """Rows as (panels, width, lanes): each row runs down one lane, and spare lanes hold zeros."""
-    lanes = TILE_VECTORS * VECTOR_BITS // (8 * np.dtype(dtype).itemsize)
+    lanes = n_vectors * VECTOR_BITS // (8 * np.dtype(dtype).itemsize)
     (count, width) = rows.shape
     full = len(rows) // lanes
     panels = aligned_zeros((ceil_div(count, lanes), width, lanes), dtype)
@@ -73,17 +73,23 @@ def emit_strip(
     panels: Pointer,
     step: Callable[[Value, Value, Value, Value], Value],
     out: Pointer,
+    n_columns: int | None = None,
 ) -> None:
-    """Emit the tiles of TILE_ROWS rows against each panel, and store them side by side."""
+    """Emit the tiles of TILE_ROWS rows against each panel, and store them side by side.
+
+    `n_columns` is as `tile_sums` takes it.
+    """
 
     def left(row: int, feature: Value) -> Value:
         return rows.row(row).load(feature)
 
     for panel in e.loop(0, panels.shape[0]):
-        sums = tile_sums(e, panels.shape[1], left, panels.row(panel).row, step, rows.element)
+        sums = tile_sums(
+            e, panels.shape[1], left, panels.row(panel).row, step, rows.element, n_columns
+        )
         for row, vectors in enumerate(sums):
             for v, vector in enumerate(vectors):
-                out.row(row).store((panel * TILE_VECTORS + v) * vector.lanes, vector)
+                out.row(row).store((panel * len(vectors) + v) * vector.lanes, vector)
 
 
 @emitted(inline=False)

@@ -205,6 +205,8 @@ class NeighborModel(Model):
         fitted = {"effective_metric_": name, "effective_metric_params_": params, **targets.fitted}
         fitted["n_samples_fit_"] = n_earlier + len(table)
         draft = self._draft(table.width, columns, saved | targets.saved, **fitted)
+        if earlier is not None:
+            draft._live.source.continue_from(self._live.source)
         if isinstance(source := draft._live.source, ListedSource) and not is_deferred:
             source.distances(rows if name == PRECOMPUTED else rows[:1])  # To refuse a bad one now.
         return self._adopt(draft)

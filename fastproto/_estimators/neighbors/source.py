@@ -9,6 +9,7 @@ from fastproto._data.table import Table
 from fastproto._jit import TUNING, Array, Run, cached_property
 from fastproto._jit.compiling import new_record
 from fastproto._metrics.metric import Metric
+from fastproto._search.appended import continuing
 from fastproto._search.by_class import ClassPartition, RowIds
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.top_k import TopK
@@ -31,6 +32,9 @@ class NeighborSource:
         if queries is None:
             return self.n_rows
         return (queries.values if isinstance(queries, Table) else queries).shape[0]
+
+    def continue_from(self, earlier: "NeighborSource") -> None:
+        """Reuse what it can of a source whose rows are the first of this one's."""
 
     def chunk_rows(self, request: Request, queries: Queries, n_reducers: int = 1) -> int:
         """How many queries' results may be held at once."""
@@ -104,6 +108,10 @@ class DatasetSource(NeighborSource):
         self.n_live = self._dataset.n_rows
         self.allows_nan = metric.allows_nan
         self._class_metrics = class_metrics or [metric]
+
+    def continue_from(self, earlier: NeighborSource) -> None:
+        if isinstance(earlier, DatasetSource):
+            self._dataset = continuing(self._dataset, earlier._dataset)
 
     @cached_property
     def _by_class(self) -> ClassPartition:

@@ -134,7 +134,7 @@ _MOST_FEATURES = 64  # Past this the tree hardly ever wins, so it is not worth a
 # The leaves met grow exponentially with the dimension, so a low guess costs more than a high saves.
 _LEAVES_IF_DIMENSION_IS_GUESSED = 1.6
 # Boxes lie along the axes, so those around a tilted sheet of rows overlap.
-_OVERLAP_PER_DIMENSION = 1 / 8
+_OVERLAP_PER_DIMENSION = 1 / 6
 _MOST_QUERIES_PER_TASK = 1024
 _BUFFERS_PER_WORKER = 16  # One is used. The rest keep workers' thresholds off one cache line.
 
@@ -235,11 +235,12 @@ class Tree(ScreeningEngine):
         fallback = context.fallback_seconds
         allowance = max(cost_model.WASTE_ALLOWED * fallback, min(4 * seconds, 2 * fallback))
         per_row = 2 * encode_seconds + COSTS.partition_row * _levels(count)
+        idle_workers = max(0, problem.workers - problem.n_queries)  # They cannot share a query.
         yield SearchPlan(
             self,
             seconds,
             build_seconds=cost_model.python_seconds(problem, COSTS.tree_setup) + count * per_row,
-            call_seconds=cost_model.python_seconds(problem, COSTS.call),
+            call_seconds=cost_model.python_seconds(problem, COSTS.call) + idle_workers * seconds,
             candidate_seconds=COSTS.candidate + verification,
             candidate_budget=cost_model.candidate_budget(problem, allowance / leaf, 0.0),
             budget_unit_seconds=leaf,
