@@ -5,7 +5,7 @@ python bench/large_searches.py peers             pynndescent and FAISS's IVF, at
 python bench/large_searches.py memory            the peak on a million rows
 python bench/large_searches.py picture           time against rows, for docs/performance.md
 
-Set ONLY to some words, with commas between them, to run just the rows that have any of those.
+Set ONLY to some words, with | between them, to run just the rows that have any of those.
 """
 
 import fair  # noqa: F401
@@ -43,7 +43,7 @@ GRAPHS: dict[str, tuple[Callable[[], Any], float | None]] = {
 
 
 def _is_chosen(name: str) -> bool:
-    return any(word in name for word in os.environ.get("ONLY", "").split(","))
+    return any(word in name for word in os.environ.get("ONLY", "").split("|"))
 
 
 def _seconds(call: Callable[[], Any]) -> float:
@@ -145,7 +145,7 @@ def descent_seconds(
     """
     from pynndescent import NNDescent
 
-    NNDescent(rows[:5000], n_neighbors=K + 1, n_jobs=-1)  # It compiles.
+    NNDescent(rows[:5000], n_neighbors=K + 1, n_jobs=-1).neighbor_graph  # noqa: B018  It compiles.
     while efforts:
         began = time.perf_counter()
         found = NNDescent(rows, n_neighbors=efforts[0], n_jobs=-1, random_state=0).neighbor_graph
@@ -182,8 +182,6 @@ def memory() -> str:
 
 
 def picture() -> str:
-    import matplotlib.pyplot as plt
-
     sizes = [10_000, 30_000, 100_000, 300_000, 1_000_000]
     every = cells(sizes[-1]).X
     times = []
@@ -193,6 +191,12 @@ def picture() -> str:
         approximate = ivf_seconds(rows, judge), descent_seconds(rows, judge, efforts)
         times.append([_graph_seconds(rows), *approximate])
         print(len(rows), times[-1], efforts[:1], file=sys.stderr)
+    return _drawn(sizes, times)
+
+
+def _drawn(sizes: list[int], times: list[list[float]]) -> str:
+    import matplotlib.pyplot as plt
+
     figure, ax = plt.subplots(figsize=(7, 4.2), layout="constrained")
     labels = "fastproto, exact", "FAISS IVF, recall 0.99", "pynndescent, recall 0.99"
     for label, seconds in zip(labels, np.transpose(times), strict=True):

@@ -150,7 +150,7 @@ class Costs:
     tree_setup: float = 3.4e-4
     projection_setup: float = 3.1e-3
     probe_setup: float = 8e-4
-    glance: float = 6e-5  # Looking at a small sample for distant rows.
+    sample_box: float = 6e-5  # Looking at a small sample for distant rows.
     region: float = 5e-3  # A search takes so long for each region that is worth its overhead.
 
     # Turning a row into a code.
@@ -214,7 +214,7 @@ class Costs:
     leaf_power_ratio: float = 4.0  # For a general Minkowski p.
 
     # The clusters.
-    cluster_trial: float = 2e-3  # Python's part in clustering some rows.
+    cluster_setup: float = 2e-3  # Python's part in clustering some rows.
     cluster_floor: float = 1e-10  # One query's bound on one cluster, once it has the key.
     cluster_visit: float = 3e-8
 

@@ -43,8 +43,8 @@ def _are_equal(first: Metric, second: Metric) -> bool:
     return type(first) is type(second) and all(np.array_equal(*pair) for pair in fields)
 
 
-def continuing(new: Dataset, old: Dataset) -> Dataset:
-    """`new`, whose rows begin with all of `old`'s, or an equal that reuses what `old` has built."""
+def reuse_built_prefix(new: Dataset, old: Dataset) -> Dataset:
+    """Return `new`, whose rows begin with `old`'s, or an equivalent that reuses `old`'s engines."""
     head = old.head if isinstance(old, AppendedDataset) else old
     rows, earlier = new.table.values, head.table.values
     is_large = head.n_rows * head.table.row_bytes > TUNING.small_segment_bytes

@@ -226,6 +226,14 @@ class Dataset:
             return self
         # A reused dataset rounds up, so that many different k share a few subsets.
         copies = 1 << int(needed - 1).bit_length() if self._is_reused else int(needed)
+        # A subset that has most of the rows is nearly a second copy of them, so only one is kept.
+        large = [
+            key
+            for key, each in list(self._by_copies.items())
+            if key[1] == is_restricted and each.dataset and 2 * each.dataset.n_rows > self.n_rows
+        ]
+        if (copies, is_restricted) not in self._by_copies:
+            copies = max([copies, *(key[0] for key in large)])
         known = self._by_copies.get((copies, is_restricted))
         if known and (known.dataset is None or (is_reused and known.key == row_filter.lasting_key)):
             return known.dataset or self
@@ -235,6 +243,9 @@ class Dataset:
         subset = None
         if rows is not None:
             subset = Dataset(self.table, self.metric, rows, ids=self._ids, is_reused=is_reused)
+        if is_reused and subset and 2 * subset.n_rows > self.n_rows:
+            for key in large:
+                self._by_copies.pop(key, None)
         if is_reused or subset is None:
             self._by_copies[copies, is_restricted] = _Subset(row_filter.lasting_key, subset)
         return subset or self

@@ -33,7 +33,7 @@ FEWEST_QUERIES = 32  # Fewer would not repay a second set of codes.
 # Beyond the second, even float64 hardly tells its distances apart.
 _LEAST_SIDES, _MOST_SIDES = 1.5, 1e8
 _SAFE_SIZES = 1e-100, 1e100  # Within these, no square or product here leaves float64's range.
-_SPHERE = math.sqrt(1.25) * (1 + 2.0**-20)  # Over R. No (z, -|z|^2 / 2R) is longer.
+_SPHERE = math.sqrt(1.25) * (1 + 2.0**-20)  # The sphere's radius over R. It holds (z, -|z|^2 / 2R).
 _ADDED_COLUMNS = 2
 
 
@@ -80,7 +80,7 @@ def _lift_rows(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class SeenFromAfar(Metric):
+class FarQueryMetric(Metric):
     """The distances of a Euclidean metric, with this screen. All the prototypes are in the ball."""
 
     euclidean: Minkowski
@@ -88,7 +88,7 @@ class SeenFromAfar(Metric):
     radius: float
 
     @classmethod
-    def of(cls, shards: Shards, box: Box, run: Run) -> SeenFromAfar | None:
+    def of(cls, shards: Shards, box: Box, run: Run) -> FarQueryMetric | None:
         """None if some prototype is too far out of a sample's box."""
         metric = shards.metric
         assert isinstance(metric, Minkowski)
@@ -128,6 +128,7 @@ class SeenFromAfar(Metric):
     def _embed_queries(self, queries: Array, workers: int) -> EmbeddedQueries:
         rows, squares = self._lifted(queries, True, workers)
         lengths = np.sqrt(squares + self.radius**2)
+        # The squared distance between embedded rows is gain * |x - z|^2 + 2 - gain * |x|^2.
         gains = 1 / (_SPHERE * self.radius * lengths)
         margin = 2.0**-22 + math.sqrt((self.width + 16) * 2.0**-48 * lengths.max() / self.radius)
         return EmbeddedQueries(rows, None, margin, np.column_stack([gains, 2 - squares * gains]))

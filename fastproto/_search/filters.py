@@ -22,12 +22,12 @@ def allows(record: Record, query: int, row_id: int) -> bool:
     raise NotImplementedError
 
 
-class Audiences(NamedTuple):
+class Visibility(NamedTuple):
     """Which queries see each of some rows, apart from one id that each query may not see."""
 
-    # int32. Rows that have one number are seen by the same queries, and those that have -1 by none.
+    # int32: each row's visibility class. The same queries see a whole class. None sees class -1.
     numbers: Array
-    hides_one_at_most: bool  # Whether each query sees the rows of every other number but one.
+    hides_one_at_most: bool  # Whether no query is denied more than one class, besides -1.
 
 
 class RowFilter:
@@ -36,10 +36,10 @@ class RowFilter:
     # is infinite if there is no useful limit.
     max_excluded: float
     may_fuse = False  # Whether a fused search may use it, which needs a small `max_excluded`.
-    # Filters that have the same one have the same `audiences`. None if it serves only one search.
+    # Filters that have the same one have the same `visibility`. None if it serves only one search.
     lasting_key: Hashable = None
 
-    def audiences(self, ids: Array) -> Audiences | None:
+    def visibility(self, ids: Array) -> Visibility | None:
         """For a filter whose `max_excluded` is infinite. None if it cannot say."""
         return None
 
@@ -124,7 +124,7 @@ class Restricted(RowFilter):
         if not (len(restrictions.is_allowed) or len(restrictions.query_classes)):
             self.lasting_key = restrictions.n_removed
 
-    def audiences(self, ids: Array) -> Audiences:
+    def visibility(self, ids: Array) -> Visibility:
         whole = self._restrictions
         rows = ids - whole.first_id
         has_classes = len(whole.query_classes) > 0
@@ -134,7 +134,7 @@ class Restricted(RowFilter):
             numbers[(stamps > 0) & (stamps <= whole.n_removed)] = -1
         if len(whole.is_allowed):
             numbers[~whole.is_allowed[rows]] = -1
-        return Audiences(numbers, hides_one_at_most=not (has_classes and whole.wants_same))
+        return Visibility(numbers, hides_one_at_most=not (has_classes and whole.wants_same))
 
     def record(self, queries: Selection) -> Restrictions:
         whole = self._restrictions

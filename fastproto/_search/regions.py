@@ -1,8 +1,8 @@
-"""Dividing prototypes into *regions* where they lie in distant groups, or a few lie far out.
+"""Dividing prototypes into *regions* where they lie in distant clumps, or a few lie far out.
 
 One range of codes over all such rows would be too coarse for any of them. So each region gets plans
 and codes of its own. A query searches its nearest region first, and then only those others whose
-boxes are within its cutoff. The groups are found in a sample. The rows that are far from all of
+boxes are within its cutoff. The clumps are found in a sample. The rows that are far from all of
 them, such as those that hold a fill value, make one more region.
 """
 
@@ -21,13 +21,13 @@ from fastproto._search.boxes import Box, BoxSet, floors_from, has_floors
 from fastproto._search.collectors.collector import NEAREST, Search
 from fastproto._search.shards import Shards
 
-MOST_GROUPS = 64
+MOST_CLUMPS = 64
 
 _SAMPLED_ROWS, _SPACED_ROWS = 1024, 8
-_FEWEST_IN_GROUP = 8  # of the sampled rows
-_FEWEST_IN_REGION = 256  # Smaller groups are quicker to search whole than to plan for.
-_LEAST_SHRINKING = 4  # Groups are kept apart only if that makes the codes so many times finer.
-_STRAY_SIDES = 3  # A row is in no group if it is so many of each box's longest side outside that.
+_FEWEST_IN_CLUMP = 8  # of the sampled rows
+_FEWEST_IN_REGION = 256  # Smaller clumps are quicker to search whole than to plan for.
+_LEAST_SHRINKING = 4  # Clumps are kept apart only if that makes codes this many times finer.
+_STRAY_SIDES = 3  # A row is in no clump if its gap to the nearest is this many longest sides.
 
 
 class Region(NamedTuple):
@@ -43,45 +43,45 @@ def spacing(sample: Array, scale: Array) -> float:
     return float(nearest[len(nearest) // 2])
 
 
-def _groups(sample: Array, scale: Array, least_gap: float, fewest: float) -> Iterator[Box]:
-    """Cut the sample at every wide gap in any column, and yield the boxes of the larger pieces."""
+def _clumps(sample: Array, scale: Array, least_interval: float, fewest: float) -> Iterator[Box]:
+    """Cut the sample at each wide empty interval of a column. Yield the larger pieces' boxes."""
     pieces = [sample.astype(np.float64)]
     while pieces:
         piece = pieces.pop()
         box = Box(piece.min(axis=0), piece.max(axis=0), scale)
-        (wide,) = (box.sides > least_gap).nonzero()
+        (wide,) = (box.sides > least_interval).nonzero()
         with np.errstate(over="ignore"):
-            gaps = np.diff(np.sort(piece[:, wide], axis=0), axis=0) * scale[wide]
-        if not (gaps > least_gap).any():
+            intervals = np.diff(np.sort(piece[:, wide], axis=0), axis=0) * scale[wide]
+        if not (intervals > least_interval).any():
             yield box
             continue
-        at = gaps.max(axis=0).argmax()
-        cuts = np.flatnonzero(gaps[:, at] > least_gap) + 1
+        at = intervals.max(axis=0).argmax()
+        cuts = np.flatnonzero(intervals[:, at] > least_interval) + 1
         parts = np.split(piece[piece[:, wide[at]].argsort()], cuts)
         pieces += [part for part in parts if len(part) >= fewest]
 
 
 def find_regions(
-    shards: Shards, rows: range, scale: Array, gap_ratio: float, most_groups: int, run: Run
+    shards: Shards, rows: range, scale: Array, separation: float, most_clumps: int, run: Run
 ) -> list[Region]:
     """The regions of these rows. Empty if they are better left together."""
     sample = shards.block(rows.start + spread_indices(len(rows), _SAMPLED_ROWS), run)
     typical = spacing(sample, scale)
-    fewest = max(_FEWEST_IN_GROUP, _FEWEST_IN_REGION * len(sample) / len(rows))
-    groups = list(_groups(sample, scale, gap_ratio * typical, fewest))
-    if not 0 < len(groups) <= min(most_groups, MOST_GROUPS):
+    fewest = max(_FEWEST_IN_CLUMP, _FEWEST_IN_REGION * len(sample) / len(rows))
+    clumps = list(_clumps(sample, scale, separation * typical, fewest))
+    if not 0 < len(clumps) <= min(most_clumps, MOST_CLUMPS):
         return []
-    sides = np.array([max(typical, box.longest_side) for box in groups])
-    boxes = BoxSet.of(groups)
-    if len(groups) > 1 and _LEAST_SHRINKING * sides.max() > boxes.around_all().longest_side:
+    sides = np.array([max(typical, box.longest_side) for box in clumps])
+    boxes = BoxSet.of(clumps)
+    if len(clumps) > 1 and _LEAST_SHRINKING * sides.max() > boxes.around_all().longest_side:
         return []
 
     numbers = np.empty(len(rows), np.uint8)
     for span, block in shards.blocks(rows, run, _rows_at_once(boxes)):
         gaps, nearest = boxes.gaps(block, run.workers)
         is_stray = gaps[np.arange(len(block)), nearest] > _STRAY_SIDES * sides[nearest]
-        numbers[span] = np.where(is_stray, len(groups), nearest)
-    sizes = np.bincount(numbers, minlength=len(groups) + 1)
+        numbers[span] = np.where(is_stray, len(clumps), nearest)
+    sizes = np.bincount(numbers, minlength=len(clumps) + 1)
     if np.count_nonzero(sizes) < 2 or sizes[-1] > len(rows) / 2:
         return []
 

@@ -3,8 +3,9 @@
 Identical rows are equally far from every query, and ties go to the lower id. So where k rows are
 wanted, only the first k copies of any row matter, under any metric.
 
-A filter may hide copies. The first k are then kept for each *audience*, which is a set of rows that
-the same queries see. If a query misses only one audience, it needs at most 2k of those.
+A filter may hide copies. It divides the rows into *visibility classes*, whose rows the same queries
+see, and the first k copies are kept in each class. If no query is denied more than one class, at
+most 2k of those are needed in all.
 """
 
 import functools
@@ -25,16 +26,17 @@ from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div
 from fastproto._jit.tuning import rows_per_task
 from fastproto._search.collectors.collector import Search
-from fastproto._search.filters import Audiences, RowFilter
+from fastproto._search.filters import RowFilter, Visibility
 from fastproto._search.shards import Shards
 
 _SAMPLED_ROWS, _FEWEST_SAMPLED_ROWS, _SAMPLED_BYTES = 2048, 256, 2**18
 _MOST_BLOCK_ROWS = 2**21  # Copies are counted within blocks, so that the tables stay small.
 _MOST_COPIED_BLOCK_BYTES = 2**26  # For rows that must be converted or gathered first.
-_SLOTS_TRIED = 16  # A row that finds none free counts as new, which only costs time.
+_SLOTS_TRIED = 16
+_UNCOUNTED = -1  # The copy number of a row that finds none of its slots free. It is always kept.
 _MULTIPLIER = -0x61C8864680B583EB  # 2^64 over the golden ratio, which spreads every bit upwards.
 _LANES = 8
-_ONE_AUDIENCE = np.empty(0, np.int32)
+_ONE_CLASS = np.empty(0, np.int32)
 _FEWEST_QUERIES = 24  # Counting the copies takes about as long as searching for so many.
 _LEAST_SURPLUS_SHARE = 0.02  # Even a few rows make a large tie, if they are all the same.
 
@@ -138,7 +140,7 @@ class _Counting(NamedTuple):
     contents: Record
     hashes: Array
     order: Array  # the rows to count, by ascending id
-    audiences: Array  # int32. Copies must have the same one. It may be empty.
+    classes: Array  # int32: visibility classes, in which copies are counted apart. May be empty.
     # int32 (tasks, slots, 2). A slot has one more than a row's index, and its copies so far.
     tables: Array
     copy_numbers: Array  # int32, for each row: how many copies of it come earlier
@@ -152,8 +154,8 @@ def _count_copies(task: int, worker: int, work: _Counting) -> None:
     hashes = work.hashes
     last_slot = len(table) - 1
     for row in work.order:
-        audience = as_int64(work.audiences[row]) if len(work.audiences) else 0
-        mixed = (hashes[row] ^ audience * _MULTIPLIER) & 2**63 - 1
+        own_class = as_int64(work.classes[row]) if len(work.classes) else 0
+        mixed = (hashes[row] ^ own_class * _MULTIPLIER) & 2**63 - 1
         if (mixed >> 47) * n_tasks >> 16 != task:
             continue
         for attempt in range(_SLOTS_TRIED):
@@ -161,7 +163,7 @@ def _count_copies(task: int, worker: int, work: _Counting) -> None:
             if table[slot, 0] == 0:
                 table[slot, 0] = row + 1
             first = as_int64(table[slot, 0] - 1)
-            if len(work.audiences) and work.audiences[first] != audience:
+            if len(work.classes) and work.classes[first] != own_class:
                 continue
             if hashes[first] == hashes[row] and are_copies(work.contents, first, row):
                 work.copy_numbers[row] = table[slot, 1]
@@ -177,7 +179,7 @@ def _hashes_of(block: Array, workers: int) -> Array:
 
 
 def _surplus_share(shards: Shards, copies: int, n_queries: int, run: Run) -> float:
-    """Estimate the share of the rows that have more than so many earlier copies."""
+    """Estimate the share of the rows that have more than `copies` earlier copies."""
     affordable = _SAMPLED_ROWS if shards.is_reused else min(_SAMPLED_ROWS, n_queries // 4)
     count = max(_FEWEST_SAMPLED_ROWS, min(affordable, _SAMPLED_BYTES // shards.table.row_bytes))
     sample = shards.block(spread_indices(len(shards), count), run)
@@ -187,31 +189,32 @@ def _surplus_share(shards: Shards, copies: int, n_queries: int, run: Run) -> flo
     return float(counts @ np.maximum(0, 1 - copies / multiplicities)) / len(sample)
 
 
-def _copy_numbers(
-    block: Array, hashes: Array, workers: int, order: Array, audiences: Array
-) -> Array:
+def _copy_numbers(block: Array, hashes: Array, workers: int, order: Array, classes: Array) -> Array:
     """For each row in `order`, how many copies of it come earlier there."""
     n_slots = 1 << (2 * len(order) // workers).bit_length()
     tables = np.zeros((workers, n_slots, 2), np.int32)
-    numbers = np.zeros(len(block), np.int32)
+    numbers = np.full(len(block), _UNCOUNTED, np.int32)
     _count_copies(
-        workers, workers, _Counting(_contents(block), hashes, order, audiences, tables, numbers)
+        workers, workers, _Counting(_contents(block), hashes, order, classes, tables, numbers)
     )
     return numbers[order]
 
 
 def _enough_for_each_query(
-    count: Callable[[Array, Array], Array], order: Array, audiences: Audiences, copies: int
+    count: Callable[[Array, Array], Array], order: Array, visibility: Visibility, copies: int
 ) -> Array:
-    """Those of `order` that leave any query so many copies of each row. `count` numbers them."""
-    order = order[audiences.numbers[order] >= 0]
-    in_audience = count(order, audiences.numbers)
-    order, in_audience = order[in_audience < copies], in_audience[in_audience < copies]
-    if not audiences.hides_one_at_most:
-        return order
-    overall = count(order, _ONE_AUDIENCE)
-    most_hidden = in_audience[overall < 2 * copies].max(initial=0) + 1
-    return order[overall < copies + most_hidden]
+    """The rows of `order` to keep, so that every query still sees `copies` copies of each row."""
+    order = order[visibility.numbers[order] >= 0]
+    in_class = count(order, visibility.numbers)
+    if not visibility.hides_one_at_most:
+        return order[in_class < copies]
+    # Any number of uncounted rows may be in one class, so they cannot stand in for other copies.
+    is_counted = (in_class != _UNCOUNTED) & (in_class < copies)
+    counted = order[is_counted]
+    overall = count(counted, _ONE_CLASS)
+    # The most copies that one hidden class can hold, among the first 2 * copies.
+    most_hidden = in_class[is_counted][overall < 2 * copies].max(initial=0) + 1
+    return np.append(counted[overall < copies + most_hidden], order[in_class == _UNCOUNTED])
 
 
 def _first_copies(shards: Shards, copies: int, row_filter: RowFilter, run: Run) -> Array | None:
@@ -229,9 +232,9 @@ def _first_copies(shards: Shards, copies: int, row_filter: RowFilter, run: Run) 
         order = order.astype(np.int64, copy=False)
         count = functools.partial(_copy_numbers, block, hashes, run.workers)
         if row_filter.max_excluded < math.inf:
-            order = order[count(order, _ONE_AUDIENCE) < copies]
-        elif audiences := row_filter.audiences(ids):
-            order = _enough_for_each_query(count, order, audiences, copies)
+            order = order[count(order, _ONE_CLASS) < copies]
+        elif visibility := row_filter.visibility(ids):
+            order = _enough_for_each_query(count, order, visibility, copies)
         else:
             return None
         kept.append(indices[np.sort(order, kind="stable")])
@@ -246,7 +249,7 @@ def may_pay(shards: Shards, copies: float, n_queries: int, is_reused: bool) -> b
 
 
 def needed_rows(shards: Shards, copies: int, search: Search, run: Run) -> Array | None:
-    """The table indices of a row's first so many copies, or None if that is nearly all of them."""
+    """The table indices of each row's first `copies` copies. None if that is nearly every row."""
     if _surplus_share(shards, copies, len(search.queries), run) < _LEAST_SURPLUS_SHARE:
         return None
     rows = _first_copies(shards, copies, search.row_filter, run)

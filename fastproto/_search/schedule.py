@@ -49,7 +49,7 @@ class Scheduler:
             return
         self._planner.count_call(run)
         plan = self._planner.plan(search, len(rows), run)
-        rest = self._divider.search_distant_parts(search, plan, run)
+        rest = self._divider.search_distant(search, plan, run)
         if rest is search:
             self._search_rows(search, rows, plan, run)
         elif rest is not None:
@@ -74,11 +74,11 @@ class Scheduler:
         self, search: Search, rows: range, plan: SearchPlan, run: Run, declined: tuple[Engine, ...]
     ) -> None:
         """Search the rows of one shard."""
-        unfit = (*declined, plan.engine)
+        excluded = (*declined, plan.engine)
         if (shard := self.shards.get(rows, plan, run)) is None:
             if not self._divider.search_after_failure(search, rows, run):
-                other = self._planner.plan(search, len(rows), run, unfit)
-                self._search_rows(search, rows, other, run, unfit)
+                other = self._planner.plan(search, len(rows), run, excluded)
+                self._search_rows(search, rows, other, run, excluded)
             return
         if not len(given_up := self._search_shard(search, shard, plan, run)):
             return
@@ -93,7 +93,7 @@ class Scheduler:
             self._search_shard(rest, shard, retry, run)
         else:
             del shard  # So that two shards are not held at once.
-            self._search_rows(rest, rows, retry, run, unfit)
+            self._search_rows(rest, rows, retry, run, excluded)
 
     def _search_shard(self, search: Search, shard: Shard, plan: SearchPlan, run: Run) -> Array:
         """Search one shard. Returns the places of the queries that the engine gave up on."""

@@ -78,6 +78,12 @@ class Shards:
     def ids_of(self, indices: Array) -> Array:
         return indices if self._ids is None else self._ids[indices]
 
+    def places_by_id(self) -> range | Array:
+        """The rows in order of their ids."""
+        if self._members is None and self._ids is None:
+            return range(len(self))
+        return np.argsort(self.ids_of(self.indices_of(slice(0, len(self)))), kind="stable")
+
     def are(self, queries: Table) -> bool:
         """Whether these queries are the prototypes themselves."""
         return self._members is None and queries.is_same(self.table)

@@ -24,15 +24,15 @@ def search_equidistant(shards: Shards, search: Search, run: Run) -> Search:
     if not is_tied.any():
         return search
     shards.table.check(run)  # Otherwise a bad prototype might go unnoticed.
-    ids = shards.ids_of(shards.indices_of(slice(0, len(shards))))
-    by_id = np.argsort(ids, kind="stable")
+    by_id = shards.places_by_id()
     tied = search.only(np.flatnonzero(is_tied))
     start, stop = 0, search.collector.k + 1
     while tied.n_queries and start < len(by_id):  # A filter may hide any number of the first rows.
-        places = by_id[start:stop]
+        places = np.asarray(by_id[start:stop], np.int64)
         first_rows = shards.subset(np.sort(places), is_reused=False)
         Scheduler(first_rows, SHARED_PLANS).run(tied, run.without_progress())
         worst_ids = search.collector.worst_ids(tied.query_indices)
-        tied = tied.only(np.flatnonzero(worst_ids > ids[places[-1]]))
+        last_id = first_rows.ids_of(first_rows.indices_of(slice(0, len(places)))).max()
+        tied = tied.only(np.flatnonzero(worst_ids > last_id))
         start, stop = stop, stop * _GROWTH
     return search.only(np.flatnonzero(~is_tied))

@@ -106,7 +106,8 @@ def _search_unless_far(
     *arguments: Any,
 ) -> Collector | None:
     queries, _, block, _ = arguments[:4]
-    is_needed = needs_block(queries, homes - _NO_HOME, cutoffs, block, metric, Run(n_jobs))
+    from_zero = homes + 1  # So that _NO_HOME is a number like any other.
+    is_needed = needs_block(queries, from_zero, cutoffs, block, metric, Run(n_jobs))
     only = np.flatnonzero(is_needed & (homes != number))
     if number and not len(only):  # The first block always answers, so that some collector does.
         return None

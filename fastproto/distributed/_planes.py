@@ -1,7 +1,7 @@
 """Which queries can skip a whole block of prototypes, by the bound that the `clusters` engine uses.
 
 For any unit vector u, a query x is at least u.x - max u.z from every row z of a block. Here u
-points from the block's centre to that of a group of queries.
+points from the block's centre to that of the queries which share a home.
 docs/proofs.md has the rounding.
 """
 
@@ -45,13 +45,13 @@ def _lengths(norm: Norm, cutoffs: Array) -> Array:
 
 @np.errstate(all="ignore")  # A floor that overflows is NaN, and rules nothing out.
 def needs_block(
-    queries: Table, groups: Array, cutoffs: Array, block: Table, metric: Metric, run: Run
+    queries: Table, homes: Array, cutoffs: Array, block: Table, metric: Metric, run: Run
 ) -> Array:
     """For each query, False only if no row of the block is within its cutoff.
 
-    `groups` are small numbers, which are the same for queries that lie together.
+    `homes` are small numbers from 0, which are the same for queries that lie together.
     """
-    sizes = np.bincount(groups)
+    sizes = np.bincount(homes)
     largest = np.argsort(-sizes)[:_MOST_PLANES]
     largest = largest[sizes[largest] >= _FEWEST_QUERIES]
     norm = euclidean_norm(metric, queries, block)
@@ -63,7 +63,7 @@ def needs_block(
 
     sample = sample_of(block, metric, run)
     centre = sample.mean(axis=0, dtype=np.float64)
-    members = [np.flatnonzero(groups == group) for group in largest]
+    members = [np.flatnonzero(homes == home) for home in largest]
     examples = [rows[spread_indices(len(rows), _FEWEST_QUERIES)] for rows in members]
     normals = np.array([prepared(rows).mean(axis=0, dtype=np.float64) for rows in examples])
     normals = (normals - centre) * norm.scale

@@ -29,7 +29,7 @@ def floors_and_least_keys(rows, queries, n_clusters):
     assume(encoding is not None)
     clusters, order = planes.cluster(encoding, rows, n_clusters, 2)
     assert sorted(order) == list(range(len(rows)))
-    codes, own = (centres.encode(encoding, each, 1).panels for each in (queries, rows[order]))
+    codes, own = (centres.encode(encoding, each, 1).codes for each in (queries, rows[order]))
     halves = ((cells_of(codes, width)[:, None] - cells_of(own, width)) ** 2).sum(axis=2) / 2
     each = np.split(halves, clusters.starts[1:-1], axis=1)
     least = np.column_stack([part.min(axis=1, initial=np.inf) for part in each])

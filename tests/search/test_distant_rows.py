@@ -16,7 +16,7 @@ from fastproto._search.engines import ENGINES_BY_NAME
 
 @pytest.fixture(autouse=True)
 def _always_looks(monkeypatch):
-    monkeypatch.setattr(divider, "_MOST_GLANCING_SHARE", np.inf)
+    monkeypatch.setattr(divider, "_MOST_SAMPLING_SHARE", np.inf)
     with tuning.override(fused_seconds=0, kept_fused_seconds=0):
         yield
 

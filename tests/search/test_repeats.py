@@ -8,6 +8,7 @@ from support import assert_same, directly, metric_options
 
 import fastproto as fp
 from fastproto._jit import tuning
+from fastproto._search import repeats
 
 
 @pytest.fixture(autouse=True)
@@ -110,3 +111,28 @@ def test_a_query_with_no_direction_meets_only_the_first_rows(rng, monkeypatch, m
                 assert_same(getattr(index, search)(queries, 4, **options), expected)
             assert any(plan.prototypes == 5 for plan in plans)
     assert max(plan.prototypes for plan in plans) < 300
+
+
+def test_rows_that_the_table_has_no_slot_for_stand_in_for_no_copy(rng, monkeypatch):
+    """Here the count by class finds no slot for class 0, whose copies all come first."""
+    count = repeats._copy_numbers
+
+    def without_class_zero(block, hashes, workers, order, classes):
+        numbers = count(block, hashes, workers, order, classes)
+        return (
+            np.where(classes[order] == 0, repeats._UNCOUNTED, numbers) if len(classes) else numbers
+        )
+
+    monkeypatch.setattr(repeats, "_copy_numbers", without_class_zero)
+    rows = rng.integers(0, 4, (1000, 1))
+    index = fp.PrototypeIndex(rows, np.arange(1000) // 500)
+    with tuning.override(gathers=False):
+        assert 500 < rows_searched(index.nearest, rows[:50], 2, other_label=0) < 600
+
+
+def test_a_kept_index_holds_one_large_subset_whatever_k_is(rng):
+    rows = rng.normal(size=(4000, 2))
+    rows[::10] = 0
+    index = fp.PrototypeIndex(rows)
+    assert [rows_searched(index.nearest, rows[:5], k) for k in (1, 8, 2)] == [3601, 3608, 3608]
+    assert len(index._snapshot.parts[0].segment.dataset._by_copies) == 1

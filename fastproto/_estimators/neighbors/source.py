@@ -9,7 +9,7 @@ from fastproto._data.table import Table
 from fastproto._jit import TUNING, Array, Run, cached_property
 from fastproto._jit.compiling import new_record
 from fastproto._metrics.metric import Metric
-from fastproto._search.appended import continuing
+from fastproto._search.appended import reuse_built_prefix
 from fastproto._search.by_class import ClassPartition, RowIds
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.collectors.top_k import TopK
@@ -111,7 +111,7 @@ class DatasetSource(NeighborSource):
 
     def continue_from(self, earlier: NeighborSource) -> None:
         if isinstance(earlier, DatasetSource):
-            self._dataset = continuing(self._dataset, earlier._dataset)
+            self._dataset = reuse_built_prefix(self._dataset, earlier._dataset)
 
     @cached_property
     def _by_class(self) -> ClassPartition:

@@ -1,8 +1,8 @@
 """Cluster centres: fitting them by k-means, and the keys between them and rows.
 
-Rows and centres have the same 16-bit codes, so a key is an exact integer: half the squared distance
-between the codes, with each side's bias rounded up. `codes` always has a row for each row, encoded
-as a query, and centres are packed in whole panels.
+Rows and centres have the same 16-bit codes, so a key is an exact integer: x.x / 2 + c.c / 2 - x.c,
+with the first two terms each rounded up. `codes` is always int32 (rows, words), in the encoding for
+queries. Centres are packed in whole panels.
 """
 
 from typing import NamedTuple
@@ -22,17 +22,22 @@ from fastproto._jit.target import LANES, PANEL, TILE_ROWS
 from fastproto._jit.tuning import rows_per_task
 from fastproto._search.quantize.encoding import Encoding
 from fastproto._search.quantize.operations import INT16_PRODUCTS
-from fastproto._search.quantize.packing import Packed, pack
+from fastproto._search.quantize.packing import pack
 from fastproto._search.quantize.tiles import emit_sums, lowest_set_bit
 
 SAMPLED_PER_CENTRE = 24
 KMEANS_ROUNDS = 4  # A better fit hardly tightens the bound.
 
 
-def encode(encoding: Encoding, rows: Array, workers: int, order: Array | None = None) -> Packed:
+class Encoded(NamedTuple):
+    codes: Array
+    error_scales: Array
+
+
+def encode(encoding: Encoding, rows: Array, workers: int, order: Array | None = None) -> Encoded:
     """The `codes` of these rows, or of those in `order`."""
     panels, error_scales = pack(encoding, as_rows(rows), 1, workers, order, queries=True)
-    return Packed(panels[:, :, 0], error_scales)
+    return Encoded(panels[:, :, 0], error_scales)
 
 
 class KeySpace(NamedTuple):
@@ -127,7 +132,7 @@ def _for_each_row(kernel: Kernel, codes: Array, centres: Array, workers: int, ou
 
 
 def homes_of(codes: Array, centres: Array, workers: int) -> Array:
-    """Each row's *home*: the number of its nearest centre."""
+    """Each row's home: the number of its nearest centre. FAISS calls this the coarse assignment."""
     return _for_each_row(_find_homes, codes, centres, workers, np.empty(len(codes), np.int32))
 
 
@@ -152,13 +157,13 @@ def _chain_of_neighbors(keys: Array) -> Array:
 
 
 def fit_centres(encoding: Encoding, rows: Array, count: int, workers: int) -> tuple[Array, Array]:
-    """About so many packed centres, and the keys between them.
+    """`count` centres, rounded up to whole panels, and the keys between them.
 
     Consecutive centres are mostly close, so queries in order of home need the same clusters.
     """
     count = round_up(count, PANEL)
     sample = rows[spread_indices(len(rows), SAMPLED_PER_CENTRE * count)]
-    codes = encode(encoding, sample, workers).panels
+    codes = encode(encoding, sample, workers).codes
     means = sample[np.resize(spread_indices(len(sample), count), count)].astype(np.float64)
     for _ in range(KMEANS_ROUNDS):
         homes = homes_of(codes, pack(encoding, as_rows(means), PANEL, workers).panels, workers)
@@ -170,6 +175,6 @@ def fit_centres(encoding: Encoding, rows: Array, count: int, workers: int) -> tu
 
     def packed(means: Array) -> tuple[Array, Array]:
         centres = pack(encoding, as_rows(means), PANEL, workers).panels
-        return centres, key_matrix(encode(encoding, means, workers).panels, centres, workers)
+        return centres, key_matrix(encode(encoding, means, workers).codes, centres, workers)
 
     return packed(means[_chain_of_neighbors(packed(means)[1])])

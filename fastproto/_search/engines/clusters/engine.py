@@ -30,19 +30,21 @@ _MOST_CLUSTERS = 2048  # Two tables grow with the square of this.
 _FEWEST_ROWS = 8192
 _BUDGET_IN_SCANS = 2
 
-# A trial with few clusters is blind to many small ones, so a long search goes on to larger trials.
-_TRIAL_CLUSTERS = 48, 192, 768
-_TRIAL_ROWS_PER_CLUSTER = 32
-_TRIAL_QUERIES = 48
-_TRIAL_RANK = 4  # A query's radius is extrapolated from its neighbour of this rank in the sample.
-_TRIAL_PASSES = 5  # over the sample, each of which encodes or averages it and takes its keys
-# Much data has nothing to skip. So a trial must be this many times cheaper than a probe may be, or
-# the second number of times if the signs so far are bad.
-_TRIAL_RISK, _DOUBTFUL_TRIAL_RISK = 3, 12
-_PROMISING_CONTRAST = 1.6
-_PROMISING_SHARE, _CONVINCING_SHARE = 0.8, 0.25
-_BEST_SHARE = 0.01
-# With c times a trial's clusters, a share s of the rows becomes about s ** (c ** this).
+# To see what the bound would skip, a sample is clustered. A few clusters cannot separate many small
+# ones in the data, so a long search goes on to larger samples.
+_SAMPLE_CLUSTERS = 48, 192, 768
+_SAMPLE_ROWS_PER_CLUSTER = 32
+_SAMPLE_QUERIES = 48
+_SAMPLE_RANK = 4  # A query's radius is extrapolated from its neighbour of this rank in the sample.
+_SAMPLE_PASSES = 5  # Each encodes or averages the sample, and takes its keys.
+# Much data has nothing to skip. So the cost of clustering a sample is multiplied by this before it
+# is tested against the planning budget, or by the second number if skipping looks unlikely.
+_COST_FACTOR, _DOUBTFUL_COST_FACTOR = 3, 12
+_PROMISING_CONTRAST = 1.6  # Skipping looks unlikely below this `Probe.contrast`,
+_PROMISING_SHARE = 0.8  # or if a smaller sample had to scan more than this share of its rows.
+_CONVINCING_SHARE = 0.25  # With less than this to scan, no larger sample is needed.
+_BEST_SHARE = 0.01  # If the engine would lose even with this share, no sample is clustered.
+# With c times a sample's clusters, a share s of the rows becomes about s ** (c ** this).
 _REFINEMENT = 0.08
 
 
@@ -50,45 +52,47 @@ def _tile_seconds(problem: Problem, n_rows: float) -> float:
     return cost_model.tile_seconds(INT16_PRODUCTS, problem.width, int(n_rows), problem.target)
 
 
-def _trial_share(
+def _scanned_share(
     problem: Problem, context: PlanningContext, probe: Probe, n_clusters: int
 ) -> float:
     """The share of a sample's rows that lie in clusters which the bound does not rule out."""
-    rows, queries = context.embedded_samples(n_clusters * _TRIAL_ROWS_PER_CLUSTER, _TRIAL_QUERIES)
+    rows, queries = context.embedded_samples(n_clusters * _SAMPLE_ROWS_PER_CLUSTER, _SAMPLE_QUERIES)
     rows = rows[: len(rows) // PANEL * PANEL]
     form = integer_encodings.INT16
     encoding = integer_encodings.integer_encoding(form, problem.norm, probe.extent, probe.headroom)
     if encoding is None:
         return 1.0
     clusters, _ = planes.cluster(encoding, rows, n_clusters, problem.workers)
-    codes = centres.encode(encoding, queries, 1).panels
+    codes = centres.encode(encoding, queries, 1).codes
     keys = centres.key_matrix(codes, pack(encoding, as_rows(rows), PANEL, 1).panels, 1)
-    rank_ratio = problem.k * len(rows) / (problem.n_prototypes * _TRIAL_RANK)
-    thresholds = np.partition(keys, _TRIAL_RANK - 1)[:, _TRIAL_RANK - 1 : _TRIAL_RANK]
+    rank_ratio = problem.k * len(rows) / (problem.n_prototypes * _SAMPLE_RANK)
+    thresholds = np.partition(keys, _SAMPLE_RANK - 1)[:, _SAMPLE_RANK - 1 : _SAMPLE_RANK]
     thresholds = thresholds * rank_ratio ** (2 / max(1.0, probe.local_dimension))
     is_visited = planes.floor_matrix(clusters, codes, 1) <= thresholds
     return float((is_visited * np.diff(clusters.starts)).sum(axis=1).mean()) / len(rows)
 
 
-def _last_trial(problem: Problem, context: PlanningContext, most: int) -> tuple[int, float] | None:
-    """The clusters and the share of the largest trial that is affordable and needed."""
+def _largest_sample(
+    problem: Problem, context: PlanningContext, most: int
+) -> tuple[int, float] | None:
+    """The clusters and the share of the largest sample that is affordable and needed."""
     if (probe := context.probe) is None:
         return None
-    shares = context.findings.setdefault((_last_trial, problem.k.bit_length()), {})
+    shares = context.findings.setdefault((_largest_sample, problem.k.bit_length()), {})
     last = None
-    risk = _TRIAL_RISK if probe.contrast > _PROMISING_CONTRAST else _DOUBTFUL_TRIAL_RISK
-    for count in (each for each in _TRIAL_CLUSTERS if each <= most):
+    factor = _COST_FACTOR if probe.contrast > _PROMISING_CONTRAST else _DOUBTFUL_COST_FACTOR
+    for count in (each for each in _SAMPLE_CLUSTERS if each <= most):
         if count not in shares:
             per_row = encoding_seconds(problem.width) + _tile_seconds(problem, count)
-            n_rows = count * _TRIAL_ROWS_PER_CLUSTER
-            seconds = COSTS.cluster_trial + _TRIAL_PASSES * n_rows * per_row
-            if not context.can_afford(risk * seconds, may_save_a_build=False):
+            n_rows = count * _SAMPLE_ROWS_PER_CLUSTER
+            seconds = COSTS.cluster_setup + _SAMPLE_PASSES * n_rows * per_row
+            if not context.can_afford(factor * seconds, may_save_a_build=False):
                 break
-            shares[count] = _trial_share(problem, context, probe, count)
+            shares[count] = _scanned_share(problem, context, probe, count)
         last = count, shares[count]
         if shares[count] < _CONVINCING_SHARE:
             break
-        risk = _TRIAL_RISK if shares[count] < _PROMISING_SHARE else _DOUBTFUL_TRIAL_RISK
+        factor = _COST_FACTOR if shares[count] < _PROMISING_SHARE else _DOUBTFUL_COST_FACTOR
     return last
 
 
@@ -123,12 +127,12 @@ class ClusterScan(ScreeningEngine):
         if context.is_forced:
             yield plan(usual, 1.0)
         elif context.could_win(plan(fewer, _BEST_SHARE)) and (
-            trial := _last_trial(problem, context, more)
+            sample := _largest_sample(problem, context, more)
         ):
-            n_tried, share = trial
+            n_sampled, share = sample
             for count in fewer, usual, more:
-                if count >= n_tried:  # Fewer clusters than a trial needed may not work at all.
-                    yield plan(count, share ** ((count / n_tried) ** _REFINEMENT))
+                if count >= n_sampled:  # Fewer clusters than the sample needed may not work at all.
+                    yield plan(count, share ** ((count / n_sampled) ** _REFINEMENT))
 
     def _plan(
         self,
@@ -151,12 +155,12 @@ class ClusterScan(ScreeningEngine):
         seconds += k * crowding.by_distances * verification
 
         n_fitted = centres.KMEANS_ROUNDS * min(count, centres.SAMPLED_PER_CENTRE * n_clusters)
-        setup = COSTS.cluster_trial + n_fitted * encode_seconds
+        setup = COSTS.cluster_setup + n_fitted * encode_seconds
         build_seconds = cost_model.python_seconds(problem, setup)
         build_seconds += (2 * count + n_fitted) * to_centres + 4 * count * encode_seconds
         candidate_seconds = COSTS.candidate + verification
         extra_candidates = 2 * k * (crowding.by_distances - 1)
-        # Visits count against the budget too, but no engine could take over more cheaply from them.
+        # Each visit is charged to the budget too, so that must cover more than a scan of them all.
         affordable = _BUDGET_IN_SCANS * _tile_seconds(problem, count) / candidate_seconds
         return SearchPlan(
             self,

@@ -1,8 +1,8 @@
 """One task of a search of clusters: a block of queries, which are in order of their homes.
 
 Each query first scans its home, which gives it a threshold. It then joins the list of *visitors* of
-every cluster whose floor passes that. Last, each cluster in turn gathers its visitors into row
-panels, so that the tiles run full however the queries' needs differ.
+every cluster whose floor, as planes.py defines it, is at most that threshold. Last, each cluster in
+turn gathers its visitors into row panels, so that the tiles run full however the queries differ.
 
 A visitor is an int32. Its low bits are the query's *slot* in the block, and the rest are the high
 bits of its float32 floor. So visitors compare with a threshold's float32 bits as their floors do.
@@ -51,7 +51,7 @@ class ClusterWork(NamedTuple):
     query_order: Array
     step: int  # the queries in a block
     parts: int  # Each part takes its share of every cluster.
-    rows_per_candidate: int  # Scanning so many rows takes as long as one candidate does.
+    rows_per_candidate: int  # The rows that can be scanned in one candidate's time.
     tasks: Array  # int64: `block * parts + part` for each of this launch's tasks
     is_done: Array  # bool, for each of them
     space: KeySpace
@@ -77,7 +77,7 @@ def _join_lists(
     slot: Value,
     threshold: Value,
 ) -> None:
-    """Make a query a visitor of each cluster whose floor passes its threshold."""
+    """Make a query a visitor of each cluster whose floor is at most its threshold."""
     visitors, counts, nearest_keys, _ = (field.row(worker) for field in lists)
     floors = e.stack_words(LANES).view(I32)
     for first in e.loop(0, keys.shape[0], LANES):
@@ -90,6 +90,7 @@ def _join_lists(
             cluster = first + lane
             count = counts.load(cluster)
             visitors.row(cluster).store(count.to(I64), floors.load(lane) & ~_SLOT | slot.to(I32))
+            # The home has been scanned already, so its entry is written but not counted.
             counts.store(cluster, count + (~cluster.equals(home)).bitmask().to(I32))
             nearest_keys.store(cluster, keys.load(cluster).min(nearest_keys.load(cluster)))
 
@@ -197,7 +198,7 @@ def _schedule_visits(lists: VisitorLists, worker: int) -> int:
         count += lists.counts[worker, cluster] > 0
         lists.nearest_keys[worker, cluster] = ACCEPT_ALL
     unordered = count
-    while unordered > 1:
+    while unordered > 1:  # A partial sort: the best half first, then the best quarter, and so on.
         select(schedule[:unordered], unordered // 2)
         unordered //= 2
     return count

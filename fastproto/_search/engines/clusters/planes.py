@@ -5,8 +5,10 @@ Write K for a key, and take a query x with home a, and a prototype z of cluster 
     (K(x, b) - K(x, a)) - (K(z, b) - K(z, a))  =  (x - z) . (centre a - centre b)
 
 exactly, in integers. The *reach* of b towards a is the greatest K(z, b) - K(z, a) among its rows.
-It places a plane at right angles to the line between the two centres, with all of b behind it. The
-query's distance to that plane bounds its distance to every row of b. docs/proofs.md has the rest.
+That is b's largest projection towards a, in units of keys. It places a plane at right angles to the
+line between the two centres, with all of b behind it. If K(x, b) - K(x, a) exceeds the reach by 2 h,
+then every K(x, z) is at least h^2 / K(a, b). That lower bound is the query's *floor* for cluster
+b. docs/proofs.md has the proof.
 """
 
 from __future__ import annotations
@@ -33,13 +35,13 @@ from fastproto._search.engines.clusters.centres import (
 from fastproto._search.quantize.encoding import Encoding
 
 _ROUNDING_MARGIN = 1 - 2.0**-20
-_LEAST_HALF = -(2**30)  # of a difference between two keys
+_LEAST_HALF = -(2**30)  # Where each maximum starts. An empty cluster keeps it.
 
 
 class Clusters(NamedTuple):
     centres: ArrayField  # packed
     centre_keys: ArrayField  # int32 (C, C): the keys between the centres
-    # int32 (C, C). Entry (a, b) is half of b's reach towards a, rounded up. Taking halves keeps the
+    # int32 (C, C). Entry (a, b) is half of b's reach towards a, rounded up. Taking h keeps the
     # bound's differences within 32 bits.
     half_reaches: ArrayField
     starts: ArrayField  # int64 (C + 1,): the position of each cluster's first row
@@ -70,14 +72,14 @@ def _measure_reaches(
 
 
 def cluster(encoding: Encoding, rows: Array, count: int, workers: int) -> tuple[Clusters, Array]:
-    """About so many clusters, and the row at each position."""
+    """About `count` clusters, and the row at each position."""
     centres, centre_keys = fit_centres(encoding, rows, count, workers)
     count = len(centre_keys)
     by_time = TUNING.step_seconds * workers / (2 * seconds_per_row(centres))
     step = int(min(by_time, TUNING.chunk_bytes / (4 * centres.shape[1])))
     spans = list(Run().spans(len(rows), step))
     homes = np.concatenate(
-        [homes_of(encode(encoding, rows[span], workers).panels, centres, workers) for span in spans]
+        [homes_of(encode(encoding, rows[span], workers).codes, centres, workers) for span in spans]
     )
     order = by_home(homes)
     starts = np.append(0, np.bincount(homes, minlength=count).cumsum()).astype(np.int64)
@@ -85,19 +87,19 @@ def cluster(encoding: Encoding, rows: Array, count: int, workers: int) -> tuple[
     half_reaches = np.full((count, count), _LEAST_HALF, np.int32)
     space = KeySpace.for_centres(centres, workers)
     for span in spans:
-        codes = encode(encoding, rows, workers, order[span]).panels
+        codes = encode(encoding, rows, workers, order[span]).codes
         own_starts = starts.clip(span.start, span.stop) - span.start
         _measure_reaches(count, workers, codes, own_starts, centres, space, half_reaches)
     return Clusters(centres, centre_keys, half_reaches.T.copy(), starts), order
 
 
 def emit_floors(clusters: Clusters, keys: Pointer, home: Value, first: Value) -> Value:
-    """Float32 *floors* for LANES clusters: no key between the query and their rows is lower."""
-    half_gaps = (keys.load(first, LANES) - keys.load(home)) >> 1
-    half_gaps = half_gaps - clusters.half_reaches.row(home).load(first, LANES)
-    halves = half_gaps.max(0).to(F32)
+    """A query's float32 floors for the LANES clusters from `first` on."""
+    half_excess = (keys.load(first, LANES) - keys.load(home)) >> 1
+    half_excess = half_excess - clusters.half_reaches.row(home).load(first, LANES)
+    h = half_excess.max(0).to(F32)
     between_centres = clusters.centre_keys.row(home).load(first, LANES).max(1).to(F32)
-    return halves * halves * _ROUNDING_MARGIN / between_centres
+    return h * h * _ROUNDING_MARGIN / between_centres
 
 
 @emitted()

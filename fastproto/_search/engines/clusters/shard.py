@@ -39,7 +39,7 @@ class ClusteredShard(ScreenedShard):
         )
 
     def _block_size(self, n_queries: int, n_teams: int, parts: int, buffer_bytes: int) -> int:
-        """The queries in a block, if so many teams of `parts` workers share the blocks."""
+        """The queries in a block. A team is `parts` threads that divide one block's prototypes."""
         query_bytes = buffer_bytes + 4 * self._n_clusters
         by_memory = TUNING.buffer_bytes // (n_teams * parts * query_bytes)
         by_time = int(TUNING.step_seconds * parts / self._scan_seconds)
