@@ -6,7 +6,7 @@ Write K for a key, and take a query x with home a, and a prototype z of cluster 
 
 exactly, in integers. The *reach* of b towards a is the greatest K(z, b) - K(z, a) among its rows.
 That is b's largest projection towards a, in units of keys. It places a plane at right angles to the
-line between the two centres, with all of b behind it. If K(x, b) - K(x, a) exceeds the reach by 2 h,
+line between the two centres, with all of b behind it. If K(x, b) - K(x, a) exceeds the reach by 2h,
 then every K(x, z) is at least h^2 / K(a, b). That lower bound is the query's *floor* for cluster
 b. docs/proofs.md has the proof.
 """
