@@ -21,6 +21,9 @@ from fastproto._search.planner import LARGEST_WARM_UP_BATCH
 # It hides nothing. The planned search must be warmed up even where a fused one would serve.
 _NEVER_FUSED = copy.copy(NO_FILTER)
 _NEVER_FUSED.may_fuse = False
+# It hides nothing either. A mask searches all the rows, and never a subset kept without repeats.
+_LIKE_A_MASK = Restricted(Restrictions())
+_LIKE_A_MASK.lasting_key = None
 
 
 class Demand(NamedTuple):
@@ -35,7 +38,7 @@ class Demand(NamedTuple):
 
 def _search_with_each_filter(segment: Segment, k: int, run: Run, rows: Any) -> None:
     queries = as_table(rows, "queries", allows_nan=segment.table.allows_nan)
-    for row_filter in (_NEVER_FUSED, Restricted(Restrictions())):
+    for row_filter in (_NEVER_FUSED, Restricted(Restrictions()), _LIKE_A_MASK):
         segment.dataset.search(queries, TopK(len(queries), k, NEAREST), row_filter, run)
     # Small segments and gathered rows have fused searches.
     one_row = Dataset(segment.table.take(np.zeros(1, int)), segment.metric)

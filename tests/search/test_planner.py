@@ -85,7 +85,8 @@ def test_the_choice_follows_the_data_and_the_processor(rng, processor, best_scan
         assert planned(low[:30_000], low)[0].engine == "tree"
         assert planned(np.vstack([wide, wide]), wide)[0].engine == "projection"
         assert planned(noise[:2000], noise)[0].engine == best_scan
-        assert planned(None, noise[:6000], 1)[0].symmetric
+        # AMX's products are so quick that storing each tile's sums costs what symmetry saves.
+        assert planned(None, noise[:6000], 1)[0].symmetric == (processor != "AMX")
 
 
 @pytest.mark.parametrize(("processor", "k"), [("AVX2", 400), ("AVX-512 VNNI", 300)])
