@@ -52,6 +52,8 @@ def test_workload(benchmark: Any, name: str, report: Callable[..., None]) -> Non
         turns = math.ceil(_TURNS_SECONDS / (2 * both + 0.4))
         ours, theirs = in_turns(contest.ours, contest.rivals[rival], turns)
         seconds[OURS], seconds[rival] = min(seconds[OURS], ours), min(seconds[rival], theirs)
+    for rival in seconds.keys() - {OURS}:
+        seconds[rival] /= contest.rivals_share
     benchmark.extra_info.update(seconds)
     report(
         name, target, seconds, plans[-1 if contest.is_kept else 0].engine if plans else "", skipped

@@ -13,6 +13,7 @@ from datasets import Data, blobs, real, table, uniform
 from live_index import LIVE_INDEX
 from peers import PEERS
 from radius_and_metrics import RADIUS_AND_METRICS
+from real_tables import REAL_TABLES
 from scipy.spatial.distance import cdist
 from sklearn import neighbors
 from sparse_rows import SPARSE_ROWS
@@ -294,4 +295,5 @@ WORKLOADS: Workloads = {
     **LIVE_INDEX,
     **CHOOSING,
     **ACCURATE_RULES,
+    **REAL_TABLES,
 }

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fastproto._data import pandas_values
+from fastproto._data.column_types import ColumnType
 from fastproto._data.files import MappedFile, is_large_file, memmap_behind, must_stay_mapped
 from fastproto._data.sparse_formats import is_sparse
 
@@ -16,10 +18,15 @@ from fastproto._data.sparse_formats import is_sparse
 # Format 5 added optional keys: the names of priors and of outputs, calibration weights, and the
 # setting that tells today's "auto" regulariser from the one that older models keep.
 # Format 6 added the optional key "factors", for a `PrototypeClassifier` that has learned matrices.
-FORMAT = 6
+# Format 7 added the optional key "types", for rows under Gower's distance. It stores pandas's
+# objects and `csr_matrix` as plain values.
+FORMAT = 7
 # Format 1 names the index's class by this module.
 _MOVED_CLASSES = {("fastproto.search", "PrototypeIndex"): "fastproto.index"}
 _CSR = "CSR data, indices, indptr and shape"
+_CSR_MATRIX = "CSR matrix's data, indices, indptr and shape"
+_COLUMN_TYPE = "column kind, categories and ranks"
+_OBJECTS = "objects and their shape"
 
 
 def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -32,19 +39,43 @@ def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _as_arrays(value: Any) -> Any:
-    """Store sparse rows as arrays, so that no model depends on how SciPy pickles."""
-    if is_sparse(value) and type(value).__name__ == "csr_array":
-        return {_CSR: (value.data, value.indices, value.indptr, value.shape)}
-    return value
+def _as_plain(value: Any) -> Any:
+    """Store another library's object as plain values, so that no model depends on its pickles."""
+    if is_sparse(value) and value.format == "csr":
+        key = _CSR_MATRIX if type(value).__name__ == "csr_matrix" else _CSR
+        return {key: (value.data, value.indices, value.indptr, value.shape)}
+    if isinstance(value, ColumnType):
+        return {_COLUMN_TYPE: tuple(value)}
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        kinds = set(map(type, value.flat))
+        has_own = any(kind.__module__.startswith("pandas") or kind is tuple for kind in kinds)
+        return {_OBJECTS: (value.ravel().tolist(), value.shape)} if has_own else value
+    return pandas_values.taken_apart(value)
 
 
-def _from_arrays(value: Any) -> Any:
-    if type(value) is dict and _CSR in value:
+def _from_plain(value: Any) -> Any:
+    """The inverse, for a value whose parts have been restored."""
+    if type(value) is not dict or len(value) != 1:
+        return value
+    ((key, parts),) = value.items()
+    if key in (_CSR, _CSR_MATRIX):
         import scipy.sparse
 
-        return scipy.sparse.csr_array(value[_CSR][:3], value[_CSR][3])
-    return value
+        kind = scipy.sparse.csr_array if key == _CSR else scipy.sparse.csr_matrix
+        return kind(parts[:3], parts[3])
+    if key == _COLUMN_TYPE:
+        return ColumnType(*parts)
+    if key == _OBJECTS:
+        return np.fromiter(parts[0], object, len(parts[0])).reshape(parts[1])
+    return pandas_values.put_together(value)
+
+
+def _restored(value: Any) -> Any:
+    if type(value) is dict:
+        value = {key: _restored(each) for key, each in value.items()}
+    elif type(value) in (tuple, list):
+        value = type(value)(map(_restored, value))
+    return _from_plain(value)
 
 
 def _off_the_file(value: Any) -> Any:
@@ -54,7 +85,7 @@ def _off_the_file(value: Any) -> Any:
 
 
 def stamped(state: dict[str, Any]) -> dict[str, Any]:
-    return {"format": FORMAT, **_changed(state, _as_arrays)}
+    return {"format": FORMAT, **_changed(state, _as_plain)}
 
 
 def opened(state: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +96,7 @@ def opened(state: dict[str, Any]) -> dict[str, Any]:
             f"reads formats up to {FORMAT}. Upgrade fastproto to open it."
         )
     state = {key: value for key, value in state.items() if key != "format"}
-    return _changed(_changed(state, _off_the_file), _from_arrays)
+    return _restored(_changed(state, _off_the_file))
 
 
 def mapped_files(state: dict[str, Any]) -> tuple[MappedFile, ...]:

@@ -15,14 +15,16 @@ from fastproto._data.arrays import as_weights
 from fastproto._data.labels import Labels, class_members
 from fastproto._data.parameters import check_number
 from fastproto._data.sampling import spread_sample
+from fastproto._estimators import pipelines
 from fastproto._estimators.classifier import AccuracyMixin, DistanceClassifier
 from fastproto._estimators.held_out.calibrator import Calibrator
 from fastproto._estimators.held_out.folds import (
     Folds,
     refit_each_fold,
+    starts_with_pipeline,
     takes_weights,
-    unfitted_copy,
 )
+from fastproto._estimators.held_out.judging import unfitted_copy
 from fastproto._estimators.model import Model, Wrapper, warn_caller
 from fastproto._jit import TUNING, Array, Run, default_float_errors
 
@@ -114,12 +116,12 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
 
     Parameters
     ----------
-    estimator : a classifier that has `class_distances`
+    estimator : a classifier that has `class_distances`, or a `Pipeline` that ends in one
         It need not be fitted, and is not changed. A `FrozenEstimator` is used as it is, so the rows
         given to `fit` must then be ones that it has not seen.
     folds : int, default=10
         How many seeded, stratified folds are refitted for CDW, `PrototypeClassifier`,
-        `LeaveOneOutSearch` and other libraries' classifiers. Groups go whole into folds.
+        `LeaveOneOutSearch`, pipelines and other libraries' classifiers. Groups go whole into folds.
     n_jobs, progress : optional
         For the leave-one-out. By default the estimator's own.
 
@@ -213,18 +215,18 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
     def _by_refits(self, folds: Folds, collected: _HeldOutDistances) -> Any:
         final = folds.fit(clone(self.estimator))
         model = clone(self.estimator)
-        if isinstance(model, Model) and self.n_jobs is not None:
-            model.set_params(n_jobs=self.n_jobs)
+        if isinstance(pipelines.last_step(model)[1], Model):
+            pipelines.with_options(model, n_jobs=self.n_jobs)
         with self._run() as run:
             fold_numbers = folds.dealt(self.folds)
             class_numbers = collected.class_numbers
             shared = _some_of_each_class(class_numbers, folds.weights)
             shared_by_final = _own(
-                final.class_distances(folds.take(shared).X), class_numbers[shared]
+                pipelines.class_distances(final, folds.take(shared).X), class_numbers[shared]
             )
             for rows, distances_of in refit_each_fold(model, folds, fold_numbers, run):
                 held_out = distances_of(rows)
-                by_final = final.class_distances(folds.take(rows).X)
+                by_final = pipelines.class_distances(final, folds.take(rows).X)
                 collected.take(rows, _rescaled(held_out, by_final, class_numbers[rows]))
                 shared_by_fold = _own(distances_of(shared), class_numbers[shared])
                 was_seen = fold_numbers[shared] != fold_numbers[rows[0]]
@@ -246,7 +248,7 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
             row_bytes = 8 * max(len(folds.targets.classes), folds.table.entries_per_row)
             for span in run.spans(len(folds.table), int(TUNING.chunk_bytes / row_bytes)):
                 rows = np.arange(span.start, span.stop)
-                collected.take(rows, self.estimator.class_distances(folds.take(rows).X))
+                collected.take(rows, pipelines.class_distances(self.estimator, folds.take(rows).X))
         return self.estimator
 
     @default_float_errors
@@ -283,10 +285,10 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         >>> model.fit([[0], [2], [10], [12]], list("aabb")).estimator_.means_.tolist()
         [[1.0], [11.0]]
         """
-        if not hasattr(inner := self.estimator, "class_distances"):
-            while isinstance(inner, Wrapper | FrozenEstimator) and not hasattr(
-                inner.estimator, "class_distances"
-            ):
+        if not pipelines.has_class_distances(inner := self.estimator):
+            while isinstance(inner := pipelines.last_step(inner)[1], Wrapper | FrozenEstimator):
+                if pipelines.has_class_distances(inner.estimator):
+                    break
                 inner = inner.estimator
             raise TypeError(
                 f"estimator must have class_distances, which {type(inner).__name__} lacks."
@@ -295,7 +297,8 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         folds = Folds.of(self, X, y, groups, self._estimator_weights(fit_params), self.folds)
         table = folds.table
         weights = as_weights(fit_params.get("sample_weight"), len(table))
-        if not isinstance(self.estimator, Model):  # Other libraries take no `Table`.
+        if not (isinstance(self.estimator, Model) or starts_with_pipeline(self.estimator)):
+            # Other libraries take no `Table`.
             folds = folds._replace(X=table.values if table.columns is None else X)
         if isinstance(self.estimator, FrozenEstimator):
             check_is_fitted(self.estimator)
@@ -311,11 +314,12 @@ class CalibratedClassifier(AccuracyMixin, Wrapper):
         collected = _HeldOutDistances(folds.targets, weights)
         final = judge(folds, collected)
         saved = _calibration_from(collected, weights)
-        return self._adopt(self._draft(table.width, table.columns, saved, estimator_=final))
+        return self._adopt(self._draft(*folds.features_of(final), saved, estimator_=final))
 
     def _from_distances(self, X: ArrayLike, convert: Callable[[Array], Array]) -> Array:
         """Convert distances to probabilities in place, a few rows at a time to save memory."""
-        result = np.require(self.__fastproto_fitted__().class_distances(X), np.float64, ["W", "O"])
+        distances = pipelines.class_distances(self.__fastproto_fitted__(), X)
+        result = np.require(distances, np.float64, ["W", "O"])
         for span in Run(1).spans(len(result), TUNING.stream_bytes // (8 * result.shape[1])):
             result[span] = convert(result[span])
         return result

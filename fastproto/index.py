@@ -1,5 +1,6 @@
 """Prototypes that are prepared once, searched often, and changed as they are served."""
 
+import math
 import os
 import threading
 from typing import Any, Self
@@ -8,12 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastproto import _saving
-from fastproto._data.arrays import as_queries, as_table, check_same_features
+from fastproto._data.arrays import as_queries, as_rows_like
 from fastproto._data.files import RunOnFiles, check_files
 from fastproto._data.joining import stored_like
 from fastproto._data.labels import as_labels
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
+from fastproto._index import reading
 from fastproto._index.filtering import as_choice, as_labels_for
 from fastproto._index.preparing import Demand, prepare_all, prepare_new_segments
 from fastproto._index.searches import IndexSearch, only_dataset
@@ -22,6 +24,7 @@ from fastproto._jit import Array, Run, default_float_errors
 from fastproto._jit.compiling import new_record
 from fastproto._metrics import catalogue
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
+from fastproto._search.collectors.top_k import as_ceiling
 from fastproto._search.dataset import find_top_k
 from fastproto.radius import Matches
 from fastproto.search import Neighbors
@@ -89,7 +92,7 @@ class PrototypeIndex:
         self.metric = metric
         self.n_jobs = n_jobs
         self.progress = progress
-        table = as_table(prototypes, "prototypes", allows_nan=catalogue.allows_nan(metric))
+        table = catalogue.table_for(metric, prototypes, "prototypes", may_be_empty=True)
         run = Run(n_jobs, progress)
         checked_labels = None if labels is None else as_labels(labels, len(table), "labels")
         resolved = catalogue.fit_metric(metric, params, table, run)
@@ -145,23 +148,82 @@ class PrototypeIndex:
         >>> index.nearest([[6]]).indices.tolist()
         [[2]]
         """
-        schema = self._current().schema
-        run = self._run()
-        outline = schema.outline
-        table = as_table(rows, "rows", may_be_empty=True, allows_nan=outline.allows_nan)
-        check_same_features(table, outline.width, outline.columns, "the index")
-        if labels is None and schema.a_class is not None:
-            raise ValueError("This index has labels, so add needs one for each row.")
-        checked = None if labels is None else as_labels_for(schema, labels, len(table), "labels")
-        if not len(table):
-            return np.empty(0, np.int64)
-        values = stored_like(table.copied(run).values, outline.values)
-        catalogue.check_values(outline.holding(values), schema.metric, run)
-        with self._writing():
-            snapshot = self._snapshot.adding(values, checked)
-            indices = np.arange(self._snapshot.n_given, snapshot.n_given, dtype=np.int64)
-            self._publish(snapshot, run)
-            return indices
+        with self._writing():  # From the start, since new categories get the next free codes.
+            before = self._current()
+            schema = before.schema
+            if not before.n_given:  # The first rows say whether there are labels.
+                a_class = None if labels is None and schema.a_class is None else np.empty(0)
+                schema = schema._replace(a_class=a_class)
+            run = self._run()
+            table = as_rows_like(rows, "rows", schema.outline, "the index")
+            if labels is None and schema.a_class is not None:
+                raise ValueError("This index has labels, so add needs one for each row.")
+            checked = (
+                None if labels is None else as_labels_for(schema, labels, len(table), "labels")
+            )
+            if not len(table):
+                return np.empty(0, np.int64)
+            values = stored_like(table.copied(run).values, schema.outline.values)
+            catalogue.check_values(schema.outline.holding(values), schema.metric, run)
+            self._publish(snapshot := before.adding(values, table.types, checked), run)
+            return np.arange(before.n_given, snapshot.n_given, dtype=np.int64)
+
+    @default_float_errors
+    def rows(self, indices: ArrayLike) -> Any:
+        """Read rows back.
+
+        Parameters
+        ----------
+        indices : int, or array-like of ints of any shape
+            Such as a search's result.
+
+        Returns
+        -------
+        ndarray of shape (*indices.shape, d)
+            A copy. Sparse rows come as a CSR array, with a row for each index in turn. Under
+            "gower", columns that are not all numbers come as objects, with None for a gap.
+
+        Raises
+        ------
+        ValueError
+            If an index is unknown or has been removed.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> index = fp.PrototypeIndex([[0.0], [1.0], [5.0]])
+        >>> index.rows(index.nearest([[4]], k=2).indices).tolist()
+        [[[5.0], [1.0]]]
+        """
+        snapshot = self._current()
+        return reading.rows_at(snapshot, reading.as_indices(indices, snapshot))
+
+    def labels(self, indices: ArrayLike) -> Any:
+        """Read labels back.
+
+        Parameters
+        ----------
+        indices : int, or array-like of ints of any shape
+            Such as a search's result.
+
+        Returns
+        -------
+        ndarray of the same shape
+
+        Raises
+        ------
+        ValueError
+            If the index has no labels, or an index is unknown or has been removed.
+
+        Examples
+        --------
+        >>> import fastproto as fp
+        >>> index = fp.PrototypeIndex([[0], [1], [5]], ["a", "b", "c"])
+        >>> index.labels(index.nearest([[4]], k=2).indices).tolist()
+        [['c', 'b']]
+        """
+        snapshot = self._snapshot
+        return reading.labels_at(snapshot, reading.as_indices(indices, snapshot))
 
     @default_float_errors
     def remove(self, indices: ArrayLike) -> None:
@@ -237,6 +299,7 @@ class PrototypeIndex:
         same_label: ArrayLike | None = None,
         other_label: ArrayLike | None = None,
         pad: bool = False,
+        max_distance: float | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> Neighbors:
@@ -257,6 +320,8 @@ class PrototypeIndex:
             others.
         pad : bool, default=False
             Where there are fewer than k rows to find, give index -1 and distance inf, not an error.
+        max_distance : float, optional
+            Pad the places that lie beyond this too, which makes the search quicker.
         n_jobs, progress : optional
             By default the index's own.
 
@@ -282,7 +347,10 @@ class PrototypeIndex:
         [[0, -1]]
         """
         filters = where, same_label, other_label
-        return self._find(queries, k, NEAREST, per_class, filters, pad, n_jobs, progress)
+        ceiling = math.inf
+        if max_distance is not None:
+            ceiling, pad = as_ceiling(max_distance, self._snapshot.schema.metric), True
+        return self._find(queries, k, NEAREST, per_class, filters, pad, n_jobs, progress, ceiling)
 
     def furthest(
         self,
@@ -432,17 +500,18 @@ class PrototypeIndex:
         pad: bool,
         n_jobs: Any,
         progress: Any,
+        ceiling: float = math.inf,
     ) -> Neighbors:
         snapshot = self._current()
         asked = as_queries(queries, snapshot.schema.outline)
         with self._run(n_jobs, progress) as run:
             if per_class:
-                search = IndexSearch(snapshot, asked, filters)
+                search = IndexSearch(snapshot, asked, filters, ceiling)
                 return new_record(Neighbors, search.best_per_class(k, sign, pad, run))
             if self._demands and sign == NEAREST:
                 run.may_build = not self._is_prepared_for(asked, k)
             if pad or (dataset := only_dataset(snapshot, asked, filters)) is None:
-                search = IndexSearch(snapshot, asked, filters)
+                search = IndexSearch(snapshot, asked, filters, ceiling)
                 return new_record(Neighbors, search.best(k, sign, pad, run))
             distances, ids = find_top_k(dataset, asked, k, sign, run)
             return new_record(Neighbors, (distances, snapshot.to_indices(ids)))

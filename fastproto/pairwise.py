@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.arrays import as_rows_like
 from fastproto._data.table import Table
 from fastproto._jit import TUNING, Array, Run, default_float_errors
 from fastproto._jit.memory import refuse_oversized
-from fastproto._metrics.catalogue import MetricName, allows_nan, fit_metric
+from fastproto._metrics.catalogue import MetricName, fit_metric, table_for
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import OnEntries, as_searched
 
@@ -120,9 +120,9 @@ def pairwise_distances(
     array([[0., 5.],
            [5., 0.]])
     """
-    xs = as_table(X, "X", may_be_empty=Y is not None, allows_nan=allows_nan(metric))
-    ys = xs if Y is None else as_table(Y, "Y", allows_nan=xs.allows_nan)
-    check_same_features(xs, ys.width, ys.columns, "Y")
+    xs = table_for(metric, X, "X", may_be_empty=Y is not None)
+    ys = xs if Y is None else table_for(metric, Y, "Y")
+    xs = as_rows_like(xs, "X", ys, "Y")
     result = _result(xs, ys, dtype, out)
     with Run(n_jobs, progress) as run:
         xs.check(run)

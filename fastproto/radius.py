@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastproto._data.arrays import as_queries, as_table
+from fastproto._data.arrays import as_queries
 from fastproto._data.table import Table
 from fastproto._jit import Run
-from fastproto._metrics.catalogue import MetricName, allows_nan, fit_metric
+from fastproto._metrics.catalogue import MetricName, fit_metric, table_for
 from fastproto._search.dataset import Dataset, find_within
 
 __all__ = ["Matches", "count_within", "within"]
@@ -74,7 +74,7 @@ class Matches:
 def _dataset_and_queries(
     queries: Any, prototypes: Any, metric: MetricName, params: Any, run: Run
 ) -> tuple[Dataset, Table | None]:
-    table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
+    table = table_for(metric, prototypes, "prototypes")
     asked = as_queries(queries, table)
     return Dataset(table, fit_metric(metric, params, table, run)), asked
 

@@ -5,13 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastproto._data.arrays import as_table
 from fastproto._data.table import Table
 from fastproto._estimators.neighbors.predictor import NeighborPredictor
 from fastproto._estimators.neighbors.source import DatasetSource
 from fastproto._estimators.targets import as_targets
 from fastproto._jit import TUNING, Array, Run, default_float_errors
-from fastproto._metrics.catalogue import MetricName, allows_nan, definition_of, fit_metric
+from fastproto._metrics.catalogue import (
+    MetricName,
+    definition_of,
+    fit_metric,
+    table_for,
+)
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import as_searched
 from fastproto._search.collectors.collector import NEAREST
@@ -167,7 +171,7 @@ def condense(
     >>> fp.condense([[0], [1], [2], [10], [11], [12]], list("aaabbb")).tolist()
     [1, 4]
     """
-    table = as_table(X, "X", allows_nan=allows_nan(metric))
+    table = table_for(metric, X, "X")
     numbers = as_targets(y, len(table)).class_numbers
     if definition_of(metric, params).may_be_negative and not callable(metric):
         raise ValueError(f"Under metric={metric!r} a row is not its own nearest. Use 'cosine'.")
@@ -228,7 +232,7 @@ def edit(
     >>> fp.edit([[0], [1], [2], [3], [10], [11], [12]], list("abaabbb")).tolist()
     [0, 2, 3, 4, 5, 6]
     """
-    table = as_table(X, "X", allows_nan=allows_nan(metric))
+    table = table_for(metric, X, "X")
     labels = as_targets(y, len(table))
     vote = Vote(check_k(k, len(table), leaves_one_out=True), equal_weights, False)
     training = TrainingData(labels.class_numbers.astype(np.int64), len(labels.classes), None)

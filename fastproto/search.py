@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastproto import _saving
-from fastproto._data.arrays import as_queries, as_table
+from fastproto._data.arrays import as_queries
 from fastproto._jit import Run
 from fastproto._jit.compiling import new_record
-from fastproto._metrics.catalogue import MetricName, allows_nan, fit_metric
+from fastproto._metrics.catalogue import MetricName, fit_metric, table_for
 from fastproto._search.collectors.collector import FURTHEST, NEAREST
-from fastproto._search.dataset import Dataset, find_top_k
+from fastproto._search.collectors.top_k import as_ceiling
+from fastproto._search.dataset import Dataset, find_near, find_top_k
 
 __all__ = ["Neighbors", "furthest", "nearest"]
 
@@ -46,11 +47,15 @@ def _search_once(
     params: Any,
     n_jobs: int | None,
     progress: bool | None,
+    max_distance: float | None = None,
 ) -> Neighbors:
-    table = as_table(prototypes, "prototypes", allows_nan=allows_nan(metric))
+    table = table_for(metric, prototypes, "prototypes")
     asked = as_queries(queries, table)
     with Run(n_jobs, progress) as run:
         dataset = Dataset(table, fit_metric(metric, params, table, run))
+        if max_distance is not None:
+            ceiling = as_ceiling(max_distance, dataset.metric)
+            return Neighbors(*find_near(dataset, asked, k, ceiling, run))
         return new_record(Neighbors, find_top_k(dataset, asked, k, sign, run))
 
 
@@ -60,6 +65,7 @@ def nearest(
     k: int = 1,
     *,
     metric: MetricName = "euclidean",
+    max_distance: float | None = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
     **params: Any,
@@ -73,7 +79,7 @@ def nearest(
     queries : array-like of shape (m, d), or None
         None searches each prototype against the others.
     prototypes : array-like of shape (n, d)
-        The rows to search. They may be a memory map that is larger than memory.
+        The rows to search. A memory map, or an h5py or Zarr array, may be larger than memory.
     k : int, default=1
     metric : str or function, default="euclidean"
         One of these, where e is the difference between two rows:
@@ -96,11 +102,14 @@ def nearest(
         "nan_euclidean"                   Euclidean over shared features, scaled up to all
         "canberra"                        sum abs(e) / (abs(x) + abs(z))
         "braycurtis"                      sum abs(e) / sum abs(x + z)
+        "gower"                           A mean over columns of any type, which may have gaps
         a function f(x, z)                Its result for two float64 rows; Numba compiles it
         ================================  ===================================================
 
         The first seven take a weight for each feature, as `w`. With `packed=True`, "hamming" and
         "jaccard" read rows of bytes that `np.packbits` made.
+    max_distance : float, optional
+        Places that lie beyond this get index -1 and distance inf, which makes the search quicker.
     n_jobs : int, optional
         Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
@@ -138,7 +147,9 @@ def nearest(
     >>> fp.nearest(None, prototypes, metric="manhattan").distances.tolist()
     [[1.0], [6.0], [1.0]]
     """
-    return _search_once(queries, prototypes, k, NEAREST, metric, params, n_jobs, progress)
+    return _search_once(
+        queries, prototypes, k, NEAREST, metric, params, n_jobs, progress, max_distance
+    )
 
 
 def furthest(

@@ -16,23 +16,15 @@ from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 
-from fastproto._estimators.held_out.folds import Folds, answers_of, unfitted_copy
+from fastproto._estimators import pipelines
+from fastproto._estimators.held_out.answers import answers_of
+from fastproto._estimators.held_out.folds import Folds
+from fastproto._estimators.held_out.judging import families, plain, unfitted_copy
 from fastproto._estimators.held_out.scoring import Scoring, as_scorer, best_of, unrouted_params
 from fastproto._estimators.model import Wrapper, warn_caller
 from fastproto._jit import Array, Run, default_float_errors
 
 __all__ = ["LeaveOneOutSearch"]
-
-
-def _families(model: Any, candidates: list[dict[str, Any]]) -> list[list[int]]:
-    """The candidates that can share their work. Arrays have no equality, so they go by identity."""
-    families: dict[Any, list[int]] = {}
-    for at, params in enumerate(candidates):
-        own = sorted(set(params) - set(model._shared_parameters))
-        values = (params[name] for name in own)
-        key = *own, *(each if isinstance(each, str) else id(each) for each in values)
-        families.setdefault(key, []).append(at)
-    return list(families.values())
 
 
 def _column(candidates: list[dict[str, Any]], name: str) -> Array:
@@ -51,13 +43,13 @@ class _Data:
 
     def __init__(self, X: Any, y: Any, groups: Any, sample_weight: Any, n_folds: Any) -> None:
         self._given = X, y, groups, sample_weight, n_folds
-        self._read: dict[tuple[bool, bool], Folds] = {}
+        self._read: dict[tuple[bool, ...], Folds] = {}
 
     def read_for(self, model: Any, run: Run) -> Folds:
         """Checked as this model's `fit` would check them."""
-        tags = get_tags(model).input_tags
-        if (kind := (tags.allow_nan, tags.pairwise)) not in self._read:
-            folds = Folds.of(model, *self._given)
+        tags = get_tags(plain(model)).input_tags
+        if (kind := (tags.allow_nan, tags.categorical, tags.pairwise)) not in self._read:
+            folds = Folds.of(plain(model), *self._given)
             folds.table.check(run)
             self._read[kind] = folds
         return self._read[kind]
@@ -71,7 +63,7 @@ class _Scores:
         self._candidates = candidates
         self._scoring = scoring
         self.table = np.full((len(candidates), 3), np.nan)
-        self.failures: dict[int, ValueError] = {}
+        self.failures: dict[int, Exception] = {}
 
     def judge(self, family: list[int], data: _Data, run: Run) -> None:
         """Score candidates together. If that fails, bisect, so one bad setting spoils no other."""
@@ -80,7 +72,7 @@ class _Scores:
         try:
             folds = data.read_for(estimators[0], run)
             answers = answers_of(estimators, folds, self._scoring.wanted, run)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             if len(family) == 1:
                 self.failures[family[0]] = error
                 return
@@ -108,15 +100,25 @@ class _Scores:
         return {"mean_fit_time": seconds, **columns, "params": self._candidates, **summary}
 
 
+def _leniency(model: Any) -> tuple[bool, bool]:
+    tags = get_tags(plain(model)).input_tags
+    return tags.categorical, tags.allow_nan
+
+
 def _estimator_has(name: str) -> Callable[[Any], bool]:
-    return lambda search: hasattr(getattr(search, "best_estimator_", search.estimator), name)
+    def has_it(search: Any) -> bool:
+        estimator = getattr(search, "best_estimator_", search.estimator)
+        return hasattr(pipelines.last_step(estimator)[1], name)
+
+    return has_it
 
 
 class LeaveOneOutSearch(Wrapper):
     """`GridSearchCV` for our estimators, by leave-one-out or by groups.
 
     Settings that differ only in k, the vote's weights or the tie rule share one search. Those that
-    differ only in the regulariser or the priors share one set of moments.
+    differ only in the regulariser or the priors share one set of moments. In a `Pipeline`, those
+    that differ only in the last step also share each fold's transformed rows.
 
     Parameters
     ----------
@@ -236,27 +238,28 @@ class LeaveOneOutSearch(Wrapper):
         model = unfitted_copy(self.estimator, self.n_jobs, self.progress)
         if (routed := self._routed("fit", fit_params)) is None:
             weights = fit_params.get("sample_weight")
-            score_params = unrouted_params(self.scoring, model, weights)
+            score_params = unrouted_params(self.scoring, self.estimator, weights)
         else:
             weights = routed["estimator"]["fit"].get("sample_weight")
             score_params = dict(routed["scorer"]["score"])
         if not (candidates := list(ParameterGrid(self.param_grid))):
             raise ValueError("param_grid has no settings.")
-        for params in {tuple(each): each for each in candidates}.values():
-            copy.copy(model).set_params(**params)  # It names any that is unknown.
-        families = _families(model, candidates)
-        firsts = (copy.copy(model).set_params(**candidates[family[0]]) for family in families)
-        most_lenient = max(firsts, key=lambda first: get_tags(first).input_tags.allow_nan)
+        # This names any parameter that is unknown.
+        settings = [copy.copy(model).set_params(**params) for params in candidates]
+        sharing = families(candidates, [each._shared_parameters for each in settings])
+        most_lenient = max((settings[family[0]] for family in sharing), key=_leniency)
         data = _Data(X, y, groups, weights, self.folds)
         with model._run() as run:
             folds = data.read_for(most_lenient, run)  # What this refuses, every setting would.
-            scores = _Scores(model, candidates, Scoring(self.scoring, model, folds, score_params))
-            for at in run.steps(len(families)):
-                scores.judge(families[at], data, run)
+            scores = _Scores(
+                model, candidates, Scoring(self.scoring, plain(model), folds, score_params)
+            )
+            for at in run.steps(len(sharing)):
+                scores.judge(sharing[at], data, run)
             scores.report_failures()
             results = scores.results()
             index = best_of(results["mean_test_score"])
-            best = clone(self.estimator).set_params(**candidates[index])
+            best = clone(self.estimator).set_params(**clone(candidates[index], safe=False))
             folds = data.read_for(best, run)
         folds.fit(best)
         fitted = {
@@ -266,7 +269,7 @@ class LeaveOneOutSearch(Wrapper):
             "best_estimator_": best,
             "cv_results_": results,
         }
-        return self._adopt(self._draft(folds.table.width, folds.table.columns, {}, **fitted))
+        return self._adopt(self._draft(*folds.features_of(best), {}, **fitted))
 
     def score(self, X: ArrayLike, y: ArrayLike, **params: Any) -> float:
         """The best estimator's score on other rows: by `scoring`, or else its own.
@@ -313,7 +316,7 @@ class LeaveOneOutSearch(Wrapper):
         >>> search.fit([[0], [2], [10], [12]], list("aabb")).class_distances([[4]]).tolist()
         [[3.0, 7.0]]
         """
-        return self.__fastproto_fitted__().class_distances(X)
+        return pipelines.class_distances(self.__fastproto_fitted__(), X)
 
     @available_if(_estimator_has("predict_proba"))
     def predict_proba(self, X: ArrayLike) -> Array:

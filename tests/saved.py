@@ -8,7 +8,9 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
+from mixed_data import Mixed
 from support import blobs, classifiers, composite_classifiers, estimator_options
 
 import fastproto as fp
@@ -129,12 +131,29 @@ def composite_collection():
     return queries, [(model, answers(model, queries)) for model in models]
 
 
+def tables_collection():
+    """Models of mixed tables, and models that were given other libraries' objects."""
+    kinds = ["float", "text", "ordered", "boolean", "zoned"]
+    random = np.random.default_rng(0)
+    X, queries = (Mixed.drawn(random, kinds, count, 0.1) for count in (30, 6))
+    frame, labels = X.held_by("pandas"), np.array(list("abbbc" * 6))
+    by_name = {"w": pd.Series({"text1": 2.0}), "categorical": frame.columns[:1]}
+    models = [
+        fp.PrototypeIndex(X.held_by("polars"), labels, metric="gower", w={"text1": 2}),
+        fp.MEDClassifier("nearest", metric="gower").fit(X.held_by("arrow"), labels),
+        fp.KNeighborsClassifier(metric="gower", metric_params=by_name, class_weight="balanced"),
+    ]
+    models[-1].fit(frame, labels)
+    return queries.rows, [(model, answers(model, queries.rows)) for model in models]
+
+
 COLLECTIONS = {
     "": collection,
     "-neighbors": neighbors_collection,
     "-sparse": sparse_collection,
     "-live": live_collection,
     "-composite": composite_collection,
+    "-tables": tables_collection,
 }
 
 

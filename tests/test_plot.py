@@ -56,7 +56,7 @@ def test_leave_one_out_plots(data):
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), curve.errors)
     result = fp.leave_one_out(fp.MEDClassifier(), *data)
     ax = drawn(plot.confusion(result))
-    np.testing.assert_array_equal(ax.images[0].get_array(), result.confusion)
+    np.testing.assert_array_equal(ax.images[0].get_array(), result.confusion / 20)
     assert [label.get_text() for label in ax.get_yticklabels()] == AWKWARD
 
 
@@ -130,3 +130,27 @@ def test_a_missing_extra_is_named(module, missing):
             print(error)
     """
     assert "fastproto-classify[" in run_code(code)
+
+
+def test_confusion_shows_a_rare_class_as_strongly_as_a_common_one():
+    X, y = np.r_[np.zeros(98), 9, 9][:, None], np.repeat([0, 1], [98, 2])
+    ax = fp.plot.confusion(fp.leave_one_out(fp.MEDClassifier(), X, y))
+    assert ax.images[0].get_array().tolist() == [[1, 0], [0, 1]]
+    assert [text.get_text() for text in ax.texts] == ["98", "0", "0", "2"]
+
+
+def test_no_legend_covers_the_axes(rng):
+    X, y = blobs(rng, 60, 2)
+    knn = fp.KNeighborsClassifier()
+    search = fp.LeaveOneOutSearch(knn, {"n_neighbors": [1, 3], "p": [1, 2]}).fit(X, y)
+    for ax in (
+        fp.plot.decision_regions(knn.fit(X, y), X, y, resolution=9),
+        fp.plot.search_scores(search),
+        fp.plot.loo_curve(fp.leave_one_out_curve(knn, X, y)),
+        fp.plot.training_history(fp.CDWClassifier(max_iter=3).fit(X, y)),
+        *fp.plot.whitening(X),
+    ):
+        ax.figure.draw_without_rendering()
+        box = ax.get_legend().get_window_extent()
+        assert not box.overlaps(ax.bbox)
+        assert ax.figure.bbox.contains(*box.min) and ax.figure.bbox.contains(*box.max)

@@ -3,8 +3,10 @@ import pickle
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 import saved
+import scipy.sparse
 from support import ROOT, run_code
 
 import fastproto as fp
@@ -49,6 +51,12 @@ def test_every_released_composite_model_still_opens(number):
     assert saved.check(*pickle.loads(fixture.read_bytes())) >= 4
 
 
+@pytest.mark.parametrize("number", range(7, _saving.FORMAT + 1))
+def test_every_released_model_of_a_mixed_table_still_opens(number):
+    fixture = saved.FIXTURES / f"format-{number}-tables.pickle"
+    assert saved.check(*pickle.loads(fixture.read_bytes())) >= 3
+
+
 def test_a_cdw_model_from_before_batches_can_be_fitted_again():
     queries, cases = pickle.loads((saved.FIXTURES / "format-1.pickle").read_bytes())
     model = next(model for model, _ in cases if isinstance(model, fp.CDWClassifier))
@@ -63,15 +71,44 @@ def test_a_prototype_model_from_before_matrices_stays_diagonal():
     assert model.fit(queries, list("aabbcc")).components_ is None
 
 
+class OnlyPlain(pickle.Unpickler):
+    def find_class(self, module, name):
+        is_public = module.startswith("fastproto") and "._" not in module
+        is_plain = module.startswith("numpy") or module in ("datetime", "builtins")
+        assert is_public or is_plain, (module, name)
+        return super().find_class(module, name)
+
+
+def reopened(value):
+    return OnlyPlain(io.BytesIO(pickle.dumps(value))).load()
+
+
 @pytest.mark.parametrize("collection", saved.COLLECTIONS.values())
 def test_only_public_names_and_arrays_are_saved(collection):
-    class Watcher(pickle.Unpickler):
-        def find_class(self, module, name):
-            is_public = module.startswith("fastproto") and "._" not in module
-            assert is_public or module.startswith("numpy"), (module, name)
-            return super().find_class(module, name)
+    assert saved.check(*reopened(collection()))
 
-    assert saved.check(*Watcher(io.BytesIO(pickle.dumps(collection()))).load())
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.Series(pd.date_range("2020", periods=4, tz="Europe/Paris")),
+        pd.Series(pd.period_range("2020", periods=4, freq="M")),
+        pd.cut([1, 2, 3, 4], 4),
+    ],
+)
+def test_labels_and_columns_of_pandas_are_saved_as_plain_values(labels):
+    X = pd.DataFrame(np.eye(4), columns=pd.date_range("2020", periods=4))
+    for model in fp.MEDClassifier(), fp.KNeighborsClassifier(1):
+        assert reopened(model.fit(X, labels)).predict(X).tolist() == list(labels)
+    assert reopened(fp.PrototypeIndex(X, labels)).labels(range(4)).tolist() == list(labels)
+
+
+def test_a_precomputed_graph_is_saved_as_arrays():
+    graph = scipy.sparse.csr_matrix(
+        fp.KNeighborsTransformer(n_neighbors=1).fit_transform(np.eye(4))
+    )
+    model = reopened(fp.NearestNeighbors(n_neighbors=1, metric="precomputed").fit(graph))
+    assert model.kneighbors()[1].tolist() == [[1], [0], [0], [0]]
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fastproto._data.column_types import conformed, encoded, numeric_types
+from fastproto._data.frames import column_names, first_temporal_column, is_pandas, vectors_of
 from fastproto._data.missing import (
     describe_place,
     missing_as_nan,
@@ -14,7 +16,7 @@ from fastproto._data.missing import (
     refuse_marked,
     refuse_missing,
 )
-from fastproto._data.parameters import column_names, is_pandas
+from fastproto._data.sliced import SlicedRows, SlicedTable, is_large_sliced
 from fastproto._data.sparse_formats import as_canonical, as_scipy, is_sparse
 from fastproto._data.sparse_table import SparseTable
 from fastproto._data.table import Table
@@ -28,26 +30,64 @@ def _is_number(kind: type) -> bool:
     return issubclass(kind, _NUMBER) and kind is not np.timedelta64
 
 
-def _temporal_error(name: str, column: str, kind: Any) -> TypeError:
-    return TypeError(f"{name} has type {kind} in column {column!r}. Convert it to numbers.")
+_TEXT_ADVICE = "Convert it to numbers, or use metric='gower'."
 
 
 def _refuse_temporal_columns(data: Any, name: str) -> None:
-    """Beside numbers, Polars would give dates and durations as counts of some unit of its own."""
-    polars = sys.modules.get("polars")
-    arrow = sys.modules.get("pyarrow")
-    if arrow is not None and isinstance(data, arrow.Table | arrow.RecordBatch):
-        for field in data.schema:
-            if arrow.types.is_temporal(field.type):
-                raise _temporal_error(name, field.name, field.type)
-    if polars is None or not isinstance(data, polars.DataFrame | polars.Series):
-        return
-    waiting = [*data.schema.items()] if hasattr(data, "schema") else [(data.name, data.dtype)]
-    for column, kind in waiting:
-        if kind.is_temporal():
-            raise _temporal_error(name, column, kind)
-        waiting += [(column, field.dtype) for field in getattr(kind, "fields", ())]
-        waiting += [(column, kind.inner)] if hasattr(kind, "inner") else []
+    if (found := first_temporal_column(data)) is not None:
+        at, kind = found
+        names = column_names(data)
+        place = "" if names is None else f" in column {names[at]!r}"
+        raise TypeError(f"{name} has type {kind}{place}. {_TEXT_ADVICE}")
+
+
+def _stacked(vectors: Array, name: str, first_row: int) -> Array:
+    """One row for each cell of a column of vectors. `name` says which column."""
+    if vectors.ndim == 2:
+        return vectors
+    for at, cell in enumerate(vectors):
+        if not isinstance(cell, np.ndarray | list | tuple):
+            raise ValueError(f"{name} has a missing value, not a vector, at row {first_row + at}.")
+        if len(cell) != len(vectors[0]):
+            raise ValueError(
+                f"{name} has vectors of unequal length: {len(vectors[0])} at row {first_row}, and "
+                f"{len(cell)} at row {first_row + at}."
+            )
+    return np.array(vectors.tolist())
+
+
+def refuse_dask(data: Any, name: str) -> None:
+    is_xarray = hasattr(data, "coords")  # It has a Dask graph, or None, and is read by slicing.
+    if hasattr(data, "__dask_graph__") and not is_xarray:
+        raise TypeError(
+            f"{name} is a Dask collection, which would be loaded whole. Use fastproto.distributed, "
+            f"or pass {name}.compute()."
+        )
+
+
+def _unpacked(data: Any, name: str, first_row: int) -> Any:
+    """The rows in a list of series or a column of vectors. Any other data is left as it is."""
+    refuse_dask(data, name)
+    if isinstance(data, list | tuple) and data and all(is_pandas(row, "Series") for row in data):
+        return sys.modules["pandas"].DataFrame(list(data))  # It matches their entries by name.
+    if is_sparse(data) or (vectors := vectors_of(data)) is None:
+        return data
+    _refuse_temporal_columns(data, name)
+    names = column_names(data)
+    label = getattr(data, "name", None) if names is None else names[0]
+    return _stacked(vectors, f"Column {label!r} of {name}" if label else name, first_row)
+
+
+def _mixed_cells(data: Any) -> Any:
+    """A frame or an array for `encoded`, or None if the data is plain numbers or is not 2-D."""
+    if column_names(data) is not None:
+        return data if as_scipy(data) is None else None
+    if not isinstance(data, list | tuple | np.ndarray):
+        return None
+    cells = data if isinstance(data, np.ndarray) else np.array(data, object)
+    if np.ma.isMaskedArray(cells) and cells.dtype.kind not in "biuf":
+        cells = np.where(np.ma.getmaskarray(cells), np.array(None), np.ma.getdata(cells))
+    return cells if cells.ndim == 2 and cells.dtype.kind in "OUSTmM" else None
 
 
 def _from_objects(
@@ -66,7 +106,7 @@ def _from_objects(
     if np.ma.is_masked(cell) or (np.ndim(cell) == 0 and missing_objects(np.array([cell], object))):
         raise ValueError(f"{name} contains NaN or a missing value at {place}.")
     if isinstance(cell, str | bytes):
-        raise ValueError(f"{name} contains text, {cell[:40]!r}, at {place}. Convert it to numbers.")
+        raise ValueError(f"{name} contains text, {cell[:40]!r}, at {place}. {_TEXT_ADVICE}")
     if isinstance(cell, complex | np.complexfloating):
         raise ValueError(f"Complex data not supported: {name} has {cell} at {place}.")
     # The last words are the ones that scikit-learn's estimator checks look for.
@@ -98,7 +138,10 @@ def as_real_array(
             is_plain = len(kinds) == 1 and isinstance(kinds.pop(), np.dtype)
             return data.to_numpy() if is_plain else data.to_numpy(np.float64)
     try:
-        values = np.asarray(data)
+        is_only_sliced = (
+            hasattr(data, "shape") and hasattr(data, "dtype") and not hasattr(data, "__array__")
+        )
+        values = np.asarray(data[:, :] if is_only_sliced and len(data.shape) == 2 else data)
     except ValueError as error:
         raise ValueError(
             f"{name} is not a rectangular array: its rows differ in length."
@@ -123,32 +166,52 @@ def as_table(
     may_be_empty: bool = False,
     first_row: int = 0,
     allows_nan: bool = False,
+    is_mixed: bool = False,
 ) -> Table:
+    """With `is_mixed`, columns may be of any type, and the table has `types`."""
     is_plain = type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind in "biuf"
     if is_plain and data.size and not allows_nan:
         return Table(data, name, None, first_row)
     if isinstance(data, Table):
-        return data
-    if isinstance(data, list | tuple) and data and all(is_pandas(row, "Series") for row in data):
-        data = sys.modules["pandas"].DataFrame(list(data))  # It matches their entries by name.
-    columns = column_names(data)
-    matrix = as_scipy(data)
-    values = as_real_array(data, name, columns, first_row, allows_nan) if matrix is None else matrix
+        table = data
+    elif is_mixed and (cells := _mixed_cells(data := _unpacked(data, name, first_row))) is not None:
+        _check_shape(cells.shape, name, may_be_empty)
+        table = encoded(cells, name, first_row)
+    else:
+        table = _of_numbers(
+            _unpacked(data, name, first_row), name, may_be_empty, first_row, allows_nan
+        )
+    return table.typed(table.types or numeric_types(table.width)) if is_mixed else table
+
+
+def _check_shape(shape: tuple[int, ...], name: str, may_be_empty: bool) -> None:
     # The sentences that start "Found array" are the ones that users of scikit-learn match on.
-    if values.ndim != 2:
+    if len(shape) != 2:
         advice = "Reshape your data: reshape(-1, 1) for one feature, reshape(1, -1) for one sample."
-        if values.ndim > 2:
-            advice = f"Found array with dim {values.ndim}: flatten each sample into one row."
+        if len(shape) > 2:
+            advice = f"Found array with dim {len(shape)}: flatten each sample into one row."
         raise ValueError(
-            f"{name} must be a 2-D array with a row for each sample, but has shape {values.shape}. "
+            f"{name} must be a 2-D array with a row for each sample, but has shape {shape}. "
             + advice
         )
-    if values.shape[1] == 0 or not (values.shape[0] or may_be_empty):
-        what = "sample(s)" if values.shape[1] else "feature(s)"
+    if shape[1] == 0 or not (shape[0] or may_be_empty):
+        what = "sample(s)" if shape[1] else "feature(s)"
         raise ValueError(
-            f"{name} has 0 cells. Found array with 0 {what} (shape={values.shape}) while a minimum "
+            f"{name} has 0 cells. Found array with 0 {what} (shape={shape}) while a minimum "
             "of 1 is required."
         )
+
+
+def _of_numbers(
+    data: Any, name: str, may_be_empty: bool, first_row: int, allows_nan: bool
+) -> Table:
+    columns = column_names(data)
+    matrix = as_scipy(data)
+    if matrix is None and is_large_sliced(data):
+        rows = SlicedRows(data, range(data.shape[0]))
+        return SlicedTable(rows, name, first_row, checked=False, allows_nan=allows_nan)
+    values = as_real_array(data, name, columns, first_row, allows_nan) if matrix is None else matrix
+    _check_shape(values.shape, name, may_be_empty)
     if matrix is None:
         return Table(values, name, columns, first_row, allows_nan=allows_nan)
     if matrix.dtype.kind == "c":
@@ -158,16 +221,23 @@ def as_table(
     return SparseTable(as_canonical(matrix, name), name, columns, first_row, allows_nan=allows_nan)
 
 
+def as_rows_like(data: Any, name: str, model: Table, other: str) -> Table:
+    """Rows that must have the features of `model`, which messages call `other`."""
+    if type(data) is not np.ndarray and isinstance(data, list | tuple) and not data:
+        data = np.empty((0, model.width))
+    is_mixed = model.types is not None
+    table = as_table(data, name, may_be_empty=True, allows_nan=model.allows_nan, is_mixed=is_mixed)
+    if table.width != model.width or table.columns is not None:
+        check_same_features(table, model.width, model.columns, other)
+    return conformed(table, model.types, other) if is_mixed else table
+
+
 def as_queries(queries: Any, prototypes: Table) -> Table | None:
     """Rows with the prototypes' features, or None for a self-search."""
-    if queries is None:
-        return None
-    if type(queries) is not np.ndarray and isinstance(queries, list | tuple) and not queries:
-        queries = np.empty((0, prototypes.width))
-    table = as_table(queries, "queries", may_be_empty=True, allows_nan=prototypes.allows_nan)
-    if table.width != prototypes.width or table.columns is not None:
-        check_same_features(table, prototypes.width, prototypes.columns, "prototypes")
-    return table
+    is_plain = type(queries) is np.ndarray and not prototypes.allows_nan
+    if is_plain and queries.shape[1:] == (prototypes.width,):  # The small searches' short way.
+        return as_table(queries, "queries", may_be_empty=True)
+    return None if queries is None else as_rows_like(queries, "queries", prototypes, "prototypes")
 
 
 def as_finite_array(data: Any, name: str, *shapes: tuple[int | None, ...]) -> Array:
@@ -222,21 +292,21 @@ def as_weights(data: Any, count: int, *, may_be_zero: bool = False) -> Array | N
     return weights
 
 
-def as_radii(radius: Any, n_queries: int, *, may_be_negative: bool) -> Array:
+def as_radii(radius: Any, n_queries: int, *, may_be_negative: bool, name: str = "radius") -> Array:
     """A float64 radius for each query, from one number or one for each."""
     if radius is None or isinstance(radius, bool | str):
-        raise TypeError(f"radius must be a number, or one for each query, not {radius!r}.")
-    radii = np.array(as_real_array(radius, "radius"), np.float64)
+        raise TypeError(f"{name} must be a number, or one for each query, not {radius!r}.")
+    radii = np.array(as_real_array(radius, name), np.float64)
     if radii.shape not in ((), (n_queries,)):
         raise ValueError(
-            f"radius must be a number, or one for each of the {n_queries} queries, but has shape "
+            f"{name} must be a number, or one for each of the {n_queries} queries, but has shape "
             f"{radii.shape}."
         )
     if (is_bad := np.isnan(radii) | ((radii < 0) & (not may_be_negative))).any():
         at = int(is_bad.argmax())
         place = f" for query {at}" if radii.ndim else ""
         wanted = "a number" if may_be_negative else "a number that is not negative"
-        raise ValueError(f"radius must be {wanted}, but is {radii.flat[at]:g}{place}.")
+        raise ValueError(f"{name} must be {wanted}, but is {radii.flat[at]:g}{place}.")
     return np.broadcast_to(radii, n_queries)
 
 

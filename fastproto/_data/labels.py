@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from fastproto._data.frames import column_names
 from fastproto._data.missing import missing_objects, refuse_marked, refuse_missing
-from fastproto._data.parameters import column_names
 from fastproto._jit import Array
 
 

@@ -4,13 +4,13 @@ A parameter without names goes by position. The columns of a table without names
 and so on, and a Series that has other names than those goes by position too.
 """
 
-import sys
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from fastproto._data.frames import column_names, is_pandas
 from fastproto._jit import Array
 
 
@@ -35,20 +35,6 @@ def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
     if not (isinstance(value, str) and value in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
-
-
-def column_names(data: Any) -> Array | None:
-    """The column labels of a pandas, Polars or Arrow table. None for anything else."""
-    if not hasattr(data, "columns"):
-        return None
-    # Arrow's `columns` are the data. A pandas frame may have a column called "column_names".
-    is_arrow = not hasattr(data, "dtypes") and hasattr(data, "column_names")
-    return np.fromiter(data.column_names if is_arrow else data.columns, object)
-
-
-def is_pandas(data: Any, class_name: str) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(data, getattr(pandas, class_name))
 
 
 def is_numbered(names: Any) -> bool:

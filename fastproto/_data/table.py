@@ -61,7 +61,7 @@ def _copy_rows(task: int, worker: int, raw: Array, indices: Array, step: int, ou
 def _copy(values: Array, indices: Array | None, workers: int) -> Array:
     """These rows, or all of them. New memory is slow to touch, so threads share a large copy."""
     count = len(values if indices is None else indices)
-    if count * values[0].nbytes < _BYTES_WORTH_THREADS:
+    if count * values[:1].nbytes < _BYTES_WORTH_THREADS:
         return values.copy() if indices is None else values.take(indices, axis=0)
     out = np.empty((count, values.shape[1]), values.dtype)
     chosen = np.array(() if indices is None else indices, np.int64)
@@ -108,6 +108,7 @@ class Table:
     unless it `allows_nan`.
     """
 
+    types: Any = None  # `ColumnTypes`, under a metric that takes columns of any type.
     is_sparse = False
     is_mostly_zeros = False  # Whether it is so sparse that searches should read only its entries.
 
@@ -207,13 +208,23 @@ class Table:
         twin.columns = columns
         return twin
 
+    def typed(self, types: Any) -> Table:
+        """The same cells under these `types`."""
+        if types is self.types:
+            return self
+        twin = copy.copy(self)
+        twin.types = types
+        return twin
+
     def holding(self, values: Any) -> Table:
         """A table like this one, of other rows that are checked and are stored in the same way."""
         return self._with(values, 0, checked=True)
 
     def _with(self, values: Array, first_row: int, checked: bool) -> Table:
         name, columns = self.name, self.columns
-        return Table(values, name, columns, first_row, checked=checked, allows_nan=self.allows_nan)
+        table = Table(values, name, columns, first_row, checked=checked, allows_nan=self.allows_nan)
+        table.types = self.types
+        return table
 
     def native_values(self, rows: slice | Array | None = None, workers: int = 1) -> Array:
         """Rows that kernels can read, not yet checked; a view where possible."""

@@ -146,6 +146,27 @@ def vote_shares(ballots: Ballots, workers: int) -> Array:
     return shares
 
 
+@Kernel
+def _gather_tallies(
+    task: int, worker: int, ballots: Ballots, step: int, tallies: Array, out: Array
+) -> None:
+    tally = tallies[worker]
+    for row in task_rows(task, step, len(out)):
+        voters = ballots.class_numbers[row]
+        count_ballot(voters, ballots.weights[row], False, tally)
+        for at in range(out.shape[1]):
+            out[row, at] = tally[voters[at]]
+            tally[voters[at]] = 0.0
+
+
+def vote_tallies(ballots: Ballots, workers: int) -> Array:
+    """(m, k) weights of the same vote, in which each class's nearest voter has all of its tally."""
+    out = np.empty(ballots.weights.shape)
+    n_tasks, step = split_rows(ballots.weights, workers, passes=10)
+    _gather_tallies(n_tasks, workers, ballots, step, scratch(workers, ballots.n_classes), out)
+    return out
+
+
 # What a table of scores holds: distances, their squares, or minus twice the log joint densities.
 DISTANCES, SQUARED_DISTANCES, DEVIANCES = range(3)
 _NEGLIGIBLE_DEVIANCE = 80.0  # A class that is this far behind cannot change a sum of odds.

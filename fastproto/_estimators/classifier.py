@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 
 from fastproto._data.labels import place_of
+from fastproto._dense import votes
 from fastproto._estimators.held_out.folds import Folds, HeldOutResult
 from fastproto._estimators.model import Model, describe_foreign
 from fastproto._estimators.predictor import Predictor, in_chunks
@@ -54,6 +55,8 @@ class Classifier(AccuracyMixin, Model):
     _shared_parameters: tuple[str, ...] = ()
     _k_parameter: str | None = None  # The one of those that is a number of neighbours.
     _needs_refits = False  # Whether a row can be left out only by fitting again without it.
+    _keeps_rows = False  # If so, its `_decisions` serve several settings from one search.
+    _score_kind = votes.DISTANCES  # What its class distances are.
 
     def __fastproto_fit_spec__(self) -> Any:
         """A `NeighborSpec` or a `MomentSpec`, or None if it trains on one machine only."""

@@ -15,9 +15,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastproto import _saving
 from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.column_types import conformed
 from fastproto._data.files import MappedFile, RunOnFiles, check_files
 from fastproto._data.parameters import check_count, columns_by_name
+from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
+from fastproto._estimators.pipelines import last_step
 from fastproto._jit import Array, Run, default_float_errors
 from fastproto._search.dataset import warm_up_on
 
@@ -128,15 +131,22 @@ class Model(BaseEstimator):
         self._require_fit()
         if self._files:
             check_files(self._files)
-        table = as_table(X, "X", allows_nan=self._allows_nan)
-        if table.columns is None and table.width == self.n_features_in_:
-            return table
+        if (types := self._saved.get("types")) is not None:
+            table = as_table(X, "X", allows_nan=True, is_mixed=True)
+        else:
+            table = as_table(X, "X", allows_nan=self._allows_nan)
+            if table.columns is None and table.width == self.n_features_in_:
+                return table
         names = _names(table.columns)
         known = getattr(self, "feature_names_in_", None)
         if names is not None and known is not None and not np.array_equal(names, known):
             validate_data(self, X, reset=False, skip_check_array=True)  # It lists the differences.
         self.__fastproto_check_features__(table)
-        return table
+        return conformed(table, types, "the training data")
+
+    def _queries_or_self(self, X: Any) -> Any:
+        """A model that can search its own rows, or takes a sparse graph, reads more than this."""
+        return self._queries(X)
 
     def __fastproto_check_features__(self, table: Table) -> None:
         """Raise unless the model is fitted, to the columns that this table has."""
@@ -149,7 +159,8 @@ class Model(BaseEstimator):
 
     def _example_rows(self) -> Any:
         """Rows that are like the queries to come, or None if there is nothing to prepare."""
-        return self._saved["rows"]
+        rows, types = self._saved["rows"], self._saved.get("types")
+        return rows if types is None else checked_table(rows, "X", allows_nan=True).typed(types)
 
     def _warm_up(self, rows: Any) -> None:
         """Make each call that `prepare` stands for."""
@@ -248,11 +259,18 @@ class Wrapper(MetaEstimatorMixin, Model):
         return self.__fastproto_fitted__().classes_
 
     def _example_rows(self) -> Any:
-        model = self._live.estimator if isinstance(self._live, FrozenEstimator) else self._live
-        if not isinstance(model, Model):
+        if not isinstance(model := self._last_step(), Model):
             return None
         check_files(model._files)
         return model._example_rows()
+
+    def _last_step(self) -> Any:
+        model = self._live.estimator if isinstance(self._live, FrozenEstimator) else self._live
+        return last_step(model)[1]
+
+    def _warm_up(self, rows: Any) -> None:
+        """Not through a pipeline, since the rows are as its last step sees them."""
+        self._last_step()._warm_up(rows)
 
     def predict(self, X: ArrayLike) -> Array:
         """The predictions of the estimator that was fitted to all the rows.

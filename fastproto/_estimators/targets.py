@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
 from fastproto._data.arrays import as_finite_array, as_weights
+from fastproto._data.frames import column_names
 from fastproto._data.joining import appended
 from fastproto._data.labels import (
     Labels,
@@ -18,7 +19,6 @@ from fastproto._data.labels import (
     places_in,
     union_of_classes,
 )
-from fastproto._data.parameters import column_names
 from fastproto._estimators.model import warn_caller
 from fastproto._jit import Array
 

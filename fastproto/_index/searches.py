@@ -1,5 +1,6 @@
 """Searches of a whole snapshot, which pass one collector to each of its segments in turn."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from fastproto._jit.memory import refuse_oversized
 from fastproto._jit.run import ceil_div
 from fastproto._search.collectors.collector import NEAREST, Collector
 from fastproto._search.collectors.sorted_lists import VACANT, vacant_lists
-from fastproto._search.collectors.top_k import SIZE_ADVICE, TopK
+from fastproto._search.collectors.top_k import SIZE_ADVICE, TopK, padded
 from fastproto._search.collectors.within import MatchLists, Within
 from fastproto._search.dataset import Dataset, check_k, find_within
 
@@ -61,8 +62,16 @@ def only_dataset(
 class IndexSearch:
     """One search of a snapshot. Without `queries`, each live row is a query."""
 
-    def __init__(self, snapshot: Snapshot, queries: Table | None, filters: tuple[Any, ...]) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        queries: Table | None,
+        filters: tuple[Any, ...],
+        ceiling: float = math.inf,
+    ) -> None:
+        """A padded search also pads the places whose distances are above `ceiling`."""
         where, same, other = filters
+        self._ceiling = ceiling
         self._snapshot = snapshot
         self._queries = queries
         self._metric = snapshot.schema.metric
@@ -169,7 +178,7 @@ class IndexSearch:
 
     def _top(self, chunk: _Queries, k: int, sign: float, run: Run) -> tuple[Array, Array]:
         """Scores and ids."""
-        best = TopK(len(chunk.table), k, sign)
+        best = TopK(len(chunk.table), k, sign, self._ceiling)
         self._fill(best, chunk, k, run)
         return best.allocate().scores, best.ids
 
@@ -197,10 +206,7 @@ class IndexSearch:
         best = TopK.of(scores.reshape(-1, k), ids.reshape(-1, k), sign)
         distances = best.results(self._metric)[0].reshape(ids.shape)
         indices = self._snapshot.to_indices(ids)
-        if pad:
-            is_vacant = indices == VACANT
-            distances[is_vacant], indices[is_vacant] = np.inf, -1
-        return distances, indices
+        return padded(distances, indices, self._ceiling) if pad else (distances, indices)
 
     def _within(self, radius: Any, run: Run, *, keeps_matches: bool) -> Iterator[Within]:
         """A filled collector for each chunk of queries."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastproto._data.column_types import ColumnTypes
 from fastproto._data.joining import joined_labels, joined_rows
 from fastproto._data.labels import Labels
 from fastproto._data.sparse_table import checked_table
@@ -25,7 +26,7 @@ _MOST_REMOVED_SHARE = 1 / 4  # Past this, a segment is written anew without thos
 
 
 class Schema(NamedTuple):
-    """What stays the same for an index's whole life."""
+    """What stays the same for an index's whole life, but for categories that are added."""
 
     # A table with no rows. Every segment has its columns, and is read in the same way, since sparse
     # and dense arithmetic round differently.
@@ -72,7 +73,9 @@ class Snapshot:
         no_rows = table.values[:0].copy() if table.is_sparse else np.array(table.values[:0])
         a_class = None if labels is None else labels.classes[:1].copy()
         schema = Schema(table.holding(no_rows), metric, a_class)
-        return cls(schema, [schema.segment(table.values, 0, labels)], len(table))
+        return cls(
+            schema, [schema.segment(table.values, 0, labels)] if len(table) else [], len(table)
+        )
 
     def indices(self) -> Array:
         return np.concatenate([np.empty(0, np.int64), *(part.indices() for part in self.parts)])
@@ -100,10 +103,15 @@ class Snapshot:
             ids[is_own] = segment.indices_at(ids[is_own] - segment.first)
         return ids
 
-    def adding(self, rows: Any, labels: Labels | None) -> Snapshot:
-        """`rows` are checked, and are stored as the outline's are."""
-        new = self.schema.segment(rows, self.n_given, labels)
-        return Snapshot(self.schema, self._tidied([*self.parts, new]), new.segment.stop)
+    def adding(self, rows: Any, types: ColumnTypes | None, labels: Labels | None) -> Snapshot:
+        """`rows` are checked, and are stored as the outline's are. `types` extend the outline's."""
+        schema = self.schema
+        if types is not None:
+            schema = schema._replace(outline=schema.outline.typed(types))
+        if labels is not None and not self.n_given:  # These are the first labels.
+            schema = schema._replace(a_class=labels.classes[:1].copy())
+        new = schema.segment(rows, self.n_given, labels)
+        return Snapshot(schema, self._tidied([*self.parts, new]), new.segment.stop)
 
     def removing(self, indices: Array) -> Snapshot:
         """The snapshot without these ascending indices. Only one thread may call at a time."""
@@ -154,6 +162,7 @@ def saved_snapshot(snapshot: Snapshot) -> dict[str, Any]:
         "columns": outline.columns,
         "measure": save(metric),
         "a_class": a_class,
+        "types": outline.types,
     }
 
 
@@ -168,6 +177,7 @@ def popped_snapshot(state: dict[str, Any]) -> Snapshot:
         labels = state.pop("labels")
         return Snapshot.of(table, labels and Labels(*labels), metric)
     table.is_mostly_zeros = state.pop("is_mostly_zeros")
+    table.types = state.pop("types", None)
     schema = Schema(table, metric, state.pop("a_class"))
     parts = [
         schema.segment(rows, indices, labels and Labels(*labels))

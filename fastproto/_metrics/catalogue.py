@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastproto._data.arrays import rows_with_weight
+from fastproto._data.arrays import as_table, rows_with_weight
 from fastproto._data.joining import appended, stored_like
 from fastproto._data.parameters import check_choice
 from fastproto._data.sparse_table import checked_table
@@ -17,9 +17,19 @@ from fastproto._dense import norms
 from fastproto._dense.measuring import measure
 from fastproto._dense.moments import Moments
 from fastproto._jit import Array, Run, default_float_errors
-from fastproto._metrics import bits, cosine, function, haversine, inner_product, minkowski, termwise
+from fastproto._metrics import (
+    bits,
+    cosine,
+    function,
+    gower,
+    haversine,
+    inner_product,
+    minkowski,
+    termwise,
+)
 from fastproto._metrics.metric import FIRST_ROWS, ColumnSummary, Metric, MetricDefinition
 from fastproto._metrics.on_entries import as_searched
+from fastproto._metrics.ranges import RANGES, Ranges
 
 MetricName = str | Callable[..., float]  # What `metric=` takes.
 
@@ -41,6 +51,7 @@ BUILT_IN = (
     termwise.NAN_EUCLIDEAN,
     termwise.CANBERRA,
     termwise.BRAY_CURTIS,
+    gower.GOWER,
 )
 # By every name that `metric=` accepts. Code outside the package may add to it.
 DEFINITIONS: dict[str, MetricDefinition] = {
@@ -74,7 +85,30 @@ def definition_of(name: Any, params: Mapping[str, Any]) -> MetricDefinition:
 
 def allows_nan(name: Any) -> bool:
     """Whether rows may have missing values. A bad name is left for `definition_of` to refuse."""
-    return isinstance(name, str) and name in DEFINITIONS and DEFINITIONS[name].allows_nan
+    if not isinstance(name, str):
+        return callable(name)
+    return name in DEFINITIONS and DEFINITIONS[name].allows_nan
+
+
+def is_mixed(name: Any) -> bool:
+    """Whether columns may be of any type."""
+    return isinstance(name, str) and name in DEFINITIONS and DEFINITIONS[name].is_mixed
+
+
+def table_for(metric: Any, data: Any, name: str, may_be_empty: bool = False) -> Table:
+    """`as_table`, with whatever gaps and types the metric of this name takes."""
+    if not allows_nan(metric):
+        return as_table(data, name, may_be_empty=may_be_empty)
+    return as_table(
+        data, name, may_be_empty=may_be_empty, allows_nan=True, is_mixed=is_mixed(metric)
+    )
+
+
+def summarize(table: Table, detail: int, run: Run, weights: Array | None) -> Moments | Ranges:
+    """What a metric that has this `estimated_detail` is fitted to."""
+    if detail == RANGES:
+        return Ranges.of(table, run, weights)
+    return measure(table, run, detail, weights=weights)
 
 
 def estimator_params(name: Any, p: Any, metric_params: Any) -> dict[str, Any]:
@@ -108,7 +142,7 @@ def fit_metric(
     params: Mapping[str, Any],
     prototypes: Table,
     run: Run,
-    overall: Moments | None = None,
+    overall: Moments | Ranges | None = None,
     weights: Array | None = None,
 ) -> Metric:
     """The metric of this name, fitted to these prototypes.
@@ -128,17 +162,23 @@ def _fitted(
     params: Mapping[str, Any],
     prototypes: Table,
     run: Run,
-    moments: Moments | None,
+    moments: Moments | Ranges | None,
     weights: Array | None,
 ) -> Metric:
     if (detail := definition.moment_detail(params)) is None:
         moments = None
+    elif moments is None and not len(prototypes):
+        raise ValueError(
+            f"metric={definition.name!r} is fitted to the prototypes, so it needs some."
+        )
     elif moments is None:
-        moments = measure(prototypes, run.without_progress(), detail, weights=weights)
+        moments = summarize(prototypes, detail, run.without_progress(), weights)
 
     def first_rows(count: int) -> Array:
         if not definition.needs_first_rows or count > FIRST_ROWS:
             raise TypeError(f"A metric that sets needs_first_rows may read {FIRST_ROWS} of them.")
+        if not len(prototypes):
+            return np.zeros((1, prototypes.width))
         live = rows_with_weight(weights)
         return prototypes.block(slice(0, count) if live is None else live[:count], run)
 
@@ -191,6 +231,7 @@ def kept_rows(
     batch = table.copied(run)
     rows = appended(earlier, stored_like(batch.values, earlier))
     whole = checked_table(rows, table.name, table.columns, allows_nan=table.allows_nan)
+    whole = whole.typed(table.types)
     check_values(batch, metric := fit_metric(name, params, whole, run, weights=weights), run)
     return rows, metric
 

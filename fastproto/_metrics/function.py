@@ -131,7 +131,7 @@ class UsersFunction(Metric):
     function: Callable[..., float]  # A Numba dispatcher, which pickles.
     seconds: float = COSTS.distance
 
-    may_be_negative = may_be_infinite = True
+    may_be_negative = may_be_infinite = allows_nan = True
 
     @property
     def exact(self) -> CalledFunction:
@@ -153,7 +153,7 @@ class UsersFunction(Metric):
         if declared is None or np.can_cast(block.dtype, declared):
             return
         with np.errstate(all="ignore"):
-            if not np.array_equal(block.astype(declared), block):
+            if not np.array_equal(block.astype(declared), block, equal_nan=True):
                 raise ValueError(
                     f"The metric {_name_of(self.function)} is declared for {declared} rows, which "
                     "cannot hold these values. Convert the rows, or drop its signature."
@@ -192,5 +192,6 @@ def definition_for(function: Any) -> MetricDefinition:
         fit,
         needs_first_rows=True,
         kernel_group="function",
+        allows_nan=True,
         may_be_negative=True,
     )

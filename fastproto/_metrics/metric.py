@@ -19,7 +19,6 @@ import numpy as np
 from fastproto._data.rows import as_rows
 from fastproto._data.table import Table
 from fastproto._dense.distances import DistanceMatrix, LoopedMatrix, measure_pairs, refuse_overflow
-from fastproto._dense.moments import Moments
 from fastproto._dense.norms import Norm
 from fastproto._jit import COSTS, Array, Run, cached_property
 from fastproto._jit.compiling import Record
@@ -114,6 +113,9 @@ class SumScreen(Screen):
     origin_for: Callable[[Array], Array]
     # From prepared rows and their largest cell after that: whether the threshold is proved.
     is_valid_for: Callable[[Array, float], bool]
+    # From prepared rows and the origin: their float32 codes, and each one's `largest`.
+    codes_for: Callable[[Array, Array], tuple[Array, Array]]
+    is_lower_bound: bool = False  # As in `NormScreen`.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -148,6 +150,7 @@ class Metric:
     may_be_negative: ClassVar[bool] = False
     may_be_infinite: ClassVar[bool] = False  # Otherwise an infinite distance has overflowed.
     allows_nan: ClassVar[bool] = False  # in the rows
+    has_gapped_means: ClassVar[bool] = False  # Whether a mean is of the values that are present.
 
     def __init_subclass__(cls) -> None:
         if Metric.classes_by_name.setdefault(cls.__name__, cls) is not cls:
@@ -294,7 +297,8 @@ class ColumnSummary(NamedTuple):
 
     outline: Table  # No rows, but the prototypes' width, column names and argument name.
     # Each column's mean, variance, low and high, as one class. None unless the definition asks.
-    moments: Moments | None
+    # It may ask for `Ranges` instead.
+    moments: Any
     # Gives so many of the first live rows. Use them only for what changes no distance.
     first_rows: Callable[[int], Array]
 
@@ -319,10 +323,11 @@ class MetricDefinition(NamedTuple):
     parameters: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     # From the user's parameters: the moments that `fit` needs, which are MEANS, DIAGONAL or FULL
-    # from `_dense/moments.py`, or None.
+    # from `_dense/moments.py`, or RANGES, or None.
     moment_detail: MomentDetail = lambda params: None
     needs_first_rows: bool = False
     kernel_group: str = ""  # Its group in kernels.toml, if that is not its name.
     # These two repeat the metric's own, for checking arguments before it has been fitted.
     allows_nan: bool = False
     may_be_negative: bool = False
+    is_mixed: bool = False  # Whether its columns may be of any type. Such rows have no mean.

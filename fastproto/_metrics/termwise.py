@@ -18,15 +18,17 @@ from fastproto._data.sampling import spread_sample
 from fastproto._dense.distances import PADDED_LANES, ColumnLoader, sums_over_padded_rows
 from fastproto._dense.norms import SAFE_LEAST, SAFE_MOST
 from fastproto._jit import COSTS, Array, cached_property
-from fastproto._jit.compiling import inline, record_method, serial
+from fastproto._jit.compiling import ArrayField, FloatField, inline, record_method, serial
 from fastproto._jit.ir import Emitter, Value, emitted
 from fastproto._jit.memory import aligned_zeros
 from fastproto._jit.run import round_up
-from fastproto._metrics.metric import Metric, MetricDefinition, SumScreen
+from fastproto._metrics.metric import ColumnSummary, Metric, MetricDefinition, SumScreen
+from fastproto._metrics.minkowski import as_feature_weights
 
 _LARGEST_SCREENED, _LEAST_SCREENED = 1e15, 1e-30
 _UNDERFLOW = 2.0**-60  # Its square is more than any one term loses to underflow.
 _ORIGIN_SAMPLE = 64
+_LARGEST_WEIGHTED, _MODERATE_WEIGHT = 1e12, 1e6  # Weighted squares within these fit float32.
 
 
 @record_method
@@ -41,7 +43,7 @@ def float32_threshold(
 
 
 @inline
-def _rounding(width: float) -> float:
+def float32_rounding(width: float) -> float:
     """Twice the relative error of a float32 sum of so many terms."""
     return (width + 8) * 2.0**-23
 
@@ -68,13 +70,19 @@ class Termwise(Metric):
 
     @cached_property
     def screen(self) -> SumScreen:
-        return SumScreen(self.origin_for, self.can_screen)
+        return SumScreen(self.origin_for, self.can_screen, self.codes_for)
 
     def origin_for(self, prepared: Array) -> Array:
         return np.zeros(self.width)
 
     def can_screen(self, prepared: Array, largest: float) -> bool:
         return largest <= _LARGEST_SCREENED
+
+    def codes_for(self, prepared: Array, origin: Array) -> tuple[Array, Array]:
+        codes = np.empty((len(prepared), self.width), np.float32)
+        with np.errstate(over="ignore"):
+            np.subtract(prepared[:, : self.width], origin, out=codes, casting="same_kind")
+        return codes, np.fmax.reduce(np.abs(codes), axis=1, initial=0)
 
 
 @emitted(types.float64)
@@ -96,7 +104,7 @@ class RelativeGaps(NamedTuple):
 
     @inline
     def float32_threshold(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
-        return 0.0, worst + _rounding(self.width) * (3 + abs(worst))
+        return 0.0, worst + float32_rounding(self.width) * (3 + abs(worst))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,7 +138,7 @@ class GapsOverSizes(NamedTuple):
 
     @inline
     def float32_threshold(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
-        error = _rounding(self.width) * (1 + abs(worst))
+        error = float32_rounding(self.width) * (1 + abs(worst))
         if error > 0.5:
             return 0.0, math.inf
         return (worst + error) / (1 - sign * error), self.width * _UNDERFLOW**2 * (1 + abs(worst))
@@ -182,7 +190,7 @@ class SharedFeatures(NamedTuple):
     def float32_threshold(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
         if not abs(worst) < _LARGEST_SCREENED:
             return 0.0, math.inf
-        gap = abs(worst) / math.sqrt(self.width) * (1 + sign * _rounding(self.width))
+        gap = abs(worst) / math.sqrt(self.width) * (1 + sign * float32_rounding(self.width))
         gap = max(0.0, gap + sign * (2.0**-22 * largest + 2 * _UNDERFLOW))
         # Rows that share no feature have sums of zero, and the intercept shuts them out.
         return sign * gap * gap, -(_UNDERFLOW**2) / 8 if sign > 0 else 0.0
@@ -191,7 +199,7 @@ class SharedFeatures(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class NanEuclidean(Termwise):
     padding = math.nan
-    may_be_infinite = allows_nan = True
+    may_be_infinite = allows_nan = has_gapped_means = True
 
     @property
     def exact(self) -> SharedFeatures:
@@ -204,8 +212,70 @@ class NanEuclidean(Termwise):
         return np.nan_to_num(sample[middles, np.arange(self.width)])
 
 
+@emitted(types.UniTuple(types.float64, 2))
+def _weighted_squares(
+    e: Emitter, record: "WeightedFeatures", xs: Rows, i: Value, zs: Rows, j: Value
+) -> Value:
+    return e.pair(*sums_over_padded_rows(e, xs, i, zs, j, 2, record.terms))
+
+
+class WeightedFeatures(NamedTuple):
+    weights: ArrayField  # for each prepared column
+    total_weight: FloatField
+
+    def terms(self, x: Value, z: Value, column: ColumnLoader) -> list[Value]:
+        return [term * column(self.weights) for term in SharedFeatures.terms(x, z, column)]
+
+    @inline
+    def distance(self, xs: Rows, i: int, zs: Rows, j: int) -> float:
+        total, weight = _weighted_squares(self, xs, i, zs, j)
+        length = math.sqrt(total)
+        if not SAFE_LEAST <= total <= SAFE_MOST:
+            length = 0.0
+            for column in range(xs.width):
+                gap = abs(cell(xs, i, column) - cell(zs, j, column))
+                if gap > 0.0:
+                    length = math.hypot(length, gap * math.sqrt(self.weights[column]))
+        return length * math.sqrt(self.total_weight / weight) if weight else math.inf
+
+    @inline
+    def float32_threshold(self, largest: float, sign: float, worst: float) -> tuple[float, float]:
+        if not abs(worst) < _LARGEST_WEIGHTED:
+            return 0.0, math.inf
+        width = float(len(self.weights))
+        gap = abs(worst) / math.sqrt(self.total_weight) * (1 + sign * float32_rounding(width + 4))
+        gap = max(0.0, gap + sign * (2.0**-22 * largest + 2 * _UNDERFLOW))
+        return sign * gap * gap, width * _UNDERFLOW**2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WeightedNanEuclidean(NanEuclidean):
+    weights: Array
+
+    @cached_property
+    def exact(self) -> WeightedFeatures:  # type: ignore[override]
+        padded = np.pad(self.weights, (0, self.prepared_width - self.width))
+        return WeightedFeatures(padded, float(self.weights.sum()))
+
+    def prepare(self, block: Array, workers: int, *, queries: bool) -> Array:
+        out = super().prepare(block, workers, queries=queries)
+        out[:, np.flatnonzero(self.weights == 0)] = np.nan  # Else 0 could meet an infinite square.
+        return out
+
+    def can_screen(self, prepared: Array, largest: float) -> bool:
+        used = self.weights[self.weights > 0]
+        are_moderate = 1 / _MODERATE_WEIGHT <= used.min() <= used.max() <= _MODERATE_WEIGHT
+        return bool(are_moderate and largest <= _LARGEST_WEIGHTED)
+
+
+def _nan_euclidean(summary: ColumnSummary, w: Any = None) -> NanEuclidean:
+    if w is None:
+        return NanEuclidean(summary.width)
+    if not (weights := as_feature_weights(w, summary.outline)).any():
+        raise ValueError("w is zero for every feature.")
+    return WeightedNanEuclidean(summary.width, weights)
+
+
 CANBERRA = MetricDefinition("canberra", lambda summary: Canberra(summary.width))
 BRAY_CURTIS = MetricDefinition("braycurtis", lambda summary: BrayCurtis(summary.width))
-NAN_EUCLIDEAN = MetricDefinition(
-    "nan_euclidean", lambda summary: NanEuclidean(summary.width), allows_nan=True
-)
+NAN_EUCLIDEAN = MetricDefinition("nan_euclidean", _nan_euclidean, ("w",), allows_nan=True)

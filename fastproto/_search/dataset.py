@@ -24,8 +24,8 @@ from fastproto._jit.run import even_step
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import on_entries, reads_entries
 from fastproto._search import planner, repeats, ties
-from fastproto._search.collectors.collector import Collector, Search
-from fastproto._search.collectors.top_k import TopK
+from fastproto._search.collectors.collector import NEAREST, Collector, Search
+from fastproto._search.collectors.top_k import TopK, padded
 from fastproto._search.collectors.within import Forecast, MatchLists, Within, forecast_matches
 from fastproto._search.engine import FORCED_ENGINE, RECORDERS, overridden
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter
@@ -286,6 +286,16 @@ def find_top_k(
     return best.results(dataset.metric)
 
 
+def find_near(
+    dataset: Dataset, queries: Table | None, k: int, ceiling: float, run: Run
+) -> tuple[Array, Array]:
+    """`find_top_k`, padded wherever fewer than k prototypes are within the ceiling."""
+    table = dataset.table if queries is None else queries
+    best = TopK(len(table), check_count(k, "k"), NEAREST, ceiling)
+    dataset.search(table, best, LeaveOut(table.row_indices) if queries is None else NO_FILTER, run)
+    return padded(*best.results(dataset.metric), ceiling)
+
+
 def find_within(
     dataset: Dataset, queries: Table | None, radius: Any, run: Run, **options: Any
 ) -> Within:
@@ -325,7 +335,9 @@ def warm_up_on(search: Callable[[Any], Any], examples: Any, batch_size: int, run
     sizes = [min(batch_size, planner.LARGEST_WARM_UP_BATCH)]
     while sizes[-1] > 1:
         sizes.append(max(1, sizes[-1] // _BATCH_RATIO))
+    is_table = isinstance(examples, Table)
+    count = len(examples) if is_table else examples.shape[0]
     with overridden(IS_WARMING_UP, True):
         for step in run.steps(len(sizes)):
-            rows = np.resize(spread_indices(examples.shape[0], sizes[step]), sizes[step])
-            search(examples[rows])
+            rows = np.resize(spread_indices(count, sizes[step]), sizes[step])
+            search(examples.take(rows) if is_table else examples[rows])

@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 
 from fastproto._data.arrays import as_finite_array
 from fastproto._data.parameters import is_numbered, named_values
+from fastproto._dense import votes
 from fastproto._estimators.moments.covariance import CovarianceClassifier
 from fastproto._estimators.moments.quadratic_predictor import Settings
 from fastproto._jit import Array, default_float_errors
@@ -52,6 +53,8 @@ class GaussianClassifier(CovarianceClassifier):
     >>> fp.GaussianClassifier().fit(X, y).predict(X[[0, 70, 170]]).tolist()
     [0, 1, 2]
     """
+
+    _score_kind = votes.DEVIANCES
 
     def __init__(
         self,

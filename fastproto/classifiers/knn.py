@@ -9,22 +9,24 @@ from numpy.typing import ArrayLike
 from sklearn.utils.metaestimators import available_if
 
 from fastproto._data.parameters import check_choice, check_count
-from fastproto._estimators.neighbors.model import Voter, read_labels, stands_in_for_scikit_learn
+from fastproto._estimators.neighbors.model import Voter, stands_in_for_scikit_learn
 from fastproto._estimators.neighbors.options import MetricChoice
 from fastproto._estimators.neighbors.searches import NearestReduction
 from fastproto._estimators.neighbors.source import Queries
 from fastproto._jit import Array, Run, default_float_errors
 from fastproto._search.dataset import check_k
+from fastproto._search.reducers.class_weights import check_class_weight
 from fastproto._search.reducers.reducer import Decision
 from fastproto._search.reducers.votes import Vote, as_weighting
 
 __all__ = ["KNeighborsClassifier"]
 
 
-def _vote(k: Any, weights: Any, tie_break: Any) -> Vote:
+def _vote(k: Any, weights: Any, tie_break: Any, class_weight: Any) -> Vote:
+    check_class_weight(class_weight)
     k = check_count(k, "n_neighbors")
     tie_break = check_choice(tie_break, "tie_break", ("first", "nearest"))
-    return Vote(k, as_weighting(weights), tie_break == "nearest")
+    return Vote(k, as_weighting(weights), tie_break == "nearest", class_weight)
 
 
 # Making a vote would be a tenth of the time that a single row takes.
@@ -47,6 +49,9 @@ class KNeighborsClassifier(NearestReduction, Voter):
         As for `NearestNeighbors`.
     tie_break : {"first", "nearest"}, default="first"
         A tied vote goes to the earlier class in `classes_`, or to the one with the nearest member.
+    class_weight : dict, "balanced" or None, default=None
+        Scales each vote by its class. A class that a dict does not name weighs 1. "balanced" gives
+        every class the same total weight. If `y` has several columns, it may be a list of dicts.
     n_jobs : int, optional
         Threads. None and -1 are all that this process may use, and -2 is all but one.
     progress : bool, optional
@@ -68,7 +73,7 @@ class KNeighborsClassifier(NearestReduction, Voter):
     ['a', 'b']
     """
 
-    _shared_parameters = ("n_neighbors", "weights", "tie_break")
+    _shared_parameters = ("n_neighbors", "weights", "tie_break", "class_weight")
 
     def __init__(
         self,
@@ -82,11 +87,13 @@ class KNeighborsClassifier(NearestReduction, Voter):
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         tie_break: str = "first",
+        class_weight: Any = None,
         progress: bool | None = None,
     ) -> None:
         self.n_neighbors = n_neighbors
         self.weights = weights
         self.tie_break = tie_break
+        self.class_weight = class_weight
         self.algorithm = algorithm
         self.leaf_size = leaf_size
         self.metric = metric
@@ -98,7 +105,8 @@ class KNeighborsClassifier(NearestReduction, Voter):
     def _reducer(self) -> Vote:
         k = self.n_neighbors
         is_plain = type(k) is int and type(self.weights) is str and type(self.tie_break) is str
-        return (_remembered_vote if is_plain else _vote)(k, self.weights, self.tie_break)
+        make = _remembered_vote if is_plain and self.class_weight is None else _vote
+        return make(k, self.weights, self.tie_break, self.class_weight)
 
     def _check_options(self, choice: MetricChoice) -> None:
         """Accept any metric with any `algorithm`, which changes no search."""
@@ -133,7 +141,7 @@ class KNeighborsClassifier(NearestReduction, Voter):
         >>> model.predict([[0]]).tolist()
         ['b']
         """
-        return self._fit(X, functools.partial(read_labels, y), sample_weight)
+        return self._fit(X, functools.partial(self._read_labels, y), sample_weight)
 
     @available_if(lambda model: model._can_add_rows())
     @default_float_errors
@@ -181,6 +189,7 @@ class KNeighborsClassifier(NearestReduction, Voter):
         source, outputs = self._live
         vote = self._reducer()
         check_k(vote.request.k, source.n_live, queries is None, "n_neighbors")
+        outputs = [each.leaving_out(None) for each in outputs] if queries is None else outputs
         for span, chunk, found in source.find_in_chunks(vote.request, queries, run):
             for output, training in enumerate(outputs):
                 yield span, output, vote.reduce(found, chunk, training, run)

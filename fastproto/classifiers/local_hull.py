@@ -65,6 +65,7 @@ class LocalHullClassifier(MemberClassifier):
 
     _shared_parameters = ("k", "penalty")
     _k_parameter = "k"
+    _keeps_rows = True
 
     def __init__(
         self,

@@ -36,6 +36,7 @@ from fastproto._metrics.catalogue import (
     estimated_detail,
     estimator_params,
     fit_metric,
+    is_mixed,
     refuse_unused_p,
     restore,
     save,
@@ -55,12 +56,16 @@ __all__ = ["MEDClassifier"]
 PROTOTYPES = ("mean", "nearest", "furthest", "k_nearest")
 
 
+def _has_gapped_means(metric: MetricName) -> bool:
+    return allows_nan(metric) and not callable(metric)
+
+
 def _mean_predictor(moments: Moments | SparseMoments, metric: Metric) -> MeanPredictor:
     if isinstance(moments, SparseMoments):
         if metric.sparse_kind is not None:
             return SparseMeanPredictor(moments, metric)
         moments = moments.dense()
-    return (GappedMeanPredictor if metric.allows_nan else MeanPredictor)(moments, metric)
+    return (GappedMeanPredictor if metric.has_gapped_means else MeanPredictor)(moments, metric)
 
 
 class _MeanSpec(MomentSpec):
@@ -73,7 +78,7 @@ class _MeanSpec(MomentSpec):
 
     def _measure(self, table: Table, labels: Labels, weights: Array | None, run: Run) -> Any:
         classes = labels.class_numbers, len(labels.classes)
-        if allows_nan(self._metric):
+        if _has_gapped_means(self._metric):
             return measure_with_gaps(table, run, *classes, weights)
         if table.is_mostly_zeros:
             return sum_classes(table, run, *classes, weights)
@@ -81,7 +86,7 @@ class _MeanSpec(MomentSpec):
 
     def means(self, summary: Summary) -> Any:
         """As `Summary.means`."""
-        return gapped_means(summary.moments) if allows_nan(self._metric) else summary.means
+        return gapped_means(summary.moments) if _has_gapped_means(self._metric) else summary.means
 
     def metric_for(self, summary: Summary) -> Metric:
         present = np.flatnonzero(summary.moments.weights)
@@ -186,8 +191,13 @@ class MEDClassifier(MomentClassifier, MemberClassifier):
         refuse_unused_p(self.metric, self.p, params)
         if params.get("packed") and self.prototype in ("mean", "k_nearest"):
             raise ValueError(
-                f"prototype={self.prototype!r} takes means, which packed bits do not have. Unpack "
-                "the rows, or use prototype='nearest'."
+                f"prototype={self.prototype!r} takes means, which metric={self.metric!r} lacks. "
+                "Use prototype='nearest', or KNeighborsClassifier."
+            )
+        if is_mixed(self.metric) and self.prototype in ("mean", "k_nearest"):
+            raise ValueError(
+                f"prototype={self.prototype!r} needs means, and {self.metric!r} rows "
+                "have none. Use prototype='nearest', or KNeighborsClassifier."
             )
         return params
 
@@ -197,7 +207,9 @@ class MEDClassifier(MomentClassifier, MemberClassifier):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = allows_nan(self.metric)
+        takes_gaps = _has_gapped_means if self.prototype == "mean" else allows_nan
+        tags.input_tags.allow_nan = takes_gaps(self.metric)
+        tags.input_tags.categorical = tags.input_tags.string = is_mixed(self.metric)
         return tags
 
     def _rule_params(self) -> dict[str, Any]:
@@ -216,6 +228,10 @@ class MEDClassifier(MomentClassifier, MemberClassifier):
         return NeighborSpec(reducer, self.metric, self._metric_params(), None, class_reducer)
 
     _shared_parameters = ("k",)
+
+    @property
+    def _keeps_rows(self) -> bool:  # type: ignore[override]
+        return self.prototype != "mean"
 
     @property
     def _k_parameter(self) -> str | None:  # type: ignore[override]
@@ -272,7 +288,8 @@ class MEDClassifier(MomentClassifier, MemberClassifier):
         """
         if self._rule_params()["prototype"] != "mean":
             return self._fit_members(X, y, sample_weight)
-        table = as_table(X, "X", allows_nan=allows_nan(self.metric))
+        self._metric_params()  # Before the rows are read, since it may say why they are refused.
+        table = as_table(X, "X", allows_nan=_has_gapped_means(self.metric))
         labels = as_targets(y, len(table))
         return self.__fastproto_fit__(self._summarize(table, labels, sample_weight))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ from dask.array.utils import meta_from_array
 from scipy.sparse import csr_array, issparse, vstack
 
 from fastproto._data.arrays import as_table, check_same_features
+from fastproto._data.column_types import numeric_types
 from fastproto._data.files import MappedFile, must_stay_mapped
+from fastproto._data.frames import column_names
 from fastproto._data.labels import in_common_type, label_array
-from fastproto._data.parameters import column_names
+from fastproto._data.sliced import SlicedRows, SlicedTable
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
@@ -56,9 +59,18 @@ def _require_length(length: int, span: range, name: str) -> None:
         )
 
 
-def _table(block: Any, name: str, columns: Array | None, span: range, allows_nan: bool) -> Table:
+def _table(block: Any, outline: Table, span: range) -> Table:
     block = block.read() if isinstance(block, _MappedRows) else block
-    table = as_table(block, name, first_row=span.start, allows_nan=allows_nan)
+    block = np.asarray(block) if isinstance(block, SlicedRows) else block
+    name, columns = outline.name, outline.columns
+    options = {"allows_nan": outline.allows_nan, "is_mixed": outline.types is not None}
+    table = copy.copy(as_table(block, name, first_row=span.start, **options))
+    if table.width != outline.width:
+        raise ValueError(
+            f"{name} has vectors of unequal length: {outline.width} at row 0, and {table.width} at "
+            f"row {span.start}."
+        )
+    table.first_row = span.start
     _require_length(len(table), span, name)
     # Every block must be searched in the same way, or equal rows might not tie.
     table.columns = columns
@@ -95,8 +107,9 @@ def _recut(source: Partitions, name: str, spans: list[range]) -> list[Lazy]:
     return blocks
 
 
-def _cut_locally(data: Any) -> Partitions:
-    """An array that this process holds. A copy shields a lazy result from later edits to it."""
+def _cut_locally(table: Table) -> Partitions:
+    """Rows that this process holds. A copy shields a lazy result from later edits to them."""
+    data: Any = table.values
     if is_sparse(data):
         step = max(1, _ENTRIES_PER_BLOCK * data.shape[0] // max(1, data.nnz))
         chunks = da.core.normalize_chunks(step, data.shape[:1])
@@ -104,6 +117,13 @@ def _cut_locally(data: Any) -> Partitions:
         chunks = da.core.normalize_chunks(("auto", -1), data.shape, dtype=data.dtype)
     spans = spans_of(chunks[0])
     blocks = (data[span.start : span.stop] for span in spans)
+    if isinstance(table, SlicedTable):
+        return Partitions([*map(opaque, blocks)], spans, data.shape)
+    if table.types is not None and not is_sparse(data):
+        typed = (
+            Table(np.array(rows), table.name, allows_nan=True).typed(table.types) for rows in blocks
+        )
+        return Partitions([*map(opaque, typed)], spans, data.shape)
     if not is_sparse(data) and must_stay_mapped(data, data.itemsize):
         file = MappedFile(data)
         return Partitions([opaque(_MappedRows(rows, file)) for rows in blocks], spans, data.shape)
@@ -127,6 +147,10 @@ def joined_table(allows_nan: bool, *pieces: Any) -> Table:
     table = checked_table(rows, "X", allows_nan=allows_nan)
     table.is_mostly_zeros = is_sparse
     return table
+
+
+def _some_rows(table: Table, indices: Array) -> Table:
+    return joined_table(table.allows_nan, gather(table, indices)).typed(table.types)
 
 
 def _has_rows(value: Any) -> bool:
@@ -170,19 +194,23 @@ class Blocks(NamedTuple):
         *,
         may_be_empty: bool = False,
         allows_nan: bool = False,
+        is_mixed: bool = False,
         **companions: Any,
     ) -> Blocks:
         """`companions` are all the arguments that have a value for each row, such as `y`."""
         given = {key: value for key, value in companions.items() if _has_rows(value)}
         cut = partitioned({name: data, **given})
         if name in cut:
+            blocks, spans, shape = cut.pop(name)
             columns = column_names(data)
-            (blocks, spans, shape) = cut.pop(name)
+            if columns is not None and (len(columns),) != shape[1:]:  # One column of vectors.
+                columns = None
         else:
-            table = as_table(data, name, may_be_empty=may_be_empty, allows_nan=allows_nan)
+            options = {"may_be_empty": may_be_empty, "allows_nan": allows_nan, "is_mixed": is_mixed}
+            table = as_table(data, name, **options)
             data = table.values
             columns = table.columns
-            blocks, spans, shape = _cut_locally(data)
+            blocks, spans, shape = _cut_locally(table)
         meta = meta_from_array(data) if isinstance(data, da.Array) else data
         has_sparse_blocks = len(shape) == 2 and (
             is_sparse(meta) or hasattr(meta, "to_scipy_sparse")
@@ -191,8 +219,11 @@ class Blocks(NamedTuple):
         outline = as_table(zeros, name, may_be_empty=may_be_empty)
         outline.columns = columns
         outline.allows_nan = allows_nan
+        if is_mixed:  # This only marks the rows as mixed, since each block has its own types.
+            outline.types = numeric_types(outline.width)
+        no_rows = opaque(outline.chunk(slice(0)))
         tables = [
-            later(_table, block, name, opaque(columns), opaque(span), allows_nan)
+            later(_table, block, no_rows, opaque(span))
             for block, span in zip(blocks, spans, strict=True)
             if span
         ]
@@ -200,7 +231,9 @@ class Blocks(NamedTuple):
         for key, source in cut.items():
             _require_one_each(source.shape[:1], len(outline), key)
         beside = {key: _recut(cut[key], key, spans) for key in cut}
-        return cls(tables, spans, outline, beside, is_in_memory(data))
+        return cls(
+            tables, spans, outline, beside, is_in_memory(data) and not isinstance(data, SlicedRows)
+        )
 
     def by_block(self, indices: Array) -> list[Array]:
         """Ascending row indices, cut where the blocks are."""
@@ -214,14 +247,22 @@ class Blocks(NamedTuple):
 
     def subset(self, indices: Array) -> Blocks:
         """These ascending rows, which stay in the blocks that they are in."""
-        pieces = [own for own in self.by_block(indices) if len(own)]
-        return Blocks(list(map(self.take, pieces)), spans_of(list(map(len, pieces))), self.outline)
+        pairs = [
+            each for each in zip(self.tables, self.by_block(indices), strict=True) if len(each[1])
+        ]
+        tables = [later(_some_rows, table, opaque(own)) for table, own in pairs]
+        return Blocks(tables, spans_of([len(own) for _, own in pairs]), self.outline)
 
     def like(self, data: Any, name: str, **companions: Any) -> Blocks:
         """Other rows, which must have the same features."""
         outline = self.outline
         other = Blocks.of(
-            data, name, may_be_empty=True, allows_nan=outline.allows_nan, **companions
+            data,
+            name,
+            may_be_empty=True,
+            allows_nan=outline.allows_nan,
+            is_mixed=outline.types is not None,
+            **companions,
         )
         check_same_features(other.outline, outline.width, outline.columns, outline.name)
         return other

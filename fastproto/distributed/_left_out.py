@@ -6,8 +6,9 @@ merged summaries of all the others, to refit from.
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import dask
@@ -16,21 +17,23 @@ import numpy as np
 from fastproto._data.labels import Labels, class_members
 from fastproto._data.table import Table
 from fastproto._dense.moments import Moments
-from fastproto._estimators.held_out.folds import MARGINS, Answers, Exclusion, Folds
+from fastproto._estimators.held_out.answers import MARGINS, PROBABILITIES, Answers, details_of
+from fastproto._estimators.held_out.folds import Exclusion, Folds
 from fastproto._estimators.moments import fit_spec
 from fastproto._estimators.moments.fit_spec import MomentModel, MomentSpec
 from fastproto._estimators.moments.summary import Summary
 from fastproto._estimators.neighbors.predictor import NeighborSpec
 from fastproto._estimators.targets import as_regression_targets, as_targets
 from fastproto._jit import Array, Run, default_float_errors
+from fastproto._jit.memory import refuse_oversized
 from fastproto._metrics.catalogue import estimated_detail
 from fastproto._search.reducers.reducer import UNDECIDED
 from fastproto.distributed._blocks import Blocks, joined_values
 from fastproto.distributed._models import FitSpec, blocks_for, spec_of
 from fastproto.distributed._neighbors import TrainingSet, neighbor_decisions
 from fastproto.distributed._tasks import Lazy, has_no_fixed_order, later, merged, opaque
-from fastproto.evaluation import LeaveOneOutResult, result_from
 from fastproto.neighbors import KNeighborsRegressor
+from fastproto.results import LeaveOneOutResult, if_repeated, result_from
 
 
 class _Piece(NamedTuple):
@@ -76,28 +79,31 @@ def _summarize(spec: MomentSpec, folds: Folds, n_jobs: int) -> Summary | None:
     return fit_spec.summary_of(spec, folds, np.arange(len(folds.table)), Run(n_jobs))
 
 
-def _outcome(decisions: Iterable[Any], folds: Folds, run: Run) -> Array:
-    """(m, 2) winners and margins."""
-    answers = Answers(folds.targets, MARGINS)
+def _outcome(decisions: Iterable[Any], folds: Folds, wanted: str, run: Run) -> Array:
+    """A column of winners, and then the details that are wanted."""
+    answers = Answers(folds.targets, wanted)
     for rows, decision in decisions:
         answers.take(rows, decision, run)
     return np.column_stack([answers.predictions, answers.details()])
 
 
-def _singly(model: MomentModel, folds: Folds, n_jobs: int) -> Array:
+def _singly(model: MomentModel, folds: Folds, wanted: str, n_jobs: int) -> Array:
     run = Run(n_jobs)
     numbers = folds.targets.class_numbers
-    return _outcome(model.predictor.leave_one_out(folds.table, numbers, run), folds, run)
+    return _outcome(model.predictor.leave_one_out(folds.table, numbers, run), folds, wanted, run)
 
 
-def _by_groups(model: MomentModel, folds: Folds, others: Summary | None, n_jobs: int) -> Array:
-    return _outcome(fit_spec.without_groups(model, folds, run := Run(n_jobs), others), folds, run)
+def _by_groups(
+    model: MomentModel, folds: Folds, others: Summary | None, wanted: str, n_jobs: int
+) -> Array:
+    run = Run(n_jobs)
+    return _outcome(fit_spec.without_groups(model, folds, run, others), folds, wanted, run)
 
 
-def _by_refit(refit: Any, folds: Folds, n_jobs: int) -> Array:
+def _by_refit(refit: Any, folds: Folds, wanted: str, n_jobs: int) -> Array:
     run = Run(n_jobs)
     rows = np.arange(len(folds.table))
-    return _outcome(fit_spec.decide_rows(refit, folds, rows, run), folds, run)
+    return _outcome(fit_spec.decide_rows(refit, folds, rows, run), folds, wanted, run)
 
 
 def _split_undecided(predictor: Any, folds: Folds, is_undecided: Array, n_jobs: int) -> Any:
@@ -106,7 +112,7 @@ def _split_undecided(predictor: Any, folds: Folds, is_undecided: Array, n_jobs: 
 
 
 def _refit_undecided(
-    predictor: Any, pieces: list[_Piece], labels: Labels, outcome: Array, n_jobs: int
+    predictor: Any, pieces: list[_Piece], labels: Labels, outcome: Array, wanted: str, n_jobs: int
 ) -> None:
     """Refit locally for the undecided rows, which are few."""
     is_undecided = outcome[:, 0] == UNDECIDED
@@ -122,8 +128,8 @@ def _refit_undecided(
     for some, decision in predictor.refit_undecided(
         indices, numbers[indices], decided, np.concatenate(rows), run
     ):
-        outcome[some, 0] = decision.predictions
-        outcome[some, 1] = decision.margins(numbers[some], run)
+        details = details_of(decision, wanted, numbers[some], run)
+        outcome[some] = np.column_stack([decision.predictions, details])
 
 
 def _all_but_each(summaries: list[Lazy]) -> list[Lazy]:
@@ -134,10 +140,10 @@ def _all_but_each(summaries: list[Lazy]) -> list[Lazy]:
     return [later(fit_spec.merge, before, after) for before, after in sides]
 
 
-def left_out_by_moments(
-    spec: MomentSpec, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
+def _by_moments(
+    spec: MomentSpec, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int, wanted: str
 ) -> Array:
-    """(n, 2) winners and margins."""
+    """As `_outcome`, for all the rows."""
     batches = _batches(blocks, labels, exclusion)
     shared = opaque(spec)
     each = [
@@ -150,17 +156,18 @@ def left_out_by_moments(
     lazy = []
     for batch, others in zip(batches, _all_but_each(each), strict=True):
         if is_plain:
-            lazy.append(later(_singly, model, batch[0].folds, n_jobs))
+            lazy.append(later(_singly, model, batch[0].folds, wanted, n_jobs))
         elif len(batch) == 1:
-            lazy.append(later(_by_groups, model, batch[0].folds, others, n_jobs))
+            lazy.append(later(_by_groups, model, batch[0].folds, others, wanted, n_jobs))
         else:
             refit = later(MomentModel.refitted, model, others)
-            lazy += [later(_by_refit, refit, piece.folds, n_jobs) for piece in batch]
+            lazy += [later(_by_refit, refit, piece.folds, wanted, n_jobs) for piece in batch]
     pieces = [*itertools.chain(*batches)]
-    outcome = np.empty((len(labels), 2))
-    outcome[np.concatenate([piece.rows for piece in pieces])] = np.vstack(dask.compute(*lazy))
+    found = np.vstack(dask.compute(*lazy))
+    outcome = np.empty_like(found)
+    outcome[np.concatenate([piece.rows for piece in pieces])] = found
     if (outcome[:, 0] == UNDECIDED).any():
-        _refit_undecided(predictor, pieces, labels, outcome, n_jobs)
+        _refit_undecided(predictor, pieces, labels, outcome, wanted, n_jobs)
     return outcome
 
 
@@ -196,9 +203,13 @@ def _persisted(blocks: Blocks) -> Blocks:
 
 
 def _by_neighbors(
-    spec: NeighborSpec, training: TrainingSet, own_classes: Array | None, n_jobs: int
+    spec: NeighborSpec,
+    training: TrainingSet,
+    own_classes: Array | None,
+    n_jobs: int,
+    wanted: str = MARGINS,
 ) -> Array:
-    """Each left-out row's prediction or, given their `own_classes`, (n, 2) winners and margins."""
+    """Each left-out row's prediction or, given their `own_classes`, what `_outcome` gives."""
 
     def decided(among: TrainingSet, rows: Array | None) -> Array:
         queries = None if rows is None else training.blocks.subset(rows)
@@ -206,7 +217,7 @@ def _by_neighbors(
         if own_classes is not None:
             numbers = own_classes if rows is None else own_classes[rows]
             owns = (training.blocks if queries is None else queries).cut_like(numbers)
-        lazy = neighbor_decisions(spec, among, queries, owns, n_jobs)
+        lazy = neighbor_decisions(spec, among, queries, owns, n_jobs, wanted)
         return np.concatenate(dask.compute(*lazy))
 
     groups = training.groups
@@ -222,28 +233,36 @@ def _by_neighbors(
 
 
 def _left_out_classes(
-    spec: NeighborSpec, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
-) -> LeaveOneOutResult:
-    numbers = blocks.cut_like(labels.class_numbers)
-    training = TrainingSet(blocks, numbers, opaque(labels.classes), *exclusion[1:])
-    with_margins = spec._replace(reducer=spec.class_reducer or spec.reducer)
+    spec: FitSpec, blocks: Blocks, labels: Labels, exclusion: Exclusion, n_jobs: int
+) -> tuple[Array, Callable[[], Array], Callable[[], Array]]:
+    """The winners, and ways to find the margins and the probabilities."""
+    if isinstance(spec, MomentSpec):
+        outcome = functools.partial(_by_moments, spec, blocks, labels, exclusion, n_jobs)
+    else:
+        numbers = blocks.cut_like(labels.class_numbers)
+        training = TrainingSet(blocks, numbers, opaque(labels.classes), *exclusion[1:])
+        detailed = spec._replace(reducer=spec.class_reducer or spec.reducer)
+        outcome = functools.partial(_by_neighbors, detailed, training, labels.class_numbers, n_jobs)
 
-    def winners_and_margins() -> Array:
-        return _by_neighbors(with_margins, training, labels.class_numbers, n_jobs).T
+    def find_probabilities() -> Array:
+        refuse_oversized((len(labels), len(labels.classes)), 24, "There are too many to hold.")
+        again = outcome(PROBABILITIES)
+        return if_repeated(winners, again[:, 0], again[:, 1:].copy())
 
-    if spec.class_reducer is None or exclusion.groups is not None:
-        winners, margins = winners_and_margins()
-        return result_from(labels, winners.astype(np.int64), exclusion, margins.copy)
-    winners = _by_neighbors(spec, training, None, n_jobs)
-    return result_from(labels, winners, exclusion, lambda: winners_and_margins()[1].copy())
+    if isinstance(spec, NeighborSpec) and spec.class_reducer and exclusion.groups is None:
+        winners = _by_neighbors(spec, training, None, n_jobs)
+        return winners, lambda: outcome(MARGINS)[:, 1].copy(), find_probabilities
+    found, margins = outcome(MARGINS).T
+    winners = found.astype(np.int64)
+    return winners, margins.copy, find_probabilities
 
 
 def _left_out_targets(
     spec: NeighborSpec, blocks: Blocks, targets: Array, exclusion: Exclusion, n_jobs: int
-) -> LeaveOneOutResult:
+) -> Array:
     one_class = blocks.cut_like(np.zeros(len(targets), np.int64))
     training = TrainingSet(blocks, one_class, opaque(np.zeros(1)), None, exclusion.groups, targets)
-    return result_from(targets, _by_neighbors(spec, training, None, n_jobs), exclusion, None)
+    return _by_neighbors(spec, training, None, n_jobs)
 
 
 def _left_out(
@@ -255,13 +274,14 @@ def _left_out(
     is_regression = isinstance(estimator, KNeighborsRegressor)
     targets: Any = (as_regression_targets if is_regression else as_targets)(given["y"], n_rows)
     exclusion = Exclusion.of(estimator, n_rows, given["groups"], given["sample_weight"])
-    if isinstance(spec, MomentSpec):
-        winners, margins = left_out_by_moments(spec, blocks, targets, exclusion, n_jobs).T
-        return result_from(targets, winners.astype(np.int64), exclusion, margins.copy)
-    if spec.k_name is not None:
+    if isinstance(spec, NeighborSpec) and spec.k_name is not None:
         exclusion.check_k(spec.reducer.request.k, spec.k_name)
-    left_out = _left_out_targets if is_regression else _left_out_classes
-    return left_out(spec, blocks, targets, exclusion, n_jobs)
+    if isinstance(spec, NeighborSpec) and is_regression:
+        predictions = _left_out_targets(spec, blocks, targets, exclusion, n_jobs)
+        return result_from(targets, predictions, exclusion, given["y"])
+    winners, margins, probabilities = _left_out_classes(spec, blocks, targets, exclusion, n_jobs)
+    finders = margins, probabilities if hasattr(estimator, "predict_proba") else None
+    return result_from(targets, winners, exclusion, given["y"], *finders)
 
 
 @default_float_errors

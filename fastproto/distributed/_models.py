@@ -34,8 +34,13 @@ def spec_of(estimator: Any) -> FitSpec:
 
 
 def blocks_for(estimator: Any, X: Any, *, may_be_empty: bool = False, **companions: Any) -> Blocks:
-    allows_nan = get_tags(estimator).input_tags.allow_nan
-    return Blocks.of(X, "X", may_be_empty=may_be_empty, allows_nan=allows_nan, **companions)
+    tags = get_tags(estimator).input_tags
+    options = {
+        "may_be_empty": may_be_empty,
+        "allows_nan": tags.allow_nan,
+        "is_mixed": tags.categorical,
+    }
+    return Blocks.of(X, "X", **options, **companions)
 
 
 def _summarize(spec: MomentSpec, table: Table, y: Any, weights: Any, n_jobs: int) -> Summary:

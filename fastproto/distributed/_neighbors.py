@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto._data.arrays import rows_with_weight
+from fastproto._data.column_types import conformed
+from fastproto._data.labels import Labels
 from fastproto._data.table import Table
+from fastproto._estimators.held_out.answers import MARGINS, details_of
 from fastproto._estimators.neighbors.predictor import NeighborSpec
 from fastproto._jit import Array, Run
 from fastproto._metrics.metric import Metric
@@ -20,6 +23,7 @@ from fastproto._search.collectors.sorted_lists import VACANT
 from fastproto._search.collectors.top_k import TopK
 from fastproto._search.dataset import Dataset
 from fastproto._search.filters import NO_FILTER, LeaveOut, RowFilter, by_label
+from fastproto._search.reducers.class_weights import ClassTotals
 from fastproto._search.reducers.reducer import NeighborLists, Reducer, TrainingData
 from fastproto.distributed._blocks import Blocks, gather, joined_table
 from fastproto.distributed._pairs import Side, Skipping, all_pairs
@@ -50,12 +54,23 @@ class _Setting(NamedTuple):
     targets: Array | None
     leaves_out: bool  # Whether the queries are the training rows.
     n_jobs: int
+    wanted: str  # The details that `_decide` gives, if it is told the queries' own classes.
+    totals: ClassTotals | None = None
 
 
-def _setting(reducer: Reducer, n_rows: int, classes: Array, metric: Metric, *rest: Any) -> _Setting:
+def _setting(
+    reducer: Reducer, n_rows: int, classes: Array, numbers: list[Array], metric: Metric, *rest: Any
+) -> _Setting:
+    """`numbers` has each block's class numbers, if the reducer needs their totals."""
     reducer.check_metric(metric)
     row_ids = RowIds(n_rows, len(classes), reducer.request.ties_by_class)
-    return _Setting(reducer, row_ids, metric, *rest)
+    setting = _Setting(reducer, row_ids, metric, *rest)
+    if not numbers:
+        return setting
+    totals = ClassTotals(Labels(classes, np.concatenate(numbers)), setting.weights)
+    return setting._replace(
+        totals=totals.leaving_out(setting.groups) if setting.leaves_out else totals
+    )
 
 
 def _search_block(
@@ -67,6 +82,7 @@ def _search_block(
     setting: _Setting,
 ) -> TopK:
     """A list for each query or, for a per-class request, for each query and then each class."""
+    queries = conformed(queries, table.types, table.name)
     request = setting.reducer.request
     row_ids = setting.row_ids
     run = Run(setting.n_jobs)
@@ -121,21 +137,25 @@ def _results(
 def _decide(
     queries: Table, own: Array | None, span: slice, results: _Results, setting: _Setting, *rows: Any
 ) -> Array:
-    """The reducer's decisions or, given the queries' `own` classes, (m, 2) winners and margins."""
+    """The reducer's decisions or, given the queries' `own` classes, those and then details."""
     n_classes = setting.row_ids.n_classes
     metric = setting.metric
     run = Run(setting.n_jobs)
     table = joined_table(metric.allows_nan, *rows) if rows else None
     weights = None if setting.weights is None else setting.weights[results.indices]
     targets = None if setting.targets is None else setting.targets[results.indices]
-    training = TrainingData(results.class_numbers, n_classes, weights, table, metric, targets)
+    training = TrainingData(
+        results.class_numbers, n_classes, weights, table, metric, targets, setting.totals
+    )
     found = NeighborLists(results.distances, results.places, np.arange(n_classes))
     if not setting.reducer.request.per_class:
         found = NeighborLists(results.distances[:, 0], results.places[:, 0])
     decision = setting.reducer.reduce([found], queries.chunk(span), training, run)
     if own is None:
         return decision.predictions
-    return np.column_stack([decision.predictions, decision.margins(own[span], run)])
+    return np.column_stack(
+        [decision.predictions, details_of(decision, setting.wanted, own[span], run)]
+    )
 
 
 def neighbor_decisions(
@@ -144,6 +164,7 @@ def neighbor_decisions(
     queries: Blocks | None,
     own_classes: list[Lazy] | None,
     n_jobs: int,
+    wanted: str = MARGINS,
 ) -> list[Lazy]:
     """What `_decide` gives for each block of queries or, without any, of left-out rows."""
     blocks, class_numbers, classes, weights, groups, targets = training
@@ -152,7 +173,8 @@ def neighbor_decisions(
     counts = np.sign(weights) if weights is not None and spec.weighs_votes else weights
     metric = lazy_metric(spec.metric, spec.metric_params, blocks, n_jobs, counts)
     rest = metric, opaque(weights), opaque(groups), opaque(targets), queries is None, n_jobs
-    setting = later(_setting, opaque(reducer), n_rows, classes, *rest)
+    counted = class_numbers if reducer.needs_totals else []
+    setting = later(_setting, opaque(reducer), n_rows, classes, counted, *rest, opaque(wanted))
     request = reducer.request
     held = Side(blocks, class_numbers)
     asked = blocks if queries is None else queries

@@ -7,9 +7,8 @@ import dask.array as da
 import numpy as np
 
 from fastproto._data.arrays import as_radii, as_table
+from fastproto._data.column_types import conformed
 from fastproto._data.table import Table
-from fastproto._dense.measuring import measure
-from fastproto._dense.moments import Moments
 from fastproto._jit import Array, Run, default_float_errors
 from fastproto._metrics import catalogue
 from fastproto._metrics.catalogue import MetricName
@@ -26,9 +25,13 @@ from fastproto.radius import Matches
 from fastproto.search import Neighbors
 
 
-def _moments(table: Table, detail: int, weights: Array | None, n_jobs: int) -> Moments:
+def _moments(table: Table, detail: int, weights: Array | None, n_jobs: int) -> Any:
     own = None if weights is None else weights[table.row_indices]
-    return measure(table, Run(n_jobs), detail, weights=own)
+    return catalogue.summarize(table, detail, Run(n_jobs), own)
+
+
+def _merge_moments(first: Any, second: Any) -> Any:
+    return first.merged(second)
 
 
 def _resolve(
@@ -37,9 +40,9 @@ def _resolve(
     leading: Table,
     source: str,
     columns: Array | None,
-    overall: Moments | None,
+    overall: Any,
 ) -> Metric:
-    rows = as_table(leading.native_values(), source).named(columns)
+    rows = as_table(leading.native_values(), source, allows_nan=leading.allows_nan).named(columns)
     return catalogue.fit_metric(name, params, rows, Run(1), overall)
 
 
@@ -55,7 +58,7 @@ def lazy_metric(
     if (detail := catalogue.estimated_detail(name, params)) is not None:
         shared = opaque(weights)
         each = [later(_moments, table, detail, shared, n_jobs) for table in prototypes.tables]
-        overall = merged(Moments.merged, each)
+        overall = merged(_merge_moments, each)
     else:
         metric = catalogue.fit_metric(name, params, prototypes.outline, Run(n_jobs))
         if not catalogue.definition_of(name, params).needs_first_rows:
@@ -81,6 +84,7 @@ def _search_block(
     row_filter = LeaveOut(queries.row_indices) if is_self else NO_FILTER
     run = Run(n_jobs)
     dataset = Dataset(prototypes, metric, ids=prototypes.row_indices)
+    queries = conformed(queries, prototypes.types, prototypes.name)
     dataset.search(queries, collector, row_filter, run, only)
     collector.compact(run)
     return collector
@@ -106,7 +110,12 @@ def finished(best: TopK, metric: Metric) -> tuple[Array, Array]:
 def _search(
     queries: Any, prototypes: Any, k: int, sign: float, name: MetricName, params: Any, n_jobs: int
 ) -> Neighbors:
-    held = Blocks.of(prototypes, "prototypes", allows_nan=catalogue.allows_nan(name))
+    held = Blocks.of(
+        prototypes,
+        "prototypes",
+        allows_nan=catalogue.allows_nan(name),
+        is_mixed=catalogue.is_mixed(name),
+    )
     is_self = queries is None
     asked = held if is_self else held.like(queries, "queries")
     k = check_k(k, len(held.outline), is_self)
@@ -224,6 +233,7 @@ def _search_blocks(
         prototypes,
         "prototypes",
         allows_nan=catalogue.allows_nan(name),
+        is_mixed=catalogue.is_mixed(name),
         **(own_radius if queries is None else {}),
     )
     asked = held if queries is None else held.like(queries, "queries", **own_radius)

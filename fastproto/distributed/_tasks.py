@@ -19,6 +19,7 @@ import dask.array as da
 import numpy as np
 from dask.sizeof import sizeof
 
+from fastproto._data.frames import vectors_of
 from fastproto._data.table import Table
 from fastproto._estimators.model import Model
 from fastproto._estimators.predictor import Predictor
@@ -121,9 +122,9 @@ def _require_one_order(inputs: Mapping[str, Any]) -> None:
 
 def _parts_of(data: Any, name: str, *, is_only_input: bool) -> list[Lazy]:
     if isinstance(data, da.Array):
-        if np.isnan(data.shape).any():
+        if np.isnan(data.shape[1:]).any():
             raise ValueError(
-                f"{name} has chunks of unknown size. Call {name}.compute_chunk_sizes()."
+                f"{name} has columns of unknown number. Call {name}.compute_chunk_sizes()."
             )
         whole_rows = data.rechunk(dict.fromkeys(range(1, data.ndim), -1))
         return list(np.ravel(whole_rows.to_delayed(optimize_graph=is_only_input)))
@@ -132,10 +133,18 @@ def _parts_of(data: Any, name: str, *, is_only_input: bool) -> list[Lazy]:
     return data.to_delayed(optimize_graph=is_only_input)
 
 
+def _length_and_width(part: Any) -> tuple[int, int | None]:
+    """The width is that of the first vector, if the part is a column of those."""
+    vectors = vectors_of(part)
+    widths = () if vectors is None else (len(cell) for cell in vectors if np.ndim(cell))
+    return part.shape[0], next(iter(widths), None)
+
+
 def partitioned(inputs: Mapping[str, Any]) -> dict[str, Partitions]:
     """The Dask collections among some inputs, by name, whose rows must all correspond.
 
-    The lengths of a frame's partitions are computed now.
+    The first is the table. The lengths of any partitions that are unknown are computed now, and so
+    is the width of a column of vectors.
     """
     if len(inputs) > 1:
         _require_one_order(inputs)
@@ -143,15 +152,22 @@ def partitioned(inputs: Mapping[str, Any]) -> dict[str, Partitions]:
     parts = {
         name: _parts_of(data, name, is_only_input=len(inputs) == 1) for name, data in lazy.items()
     }
-    frames = [name for name, data in lazy.items() if not isinstance(data, da.Array)]
-    (lengths,) = dask.compute({name: [later(len, part) for part in parts[name]] for name in frames})
+    unknown = {
+        name: [later(_length_and_width, part) for part in parts[name]]
+        for name, data in lazy.items()
+        if not isinstance(data, da.Array) or np.isnan(data.shape).any()
+    }
+    (sizes,) = dask.compute(unknown)
     found = {}
     for name, data in lazy.items():
-        if name in frames:
-            spans = spans_of(lengths[name])
-            shape = (spans[-1].stop, *([len(data.columns)] if data.ndim == 2 else []))
-        else:
+        if name not in sizes:
             spans = spans_of(data.chunks[0] if data.ndim else [1])
-            shape = data.shape
-        found[name] = Partitions(parts[name], spans, shape)
+            found[name] = Partitions(parts[name], spans, data.shape)
+            continue
+        lengths, widths = zip(*sizes[name], strict=True)
+        spans = spans_of(lengths)
+        rest = data.shape[1:]
+        if name == next(iter(inputs)) and any(widths):
+            rest = (next(filter(None, widths)),)
+        found[name] = Partitions(parts[name], spans, (spans[-1].stop, *rest))
     return found

@@ -16,7 +16,8 @@ from fastproto._estimators.neighbors.searches import RadiusSearches
 from fastproto._estimators.neighbors.source import Queries
 from fastproto._jit import TUNING, Array, Run, default_float_errors
 from fastproto._search.collectors.within import MatchLists
-from fastproto._search.reducers.reducer import ByShares
+from fastproto._search.reducers.class_weights import check_class_weight
+from fastproto._search.reducers.reducer import ByShares, TrainingData
 from fastproto._search.reducers.votes import as_weighting, weigh_matches
 
 __all__ = ["RadiusNeighborsClassifier"]
@@ -77,6 +78,8 @@ class RadiusNeighborsClassifier(RadiusSearches, model.Voter):
     outlier_label : label, "most_frequent", a list of labels, or None, default=None
         What to predict for a row that has no neighbour. A list has one for each column of `y`. With
         None, such a row is an error.
+    class_weight : dict, "balanced" or None, default=None
+        As for `KNeighborsClassifier`.
     algorithm, leaf_size, p, metric, metric_params, n_jobs, progress
         As for `NearestNeighbors`.
 
@@ -111,11 +114,13 @@ class RadiusNeighborsClassifier(RadiusSearches, model.Voter):
         outlier_label: Any = None,
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
+        class_weight: Any = None,
         progress: bool | None = None,
     ) -> None:
         self.radius = radius
         self.weights = weights
         self.outlier_label = outlier_label
+        self.class_weight = class_weight
         self.algorithm = algorithm
         self.leaf_size = leaf_size
         self.metric = metric
@@ -151,12 +156,13 @@ class RadiusNeighborsClassifier(RadiusSearches, model.Voter):
         """
 
         def read_targets(count: int) -> model.Targets:
-            saved, fitted = model.read_labels(y, count)
+            saved, fitted = self._read_labels(y, count)
             classes = fitted["classes_"] if fitted["outputs_2d_"] else [fitted["classes_"]]
             labels = _outlier_labels(self.outlier_label, classes, saved["codes"])
             return model.Targets(saved, fitted | {"outlier_label_": labels})
 
         as_weighting(self.weights)
+        check_class_weight(self.class_weight)
         return self._fit(X, read_targets)
 
     def _tallies(
@@ -164,6 +170,8 @@ class RadiusNeighborsClassifier(RadiusSearches, model.Voter):
     ) -> Iterator[tuple[slice, int, Array]]:
         """(some queries, a column of y, each class's votes). An outlier's are all zero."""
         source, outputs = self._live
+        check_class_weight(self.class_weight)
+        outputs = [each.leaving_out(groups) for each in outputs] if queries is None else outputs
         most_queries = TUNING.chunk_bytes // (8 * max(each.n_classes for each in outputs)) + 1
         for span, found in source.within_in_chunks(queries, self.radius, most_queries, run):
             found = found if groups is None else _of_other_groups(found, groups[span], groups)
@@ -176,10 +184,22 @@ class RadiusNeighborsClassifier(RadiusSearches, model.Voter):
                     f"No neighbors found for row {span.start + is_outlier.argmax()} of X. Use a "
                     "larger radius, or set outlier_label."
                 )
-            for output, (class_numbers, n_classes, *_) in enumerate(outputs):
-                cells = owners * n_classes + class_numbers[found.ids]
-                tally = np.bincount(cells, weights, count * n_classes).reshape(count, n_classes)
-                yield span, output, tally
+            for output, training in enumerate(outputs):
+                cells = owners * training.n_classes + training.class_numbers[found.ids]
+                tally = np.bincount(cells, weights, count * training.n_classes).reshape(count, -1)
+                yield span, output, self._weighed_by_class(tally, span.start, training)
+
+    def _weighed_by_class(self, tally: Array, first_query: int, training: TrainingData) -> Array:
+        if self.class_weight is None:
+            return tally
+        assert training.totals is not None
+        rows, classes = np.nonzero(tally)
+        scaled = np.zeros(tally.shape)
+        scaled[rows, classes] = training.totals.scaled(
+            self.class_weight, tally[rows, classes], classes, first_query + rows
+        )
+        # If every voter's class weighs nothing, they still vote.
+        return np.where(scaled.any(axis=1, keepdims=True), scaled, tally)
 
     def _outlier_class(self, output: int) -> int:
         """The outlier label's class number, or one past the last if it is not a class."""
@@ -232,7 +252,7 @@ class RadiusNeighborsClassifier(RadiusSearches, model.Voter):
         for span, _, tally in self._tallies(queries, run, groups):
             if len(outliers := np.flatnonzero(~tally.any(axis=1))):
                 tally[outliers, self._outlier_classes(span.start + outliers, groups)] = 1
-            yield 0, span, ByShares(tally / tally.sum(axis=1, keepdims=True))
+            yield 0, span, ByShares(tally)
 
     @default_float_errors
     def predict(self, X: ArrayLike | None) -> Array:

@@ -12,7 +12,7 @@ from fastproto._data.labels import class_members
 from fastproto._data.parameters import check_count
 from fastproto._data.sampling import spread_sample
 from fastproto._jit import Array, default_float_errors
-from fastproto.plot._axes import Axes, axes_for, draw_errors, name_ticks
+from fastproto.plot._axes import Axes, add_legend_above, axes_for, draw_errors, name_ticks
 
 
 def _name_features(ax: Axes, model: Any) -> None:
@@ -63,7 +63,7 @@ def training_history(cdw: Any, ax: Axes | None = None) -> Axes:
     right.plot(cdw.history_["criterion"], color="C1", label="criterion")
     right.set_ylabel("criterion")
     ax.set_xlabel(unit)
-    ax.legend(handles=[*ax.lines, *right.lines], loc="upper center")
+    add_legend_above(ax, [*ax.lines, *right.lines])
     return ax
 
 

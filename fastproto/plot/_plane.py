@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from fastproto._data.arrays import as_table
 from fastproto._data.labels import as_labels
 from fastproto._jit import Array, Run, default_float_errors
-from fastproto.plot._axes import MOST_NAMES, Axes, add_legend, axes_for, name_axes
+from fastproto.plot._axes import MOST_NAMES, Axes, add_legend, add_legend_above, axes_for, name_axes
 from fastproto.statistics import equiprobability_contour, sample_covariance
 from fastproto.whitener import Whitener
 
@@ -160,7 +160,7 @@ def whitening(X: ArrayLike, ax: Any = None) -> Any:
         for n_std in (1, 2):
             _draw_ellipse(panel, rows.mean(axis=0), sample_covariance(rows), n_std, "black")
         panel.set_aspect("equal", adjustable="datalim")
-        panel.legend()
+        add_legend_above(panel)
     name_axes(second, "whitened 0", "whitened 1")
     name_axes(first, *names)
     return ax

@@ -47,13 +47,15 @@ def loo_curve(curve: LeaveOneOutCurve, ax: Axes | None = None) -> Axes:
         ax.yaxis.set_major_formatter(ScalarFormatter())
         ax.set_ylabel("leave-one-out mean squared error")
     ax.set_xlabel("k")
-    ax.legend()
+    _axes.add_legend_above(ax)
     return ax
 
 
 @default_float_errors
 def confusion(result: LeaveOneOutResult, ax: Axes | None = None) -> Axes:
     """Draw a confusion matrix, with the true classes down the side.
+
+    A cell's colour is its share of the true class, so that a rare class shows. Its text is a count.
 
     Parameters
     ----------
@@ -76,13 +78,17 @@ def confusion(result: LeaveOneOutResult, ax: Axes | None = None) -> Axes:
     if (counts := result.confusion) is None or result.classes is None:
         raise ValueError("A regressor's result has no confusion matrix.")
     ax = _axes.axes_for(ax)
-    ax.figure.colorbar(ax.imshow(counts, cmap="Blues", vmin=0), ax=ax, label="rows")
+    totals = counts.sum(axis=1, keepdims=True)
+    shares = counts / np.where(totals > 0, totals, 1)
+    image = ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    ax.figure.colorbar(image, ax=ax, label="share of the true class", format=PercentFormatter(1))
     if len(counts) <= 15:
         for (row, column), count in np.ndenumerate(counts):
-            colour = "white" if count > counts.max() / 2 else "black"
+            colour = "white" if shares[row, column] > 0.5 else "black"
             text = f"{count:.3g}" if counts.dtype.kind == "f" else count
             ax.text(column, row, text, ha="center", va="center", color=colour, size="small")
-    _axes.name_ticks(ax.xaxis, result.classes)
+    are_long = sum(len(str(label)) for label in result.classes) > 40
+    _axes.name_ticks(ax.xaxis, result.classes, rotation=90 * are_long)
     _axes.name_ticks(ax.yaxis, result.classes)
     ax.set(xlabel="predicted class", ylabel="true class", title=f"error {result.error:.2%}")
     return ax
@@ -90,6 +96,12 @@ def confusion(result: LeaveOneOutResult, ax: Axes | None = None) -> Axes:
 
 def _text(value: Any) -> str:
     return getattr(value, "__name__", None) or " ".join(str(value).split())
+
+
+def _short(name: str, names: list[str]) -> str:
+    """A parameter's name without its pipeline step's, unless another would then have the same."""
+    short = name.rpartition("__")[2]
+    return short if [each.rpartition("__")[2] for each in names].count(short) == 1 else name
 
 
 def _is_number(value: Any) -> bool:
@@ -131,13 +143,13 @@ def search_scores(search: Any, ax: Axes | None = None, *, by: str | None = None)
     scores = search.cv_results_["mean_test_score"]
     defaults = search.estimator.get_params()
     names = sorted({*chain(*candidates)})
-    values = {name: [(defaults | each)[name] for each in candidates] for name in names}
+    values = {name: [(defaults | each).get(name) for each in candidates] for name in names}
     texts = {name: list(map(_text, each)) for name, each in values.items()}
     if by is None:
         by = max(names, key=lambda name: len(set(texts[name])), default="")
     else:
         check_choice(by, "by", names)
-    ax = _axes.axes_for(ax)
+    ax = _axes.axes_for(ax, (9, 4.8))  # With room for a legend of long names.
     ticks = texts.get(by, [""] * len(scores))
     if (
         is_numeric := by in values
@@ -155,7 +167,9 @@ def search_scores(search: Any, ax: Axes | None = None, *, by: str | None = None)
     others = [name for name in names if name != by and len(set(texts[name])) > 1]
     lines: dict[str, list[int]] = {}
     for at in np.argsort(xs, kind="stable").tolist():
-        lines.setdefault(", ".join(f"{name}={texts[name][at]}" for name in others), []).append(at)
+        lines.setdefault(
+            ", ".join(f"{_short(name, names)}={texts[name][at]}" for name in others), []
+        ).append(at)
     style = "o-" if is_numeric else "o:"
     handles = [
         ax.plot(xs[places], scores[places], style, markersize=4)[0] for places in lines.values()

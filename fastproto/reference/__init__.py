@@ -12,6 +12,7 @@ from fastproto.reference.covariance import (
     micd_predict,
 )
 from fastproto.reference.distances import distance, furthest, nearest, pairwise_distances, within
+from fastproto.reference.gower import gower_distances
 from fastproto.reference.local_hull import local_hull_distances, local_hull_predict
 from fastproto.reference.rules import (
     knn_predict,
@@ -35,6 +36,7 @@ __all__ = [
     "furthest",
     "gaussian_distances",
     "gaussian_predict",
+    "gower_distances",
     "k_means_round",
     "knn_predict",
     "leave_one_out",

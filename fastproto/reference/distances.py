@@ -80,9 +80,13 @@ def jaccard(x: Vector, z: Vector) -> float:
     return len(first ^ second) / max(1, len(first | second))
 
 
-def nan_euclidean(e: Vector) -> float:
-    shared = [gap for gap in e if not math.isnan(gap)]
-    return minkowski(shared) * math.sqrt(len(e) / len(shared)) if shared else math.inf
+def nan_euclidean(e: Vector, w: Any = None) -> float:
+    w = [1] * len(e) if w is None else w
+    shared = [(gap, weight) for gap, weight in zip(e, w, strict=True) if weight and gap == gap]
+    if not shared:
+        return math.inf
+    gaps, weights = map(list, zip(*shared, strict=True))
+    return minkowski(gaps, 2, weights) * math.sqrt(math.fsum(w) / math.fsum(weights))
 
 
 def canberra(x: Vector, z: Vector) -> float:
@@ -151,7 +155,7 @@ def distance(x: Any, z: Any, metric: Any = "euclidean", **params: Any) -> float:
         case "jaccard":
             return jaccard(unpacked(x, **params), unpacked(z, **params))
         case "nan_euclidean":
-            return nan_euclidean(e)
+            return nan_euclidean(e, **params)
         case "canberra":
             return canberra(x, z)
         case "braycurtis":

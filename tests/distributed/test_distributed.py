@@ -133,7 +133,7 @@ def test_errors(data):
         "k=61": lambda: fpd.nearest(queries, X, 61),
         "features": lambda: fpd.nearest(queries[:, :2], X),
         "metric must": lambda: fpd.nearest(queries, X, metric="nearness"),
-        "compute_chunk_sizes": lambda: fpd.nearest(queries, X[X[:, 0] > 0]),
+        "compute_chunk_sizes": lambda: fpd.nearest(queries, X[:, X[0] > 0]),
         "row 50, column 2": lambda: fpd.nearest(queries, da.from_array(spoilt, UNEVEN))[
             0
         ].compute(),

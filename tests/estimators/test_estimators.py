@@ -34,6 +34,8 @@ def _exceptions(model):
     if isinstance(model, fp.KNeighborsClassifier):
         checks = (f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse"))
         return dict.fromkeys(checks, "a weight scales a vote")
+    if isinstance(model, fp.RadiusNeighborsClassifier):
+        return {"check_class_weight_classifiers": "its rows have no neighbour within a radius of 1"}
     if getattr(model, "metric", None) == "precomputed":
         return {
             "check_estimators_nan_inf": "its rows have the wrong width, which is reported first"

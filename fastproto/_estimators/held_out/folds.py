@@ -1,4 +1,4 @@
-"""What is left out with each training row, and collecting the held-out decision for every row."""
+"""What is left out with each training row, and fitting an estimator without it."""
 
 from __future__ import annotations
 
@@ -10,18 +10,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone, is_classifier
 from sklearn.frozen import FrozenEstimator
-from sklearn.utils import _safe_indexing, get_tags
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing, get_tags, indexable
 from sklearn.utils.validation import has_fit_parameter
 
-from fastproto._data.arrays import as_table, as_weights
+from fastproto._data.arrays import as_table, as_weights, refuse_dask
+from fastproto._data.frames import column_names
 from fastproto._data.labels import Labels, class_members, label_array, number_labels, places_in
 from fastproto._data.parameters import check_count
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
-from fastproto._estimators.model import Model, Wrapper, describe_foreign
+from fastproto._estimators import pipelines
+from fastproto._estimators.model import Model, Wrapper
 from fastproto._estimators.targets import as_regression_targets, as_targets
 from fastproto._jit import Array, Run
-from fastproto._jit.memory import refuse_oversized
 from fastproto._search.dataset import check_k
 from fastproto._search.reducers.reducer import Decision
 
@@ -36,9 +38,22 @@ def _group_numbers(groups: Any, n_rows: int) -> Array:
 
 
 def takes_weights(estimator: Any) -> bool:
-    if isinstance(estimator, Wrapper):
-        return takes_weights(estimator.estimator)
-    return has_fit_parameter(estimator, "sample_weight")
+    last = pipelines.last_step(estimator)[1]
+    if isinstance(last, Wrapper):
+        return takes_weights(last.estimator)
+    return has_fit_parameter(last, "sample_weight")
+
+
+def starts_with_pipeline(estimator: Any) -> bool:
+    """If so, `X` goes to its first step as it is, and may be anything that has rows."""
+    while isinstance(estimator, Wrapper | FrozenEstimator):
+        estimator = estimator.estimator
+    return isinstance(estimator, Pipeline)
+
+
+def needs_refits(estimator: Any) -> bool:
+    """Whether a row can be left out only by fitting again without it."""
+    return isinstance(estimator, Pipeline) or getattr(estimator, "_needs_refits", False)
 
 
 class Exclusion(NamedTuple):
@@ -53,7 +68,8 @@ class Exclusion(NamedTuple):
         if n_rows < 2:
             raise ValueError("Leave-one-out needs at least 2 rows in X, but it has 1 sample.")
         if sample_weight is not None and not takes_weights(estimator):
-            raise ValueError(f"{type(estimator).__name__} takes no sample_weight.")
+            name = type(pipelines.last_step(estimator)[1]).__name__
+            raise ValueError(f"{name} takes no sample_weight.")
         numbers = None if groups is None else _group_numbers(groups, n_rows)
         exclusion = cls(n_rows, as_weights(sample_weight, n_rows), numbers)
         if not exclusion.fewest_remaining:
@@ -90,7 +106,7 @@ class Exclusion(NamedTuple):
 
 class Folds(NamedTuple):
     X: ArrayLike | Table  # as `fit` takes it
-    table: Table
+    table: Table  # For a pipeline it has only the number of rows.
     targets: Any  # `Labels`, or a regressor's values
     exclusion: Exclusion
 
@@ -100,20 +116,33 @@ class Folds(NamedTuple):
     ) -> Folds:
         """Without `groups`, an estimator that must be refitted gets `n_folds` as its groups."""
         n_folds = check_count(n_folds, "folds", 2)
-        tags = get_tags(estimator).input_tags
-        table = as_table(X, "X", allows_nan=tags.allow_nan)
+        if starts_with_pipeline(estimator):
+            refuse_dask(X, "X")
+            (X,) = indexable(X)
+            table = Table(np.zeros((X.shape[0] if hasattr(X, "shape") else len(X), 1), bool), "X")
+        else:
+            tags = get_tags(estimator).input_tags
+            table = as_table(X, "X", allows_nan=tags.allow_nan, is_mixed=tags.categorical)
+            # In a precomputed graph a stored zero is a neighbour, and a table would drop it.
+            X = X if tags.pairwise and is_sparse(X) else table
         targets = (as_targets if is_classifier(estimator) else as_regression_targets)(y, len(table))
         exclusion = Exclusion.of(estimator, len(table), groups, sample_weight)
-        # In a precomputed graph a stored zero is a neighbour, and a table would drop it.
-        folds = cls(X if tags.pairwise and is_sparse(X) else table, table, targets, exclusion)
-        if groups is None and getattr(estimator, "_needs_refits", False):
+        folds = cls(X, table, targets, exclusion)
+        if groups is None and needs_refits(estimator):
             return folds._replace(exclusion=exclusion._replace(groups=folds.dealt(n_folds)))
         return folds
+
+    def features_of(self, fitted: Any) -> tuple[int, Array | None]:
+        """The number of columns in `X`, and their labels."""
+        if starts_with_pipeline(fitted):
+            return getattr(fitted, "n_features_in_", 1), column_names(self.X)
+        return self.table.width, self.table.columns
 
     def dealt(self, n_folds: int) -> Array:
         """A seeded fold number for each row. Folds are stratified, or else hold whole groups."""
         if self.groups is None:
-            keys = [self.targets.class_numbers]
+            is_labelled = isinstance(self.targets, Labels)
+            keys = [self.targets.class_numbers if is_labelled else np.zeros(len(self.targets))]
             keys += [] if self.weights is None else [self.weights == 0]
         else:
             keys = [-np.bincount(self.groups)]  # The largest first, to even out the folds.
@@ -132,7 +161,7 @@ class Folds(NamedTuple):
         return self.exclusion.groups
 
     def fit(self, model: Any) -> Any:
-        options: dict[str, Any] = {} if self.weights is None else {"sample_weight": self.weights}
+        options = pipelines.weight_params(model, self.weights)
         if isinstance(model, Wrapper):  # It leaves rows out too, as it is fitted.
             options["groups"] = self.groups
         y = self.targets if isinstance(model, Model) else np.asarray(self.targets)
@@ -151,75 +180,7 @@ class Folds(NamedTuple):
         return Folds(X, table, targets, Exclusion(len(rows), weights, groups))
 
 
-MARGINS = "margins"
-
-
-class Answers:
-    """The predictions and, if one is `wanted`, the results of another of `Decision`'s methods."""
-
-    def __init__(self, targets: Any, wanted: str | None, n_settings: int = 1) -> None:
-        self._targets = targets
-        self._wanted = wanted
-        count = len(targets)
-        self._deferred: list[tuple[Any, Decision, Run]] = []
-        if not isinstance(targets, Labels):
-            self.predictions = np.empty(targets.shape)
-            self._wanted = None
-            return
-        self.predictions = np.empty(count, np.min_scalar_type(-len(targets.classes)))
-        shape = {None: (0,), MARGINS: (count,)}.get(wanted, (count, len(targets.classes)))
-        refuse_oversized((n_settings, *shape), 8, "Use fewer settings, or score by predictions.")
-        self._details = np.empty(shape)
-
-    def take(self, rows: slice | Array, decision: Decision, run: Run) -> None:
-        self.predictions[rows] = decision.predictions
-        if self._wanted and decision.is_deferred:
-            self._deferred.append((rows, decision, run.without_progress()))
-        elif self._wanted:
-            self._take_details(rows, decision, run)
-
-    def _take_details(self, rows: slice | Array, decision: Decision, run: Run) -> None:
-        if self._wanted == MARGINS:
-            self._details[rows] = decision.margins(self._targets.class_numbers[rows], run)
-        else:
-            self._details[rows] = getattr(decision, str(self._wanted))(run)
-
-    def details(self) -> Array:
-        """What was wanted."""
-        for waiting in self._deferred:
-            self._take_details(*waiting)
-        self._deferred = []
-        return self._details
-
-
-def unfitted_copy(estimator: Any, n_jobs: int | None, progress: bool | None) -> Any:
-    """Clone an estimator, and override its settings with any of these that are not None."""
-    if isinstance(estimator, FrozenEstimator):
-        raise TypeError(
-            "A FrozenEstimator cannot be fitted again, so no row can be left out of it. Pass the "
-            "estimator inside it, or call its score on rows that it has not seen."
-        )
-    if isinstance(estimator, type) or not hasattr(estimator, "_left_out"):
-        raise TypeError(
-            "estimator must be a fastproto classifier that wraps no other, or KNeighborsRegressor, "
-            f"not {describe_foreign(estimator)} For any other, use "
-            "sklearn.model_selection.cross_val_predict with cv=LeaveOneOut()."
-        )
-    given = {"n_jobs": n_jobs, "progress": progress}
-    return clone(estimator).set_params(**{key: at for key, at in given.items() if at is not None})
-
-
-def answers_of(
-    estimators: Sequence[Any], folds: Folds, wanted: str | None, run: Run
-) -> list[Answers]:
-    """Held-out results of estimators that differ only in `_shared_parameters`. It fits them."""
-    answers = [Answers(folds.targets, wanted, len(estimators)) for _ in estimators]
-    for at, rows, decision in estimators[0]._left_out(estimators, folds, run):
-        answers[at].take(rows, decision, run)
-    return answers
-
-
-def _each_split(folds: Folds, numbers: Array, run: Run) -> Iterator[tuple[Array, Folds]]:
+def each_split(folds: Folds, numbers: Array, run: Run) -> Iterator[tuple[Array, Folds]]:
     """The rows that have each of these fold numbers, and all the others."""
     folds.table.check(run)
     members = class_members(numbers, 0)
@@ -227,11 +188,12 @@ def _each_split(folds: Folds, numbers: Array, run: Run) -> Iterator[tuple[Array,
         yield members[fold], folds.take(np.flatnonzero(numbers != fold))
 
 
-def _new_copy(estimator: Any) -> Any:
+def new_copy(estimator: Any) -> Any:
     """Nothing that one fold taught it may reach the next, as it would under `warm_start`."""
     model = clone(estimator)
     # Each fit would show a bar of its own.
-    return model.set_params(progress=False) if isinstance(model, Model) else model
+    is_ours = isinstance(pipelines.last_step(model)[1], Model)
+    return pipelines.with_options(model, progress=False) if is_ours else model
 
 
 def _class_distances(model: Any, present: Array, folds: Folds, rows: Array) -> Array:
@@ -241,7 +203,8 @@ def _class_distances(model: Any, present: Array, folds: Folds, rows: Array) -> A
     if model is None:  # An only class wins at any distance.
         distances[:, places_in(classes, present)] = np.finfo(np.float64).max
     else:
-        distances[:, places_in(classes, present)] = model.class_distances(folds.take(rows).X)
+        found = pipelines.class_distances(model, folds.take(rows).X)
+        distances[:, places_in(classes, present)] = found
     return distances
 
 
@@ -249,11 +212,11 @@ def refit_each_fold(
     estimator: Any, folds: Folds, numbers: Array, run: Run
 ) -> Iterator[tuple[Array, Callable[[Array], Array]]]:
     """Each fold's rows, and the class distances of any rows under a model fitted without it."""
-    for rows, rest in _each_split(folds, numbers, run):
+    for rows, rest in each_split(folds, numbers, run):
         labels = rest.targets.take(slice(None))
         model = None
         if len(labels.classes) > 1:
-            model = rest._replace(targets=labels).fit(_new_copy(estimator))
+            model = rest._replace(targets=labels).fit(new_copy(estimator))
         present = labels.classes if model is None else np.asarray(model.classes_)
         yield rows, functools.partial(_class_distances, model, present, folds)
 
@@ -269,8 +232,8 @@ def by_search(
     if folds.groups is None or not estimates_metric:
         yield from folds.fit(model)._decisions(estimators, None, folds.groups, run)
         return
-    for rows, rest in _each_split(folds, folds.groups, run):
+    for rows, rest in each_split(folds, folds.groups, run):
         queries = folds.table.take(rows)
-        refit = rest.fit(_new_copy(model))
+        refit = rest.fit(new_copy(model))
         for at, span, decision in refit._decisions(estimators, queries, None, run):
             yield at, rows[span], decision

@@ -11,7 +11,8 @@ from sklearn.utils import Tags, get_tags
 
 from fastproto._data.arrays import as_weights
 from fastproto._data.labels import Labels
-from fastproto._estimators.held_out.folds import Answers, Folds
+from fastproto._estimators.held_out.answers import CLASS_DISTANCES, PROBABILITIES, Answers
+from fastproto._estimators.held_out.folds import Folds, starts_with_pipeline
 from fastproto._estimators.model import warn_caller
 from fastproto._estimators.targets import accuracy, mean_of
 from fastproto._jit import Array
@@ -20,8 +21,8 @@ from fastproto._search.reducers.reducer import decision_scores
 # For each method that a scorer may call, what `Answers` must hold beside the predictions.
 _WANTED = {
     "predict": None,
-    "predict_proba": "predict_proba",
-    "decision_function": "class_distances",
+    "predict_proba": PROBABILITIES,
+    "decision_function": CLASS_DISTANCES,
 }
 
 
@@ -60,7 +61,7 @@ class _StandIn(BaseEstimator):
         self.estimator = estimator
         self.folds = folds
         self.respond = respond
-        self.rows = folds.table.values
+        self.rows = folds.X if starts_with_pipeline(estimator) else folds.table.values
         if isinstance(folds.targets, Labels):
             self.classes_ = folds.targets.classes
         for name in _WANTED:

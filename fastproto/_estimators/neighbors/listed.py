@@ -78,7 +78,7 @@ class ListedSource(NeighborSource):
         self._members = rows_with_weight(weights)
         self._is_absent = np.zeros(self.n_rows, bool) if weights is None else weights == 0
         self.n_live = self.n_rows - int(self._is_absent.sum())
-        self.allows_nan = metric == "nan_euclidean"
+        self.allows_nan = metric == "nan_euclidean" or callable(metric)
         self.takes_sparse = metric == PRECOMPUTED or callable(metric)
 
     def distances(self, queries: Any, n_jobs: int = 1) -> Any:

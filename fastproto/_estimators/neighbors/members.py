@@ -4,7 +4,8 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from fastproto._data.arrays import as_table, as_weights
+from fastproto._data.arrays import as_weights
+from fastproto._data.column_types import decoded
 from fastproto._data.joining import appended_weights
 from fastproto._data.labels import Labels
 from fastproto._data.sparse_table import checked_table
@@ -17,7 +18,15 @@ from fastproto._estimators.predictor import in_chunks
 from fastproto._estimators.targets import as_batch_targets, as_targets, with_batch
 from fastproto._jit import TUNING, Array, default_float_errors
 from fastproto._jit.memory import refuse_oversized
-from fastproto._metrics.catalogue import MetricName, allows_nan, kept_rows, restore, save
+from fastproto._metrics.catalogue import (
+    MetricName,
+    allows_nan,
+    is_mixed,
+    kept_rows,
+    restore,
+    save,
+    table_for,
+)
 from fastproto._search.reducers.reducer import Reducer, TrainingData
 
 LARGEST_K = 2**62  # Any k from here up means every member, and this one fits int64.
@@ -36,7 +45,7 @@ class MemberClassifier(IncrementalClassifier):
         raise NotImplementedError
 
     def _fit_members(self, X: Any, y: Any, sample_weight: Any) -> Self:
-        table = as_table(X, "X", allows_nan=allows_nan(self.metric))
+        table = table_for(self.metric, X, "X")
         saved = self._rule_params()
         labels = as_targets(y, len(table))
         saved |= {"weights": as_weights(sample_weight, len(table)), "columns": table.columns}
@@ -51,16 +60,21 @@ class MemberClassifier(IncrementalClassifier):
         with self._run() as run:
             rows, metric = kept_rows(self.metric, params, table, weights, run, earlier)
         saved = saved | {"rows": rows, "metric": save(metric), "codes": labels.class_numbers}
+        saved["types"] = table.types
         draft = self._draft(table.width, saved["columns"], saved, classes_=labels.classes)
         return self._adopt(draft)
+
+    def _reads_rows_as_before(self) -> bool:
+        before = self._allows_nan, self._saved.get("types") is not None
+        return before == (allows_nan(self.metric), is_mixed(self.metric))
 
     def _add_batch(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
         rule = self._rule_params()
         if not self.__sklearn_is_fitted__():
-            table = as_table(X, "X", allows_nan=allows_nan(self.metric))
+            table = table_for(self.metric, X, "X")
             earlier = None
             saved: dict[str, Any] = {"columns": table.columns}
-        elif "rows" in self._saved and self._allows_nan == allows_nan(self.metric):
+        elif "rows" in self._saved and self._reads_rows_as_before():
             table = self._queries(X)
             saved = self._saved
             earlier = Labels(self.classes_, saved["codes"])
@@ -115,4 +129,4 @@ class MemberClassifier(IncrementalClassifier):
         by_memory = TUNING.chunk_bytes // (8 * shape[1] * shape[2]) + 1
         rows = min(self._live.chunk_rows(table), by_memory)
         with self._run() as run:
-            return in_chunks(table, rows, self._live.prototypes, run)
+            return decoded(in_chunks(table, rows, self._live.prototypes, run), table.types)

@@ -13,9 +13,10 @@ from sklearn.utils import Tags, check_array
 
 from fastproto._data.arrays import as_radii, as_table, check_same_features
 from fastproto._data.files import check_files
+from fastproto._data.frames import is_pandas
 from fastproto._data.joining import appended, appended_weights, stored_like
 from fastproto._data.labels import Labels, label_array
-from fastproto._data.parameters import check_choice, check_count, entries_by_name, is_pandas
+from fastproto._data.parameters import check_choice, check_count, entries_by_name
 from fastproto._data.sparse_formats import checked
 from fastproto._data.sparse_table import checked_table
 from fastproto._data.table import Table
@@ -32,10 +33,13 @@ from fastproto._metrics.catalogue import (
     allows_nan,
     definition_of,
     estimated_detail,
+    is_mixed,
     kept_rows,
     restore,
     save,
+    table_for,
 )
+from fastproto._search.reducers.class_weights import ClassTotals
 from fastproto._search.reducers.reducer import TrainingData
 
 Class = TypeVar("Class", bound=type)
@@ -72,13 +76,14 @@ def _training_rows(X: Any, choice: options.MetricChoice) -> tuple[Table, Any]:
     if isinstance(X, KDTree | BallTree):
         X = np.asarray(X.data)
     elif isinstance(X, BaseEstimator):
-        X = getattr(X, "_fit_X", X)
+        has_types = isinstance(X, Model) and vars(X).get("_saved", {}).get("types")
+        X = X._example_rows() if has_types else getattr(X, "_fit_X", X)
     if issparse(X) and choice.takes_sparse:
         table, copy = _outline(X), _sparse_rows(X, choice.metric).copy()
     elif issparse(X) and choice.metric == "haversine":
         raise ValueError("Metric 'haversine' not valid for sparse input. Use X.toarray().")
     else:
-        table, copy = as_table(X, "X", allows_nan=allows_nan(choice.metric)), None
+        table, copy = table_for(choice.metric, X, "X"), None
     if choice.metric == PRECOMPUTED and len(table) != table.width:
         table.check(Run())  # Scikit-learn reports a bad value first.
         raise ValueError(f"Precomputed distances must be square, not {table.values.shape}.")
@@ -138,6 +143,7 @@ class NeighborModel(Model):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = allows_nan(self.metric)
+        tags.input_tags.categorical = tags.input_tags.string = is_mixed(self.metric)
         tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == PRECOMPUTED
         return tags
 
@@ -176,9 +182,11 @@ class NeighborModel(Model):
         if adds and self.__sklearn_is_fitted__():
             was_ours = self._saved["metric"] is not None
             is_alike = (was_ours, self._allows_nan) == (choice.is_ours, allows_nan(choice.metric))
+            is_alike &= (self._saved.get("types") is None) == (table.types is None)
             if not is_alike or self.effective_metric_ == PRECOMPUTED:
                 raise ValueError(CHANGED_PARAMETERS)
-            self._queries(table if table.columns is None else X)
+            checked_rows = self._queries(table if table.columns is None else X)
+            table = table if table.types is None else checked_rows
             before = self._saved
         earlier = before["rows"]
         columns = before["columns"]
@@ -202,6 +210,7 @@ class NeighborModel(Model):
                 rows = rows if earlier is None else appended(earlier, stored_like(rows, earlier))
         name, params = choice.effective
         saved = {"rows": rows, "weights": weights, "metric": metric and save(metric)}
+        saved["types"] = table.types
         fitted = {"effective_metric_": name, "effective_metric_params_": params, **targets.fitted}
         fitted["n_samples_fit_"] = n_earlier + len(table)
         draft = self._draft(table.width, columns, saved | targets.saved, **fitted)
@@ -219,7 +228,7 @@ class NeighborModel(Model):
 
     def _example_rows(self) -> Any:
         """Distances that are listed need no engine."""
-        return None if isinstance(self._live.source, ListedSource) else self._saved["rows"]
+        return None if isinstance(self._live.source, ListedSource) else super()._example_rows()
 
     def _live_targets(self) -> list[TrainingData]:
         """What predictions need of `y`, from `_saved` and the fitted attributes."""
@@ -268,15 +277,12 @@ def _as_targets(outputs: list[Labels], /, **saved: Any) -> Targets:
     )
 
 
-def read_labels(y: Any, count: int) -> Targets:
-    columns = [as_targets(column, count) for column in _columns_of(y)]
-    return _as_targets(columns, outputs=output_names(y))
-
-
 class Voter(Classifier, NeighborModel):
     """A voting classifier. `_live.targets` has a `TrainingData` for each label column."""
 
     outputs_2d_: bool
+    class_weight: Any = None  # A model from before format 7 has none.
+    _keeps_rows = True
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -287,7 +293,7 @@ class Voter(Classifier, NeighborModel):
         return self.classes_ if self.outputs_2d_ else [self.classes_]
 
     def _labels_with_batch(self, y: Any, classes: Any, count: int) -> Targets:
-        """`read_labels`, for `partial_fit`. With several columns, `classes` has a list for each."""
+        """`_read_labels` for `partial_fit`. With several columns, `classes` lists each one's."""
         is_fitted = self.__sklearn_is_fitted__()
         names = self._saved.get("outputs") if is_fitted else output_names(y)
         y = self._in_fitted_order(y) if is_fitted else y
@@ -306,11 +312,23 @@ class Voter(Classifier, NeighborModel):
         return _as_targets(outputs, outputs=names, closed=were_listed or classes is not None)
 
     def _live_targets(self) -> list[TrainingData]:
-        outputs = zip(self._saved["codes"], self._classes_by_output(), strict=True)
+        weights = self._saved["weights"]
+        outputs = list(map(Labels, self._classes_by_output(), self._saved["codes"]))
         return [
-            TrainingData(numbers.astype(np.int64), len(names), self._saved["weights"])
-            for numbers, names in outputs
+            TrainingData(
+                labels.class_numbers.astype(np.int64),
+                len(labels.classes),
+                weights,
+                totals=ClassTotals(labels, weights, (at, len(outputs))),
+            )
+            for at, labels in enumerate(outputs)
         ]
+
+    def _read_labels(self, y: Any, count: int) -> Targets:
+        outputs = [as_targets(column, count) for column in _columns_of(y)]
+        for at, labels in enumerate(outputs if self.class_weight is not None else ()):
+            ClassTotals(labels, None, (at, len(outputs))).check(self.class_weight)
+        return _as_targets(outputs, outputs=output_names(y))
 
     def _empty_shares(self, n_queries: int) -> list[Array]:
         widths = [training.n_classes for training in self._live.targets]

@@ -69,8 +69,9 @@ class NeighborPredictor(Predictor):
         """
         request = max((each.request for each in reducers), key=lambda each: each.k)
         chunks = self._source.find_in_chunks(request, queries, run, groups, len(reducers))
+        training = self._training.leaving_out(groups) if queries is None else self._training
         for span, chunk, found in chunks:
-            each = reducers[0].reduce_each(reducers, found, chunk, self._training, run)
+            each = reducers[0].reduce_each(reducers, found, chunk, training, run)
             yield from ((at, span, decision) for at, decision in enumerate(each))
 
     def predict(self, table: Queries, run: Run) -> Array:
@@ -80,9 +81,9 @@ class NeighborPredictor(Predictor):
             chunk, found = source.find(reducer.request, table, None, run)
             return reducer.predict(found, chunk, self._training, run)
         chunks = source.find_in_chunks(reducer.request, table, run)
+        training = self._training.leaving_out(None) if table is None else self._training
         pieces = (
-            (span, reducer.predict(found, chunk, self._training, run))
-            for span, chunk, found in chunks
+            (span, reducer.predict(found, chunk, training, run)) for span, chunk, found in chunks
         )
         return joined_chunks(pieces, count)
 

@@ -113,6 +113,7 @@ class NearestReduction(NearestSearches):
     """An estimator that applies a reducer to the `n_neighbors` nearest rows."""
 
     _k_parameter: str | None = "n_neighbors"
+    _keeps_rows = True
 
     def _reducer(self) -> Reducer:
         """The reducer for the current parameters, which may have changed since the fit."""
@@ -141,6 +142,13 @@ class NearestReduction(NearestSearches):
         self, estimators: Sequence[Any], queries: Table | None, groups: Array | None, run: Run
     ) -> Iterator[HeldOutResult]:
         reducers = [each._reducer() for each in estimators]
+        if queries is not None:  # A pipeline's step may have been given fewer rows than its fold.
+            check_k(
+                max(each.request.k for each in reducers),
+                self._live.source.n_live,
+                False,
+                "n_neighbors",
+            )
         return self._predictor_for(queries).decisions(reducers, queries, run, groups)
 
 

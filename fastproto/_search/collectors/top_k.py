@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastproto._data.arrays import as_radii
 from fastproto._jit import Array, Run
 from fastproto._jit.compiling import Record, inline
 from fastproto._jit.memory import refuse_oversized
@@ -26,6 +27,20 @@ SIZE_ADVICE = "Ask for a smaller k, or search the queries in batches."
 _ALL = slice(None)
 
 
+def as_ceiling(max_distance: Any, metric: Metric) -> float:
+    is_signed = metric.may_be_negative
+    if np.ndim(max_distance):
+        raise ValueError("max_distance must be one number.")
+    return float(as_radii(max_distance, 1, may_be_negative=is_signed, name="max_distance")[0])
+
+
+def padded(distances: Array, ids: Array, ceiling: float) -> tuple[Array, Array]:
+    """Give the places that are vacant, or are beyond the ceiling, index -1 and distance inf."""
+    is_vacant = (ids == VACANT) | (distances > ceiling)
+    distances[is_vacant], ids[is_vacant] = np.inf, -1
+    return distances, ids
+
+
 class TopK(collector.Collector):
     """(m, k) sorted lists of `scores` and `ids`, which are allocated when they are first needed."""
 
@@ -40,7 +55,10 @@ class TopK(collector.Collector):
         n_queries: int,
         k: int,
         sign: float,
+        ceiling: float = math.inf,
     ) -> None:
+        """No pair with a score above `ceiling` is kept."""
+        self._ceiling = ceiling
         self._n_lists = n_queries
         self.k = k
         self.sign = sign
@@ -57,6 +75,8 @@ class TopK(collector.Collector):
         if not self._is_allocated:
             refuse_oversized((self._n_lists, self.k), 16, SIZE_ADVICE)
             self.scores, self.ids = vacant_lists((self._n_lists, self.k), workers)
+            if self._ceiling < math.inf:
+                self.scores.fill(self._ceiling)
             self._is_allocated = True
         self._may_overflow = True
         return self
@@ -83,7 +103,7 @@ class TopK(collector.Collector):
             ids[given_up] = self.ids[queries][given_up]
             self.scores[queries], self.ids[queries] = scores, ids
         elif len(given_up):  # The job worked in place, on lists that were empty.
-            record.scores[0, given_up], record.ids[0, given_up] = np.inf, VACANT
+            record.scores[0, given_up], record.ids[0, given_up] = self._ceiling, VACANT
 
     def _take_in(self, lists: SortedLists, queries: Selection) -> None:
         scores, ids = self.scores[queries], self.ids[queries]
@@ -114,7 +134,7 @@ class TopK(collector.Collector):
         return both
 
     def list_shape(self, n_rows: int) -> tuple[int, float] | None:
-        return (self.k if self.k < n_rows else n_rows), math.inf
+        return (self.k if self.k < n_rows else n_rows), self._ceiling
 
     def add_lists(self, found: collector.FusedResult, n_rows: int, only: Array | None) -> bool:
         scores, ids = found

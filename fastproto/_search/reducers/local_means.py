@@ -190,4 +190,4 @@ class _OfEntries(LocalMeans):
 def local_means(table: Table, metric: Metric) -> LocalMeans:
     if table.is_mostly_zeros and metric.sparse_kind is not None:
         return _OfEntries(table, on_entries(metric, table))
-    return (_OfValuesPresent if metric.allows_nan else LocalMeans)(table, metric)
+    return (_OfValuesPresent if metric.has_gapped_means else LocalMeans)(table, metric)

@@ -19,6 +19,7 @@ from fastproto._dense import votes
 from fastproto._jit import Array, Run, cached_property
 from fastproto._metrics.metric import Metric
 from fastproto._search.collectors.collector import NEAREST
+from fastproto._search.reducers.class_weights import ClassTotals
 
 UNDECIDED = -1  # The prediction for a row that only a real refit can settle.
 
@@ -31,14 +32,19 @@ class Decision:
     def __init__(self, predictions: Array) -> None:
         self.predictions = predictions
 
+    @property
+    def nbytes(self) -> int:
+        """Of the arrays that `predict_proba` needs."""
+        return 0
+
     def margins(self, class_numbers: Array, run: Run) -> Array:
         raise NotImplementedError
 
     def class_distances(self, run: Run) -> Array:
-        raise NotImplementedError
+        raise ValueError("This estimator has no class distances.")
 
     def predict_proba(self, run: Run) -> Array:
-        raise NotImplementedError
+        raise ValueError("This estimator has no probabilities.")
 
 
 class ByDistances(Decision):
@@ -66,6 +72,10 @@ class ByDistances(Decision):
     def of(cls, distances: Array, run: Run) -> ByDistances:
         return cls(votes.least_column(distances, run.workers), distances)
 
+    @property
+    def nbytes(self) -> int:
+        return self.scores.nbytes
+
     def margins(self, class_numbers: Array, run: Run) -> Array:
         return votes.score_margins(self.scores, class_numbers, self._kind, run.workers)
 
@@ -74,7 +84,8 @@ class ByDistances(Decision):
         return np.sqrt(np.maximum(scores, 0)) if self._kind == votes.SQUARED_DISTANCES else scores
 
     def predict_proba(self, run: Run) -> Array:
-        assert self._kind == votes.DEVIANCES
+        if self._kind != votes.DEVIANCES:
+            return super().predict_proba(run)
         with np.errstate(invalid="ignore"):  # An undecided row may have no finite score.
             return softmax(self.scores / -2, axis=1)
 
@@ -104,6 +115,10 @@ class ByVote(Decision):
     def predictions(self) -> Array:
         return votes.vote_winners(self._ballots, self._workers)
 
+    @property
+    def nbytes(self) -> int:
+        return self._ballots.class_numbers.nbytes + self._ballots.weights.nbytes
+
     def margins(self, class_numbers: Array, run: Run) -> Array:
         return votes.vote_margins(self._ballots, class_numbers, run.workers)
 
@@ -112,11 +127,15 @@ class ByVote(Decision):
 
 
 class ByShares(Decision):
-    """A decision from each class's share of a vote, (m, C)."""
+    """A decision from each class's tally of votes, (m, C)."""
 
-    def __init__(self, shares: Array) -> None:
-        self.predictions = shares.argmax(axis=1)
-        self._shares = shares
+    def __init__(self, tallies: Array) -> None:
+        self.predictions = tallies.argmax(axis=1)
+        self._shares = tallies / tallies.sum(axis=1, keepdims=True)
+
+    @property
+    def nbytes(self) -> int:
+        return self._shares.nbytes
 
     def margins(self, class_numbers: Array, run: Run) -> Array:
         is_own = class_numbers[:, None] == np.arange(self._shares.shape[1])
@@ -165,6 +184,11 @@ class TrainingData(NamedTuple):
     table: Table | None = None
     metric: Metric | None = None
     targets: Array | None = None  # A regressor's. Its rows are all of one class.
+    totals: ClassTotals | None = None  # Of all the training rows, for a vote that weighs classes.
+
+    def leaving_out(self, groups: Array | None) -> TrainingData:
+        """For queries that are the training rows, each without itself or without its group."""
+        return self._replace(totals=self.totals and self.totals.leaving_out(groups))
 
     def classes_of(self, indices: Array) -> Array:
         return self.class_numbers.take(indices).astype(np.int64, copy=False)
@@ -172,6 +196,7 @@ class TrainingData(NamedTuple):
 
 class Reducer:
     request: Request
+    needs_totals = False  # Whether it reads `TrainingData.totals`.
 
     def reduce(
         self, found: Iterable[NeighborLists], queries: Table, training: TrainingData, run: Run

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from fastproto._data.parameters import check_choice
 from fastproto._data.table import Table
-from fastproto._dense.votes import Ballots, equal_vote_winners
+from fastproto._dense.votes import Ballots, equal_vote_winners, vote_tallies
 from fastproto._jit import Array, Run, default_float_errors
 from fastproto._search.collectors.within import MatchLists, by_query
 from fastproto._search.reducers.reducer import (
@@ -121,15 +121,23 @@ def _scaled_votes(votes: Array, sample_weights: Array) -> Array:
 class Vote(Reducer):
     """The k nearest rows vote."""
 
-    def __init__(self, k: int, weighting: Weighting, ties_to_nearest: bool) -> None:
+    def __init__(
+        self, k: int, weighting: Weighting, ties_to_nearest: bool, class_weight: Any = None
+    ) -> None:
         self.request = Request(k)
+        self.needs_totals = class_weight is not None
+        self._class_weight = class_weight
         self._weighting = weighting
         self._ties_to_nearest = ties_to_nearest
 
     def predict(
         self, found: Iterable[NeighborLists], queries: Table, training: TrainingData, run: Run
     ) -> Array:
-        if self._weighting is not equal_weights or training.weights is not None:
+        if (
+            self._weighting is not equal_weights
+            or training.weights is not None
+            or self.needs_totals
+        ):
             return super().predict(found, queries, training, run)
         ((distances, indices, _),) = found
         numbers = training.class_numbers
@@ -137,18 +145,26 @@ class Vote(Reducer):
         return equal_vote_winners(distances, indices, numbers, training.n_classes, ties, run)
 
     def _decision(
-        self, lists: NeighborLists, voters: Array, training: TrainingData, run: Run
+        self, lists: NeighborLists, voters: Array, queries: Table, training: TrainingData, run: Run
     ) -> ByVote:
-        weights = self._weighting(lists.distances[:, : self.request.k])
+        k = self.request.k
+        weights = self._weighting(lists.distances[:, :k])
         if training.weights is not None:
-            weights = _scaled_votes(weights, training.weights[lists.indices[:, : self.request.k]])
+            weights = _scaled_votes(weights, training.weights[lists.indices[:, :k]])
+        if self.needs_totals:
+            assert training.totals is not None
+            tallies = vote_tallies(Ballots(voters, weights, training.n_classes, False), run.workers)
+            rows = queries.row_indices[:, None]
+            scaled = training.totals.scaled(self._class_weight, tallies, voters[:, :k], rows)
+            # If every voter's class weighs nothing, they still vote.
+            weights = np.where(scaled.any(axis=1, keepdims=True), scaled, weights)
         return ByVote(Ballots(voters, weights, training.n_classes, self._ties_to_nearest), run)
 
     def reduce(
         self, found: Iterable[NeighborLists], queries: Table, training: TrainingData, run: Run
     ) -> Decision:
         (lists,) = found
-        return self._decision(lists, training.classes_of(lists.indices), training, run)
+        return self._decision(lists, training.classes_of(lists.indices), queries, training, run)
 
     @classmethod
     def reduce_each(
@@ -161,7 +177,7 @@ class Vote(Reducer):
     ) -> Iterator[Decision]:
         (lists,) = found
         voters = training.classes_of(lists.indices)
-        return (vote._decision(lists, voters, training, run) for vote in reducers)
+        return (vote._decision(lists, voters, queries, training, run) for vote in reducers)
 
 
 class NearestRow(Reducer):

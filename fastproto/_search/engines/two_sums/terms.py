@@ -18,6 +18,7 @@ from fastproto._jit.run import ceil_div
 from fastproto._jit.target import LANES
 from fastproto._metrics.metric import Metric, SumScreen
 from fastproto._metrics.termwise import float32_threshold
+from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.engine import BuiltEngine, SearchPlan
 from fastproto._search.engines import cost_model
 from fastproto._search.engines.two_sums import kernel
@@ -71,13 +72,11 @@ def _packed(metric: Metric, rows: Array, origin: Array, lanes: int) -> tuple[Arr
     count = len(rows)
     width = metric.width
     n_panels = ceil_div(len(rows), lanes)
-    cells = np.zeros((n_panels * lanes, width), np.float32)
-    with np.errstate(over="ignore"):
-        np.subtract(rows[:, :width], origin, out=cells[:count], casting="same_kind")
-    largest = np.fmax.reduce(np.abs(cells[:count]), axis=1, initial=0)
     assert isinstance(metric.screen, SumScreen)
+    codes, largest = metric.screen.codes_for(rows, origin)
     if not metric.screen.is_valid_for(rows, float(largest.max())):
         return None
+    cells = np.pad(codes, [(0, n_panels * lanes - count), (0, 0)])
     panels = aligned_zeros((n_panels, width, lanes), np.float32)
     panels[:] = cells.reshape(n_panels, lanes, width).transpose(0, 2, 1)
     return panels, largest.astype(np.float64)
@@ -99,7 +98,10 @@ class Terms(kernel.TwoSumEngine):
     name = "terms"
 
     def applies(self, metric: Metric, sign: float) -> bool:
-        return isinstance(metric.screen, SumScreen) and metric.width <= _MOST_FEATURES
+        screen = metric.screen
+        if not isinstance(screen, SumScreen) or (screen.is_lower_bound and sign != NEAREST):
+            return False
+        return metric.width <= _MOST_FEATURES
 
     def estimate(self, problem: Problem, context: PlanningContext) -> Iterator[SearchPlan]:
         width = problem.metric.width
@@ -109,7 +111,7 @@ class Terms(kernel.TwoSumEngine):
         )
 
     def bytes_per_row(self, plan: SearchPlan, metric: Metric) -> int:
-        return 12 * metric.width + 16
+        return 28 * metric.width + 16
 
     def build(
         self, plan: SearchPlan, metric: Metric, rows: Array, workers: int
