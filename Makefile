@@ -48,7 +48,9 @@ test-oldest: .venv-oldest/pins.txt
 # The installed scikit-learn's own neighbours tests, with our classes in place of its own.
 test-sklearn: $(VENV)/has-test
 	PYTHONPATH=tests/estimators/neighbors $(BIN)/python -m pytest -q -c /dev/null -p swap_in -p no:cacheprovider \
-		--pyargs $(addprefix sklearn.neighbors.tests.,test_neighbors test_graph test_neighbors_pipeline) \
+		--pyargs $(addprefix sklearn.neighbors.tests.,test_neighbors test_graph test_neighbors_pipeline \
+		test_lof test_nearest_centroid test_kde test_nca test_neighbors_tree test_kd_tree test_ball_tree) \
+		sklearn.impute.tests.test_knn \
 		$(ARGS)
 
 # The search tests on an emulated Arm processor. It needs Debian's apt.

@@ -11,6 +11,7 @@ from choosing import CHOOSING
 from contest import Call, Contest, Workloads, close, exact, mostly_equal, peers
 from datasets import Data, blobs, real, table, uniform
 from live_index import LIVE_INDEX
+from other_estimators import OTHER_ESTIMATORS
 from peers import PEERS
 from radius_and_metrics import RADIUS_AND_METRICS
 from real_tables import REAL_TABLES
@@ -296,4 +297,5 @@ WORKLOADS: Workloads = {
     **CHOOSING,
     **ACCURATE_RULES,
     **REAL_TABLES,
+    **OTHER_ESTIMATORS,
 }

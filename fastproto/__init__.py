@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fastproto import metrics as metrics
 from fastproto.boundaries import Hyperplane as Hyperplane
 from fastproto.boundaries import Quadric as Quadric
+from fastproto.centers import k_centers as k_centers
 from fastproto.exceptions import SingularCovarianceWarning as SingularCovarianceWarning
 from fastproto.index import PrototypeIndex as PrototypeIndex
 from fastproto.pairwise import pairwise_distances as pairwise_distances
@@ -39,9 +40,16 @@ if TYPE_CHECKING:
     from fastproto.classifiers.prototype import PrototypeClassifier as PrototypeClassifier
     from fastproto.evaluation import leave_one_out as leave_one_out
     from fastproto.evaluation import leave_one_out_curve as leave_one_out_curve
+    from fastproto.neighbors import BallTree as BallTree
+    from fastproto.neighbors import KDTree as KDTree
+    from fastproto.neighbors import KernelDensity as KernelDensity
     from fastproto.neighbors import KNeighborsRegressor as KNeighborsRegressor
     from fastproto.neighbors import KNeighborsTransformer as KNeighborsTransformer
+    from fastproto.neighbors import KNNImputer as KNNImputer
+    from fastproto.neighbors import LocalOutlierFactor as LocalOutlierFactor
+    from fastproto.neighbors import NearestCentroid as NearestCentroid
     from fastproto.neighbors import NearestNeighbors as NearestNeighbors
+    from fastproto.neighbors import NeighborhoodComponentsAnalysis as NeighborhoodComponentsAnalysis
     from fastproto.neighbors import RadiusNeighborsClassifier as RadiusNeighborsClassifier
     from fastproto.neighbors import RadiusNeighborsRegressor as RadiusNeighborsRegressor
     from fastproto.neighbors import RadiusNeighborsTransformer as RadiusNeighborsTransformer
@@ -54,7 +62,7 @@ if TYPE_CHECKING:
     from fastproto.selection import LeaveOneOutSearch as LeaveOneOutSearch
     from fastproto.whitener import Whitener as Whitener
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These need scikit-learn, which the functions above do without.
 _LAZY = {
@@ -72,6 +80,13 @@ _LAZY = {
     "Whitener": "whitener",
     "leave_one_out": "evaluation",
     "leave_one_out_curve": "evaluation",
+    "BallTree": "neighbors",
+    "KDTree": "neighbors",
+    "KNNImputer": "neighbors",
+    "KernelDensity": "neighbors",
+    "LocalOutlierFactor": "neighbors",
+    "NearestCentroid": "neighbors",
+    "NeighborhoodComponentsAnalysis": "neighbors",
     "KNeighborsRegressor": "neighbors",
     "KNeighborsTransformer": "neighbors",
     "NearestNeighbors": "neighbors",

@@ -21,7 +21,7 @@ from fastproto._estimators.held_out.answers import (
     answers_of,
 )
 from fastproto._estimators.held_out.folds import Folds, needs_refits
-from fastproto._estimators.held_out.judging import plain, unfitted_copy
+from fastproto._estimators.held_out.judging import as_estimator, unfitted_copy
 from fastproto._estimators.held_out.scoring import Scoring, best_of, losses, unrouted_params
 from fastproto._estimators.targets import mean_of
 from fastproto._jit import Array, Run, default_float_errors
@@ -99,11 +99,11 @@ def leave_one_out(
     0.75
     """
     model = unfitted_copy(estimator, n_jobs, progress)
-    data = Folds.of(plain(model), X, y, groups, sample_weight, folds)
+    data = Folds.of(as_estimator(model), X, y, groups, sample_weight, folds)
     answers = Answers(data.targets, MARGINS)
-    has_probabilities = hasattr(plain(model), "predict_proba")
+    has_probabilities = hasattr(as_estimator(model), "predict_proba")
     # A second pass would repeat the refits, which may be slow and need not be seeded.
-    kept = KeptDecisions(math.inf if needs_refits(plain(model)) else _MOST_KEPT_BYTES)
+    kept = KeptDecisions(math.inf if needs_refits(as_estimator(model)) else _MOST_KEPT_BYTES)
     with model._run() as run:
         for _, rows, decision in model._left_out([model], data, run):
             answers.take(rows, decision, run)
@@ -188,7 +188,7 @@ def leave_one_out_curve(
     estimators = [
         copy.copy(model).set_params(**{model._k_parameter: k}) for k in ascending.tolist()
     ]
-    data = Folds.of(plain(model), X, y, groups, sample_weight, folds)
+    data = Folds.of(as_estimator(model), X, y, groups, sample_weight, folds)
     score = Scoring(scoring, estimator, data, unrouted_params(scoring, estimator, data.weights))
     with model._run() as run:
         answers = answers_of(estimators, data, score.wanted, run)

@@ -19,7 +19,7 @@ from sklearn.utils.metaestimators import available_if
 from fastproto._estimators import pipelines
 from fastproto._estimators.held_out.answers import answers_of
 from fastproto._estimators.held_out.folds import Folds
-from fastproto._estimators.held_out.judging import families, plain, unfitted_copy
+from fastproto._estimators.held_out.judging import as_estimator, families, unfitted_copy
 from fastproto._estimators.held_out.scoring import Scoring, as_scorer, best_of, unrouted_params
 from fastproto._estimators.model import Wrapper, warn_caller
 from fastproto._jit import Array, Run, default_float_errors
@@ -47,9 +47,9 @@ class _Data:
 
     def read_for(self, model: Any, run: Run) -> Folds:
         """Checked as this model's `fit` would check them."""
-        tags = get_tags(plain(model)).input_tags
+        tags = get_tags(as_estimator(model)).input_tags
         if (kind := (tags.allow_nan, tags.categorical, tags.pairwise)) not in self._read:
-            folds = Folds.of(plain(model), *self._given)
+            folds = Folds.of(as_estimator(model), *self._given)
             folds.table.check(run)
             self._read[kind] = folds
         return self._read[kind]
@@ -101,7 +101,7 @@ class _Scores:
 
 
 def _leniency(model: Any) -> tuple[bool, bool]:
-    tags = get_tags(plain(model)).input_tags
+    tags = get_tags(as_estimator(model)).input_tags
     return tags.categorical, tags.allow_nan
 
 
@@ -252,7 +252,7 @@ class LeaveOneOutSearch(Wrapper):
         with model._run() as run:
             folds = data.read_for(most_lenient, run)  # What this refuses, every setting would.
             scores = _Scores(
-                model, candidates, Scoring(self.scoring, plain(model), folds, score_params)
+                model, candidates, Scoring(self.scoring, as_estimator(model), folds, score_params)
             )
             for at in run.steps(len(sharing)):
                 scores.judge(sharing[at], data, run)

@@ -23,6 +23,14 @@ FIXTURES = Path(__file__).parent / "fixtures"
 def answers(model, queries):
     if isinstance(model, fp.PrototypeIndex):
         return list(model.nearest(queries, 2, per_class=True))
+    if isinstance(model, fp.KDTree):
+        return [*model.query(queries, 2), model.kernel_density(queries, 1)]
+    if hasattr(model, "score_samples"):
+        return [model.score_samples(queries)]
+    if isinstance(model, fp.KNNImputer | fp.NeighborhoodComponentsAnalysis):
+        return [
+            model.transform(np.where(queries > 1, getattr(model, "missing_values", 0), queries))
+        ]
     if isinstance(model, fp.Whitener):
         return [model.transform(queries), model.inverse_transform(queries)]
     if hasattr(model, "transform"):
@@ -147,6 +155,21 @@ def tables_collection():
     return queries.rows, [(model, answers(model, queries.rows)) for model in models]
 
 
+def scikit_learn_collection():
+    """The classes of `sklearn.neighbors` that do not vote or search, and the imputer."""
+    X, y = blobs(np.random.default_rng(0), 30)
+    queries, weights = np.random.default_rng(1).normal(size=(6, 3)), np.arange(30)
+    models = [
+        fp.KDTree(X, sample_weight=weights),
+        fp.KernelDensity(bandwidth="scott").fit(X, None, weights),
+        fp.LocalOutlierFactor(4, novelty=True).fit(X),
+        fp.NearestCentroid(shrink_threshold=0.2, priors="empirical").fit(X, y),
+        fp.NeighborhoodComponentsAnalysis(2, max_iter=3).fit(X, y),
+        fp.KNNImputer(add_indicator=True).fit(np.where(X > 1, np.nan, X)),
+    ]
+    return queries, [(model, answers(model, queries)) for model in models]
+
+
 COLLECTIONS = {
     "": collection,
     "-neighbors": neighbors_collection,
@@ -154,6 +177,7 @@ COLLECTIONS = {
     "-live": live_collection,
     "-composite": composite_collection,
     "-tables": tables_collection,
+    "-scikit-learn": scikit_learn_collection,
 }
 
 

@@ -18,7 +18,7 @@ def _public_objects():
     for name in ["fastproto", *(name for name in modules if "._" not in name)]:
         module = importlib.import_module(name)
         for member in (getattr(module, each) for each in getattr(module, "__all__", ())):
-            if callable(member):
+            if callable(member) and member.__module__.startswith("fastproto"):
                 found[f"{member.__module__}.{member.__qualname__}"] = member
     for owner in [*filter(inspect.isclass, found.values())]:
         for name, method in inspect.getmembers(

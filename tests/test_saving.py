@@ -52,8 +52,9 @@ def test_every_released_composite_model_still_opens(number):
 
 
 @pytest.mark.parametrize("number", range(7, _saving.FORMAT + 1))
-def test_every_released_model_of_a_mixed_table_still_opens(number):
-    fixture = saved.FIXTURES / f"format-{number}-tables.pickle"
+@pytest.mark.parametrize("kind", ["tables", "scikit-learn"])
+def test_every_released_model_of_these_kinds_still_opens(number, kind):
+    fixture = saved.FIXTURES / f"format-{number}-{kind}.pickle"
     assert saved.check(*pickle.loads(fixture.read_bytes())) >= 3
 
 

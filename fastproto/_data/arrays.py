@@ -56,7 +56,9 @@ def _stacked(vectors: Array, name: str, first_row: int) -> Array:
     return np.array(vectors.tolist())
 
 
-def refuse_dask(data: Any, name: str) -> None:
+def refuse_lazy(data: Any, name: str) -> None:
+    if hasattr(data, "collect") and not hasattr(data, "shape"):
+        raise TypeError(f"{name} is a lazy frame. Pass {name}.collect().")
     is_xarray = hasattr(data, "coords")  # It has a Dask graph, or None, and is read by slicing.
     if hasattr(data, "__dask_graph__") and not is_xarray:
         raise TypeError(
@@ -67,7 +69,7 @@ def refuse_dask(data: Any, name: str) -> None:
 
 def _unpacked(data: Any, name: str, first_row: int) -> Any:
     """The rows in a list of series or a column of vectors. Any other data is left as it is."""
-    refuse_dask(data, name)
+    refuse_lazy(data, name)
     if isinstance(data, list | tuple) and data and all(is_pandas(row, "Series") for row in data):
         return sys.modules["pandas"].DataFrame(list(data))  # It matches their entries by name.
     if is_sparse(data) or (vectors := vectors_of(data)) is None:
@@ -79,15 +81,15 @@ def _unpacked(data: Any, name: str, first_row: int) -> Any:
 
 
 def _mixed_cells(data: Any) -> Any:
-    """A frame or an array for `encoded`, or None if the data is plain numbers or is not 2-D."""
+    """A frame or an array for `encoded`, or None if the data is plain numbers."""
     if column_names(data) is not None:
         return data if as_scipy(data) is None else None
-    if not isinstance(data, list | tuple | np.ndarray):
+    if not (isinstance(data, list | tuple | np.ndarray) or is_pandas(data, "Series")):
         return None
     cells = data if isinstance(data, np.ndarray) else np.array(data, object)
     if np.ma.isMaskedArray(cells) and cells.dtype.kind not in "biuf":
         cells = np.where(np.ma.getmaskarray(cells), np.array(None), np.ma.getdata(cells))
-    return cells if cells.ndim == 2 and cells.dtype.kind in "OUSTmM" else None
+    return cells if cells.dtype.kind in "OUSTmM" else None
 
 
 def _from_objects(

@@ -8,6 +8,7 @@ prototypes', so that categories match by value.
 from __future__ import annotations
 
 import datetime
+import itertools
 import numbers
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
@@ -25,6 +26,7 @@ NUMBER, BOOLEAN, CATEGORY, ORDERED = "numbers", "booleans", "categories", "order
 DATE, ZONED_DATE, DURATION = "dates", "dates with a time zone", "durations"
 EMPTY = "only gaps"  # Such a column suits any type.
 
+EXACT_INTEGERS = 2**53  # Below this, float64 tells all whole numbers apart.
 _NO_CATEGORIES = np.empty(0, object)
 _NUMBERS = numbers.Real | Decimal | np.bool_
 _MICROSECOND = np.timedelta64(1, "us")
@@ -47,7 +49,11 @@ class ColumnType(NamedTuple):
 
     @property
     def codes(self) -> Array:
-        """Each category's code, ascending. One with no rank is over `n_ranks` from any other."""
+        """Each category's code, ascending.
+
+        With 3 ranks they are 0, 1, 2, and then 6, 13, 20 and so on. So a category with no rank is
+        more than `n_ranks` from any other, which Gower's `limits` count as a plain mismatch.
+        """
         places = np.arange(len(self.categories), dtype=np.float64)
         unranked = (places - self.n_ranks + 1) * (2 * self.n_ranks + 1) - 1
         return np.where(places < self.n_ranks, places, unranked)
@@ -65,14 +71,15 @@ def _coded(values: Sequence[Any], known: ColumnType) -> Column:
     """The codes of some values, under a type that has been extended by any new ones."""
     categories = dict.fromkeys(known.categories)
     n_known = len(categories)
-    categories.update(dict.fromkeys(values))
+    categories.update((each, None) for each in dict.fromkeys(values) if each == each)
     if len(categories) > n_known:
         plain = (
             each.item() if isinstance(each, np.number | np.str_) else each for each in categories
         )
         known = known._replace(categories=np.fromiter(plain, object, len(categories)))
     code_of = dict(zip(categories, known.codes.tolist(), strict=True))
-    return np.fromiter(map(code_of.__getitem__, values), np.float64, len(values)), known
+    codes = map(code_of.get, values, itertools.repeat(np.nan))  # An Arrow category may be NaN.
+    return np.fromiter(codes, np.float64, len(values)), known
 
 
 def _microseconds(times: Array) -> Array:
@@ -123,21 +130,26 @@ def _from_array(cells: Array) -> Column:
     return _microseconds(np.array([*map(_as_numpy_time, values)])), ColumnType(kinds.pop())
 
 
-def _from_series(present: Series, whole: Series) -> Column:
+def _from_series(series: Series) -> Column:
+    """Of the cells that its library does not call null."""
     import narwhals.stable.v2 as narwhals
 
-    dtype = whole.dtype
-    if dtype in (narwhals.Categorical, narwhals.Enum):
+    dtype = series.dtype
+    if dtype in (narwhals.Categorical, narwhals.Enum, narwhals.String):
         known = ColumnType(CATEGORY)
-        if narwhals.is_ordered_categorical(whole):
-            ranked = getattr(dtype, "categories", None) or whole.cat.get_categories().to_list()
+        if dtype != narwhals.String and narwhals.is_ordered_categorical(series):
+            ranked = getattr(dtype, "categories", None) or series.cat.get_categories().to_list()
             known = ColumnType(ORDERED, np.fromiter(ranked, object, len(ranked)), len(ranked))
-        return _coded(present.to_list(), known)
+        is_present = ~series.is_null().to_numpy().astype(bool)
+        return _coded([*itertools.compress(series.to_list(), is_present)], known)
+    if dtype.is_nested():
+        raise TypeError("it holds lists or structs")
+    if dtype in (narwhals.Int128, narwhals.UInt128):
+        series = series.cast(narwhals.Float64)
+    present = series.drop_nulls() if series.null_count() else series
     if dtype == narwhals.Datetime and dtype.time_zone is not None:
         in_utc = present.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         return _from_array(in_utc.to_numpy())[0], ColumnType(ZONED_DATE)
-    if dtype.is_nested():
-        raise TypeError("it holds lists or structs")
     return _from_array(present.to_numpy())
 
 
@@ -155,18 +167,17 @@ def encoded(data: Any, name: str, first_row: int) -> Table:
         try:
             if names is None:
                 is_present = ~missing_objects(column)
-                cells, kind = _from_array(column[is_present])
+                cells, found = _from_array(column[is_present])
             else:
                 is_present = ~column.is_null().to_numpy().astype(bool)
-                present = column if is_present.all() else column.drop_nulls()
-                cells, kind = _from_series(present, column)
+                cells, found = _from_series(column)
         except (TypeError, OverflowError) as error:
             raise TypeError(
                 f"{name} cannot be compared in {_place(at, names)}: {error}."
             ) from error
         values[is_present, at] = cells
-        has_values = kind.kind == ORDERED or not np.isnan(cells).all()
-        types.append(kind if has_values else ColumnType(EMPTY))
+        has_values = found.kind == ORDERED or not np.isnan(cells).all()
+        types.append(found if has_values else ColumnType(EMPTY))
     return Table(values, name, names, first_row, allows_nan=True).typed(tuple(types))
 
 
@@ -190,7 +201,7 @@ def type_mismatch(
     table: Table, at: int, own: ColumnType, wanted: ColumnType, other: str
 ) -> TypeError:
     def words(each: ColumnType) -> str:
-        is_text = each.kind == CATEGORY and not each.holds_numbers
+        is_text = each.kind == CATEGORY and isinstance(each.categories[0], str)
         return "text" if is_text else each.kind
 
     place = _place(at, table.columns)
@@ -200,7 +211,10 @@ def type_mismatch(
 
 
 def conformed(table: Table, types: ColumnTypes | None, other: str) -> Table:
-    """The table under `other`'s types, which are extended by any categories that they lack."""
+    """The table under another's types, which are extended by any categories that they lack.
+
+    `other` is that table's name, for messages.
+    """
     if types is None or table.types is types:
         return table
     values = table.values
@@ -220,6 +234,11 @@ def conformed(table: Table, types: ColumnTypes | None, other: str) -> Table:
             is_present = ~np.isnan(values[:, at])
             if is_present.any() and not _are_comparable(own, wanted):
                 raise type_mismatch(table, at, own, wanted, other)
+            if not own.has_categories and (np.abs(values[is_present, at]) >= EXACT_INTEGERS).any():
+                raise TypeError(
+                    f"{table.name} has numbers in {_place(at, table.columns)} that are too large "
+                    "to match to categories. Make that column categorical too."
+                )
             values[is_present, at], extended[at] = _recoded(values[is_present, at], own, wanted)
     if values is not table.values:
         table = Table(values, table.name, table.columns, table.first_row, allows_nan=True)

@@ -28,6 +28,10 @@ def _in_narwhals(data: Any) -> Frame | Series | None:
     import narwhals.stable.v2 as narwhals
 
     arrow = sys.modules.get("pyarrow")  # Narwhals takes only Arrow's chunked containers.
+    if is_pandas(data, "Series") and isinstance(data.dtype, sys.modules["pandas"].ArrowDtype):
+        data = data.array.__arrow_array__()
+    if arrow and isinstance(getattr(data, "type", None), arrow.FixedShapeTensorType):
+        data = data.cast(data.type.storage_type)
     if arrow and isinstance(data, arrow.RecordBatch):
         data = arrow.Table.from_batches([data])
     elif arrow and isinstance(data, arrow.Array):

@@ -51,7 +51,7 @@ class Labels:
         union = np.insert(classes, places, others[is_new])
         return Labels(union, numbering.astype(np.min_scalar_type(len(union)))[self.class_numbers])
 
-    def take(self, rows: Array) -> "Labels":
+    def take(self, rows: Array | slice) -> "Labels":
         """The labels of these rows, without the classes that none of them has."""
         numbers = self.class_numbers[rows]
         is_present = np.bincount(numbers, minlength=len(self.classes)) > 0
@@ -143,7 +143,8 @@ def _without_merging(data: Any) -> Array:
     values = np.asarray(data)
     is_text = values.dtype.kind in "US"
     may_have_rounded = values.dtype.kind == "f" and (np.abs(values) >= 2**53).any()
-    if isinstance(data, np.ndarray) or not (is_text or may_have_rounded):
+    was_cast = not isinstance(getattr(data, "dtype", None), np.dtype)
+    if not (was_cast and (is_text or may_have_rounded)):
         return values
     cells = _as_given(data)
     if may_have_rounded and all(isinstance(cell, Integral) for cell in cells.flat):

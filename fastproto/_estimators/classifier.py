@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 
@@ -13,7 +14,7 @@ from fastproto._estimators.model import Model, describe_foreign
 from fastproto._estimators.predictor import Predictor, in_chunks
 from fastproto._estimators.targets import accuracy
 from fastproto._jit import Array, Run, default_float_errors
-from fastproto._search.reducers.reducer import decision_scores
+from fastproto._search.reducers.reducer import ByDistances, Decision, decision_scores
 
 
 class AccuracyMixin(ClassifierMixin):
@@ -56,7 +57,6 @@ class Classifier(AccuracyMixin, Model):
     _k_parameter: str | None = None  # The one of those that is a number of neighbours.
     _needs_refits = False  # Whether a row can be left out only by fitting again without it.
     _keeps_rows = False  # If so, its `_decisions` serve several settings from one search.
-    _score_kind = votes.DISTANCES  # What its class distances are.
 
     def __fastproto_fit_spec__(self) -> Any:
         """A `NeighborSpec` or a `MomentSpec`, or None if it trains on one machine only."""
@@ -74,6 +74,10 @@ class Classifier(AccuracyMixin, Model):
         """
         raise NotImplementedError
 
+    def _decision_among(self, X: Any, places: Array, n_classes: int) -> Decision:
+        """For new rows, with this model's classes at these places among a larger number."""
+        raise NotImplementedError
+
 
 def require_classifier(estimator: Any) -> Classifier:
     if not isinstance(estimator, Classifier):
@@ -84,6 +88,14 @@ def require_classifier(estimator: Any) -> Classifier:
 
 
 class DistanceClassifier(Classifier):
+    _score_kind = votes.DISTANCES  # What its class distances are.
+
+    def _decision_among(self, X: Any, places: Array, n_classes: int) -> Decision:
+        found = self.class_distances(X)
+        distances = np.full((len(found), n_classes), np.inf)
+        distances[:, places] = found
+        return ByDistances(distances.argmin(axis=1), distances, self._score_kind)
+
     @default_float_errors
     def class_distances(self, X: ArrayLike) -> Array:
         """Each row's distance to each class. The least in a row is the prediction.

@@ -37,7 +37,7 @@ def warn_caller(message: str, category: type[Warning]) -> None:
 
 # Our classes that take the place of scikit-learn's, where the names differ.
 _COUNTERPARTS = {
-    "NearestCentroid": "MEDClassifier",
+    "NearestCentroid": "NearestCentroid",
     "GaussianNB": "GaussianClassifier",
     "LinearDiscriminantAnalysis": "GaussianClassifier",
     "QuadraticDiscriminantAnalysis": "GaussianClassifier",

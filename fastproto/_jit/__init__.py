@@ -9,4 +9,4 @@ from fastproto._jit.numpy_state import default_float_errors
 from fastproto._jit.run import Run
 from fastproto._jit.tuning import COSTS, TUNING
 
-__all__ = ["Array", "COSTS", "Run", "TUNING", "cached_property", "default_float_errors"]
+__all__ = ["COSTS", "TUNING", "Array", "Run", "cached_property", "default_float_errors"]

@@ -11,7 +11,7 @@ import sys
 from fastproto._jit import code_files, compat, kernel_list, precompiled, target, threads
 from fastproto._jit.bulk import compile_each
 
-COMMON_GROUPS = ("inner_product", "filters")
+COMMON_GROUPS = ("inner_product", "filters", "nan_euclidean", "gower")
 
 
 def build(kernels: list[kernel_list.Listed]) -> None:

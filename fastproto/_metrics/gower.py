@@ -1,9 +1,12 @@
 """Gower's distance: the weighted mean of a term for each column that both rows have.
 
-A column is *ranged* if its term is the gap over its range, and *matched* if that is 0 for equal
-cells and 1 for others. One formula serves both: a gap above the column's limit counts as 1. That
-limit is 0 for a matched column. For ordered categories it is the number of ranks, so that a
-category with no rank differs from all others by 1.
+A column is *ranged* if its term is the cells' difference over its range, and *matched* if its term
+is 0 for equal cells and 1 for others. One formula serves both: a difference above the column's
+limit counts as 1. That limit is 0 for a matched column. For ordered categories it is the number of
+ranks, so that a category with no rank differs from all others by 1.
+
+A search first sums the terms in float32, to discard most pairs. docs/proofs.md, under "Float32
+terms", derives that screen's codes and threshold.
 """
 
 import dataclasses
@@ -15,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from fastproto._data.column_types import BOOLEAN, CATEGORY, ORDERED
+from fastproto._data.column_types import BOOLEAN, CATEGORY, EXACT_INTEGERS, ORDERED
 from fastproto._data.parameters import is_numbered, named_values
 from fastproto._data.rows import Rows
 from fastproto._data.table import Table
@@ -31,16 +34,17 @@ from fastproto._metrics.termwise import Termwise, float32_rounding
 _LARGEST_CODE = 1e15
 _LARGEST_CUTOFF = 1e30
 _UNDERFLOW = 2.0**-120
-_EXACT_INTEGERS = 2**53
 
 
 @emitted(types.float64)
 def _gower(e: Emitter, record: "GowerTerms", xs: Rows, i: Value, zs: Rows, j: Value) -> Value:
     def terms(x: Value, z: Value, column: ColumnLoader) -> list[Value]:
-        gap = abs(x - z)
+        difference = abs(x - z)
         weight = column(record.weights)
-        term = (gap > column(record.limits)).choose(gap.like(1.0), gap / column(record.ranges))
-        is_shared = gap >= 0.0  # False for NaN.
+        term = (difference > column(record.limits)).choose(
+            difference.like(1.0), difference / column(record.ranges)
+        )
+        is_shared = difference >= 0.0  # False for NaN.
         return [is_shared.choose(weight * term, 0.0), is_shared.choose(weight, 0.0)]
 
     total, weight = sums_over_padded_rows(e, xs, i, zs, j, 2, terms)
@@ -50,16 +54,16 @@ def _gower(e: Emitter, record: "GowerTerms", xs: Rows, i: Value, zs: Rows, j: Va
 class GowerTerms(NamedTuple):
     """Each array has a value for each prepared column."""
 
-    weights: ArrayField  # None is above 1.
+    weights: ArrayField  # Each is at most 1.
     ranges: ArrayField  # 1 for a matched column
     limits: ArrayField
     caps: ArrayField  # The most that the screen counts: the weight for categories, and else inf.
 
     def terms(self, x: Value, z: Value, column: ColumnLoader) -> list[Value]:
         """The screen's, on codes that are weighted already. The first is only a lower bound."""
-        gap = abs(x - z)
-        is_shared = gap >= 0.0
-        capped = gap.min(column(self.caps))
+        difference = abs(x - z)
+        is_shared = difference >= 0.0
+        capped = difference.min(column(self.caps))
         return [is_shared.choose(capped, 0.0), is_shared.choose(column(self.weights), 0.0)]
 
     @inline
@@ -77,7 +81,7 @@ class GowerTerms(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gower(Termwise):
-    weights: Array  # None is above 1.
+    weights: Array  # Each is at most 1.
     lows: Array
     ranges: Array  # 0 for a matched column
     limits: Array
@@ -164,7 +168,7 @@ def _fit(summary: ColumnSummary, w: Any = None, categorical: Any = None) -> Gowe
     kinds = np.array([each.kind for each in column_types])
     is_listed = _listed(categorical, outline)
     is_number = np.array([each.holds_numbers and not each.has_categories for each in column_types])
-    if (is_rounded := is_listed & is_number & (np.fmax(-lows, highs) >= _EXACT_INTEGERS)).any():
+    if (is_rounded := is_listed & is_number & (np.fmax(-lows, highs) >= EXACT_INTEGERS)).any():
         at = int(is_rounded.argmax())
         name = at if outline.columns is None else outline.columns[at]
         raise ValueError(

@@ -25,6 +25,13 @@ from fastproto.reference.rules import (
     regress,
 )
 from fastproto.reference.small_models import condense, edit, k_means_round, prototype_step
+from fastproto.reference.unsupervised import (
+    imputed,
+    k_centers,
+    log_kernel_sums,
+    nca_objective,
+    outlier_factors,
+)
 
 __all__ = [
     "cdw_criterion",
@@ -37,11 +44,14 @@ __all__ = [
     "gaussian_distances",
     "gaussian_predict",
     "gower_distances",
+    "imputed",
+    "k_centers",
     "k_means_round",
     "knn_predict",
     "leave_one_out",
     "local_hull_distances",
     "local_hull_predict",
+    "log_kernel_sums",
     "margin",
     "matrix_criterion",
     "matrix_distances",
@@ -49,7 +59,9 @@ __all__ = [
     "med_predict",
     "micd_distances",
     "micd_predict",
+    "nca_objective",
     "nearest",
+    "outlier_factors",
     "p_value",
     "pairwise_distances",
     "prototype_step",

@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zarr
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from support import assert_same, blobs, classifiers
 
 import fastproto as fp
@@ -29,6 +31,7 @@ VECTORS = {
     ),
 }
 OF_ONE_LENGTH = {
+    "Arrow tensors": pa.FixedShapeTensorArray.from_numpy_ndarray,
     "Polars arrays": lambda rows: pl.Series("vector", rows),
     "Arrow fixed lists": lambda rows: pa.FixedSizeListArray.from_arrays(
         rows.ravel(), rows.shape[1]
@@ -155,3 +158,12 @@ def test_dask_chunks_may_have_unknown_lengths(rng):
     rows, labels = da.from_array(X, 9), da.from_array(y, 9)
     model = fp.distributed.fit(fp.MEDClassifier(), rows[labels > 0], labels[labels > 0])
     np.testing.assert_allclose(model.means_, fp.MEDClassifier().fit(X, y).means_[1:])
+
+
+def test_sliced_rows_and_labels_go_into_a_pipeline(rng, store):
+    X, y = blobs(rng)
+    labels = np.array([b"a", b"b", b"c"])[y]
+    pipeline = make_pipeline(StandardScaler(), fp.KNeighborsClassifier())
+    held = store(X)
+    found = fp.leave_one_out(pipeline, held, store(labels) if isinstance(held, h5py.Dataset) else y)
+    assert found.error == fp.leave_one_out(pipeline, X, y).error

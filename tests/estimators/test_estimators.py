@@ -26,6 +26,13 @@ OTHERS = (
     fp.RadiusNeighborsRegressor(),
     fp.KNeighborsTransformer(),
     fp.RadiusNeighborsTransformer(),
+    fp.LocalOutlierFactor(3),
+    fp.LocalOutlierFactor(3, novelty=True),
+    fp.NearestCentroid(),
+    fp.KernelDensity(),
+    fp.KNNImputer(),
+    fp.NeighborhoodComponentsAnalysis(max_iter=3),
+    fp.NeighborhoodComponentsAnalysis(max_iter=3, batch_size=20),
     fp.LeaveOneOutSearch(fp.KNeighborsRegressor(), {"n_neighbors": [3, 5]}),
 )
 

@@ -97,7 +97,11 @@ COMMON_CALLS = """
             model.fit(X, y).predict(X), model.predict(X[:1])
         fp.CalibratedClassifier(fp.MEDClassifier()).fit(X, y).predict_proba(X)
         fp.KNeighborsRegressor().fit(X, y).predict(X), fp.Whitener().fit_transform(X)
-        fp.nearest(None, np.zeros((600, 2))), fp.edit(X, y)
+        fp.nearest(None, np.zeros((600, 2))), fp.edit(X, y), fp.k_centers(X, 99)
+        fp.KNeighborsClassifier(class_weight="balanced").fit(X, y).predict(X)
+        fp.LocalOutlierFactor().fit(X), fp.KernelDensity().fit(X).score(X)
+        fp.NearestCentroid().fit(X, y).predict_proba(X)
+        fp.NeighborhoodComponentsAnalysis(max_iter=1).fit_transform(X, y)
 
     X = np.random.default_rng(0).random((700, 5))
 """
@@ -121,8 +125,8 @@ def test_after_warm_up_no_common_call_compiles():
 def test_the_groups_of_a_pip_install_serve_filters_and_the_inner_product():
     code = """
     from fastproto._jit.build import COMMON_GROUPS
-    assert COMMON_GROUPS == ("inner_product", "filters")
-    fp.warm_up(["inner_product"], filters=True)
+    assert COMMON_GROUPS == ("inner_product", "filters", "nan_euclidean", "gower")
+    fp.warm_up(["inner_product", "nan_euclidean", "gower"], filters=True)
     Routine.compile = refuse
     searches(X, ["euclidean", "inner_product"], True)
     estimators(X, np.arange(700) // 100)

@@ -6,6 +6,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from hard_data import HARD
 from hypothesis import given
@@ -249,3 +250,33 @@ def test_a_function_may_see_gaps():
 
     found = fp.nearest([[np.nan, 1.0]], [[9.0, 0.0], [0.0, 5.0]], 2, metric=shared_gaps)
     assert found.distances.tolist() == [[1, 4]]
+
+
+def distances(queries, rows):
+    return fp.pairwise_distances(queries, rows, **GOWER).tolist()
+
+
+def test_columns_that_libraries_store_in_their_own_ways():
+    texts = pl.DataFrame({"c": ["a", None, "a\0"]})
+    ordered = Mixed(["ordered"], [["small"], ["large"], ["medium"]]).held_by("arrow")
+    for held in texts, pa.table(texts), texts.to_pandas(use_pyarrow_extension_array=True):
+        assert distances(held, texts)[0] == [0, np.inf, 1]
+    assert distances(ordered, ordered.to_pandas(types_mapper=pd.ArrowDtype))[0] == [0, 1, 0.5]
+    with_nan = pa.table({"c": pa.array([1.0, np.nan, 2.0]).dictionary_encode()})
+    assert distances(pd.DataFrame({"c": [1.0]}), with_nan) == [[0, np.inf, 1]]
+
+
+def test_large_numbers_are_not_matched_to_the_wrong_category():
+    rows = pd.DataFrame({"id": pd.Categorical([2**60, 2**60 + 1])})
+    assert distances(rows[1:], rows) == [[1, 0]]
+    with pytest.raises(TypeError, match="column 'id' that are too large"):
+        distances(rows[1:].astype("int64"), rows)
+
+
+@pytest.mark.parametrize(
+    ("queries", "words"),
+    [(FRAME.iloc[0], "2-D"), ([1, "a"], "2-D"), (pl.from_pandas(FRAME).lazy(), "collect")],
+)
+def test_what_is_not_yet_a_table_is_told_so(queries, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        fp.nearest(queries, FRAME, **GOWER)

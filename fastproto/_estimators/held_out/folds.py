@@ -14,18 +14,19 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, get_tags, indexable
 from sklearn.utils.validation import has_fit_parameter
 
-from fastproto._data.arrays import as_table, as_weights, refuse_dask
+from fastproto._data.arrays import as_table, as_weights, refuse_lazy
 from fastproto._data.frames import column_names
 from fastproto._data.labels import Labels, class_members, label_array, number_labels, places_in
 from fastproto._data.parameters import check_count
 from fastproto._data.sparse_formats import is_sparse
 from fastproto._data.table import Table
+from fastproto._dense import votes
 from fastproto._estimators import pipelines
 from fastproto._estimators.model import Model, Wrapper
 from fastproto._estimators.targets import as_regression_targets, as_targets
 from fastproto._jit import Array, Run
 from fastproto._search.dataset import check_k
-from fastproto._search.reducers.reducer import Decision
+from fastproto._search.reducers.reducer import ByDistances, Decision
 
 # Which of the estimators, which of the rows, and the decision. One for undecided rows may follow.
 HeldOutResult = tuple[int, slice | Array, Decision]
@@ -117,8 +118,12 @@ class Folds(NamedTuple):
         """Without `groups`, an estimator that must be refitted gets `n_folds` as its groups."""
         n_folds = check_count(n_folds, "folds", 2)
         if starts_with_pipeline(estimator):
-            refuse_dask(X, "X")
-            (X,) = indexable(X)
+            refuse_lazy(X, "X")
+            # Scikit-learn cannot index Zarr's arrays, and would load them whole in any case.
+            is_sliced = (
+                len(getattr(X, "shape", ())) == 2 and hasattr(X, "dtype") and not is_sparse(X)
+            )
+            (X,) = indexable(X[:, :] if is_sliced else X)
             table = Table(np.zeros((X.shape[0] if hasattr(X, "shape") else len(X), 1), bool), "X")
         else:
             tags = get_tags(estimator).input_tags
@@ -237,3 +242,18 @@ def by_search(
         refit = rest.fit(new_copy(model))
         for at, span, decision in refit._decisions(estimators, queries, None, run):
             yield at, rows[span], decision
+
+
+def decide_by_refit(
+    classifier: Any, X: Any, labels: Labels, fit_params: dict[str, Any], held_out: Any
+) -> Decision:
+    """What a new fit makes of held-out rows, among all the classes, of which X may lack some."""
+    present = labels.take(slice(None))
+    places = places_in(labels.classes, present.classes)
+    if len(places) > 1:
+        model = new_copy(classifier).fit(X, present, **fit_params)
+        return model._decision_among(held_out, places, len(labels.classes))
+    count = held_out.shape[0] if hasattr(held_out, "shape") else len(held_out)
+    distances = np.full((count, len(labels.classes)), np.inf)
+    distances[:, places] = 0
+    return ByDistances(distances.argmin(axis=1), distances, votes.DEVIANCES)

@@ -15,10 +15,15 @@ from sklearn.utils import _safe_indexing, get_tags
 
 from fastproto._data.labels import Labels, places_in
 from fastproto._estimators import pipelines
-from fastproto._estimators.held_out.folds import Folds, HeldOutResult, each_split, new_copy
+from fastproto._estimators.held_out.folds import (
+    Folds,
+    HeldOutResult,
+    decide_by_refit,
+    each_split,
+    new_copy,
+)
 from fastproto._estimators.model import describe_foreign
 from fastproto._jit import Run
-from fastproto._search.reducers.reducer import ByDistances
 
 
 def families(
@@ -31,6 +36,7 @@ def families(
         values = (params[name] for name in own)
         # Arrays have no equality, so they go by identity.
         key = *own, *(each if isinstance(each, str) else id(each) for each in values)
+        # An estimator that shares nothing judges one setting at a time, even if two are the same.
         by_key.setdefault(key if shared[at] else at, []).append(at)
     return list(by_key.values())
 
@@ -57,7 +63,7 @@ def unfitted_copy(estimator: Any, n_jobs: int | None, progress: bool | None) -> 
     return pipelines.with_options(clone(estimator), n_jobs=n_jobs, progress=progress)
 
 
-def plain(model: Any) -> Any:
+def as_estimator(model: Any) -> Any:
     """The scikit-learn estimator that such a copy is, or stands for."""
     return model.estimator if isinstance(model, HeldOutPipeline) else model
 
@@ -115,7 +121,8 @@ class HeldOutPipeline:
         if isinstance(training.targets, Labels):
             classes = training.targets.classes
             targets = Labels(classes, places_in(classes, np.asarray(targets)))
-        return _Transformed(X, targets, params, transformers.predict(held_out))
+        transformed = transformers.predict(held_out)  # A `Recorder` returns what it is given.
+        return _Transformed(X, targets, params, transformed)
 
     def _left_out(
         self, estimators: Sequence[Self], folds: Folds, run: Run
@@ -146,12 +153,4 @@ def _by_one_search(steps: Sequence[Any], fold: _Transformed, run: Run) -> Iterat
 
 
 def _by_a_fit_each(steps: Sequence[Any], fold: _Transformed, run: Run) -> Iterator[HeldOutResult]:
-    present = fold.targets.take(slice(None))
-    for at, step in enumerate(steps):
-        found = np.zeros((np.shape(fold.held_out)[0], 1))  # An only class wins at any distance.
-        if len(present.classes) > 1:
-            model = new_copy(step).fit(fold.X, present, **fold.fit_params)
-            found = model.class_distances(fold.held_out)
-        distances = np.full((len(found), len(fold.targets.classes)), np.inf)
-        distances[:, places_in(fold.targets.classes, present.classes)] = found
-        yield at, slice(None), ByDistances(distances.argmin(axis=1), distances, step._score_kind)
+    return ((at, slice(None), decide_by_refit(step, *fold)) for at, step in enumerate(steps))

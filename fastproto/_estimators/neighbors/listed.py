@@ -95,6 +95,8 @@ class ListedSource(NeighborSource):
             sides = (queries != 0, self._rows != 0)
         megabytes = 8 * queries.shape[0] * self.n_rows / MB + 1
         options = {"metric": metric, "n_jobs": n_jobs, "working_memory": megabytes, **self._params}
+        if callable(metric):
+            options["ensure_all_finite"] = "allow-nan"
         return next(pairwise_distances_chunked(*sides, **options))
 
     def chunk_rows(self, request: Request, queries: Queries, n_reducers: int = 1) -> int:
@@ -111,6 +113,11 @@ class ListedSource(NeighborSource):
             rows = (self._rows if queries is None else queries)[span]
         # A Python function holds the interpreter's lock, so more threads would only slow it.
         return self.distances(rows, 1 if callable(self._metric) else run.workers)
+
+    def distance_blocks(self, queries: Table, run: Run) -> Iterator[tuple[slice, slice, Array]]:
+        for span in run.spans(len(queries), self.chunk_rows(Request(0), queries)):
+            distances = self._distances_from(queries, span, run)
+            yield span, slice(None), np.ascontiguousarray(distances, np.float64)
 
     def _pairs(self, distances: Any, limits: Array, own: Array | None) -> _Pairs:
         """The pairs within each query's limit. `own` has the index that each cannot see."""

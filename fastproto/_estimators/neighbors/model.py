@@ -8,7 +8,6 @@ import sklearn.neighbors
 from scipy.sparse import csr_array, csr_matrix, issparse
 from sklearn import get_config
 from sklearn.base import BaseEstimator
-from sklearn.neighbors import BallTree, KDTree
 from sklearn.utils import Tags, check_array
 
 from fastproto._data.arrays import as_radii, as_table, check_same_features
@@ -71,9 +70,9 @@ def _sparse_rows(X: Any, metric: Any) -> Any:
 def _training_rows(X: Any, choice: options.MetricChoice) -> tuple[Table, Any]:
     """(the rows, None), or if a listing source takes them sparse (their outline, a copy).
 
-    `X` may also be a fitted neighbours estimator, or one of scikit-learn's trees.
+    `X` may also be a fitted neighbours estimator, or a `KDTree` or `BallTree` of either library.
     """
-    if isinstance(X, KDTree | BallTree):
+    if hasattr(X, "query_radius"):
         X = np.asarray(X.data)
     elif isinstance(X, BaseEstimator):
         has_types = isinstance(X, Model) and vars(X).get("_saved", {}).get("types")

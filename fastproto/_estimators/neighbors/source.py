@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from fastproto._data.arrays import rows_with_weight
 from fastproto._data.labels import Labels
 from fastproto._data.table import Table
@@ -20,6 +22,7 @@ from fastproto._search.reducers.reducer import NeighborLists, Request
 
 # A table, a sparse array if the source takes those, or None for each training row without itself.
 Queries = Any
+_MOST_BLOCK_COLUMNS = 4096
 
 
 class NeighborSource:
@@ -81,6 +84,21 @@ class NeighborSource:
     ) -> Iterator[tuple[slice, MatchLists]]:
         """`within` by index, for a caller who need not hold all the matches at once."""
         raise NotImplementedError
+
+    def count_within(self, queries: Queries, radius: Any, run: Run) -> Array:
+        chunks = self.within_in_chunks(queries, radius, self.count(queries), run)
+        return np.concatenate([np.diff(found.offsets) for _, found in chunks])
+
+    def distance_blocks(self, queries: Table, run: Run) -> Iterator[tuple[slice, slice, Array]]:
+        """Every distance, as (some queries, some training rows, a matrix that the next overwrites).
+
+        How the training rows are divided does not depend on the queries.
+        """
+        raise NotImplementedError
+
+    def distances_among(self, rows: Array) -> Array | None:
+        """Between a few training rows. None if a search would take every distance anyway."""
+        return None
 
 
 class DatasetSource(NeighborSource):
@@ -189,3 +207,37 @@ class DatasetSource(NeighborSource):
         self, queries: Queries, radius: Any, most_queries: int, run: Run
     ) -> Iterator[tuple[slice, MatchLists]]:
         return matches_in_chunks(self._dataset, queries, radius, most_queries, run)
+
+    def count_within(self, queries: Queries, radius: Any, run: Run) -> Array:
+        return find_within(self._dataset, queries, radius, run, keeps_matches=False).counts()
+
+    def _prepared(self, table: Table, rows: slice | Array, run: Run, *, are_queries: bool) -> Array:
+        return self._metric.prepare(table.block(rows, run), run.workers, queries=are_queries)
+
+    def distance_blocks(self, queries: Table, run: Run) -> Iterator[tuple[slice, slice, Array]]:
+        queries.check(run)
+        row_bytes = 8 * self._metric.prepared_width
+        n_columns = max(1, min(self.n_rows, _MOST_BLOCK_COLUMNS, TUNING.stream_bytes // row_bytes))
+        step = max(1, min(len(queries), TUNING.stream_bytes // max(8 * n_columns, row_bytes)))
+        buffer = np.empty(step * n_columns)
+        for columns in run.spans(self.n_rows, n_columns):
+            matrix = self._metric.matrix_to(
+                self._prepared(self._table, columns, run, are_queries=False)
+            )
+            for span in run.spans(len(queries), step):
+                shape = span.stop - span.start, columns.stop - columns.start
+                out = buffer[: shape[0] * shape[1]].reshape(shape)
+                if matrix.fill(
+                    self._prepared(queries, span, run, are_queries=True), out, run.workers
+                ):
+                    self._metric.refuse_overflow(out)
+                yield span, columns, out
+
+    def distances_among(self, rows: Array) -> Array | None:
+        if self._metric.screen is None:
+            return None
+        run = Run(1)
+        out = np.empty((len(rows), len(rows)))
+        matrix = self._metric.matrix_to(self._prepared(self._table, rows, run, are_queries=False))
+        matrix.fill(self._prepared(self._table, rows, run, are_queries=True), out, 1)
+        return out

@@ -60,7 +60,7 @@ class ClassTotals:
     def _totals_for(self, classes: Array, queries: Array) -> Array:
         return self._totals[classes]
 
-    def _listed(self, class_weight: Any) -> Array:
+    def _from_dict(self, class_weight: Any) -> Array:
         """As in scikit-learn, unknown labels are allowed only if every class has a weight."""
         classes = self._labels.classes
         weights = np.full(len(classes), np.nan)
@@ -77,7 +77,7 @@ class ClassTotals:
         return _at_most_one(np.nan_to_num(weights, nan=1.0))
 
     def scaled(self, class_weight: Any, tallies: Array, classes: Array, queries: Array) -> Array:
-        """Each tally is for one class number, and for the query that has one index in its table."""
+        """`classes` has each tally's class number, and `queries` its row. They broadcast."""
         if isinstance(class_weight, list):
             at, count = self._output
             if len(class_weight) != count:
@@ -89,7 +89,7 @@ class ClassTotals:
             return tallies
         if isinstance(class_weight, str):
             return tallies / self._totals_for(classes, queries)
-        return tallies * self._listed(class_weight)[classes]
+        return tallies * self._from_dict(class_weight)[classes]
 
     def check(self, class_weight: Any) -> None:
         self.scaled(class_weight, *np.empty((3, 0), np.int64))

@@ -36,11 +36,15 @@ def assert_alike(found, expected):
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-7)
 
 
-def test_all_nine_are_top_level_names_with_scikit_learn_s_arguments():
-    assert len(ours.__all__) == 9
-    for name in ours.__all__:
+def test_all_of_scikit_learns_names_are_here_with_its_arguments():
+    assert set(theirs.__all__) < set(ours.__all__)
+    for name in set(ours.__all__) - {
+        "VALID_METRICS",
+        "VALID_METRICS_SPARSE",
+        "sort_graph_by_row_values",
+    }:
         assert getattr(fp, name) is getattr(ours, name)
-        if name[0].isupper():
+        if hasattr(getattr(theirs, name, None), "get_params"):
             own, wanted = (model.get_params() for model in both(name))
             assert wanted.items() <= own.items()
 
@@ -265,3 +269,24 @@ def test_it_warns_as_scikit_learn_does(options, category):
 def test_the_released_classifier_takes_any_metric_with_any_algorithm():
     model = ours.KNeighborsClassifier(1, algorithm="kd_tree", metric="cosine")
     assert model.fit([[1, 0], [0, 1]], [0, 1]).predict([[1, 9]]) == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda X, y: fp.LocalOutlierFactor(progress=True).fit(X),
+        lambda X, y: fp.KernelDensity(progress=True).fit(X).score(X),
+        lambda X, y: fp.KDTree(X, progress=True).two_point_correlation(X, 1),
+        lambda X, y: fp.KNNImputer(progress=True).fit_transform(np.where(X > 1, np.nan, X)),
+        lambda X, y: fp.NearestCentroid(progress=True).fit(X, y),
+        lambda X, y: fp.NeighborhoodComponentsAnalysis(max_iter=2, progress=True).fit(X, y),
+        lambda X, y: fp.k_centers(X, 9, progress=True),
+    ],
+)
+def test_the_rest_of_them_show_progress_and_name_a_bad_cell(rng, capsys, call):
+    X, y = rng.normal(size=(60, 3)), np.arange(60) % 2
+    call(X, y)
+    assert "fastproto" in capsys.readouterr().err
+    X[7, 2] = -np.inf
+    with pytest.raises(ValueError, match="X contains infinity at row 7, column 2"):
+        call(X, y)
