@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo wheel test test-install test-wheel test-targets test-oldest test-sklearn test-arm lint bench
+.PHONY: demo wheel test test-install test-wheel test-targets test-oldest test-sklearn test-arm lint bench figures
 
 demo: $(VENV)/has-core
 	$(BIN)/python -m fastproto.demo
@@ -70,6 +70,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Measures everything, and rewrites the tables in bench/results.md, the manual and the README.
+figures: $(VENV)/has-bench
+	$(BIN)/python bench/publish.py $(ARGS)
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m pytest bench -q --benchmark-columns=min,median,rounds $(ARGS)

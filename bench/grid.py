@@ -1,6 +1,6 @@
 """Every shape against the fastest peer, on blobs and on each other kind of data.
 
-`python bench/grid.py` prints each cell and a summary, and draws docs/images/grid.png. Name some
+`python bench/grid.py` prints each cell and a summary, and draws bench/grid.png. Name some
 kinds of data to print only those.
 """
 
@@ -130,7 +130,7 @@ def draw(cells: list[Cell]) -> None:
     labels = [f"{n:,} x {m:,}, k = {k:,}" for n, m, k in columns]
     ax.set_xticks(range(len(columns)), labels, rotation=60, ha="right", size=8)
     ax.set(title="The fastest peer's time over ours", xlabel="prototypes (at most) x queries")
-    figure.savefig(Path(__file__).parents[1] / "docs" / "images" / "grid.png", dpi=80)
+    figure.savefig(Path(__file__).with_suffix(".png"), dpi=80)
 
 
 def main(kinds: list[str]) -> None:

@@ -168,7 +168,7 @@ def peers() -> str:
         ratio = min(ivf, descent) / own
         table.append([name, f"{own:.3g} s", f"{ivf:.3g} s", words, f"{ratio:.1f}"])
         print(table[-1], file=sys.stderr)
-    return markdown(["data", "ours, exact", "FAISS IVF", "pynndescent", "ratio"], table)
+    return markdown(["data", "fastproto, exact", "FAISS IVF", "pynndescent", "ratio"], table)
 
 
 def memory() -> str:

@@ -37,7 +37,7 @@ class _Rank(NamedTuple):
 
 
 def _leading(rows: Array, distances: Array, count: int) -> tuple[Array, _Rank]:
-    """The first `count` of some ascending rows in that order, and the rank of the last of them."""
+    """The first `count` of some ascending rows in `_Rank`'s order, and the rank of the last one."""
     least = np.partition(distances, -count)[-count]
     is_kept = distances > least
     tied = np.flatnonzero(distances == least)[: count - np.count_nonzero(is_kept)]
@@ -60,12 +60,12 @@ class _Traversal:
 
     def update(self, rows: Array, run: Run) -> None:
         """Make these bounds exact. Rows that have missed about as many centres share a search."""
-        sizes = np.frexp(len(self.centres) - self._n_seen[rows])[1]
+        octaves = np.frexp(len(self.centres) - self._n_seen[rows])[1]
         step = (
             TUNING.chunk_bytes // self._table.row_bytes if not self._table.is_sparse else len(rows)
         )
-        for size in np.flatnonzero(np.bincount(sizes)[1:]) + 1:
-            stale = rows[sizes == size]
+        for octave in np.flatnonzero(np.bincount(octaves)[1:]) + 1:
+            stale = rows[octaves == octave]
             missed = np.sort(self.centres[self._n_seen[stale].min() :])
             dataset = Dataset(self._take(missed, run), self._metric)
             for span in run.spans(len(stale), step):
@@ -96,16 +96,16 @@ def _traverse(table: Table, metric: Metric, n: int, first: int, run: Run) -> Arr
     traversal = _Traversal(table, metric, first)
     quiet = run.without_progress()
     everyone = np.arange(len(table))
-    n_updated = len(table)
+    n_to_update = len(table)
     while (n_before := len(traversal.centres)) < n:
-        rows, limit = _leading(everyone, traversal.bounds, n_updated)
+        rows, limit = _leading(everyone, traversal.bounds, n_to_update)
         traversal.update(rows, quiet)
         rows = rows[limit.is_reached_by(traversal.bounds[rows], rows)]
         if len(rows) >= _CANDIDATES:
             rows, limit = _leading(rows, traversal.bounds[rows], _CANDIDATES)
-            n_updated = max(n_updated // 2, _CANDIDATES)
+            n_to_update = max(n_to_update // 2, _CANDIDATES)
         elif len(rows) < _CANDIDATES // 2:  # Most of the bounds were far too high.
-            n_updated = min(2 * n_updated, len(table))
+            n_to_update = min(2 * n_to_update, len(table))
         if len(rows):
             traversal.pick(rows, limit, n, quiet)
         run.advance((len(traversal.centres) - n_before) / n)

@@ -21,7 +21,6 @@ NAMES = ("gaussian", "exponential", "tophat", "epanechnikov", "linear", "cosine"
 GAUSSIAN, EXPONENTIAL, TOPHAT, EPANECHNIKOV, LINEAR, COSINE = range(len(NAMES))
 _LANES = 16  # The same on every processor, since it fixes the order of each sum.
 _SECONDS_PER_TERM = 1e-9
-_DIGITS = 37.0  # exp(-37) is below half a rounding.
 
 
 class Smoother(NamedTuple):
@@ -34,11 +33,11 @@ class Smoother(NamedTuple):
         return self.kind not in (GAUSSIAN, EXPONENTIAL)
 
     def reach(self, nearest: Array, shares: Array) -> Array:
-        """The distance beyond which all the rows together add less than a rounding to a sum.
+        """For each query, the distance beyond which all the rows together cannot change its sum.
 
-        It is for queries whose nearest rows are so far away, and have these shares of the weight.
+        `nearest` is its distance to its nearest row, and `shares` that row's share of the weight.
         """
-        decay = _DIGITS - np.log(shares)
+        decay = -series.LOG_ROUNDING - np.log(shares)
         if self.kind == GAUSSIAN:
             return np.hypot(nearest, self.bandwidth * np.sqrt(2 * decay))
         return nearest + self.bandwidth * decay
@@ -65,9 +64,10 @@ class Smoother(NamedTuple):
 def _log_cosine_moment(width: int) -> float:
     """The logarithm of the integral of u^(width - 1) cos(pi u / 2) from 0 to 1.
 
-    Scikit-learn's series lacks a term if the width is even. Where that still gives it a number, for
-    widths of 2, 6, 10 and so on, this gives the same one, so that changing the import changes no
-    score.
+    Scikit-learn's series lacks a term if the width is even. For widths of 2, 6, 10 and so on its
+    densities are then too low by a constant factor, and do not integrate to 1. This adds the same
+    term, so that changing the import changes no score. For 4, 8 and so on it has NaN, and this is
+    right.
     """
     powers = range(0, 30, 2)
     terms = (

@@ -1,11 +1,14 @@
 """The objective of neighbourhood components analysis (NCA), and its gradient, with no n x n array.
 
-Row i picks row j with a chance P[i, j] that is proportional to exp(-squared distance), and p[i] is
-its chance of picking its own class. The objective is the sum of p. With
+Row i picks row j with a chance P[i, j] that is proportional to its *odds*, exp(-squared distance),
+and p[i] is its chance of picking its own class. The objective is the sum of p. Let same[i, j] be 1
+for rows of one class, and otherwise 0. With
 
-    W[i, j] = P[i, j] (1 if j is of i's class, else 0, less p[i])
+    W[i, j] = P[i, j] * (same[i, j] - p[i])
 
-its gradient in the mapped row z[i] is 2 sum_j (W[i, j] + W[j, i]) (z[j] - z[i]).
+the gradient in the mapped row z[i] is 2 * sum over j of (W[i, j] + W[j, i]) * (z[j] - z[i]).
+
+The dot products come from `tiles.py`, which explains panels and strips.
 
 Each pass takes TILE_ROWS rows against all the others at a time. The first finds each row's
 normaliser and p. With those, the second can find both W[i, j] and W[j, i] from row i's distances.
@@ -28,7 +31,6 @@ from fastproto._jit.run import ceil_div, round_up
 from fastproto._jit.target import TILE_ROWS
 
 _LANES = 8
-_DIGITS = 37.0  # exp(-37) is below half a rounding.
 _SECONDS_PER_EXP = 1e-9
 
 
@@ -36,7 +38,7 @@ class _Work(NamedTuple):
     """Arrays that have a value for each row are padded to the width of a strip."""
 
     mapped: Array  # (n, k), centred, and followed by TILE_ROWS rows of zeros
-    panels: Array  # twice the same rows, packed
+    panels: Array  # those rows times 2, packed
     squares: ArrayField  # each row's squared length; inf in the padding, so that nothing picks it
     classes: ArrayField  # float64 class numbers
     negligible: float  # Odds whose logarithm is below this cannot change a sum.
@@ -85,14 +87,16 @@ def _to_pulls(e: Emitter, work: _Work, row: Value, strip: Pointer) -> Value:
     total = Variable(e.constant(0.0, F64, _LANES))
     for at in e.loop(0, strip.shape[0], _LANES):
         log_odds = strip.load(at, _LANES) - work.squares.load(at, _LANES) - own_square
-        picks = log_odds - own_total
-        is_picked = log_odds - work.log_totals.load(at, _LANES)
+        log_outward = log_odds - own_total
+        log_inward = log_odds - work.log_totals.load(at, _LANES)
         strip.store(at, total.value.like(0.0))
-        with e.when((picks.max(is_picked) > work.negligible).any()):
-            is_same = work.classes.load(at, _LANES).equals(own_class).choose(picks.like(1.0), 0.0)
+        with e.when((log_outward.max(log_inward) > work.negligible).any()):
+            is_same = (
+                work.classes.load(at, _LANES).equals(own_class).choose(log_outward.like(1.0), 0.0)
+            )
             # Rounding can leave a logarithm above 0, by a lot if the rows are very long.
-            pulls = series.exp(picks.min(0.0)) * (is_same - own_chance)
-            pulls += series.exp(is_picked.min(0.0)) * (is_same - work.chances.load(at, _LANES))
+            pulls = series.exp(log_outward.min(0.0)) * (is_same - own_chance)
+            pulls += series.exp(log_inward.min(0.0)) * (is_same - work.chances.load(at, _LANES))
             strip.store(at, pulls)
             total.value = total.value + pulls
     return total.value.fold(Value.__add__)
@@ -141,7 +145,7 @@ def objective_and_gradient(mapped: Array, class_numbers: Array, run: Run) -> tup
         panels=panels,
         squares=padded(squares, np.inf),
         classes=padded(class_numbers, -1.0),
-        negligible=-_DIGITS - math.log(count),
+        negligible=series.LOG_ROUNDING - math.log(count),
         log_totals=np.zeros(n_padded),
         chances=np.zeros(n_padded),
         strips=np.zeros((run.workers, STRIP_ROWS, n_padded)),

@@ -191,8 +191,8 @@ class MEDClassifier(MomentClassifier, MemberClassifier):
         refuse_unused_p(self.metric, self.p, params)
         if params.get("packed") and self.prototype in ("mean", "k_nearest"):
             raise ValueError(
-                f"prototype={self.prototype!r} takes means, which metric={self.metric!r} lacks. "
-                "Use prototype='nearest', or KNeighborsClassifier."
+                f"prototype={self.prototype!r} takes means, which packed bits do not have. Unpack "
+                "the rows, or use prototype='nearest'."
             )
         if is_mixed(self.metric) and self.prototype in ("mean", "k_nearest"):
             raise ValueError(

@@ -93,6 +93,7 @@ class LocalOutlierFactor(OutlierMixin, NearestSearches):
     negative_outlier_factor_: Array
     n_neighbors_: int
     offset_: float
+    radius = None  # Scikit-learn's has this, and never uses it.
 
     def __init__(
         self,

@@ -7,13 +7,14 @@ import sklearn.neighbors
 from numpy.typing import ArrayLike
 
 from fastproto import _saving
-from fastproto._data.arrays import as_finite_array, as_real_array, as_weights
+from fastproto._data.arrays import as_radii, as_real_array, as_weights
 from fastproto._data.files import check_files
 from fastproto._data.parameters import check_choice, check_number
 from fastproto._data.table import Table
 from fastproto._dense import smoothing
+from fastproto._estimators.neighbors.counting import counts_within
 from fastproto._estimators.neighbors.density import log_kernel_sums
-from fastproto._jit import Array, Run, cached_property, default_float_errors
+from fastproto._jit import TUNING, Array, Run, cached_property, default_float_errors
 from fastproto._search.dataset import check_k
 from fastproto.neighbors.unsupervised import NearestNeighbors
 
@@ -147,8 +148,10 @@ class _Tree:
         radii = radii.reshape(()) if radii.size == 1 else radii
         model = self._model
         if count_only and not sort_results:
+            queries = model._queries(X)
+            radii = as_radii(radii, len(queries), may_be_negative=False, name="r")
             with model._run() as run:
-                return model._live.source.count_within(model._queries(X), radii, run)
+                return counts_within(model._live.source, queries, radii[:, None], run)[:, 0]
         found = model.radius_neighbors(X, radii, return_distance, sort_results)
         return found[::-1] if return_distance else found
 
@@ -223,6 +226,7 @@ class _Tree:
         Returns
         -------
         ndarray of shape (radii,)
+            In the order of `r`, even if that is not ascending.
 
         Examples
         --------
@@ -230,17 +234,20 @@ class _Tree:
         >>> KDTree([[0], [3], [4]]).two_point_correlation([[0], [5]], [1, 3]).tolist()
         [2, 4]
         """
-        radii = as_finite_array(np.minimum(np.atleast_1d(r), 1e300), "r", (None,))
-        ascending, places = np.unique(radii, return_inverse=True)
+        radii = np.atleast_1d(as_real_array(r, "r")).astype(np.float64)
+        if radii.ndim != 1 or np.isnan(radii).any():
+            raise ValueError("r must be a number, or a 1-D array of numbers.")
         queries = self._model._queries(X)
-        counts = np.zeros(len(ascending), np.int64)
-        with self._model._run() as run:
-            source = self._model._live.source
-            for _, found in source.within_in_chunks(
-                queries, radii.max(initial=0), len(queries), run
-            ):
-                counts += np.sort(found.distances).searchsorted(ascending, "right")
-        return counts[places]
+        totals = np.zeros(len(radii), np.int64)
+        if (is_counted := radii >= 0).any():
+            with self._model._run() as run:
+                for span in run.spans(len(queries), TUNING.chunk_bytes // (32 * len(radii))):
+                    chunk = queries.chunk(span)
+                    each = np.tile(radii[is_counted], (len(chunk), 1))
+                    totals[is_counted] += counts_within(
+                        self._model._live.source, chunk, each, run
+                    ).sum(axis=0)
+        return totals
 
 
 class KDTree(_Tree):

@@ -14,9 +14,10 @@ from fastproto._metrics.catalogue import fit_metric
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.dataset import Dataset, find_top_k
 
-# These were chosen on held-out training rows.
+# The first two were chosen on held-out training rows of MNIST, USPS and Letter.
 _FIRST_SQUARED_GAP = 3.0  # Between a typical row and its nearest in a batch, at the start.
 _STEP = 1.0
+_BETA_1, _BETA_2 = 0.9, 0.999  # Adam's usual decay rates.
 _PATIENCE = 5  # The passes with no gain after which training stops.
 
 
@@ -37,8 +38,8 @@ class _Objective:
 
     def __call__(self, matrix: Array, run: Run) -> tuple[float, Array]:
         mapped = LinearMap(matrix, np.zeros(matrix.shape[1]))(self._rows, run.workers)
-        value, pulls = objective_and_gradient(mapped, self._class_numbers, run)
-        return value, self._transposed(np.ascontiguousarray(pulls.T), run.workers)
+        value, by_row = objective_and_gradient(mapped, self._class_numbers, run)
+        return value, self._transposed(np.ascontiguousarray(by_row.T), run.workers)
 
 
 def by_lbfgs(
@@ -100,7 +101,8 @@ def by_batches(
     matrix = start.copy()
     # A step is in units of the matrix's own entries, so that the data's unit does not matter.
     size = _STEP * np.sqrt(np.mean(np.square(start))) / np.sqrt(n_steps)
-    mean, square = np.zeros((2, *matrix.shape))
+    mean = np.zeros(matrix.shape)
+    square = 0.0
     quiet = run.without_progress()
     values = []
     for iteration in run.steps(schedule.max_iter):
@@ -111,11 +113,12 @@ def by_batches(
             value, gradient = _Objective(table.block(rows, run), class_numbers[rows])(matrix, quiet)
             values[-1] += value
             step = iteration * n_batches + at + 1
-            mean += 0.1 * (gradient - mean)
-            square += 0.001 * (np.square(gradient) - square)
-            spread = np.sqrt(square.mean() / (1 - 0.999**step))
+            mean += (1 - _BETA_1) * (gradient - mean)
+            square += (1 - _BETA_2) * (np.square(gradient).mean() - square)
+            # Unlike Adam's, this is one for all entries, so a rare feature takes no large steps.
+            spread = np.sqrt(square / (1 - _BETA_2**step))
             if spread > 0:
-                matrix += size * (1 - (step - 1) / n_steps) * mean / (1 - 0.9**step) / spread
+                matrix += size * (1 - (step - 1) / n_steps) * mean / (1 - _BETA_1**step) / spread
         schedule.on_objective(values[-1])
         schedule.on_iteration(matrix.ravel().copy())
         earlier = max(values[:-_PATIENCE], default=-np.inf)

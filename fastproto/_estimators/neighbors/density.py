@@ -2,31 +2,22 @@
 
 If few rows are near enough to count, a radius search finds those. Otherwise every distance is
 taken, a block at a time. The choice depends only on the training rows and the kernel, so a query's
-sum has the same bits in any batch. The matches are summed in order of index, so that holds on any
-engine too.
+sum has the same bits in any batch. The rows that a search finds are summed in order of index, so
+the bits do not depend on how it found them.
 """
 
 import numpy as np
 
-from fastproto._data.sampling import spread_indices
 from fastproto._data.table import Table
 from fastproto._dense.smoothing import Smoother, log_sums
 from fastproto._estimators.neighbors.source import NeighborSource
 from fastproto._jit import Array, Run
 
-_SAMPLED_ROWS = 256
-_FEWEST_SEARCHED_ROWS = 2048
-_MOST_MATCHED_SHARE = 0.03  # A match costs about thirty times what one distance in a block does.
-
 
 def _is_search_quicker(source: NeighborSource, smoother: Smoother) -> bool:
-    if source.n_rows < _FEWEST_SEARCHED_ROWS:
-        return False
-    distances = source.distances_among(spread_indices(source.n_rows, _SAMPLED_ROWS))
-    reach = smoother.bandwidth
-    if not smoother.is_compact:
-        reach = smoother.reach(np.zeros(1), np.full(1, 1 / source.n_rows))
-    return distances is not None and bool(np.mean(distances <= reach) < _MOST_MATCHED_SHARE)
+    if smoother.is_compact:
+        return source.is_search_quicker(smoother.bandwidth)
+    return source.is_search_quicker(smoother.reach(np.zeros(1), np.full(1, 1 / source.n_rows))[0])
 
 
 def _by_search(

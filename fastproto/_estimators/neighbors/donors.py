@@ -1,7 +1,8 @@
 """Filling gaps from *donors*: for each gap, the nearest training rows that have its feature.
 
-One search among all the rows finds enough donors for nearly every gap. The gaps that are left then
-get a search among their own feature's donors. Either way the donors are the same.
+One search lists each query's nearest rows, and those lists hold enough donors for nearly every gap.
+The gaps that are left get a search among their own feature's donors. Either way the donors are the
+same.
 """
 
 import math
@@ -14,12 +15,15 @@ from fastproto._estimators.neighbors.source import NeighborSource
 from fastproto._jit import TUNING, Array, Run
 from fastproto._search.reducers.votes import Weighting
 
-_LEAST_DONOR_SHARE = 0.2  # A feature with fewer donors would need too long a list.
+# A list is long enough for k donors, plus this many standard deviations of their binomial count.
 _DEVIATIONS = 3.0
+# What a search costs before it starts, in distances: in all, and for each row that it prepares.
+_PAIRS_PER_SEARCH, _PAIRS_PER_ROW = 20_000, 100
+_RARE_FEATURES_SHARE = 0.25  # of the work of one search for lists
 
 
 class Donors:
-    """`source_of` makes a source of the rows that a mask marks, or of them all."""
+    """`source_of` gives something that searches the rows that a mask marks, or all the rows."""
 
     def __init__(self, rows: Array, source_of: Callable[[Array | None], NeighborSource]) -> None:
         self._rows = rows
@@ -43,15 +47,28 @@ class Donors:
             means[has_donor] = (weights / weights.sum(axis=1, keepdims=True) * values).sum(axis=1)
         return means
 
+    def _worth_listing(self, is_gap: Array) -> Array:
+        """The features that are quicker to fill from lists than by a search each.
+
+        Those with the fewest donors need the longest lists, and have the quickest searches.
+        """
+        n_gaps = is_gap.sum(axis=0)
+        features = np.flatnonzero(n_gaps)
+        features = features[np.argsort(self.counts[features], kind="stable")]
+        pairs = np.cumsum(((n_gaps + _PAIRS_PER_ROW) * self.counts + _PAIRS_PER_SEARCH)[features])
+        listing = (is_gap.any(axis=1).sum() + _PAIRS_PER_ROW) * len(self._rows) + _PAIRS_PER_SEARCH
+        if not len(features) or pairs[-1] <= listing:
+            return features[:0]
+        return features[pairs > _RARE_FEATURES_SHARE * listing]
+
     def _fill_from_lists(
-        self, queries: Table, out: Array, k: int, weighting: Weighting, run: Run
+        self, queries: Table, out: Array, k: int, weighting: Weighting, stretch: int, run: Run
     ) -> None:
-        is_gap = np.isnan(out) & (self.counts >= max(k, _LEAST_DONOR_SHARE * len(self._rows)))
-        asked = np.flatnonzero(is_gap.any(axis=1))
-        features = np.flatnonzero(is_gap.any(axis=0))
-        if not len(asked):
+        is_gap = np.isnan(out) & (self.counts >= k)
+        if not len(features := self._worth_listing(is_gap)):
             return
-        length = self._list_length(k, self.counts[features].min() / len(self._rows))
+        asked = np.flatnonzero(is_gap[:, features].any(axis=1))
+        length = self._list_length(stretch * k, self.counts[features].min() / len(self._rows))
         for span in run.spans(len(asked), TUNING.chunk_bytes // (16 * length + 8 * queries.width)):
             rows = asked[span]
             distances, indices = self._everyone.nearest(queries.take(rows), length, run)
@@ -68,8 +85,9 @@ class Donors:
 
     def fill(self, queries: Table, out: Array, k: int, weighting: Weighting, run: Run) -> None:
         """Replace each NaN in `out`, which has the queries' values, if its feature has a donor."""
-        with run.stage(0.8):
-            self._fill_from_lists(queries, out, k, weighting, run)
+        for stretch, share in (1, 0.7), (3, 0.1):  # Longer lists, if many features are left.
+            with run.stage(share):
+                self._fill_from_lists(queries, out, k, weighting, stretch, run)
         is_gap = np.isnan(out) & (self.counts > 0)
         features = np.flatnonzero(is_gap.any(axis=0))
         with run.stage(0.2):

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastproto._data.arrays import rows_with_weight
 from fastproto._data.labels import Labels
+from fastproto._data.sampling import spread_indices
 from fastproto._data.table import Table
 from fastproto._jit import TUNING, Array, Run, cached_property
 from fastproto._jit.compiling import new_record
@@ -23,6 +24,9 @@ from fastproto._search.reducers.reducer import NeighborLists, Request
 # A table, a sparse array if the source takes those, or None for each training row without itself.
 Queries = Any
 _MOST_BLOCK_COLUMNS = 4096
+_SAMPLED_ROWS = 256
+_FEWEST_SEARCHED_ROWS = 2048
+_MOST_MATCHED_SHARE = 0.03  # A match costs about thirty times what one distance in a block does.
 
 
 class NeighborSource:
@@ -96,9 +100,12 @@ class NeighborSource:
         """
         raise NotImplementedError
 
-    def distances_among(self, rows: Array) -> Array | None:
-        """Between a few training rows. None if a search would take every distance anyway."""
-        return None
+    def is_search_quicker(self, radius: float) -> bool:
+        """Whether so few rows match this radius that a search beats `distance_blocks`.
+
+        It depends on the training rows alone.
+        """
+        return False
 
 
 class DatasetSource(NeighborSource):
@@ -233,11 +240,18 @@ class DatasetSource(NeighborSource):
                     self._metric.refuse_overflow(out)
                 yield span, columns, out
 
-    def distances_among(self, rows: Array) -> Array | None:
-        if self._metric.screen is None:
-            return None
+    @cached_property
+    def _sampled_distances(self) -> Array:
+        """Between a few training rows, in ascending order."""
+        rows = spread_indices(self.n_rows, _SAMPLED_ROWS)
         run = Run(1)
         out = np.empty((len(rows), len(rows)))
         matrix = self._metric.matrix_to(self._prepared(self._table, rows, run, are_queries=False))
         matrix.fill(self._prepared(self._table, rows, run, are_queries=True), out, 1)
-        return out
+        return np.sort(out, axis=None)
+
+    def is_search_quicker(self, radius: float) -> bool:
+        if self.n_rows < _FEWEST_SEARCHED_ROWS or self._metric.screen is None:
+            return False
+        sample = self._sampled_distances
+        return bool(radius < sample[int(_MOST_MATCHED_SHARE * len(sample))])

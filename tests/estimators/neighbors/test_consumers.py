@@ -115,6 +115,8 @@ def test_imbalanced_learns_samplers(rng, sampler, argument, name, k):
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("name", [name for name in fp.neighbors.__all__ if name[0].isupper()])
+@pytest.mark.parametrize(
+    "name", [*(name for name in fp.neighbors.__all__ if "Neighbors" in name), "LocalOutlierFactor"]
+)
 def test_isinstance_takes_ours_for_scikit_learns(name):
     assert isinstance(getattr(fp, name)(), getattr(sklearn.neighbors, name))

@@ -146,3 +146,15 @@ def test_a_tree_counts_for_radii_in_any_order_and_can_be_fitted_to():
 def test_a_bad_parameter_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         fp.KernelDensity(**bad).fit([[0], [1]])
+
+
+@pytest.mark.parametrize(("k", "searches"), [(3, 60), (900, 30)])
+def test_counts_are_those_of_a_search_even_at_the_radius(rng, k, searches):
+    X, queries = rng.normal(size=(3000, 19)), rng.normal(size=(60, 19))
+    tree = fp.KDTree(X)
+    radii = tree.query(queries, k)[0][:, -1] * np.resize([1, 1 + 1e-9], 60)
+    radii[::4] = np.nextafter(radii[::4], 0)
+    with fp.record_plans() as plans:
+        counts = tree.query_radius(queries, radii, count_only=True)
+    assert counts.tolist() == [k - 1, k, k, k] * 15
+    assert sum(plan.queries for plan in plans) == searches

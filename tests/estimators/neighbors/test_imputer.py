@@ -24,16 +24,24 @@ def test_against_the_oracle_with_ties_and_copies(seed, k, most_gaps, by_distance
     np.testing.assert_allclose(found, reference.imputed(X[30:], X[:45], k, by_distance), rtol=1e-12)
 
 
-def test_one_search_serves_most_gaps_and_a_feature_gets_its_own_if_it_must(rng):
-    X = rng.normal(size=(600, 4))
-    X[rng.random(X.shape) < [0.1, 0.1, 0.95, 0]] = np.nan
-    X[X[:, 3] > 1, 0] = np.nan  # These rows' neighbours lack the same feature.
+def test_one_search_serves_most_gaps_and_a_rare_feature_gets_its_own(rng):
+    X = rng.normal(size=(2000, 9))
+    X[rng.random(X.shape) < [*[0.2] * 7, 0.97, 0]] = np.nan
+    X[X[:, 8] > 1.5, 0] = np.nan  # These rows' neighbours lack the same feature.
     with fp.record_plans() as plans:
         found = fp.KNNImputer().fit_transform(X)
-    n_donors = (~np.isnan(X)).sum(axis=0)
-    assert [plan.prototypes for plan in plans] == [600, n_donors[0], n_donors[2]]
-    assert plans[1].queries < 600 - n_donors[0]
+    assert plans[0].prototypes == 2000 and plans[0].k < 20
+    assert plans[-1].prototypes == np.count_nonzero(~np.isnan(X[:, 7]))
+    assert 0 < sum(plan.queries for plan in plans[1:-1]) < plans[0].queries / 2
     np.testing.assert_allclose(found, sklearn.impute.KNNImputer().fit_transform(X))
+
+
+def test_a_wide_table_of_gaps_takes_no_search_for_each_feature(rng):
+    X = np.where(rng.random((200, 300)) < 0.85, np.nan, rng.normal(size=(200, 300)))
+    with fp.record_plans() as plans:
+        found = fp.KNNImputer().fit_transform(X)
+    assert len(plans) < 9
+    np.testing.assert_allclose(found, sklearn.impute.KNNImputer().fit_transform(X), atol=1e-12)
 
 
 def absolute_gaps(x, z, missing_values):
