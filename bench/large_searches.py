@@ -3,7 +3,7 @@
 python bench/large_searches.py ours [CHECKOUT]   our times, and those of that checkout
 python bench/large_searches.py peers             pynndescent and FAISS's IVF, at a recall of 0.99
 python bench/large_searches.py memory            the peak on a million rows
-python bench/large_searches.py picture           time against rows, for docs/performance.md
+python bench/large_searches.py picture           time against rows, for the manual
 
 Set ONLY to some words, with | between them, to run just the rows that have any of those.
 """
