@@ -36,8 +36,14 @@ def outlier_factors() -> Contest:
             raise Unavailable(str(error)) from error
         return factors(accelerated)
 
+    def mostly_close(ours: Any, theirs: Any) -> bool:
+        """Intelex's float32 rounding gives a few rows a wrong neighbour, and so another factor."""
+        return np.isclose(ours, theirs, rtol=1e-5).mean() > 0.99
+
     rivals = {"intelex": by_intelex, "scikit-learn": lambda: factors(neighbors)}
-    return Contest(lambda: factors(fp), rivals, lambda found: -1.2 < np.median(found) < -1, close)
+    return Contest(
+        lambda: factors(fp), rivals, lambda found: -1.2 < np.median(found) < -1, mostly_close
+    )
 
 
 def densities() -> Contest:

@@ -58,11 +58,12 @@ HEADLINES = {
 
 
 def _section(name: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", re.DOTALL)
+    return re.compile(rf"(?<=<!-- {name} -->\n)(.*?)<!-- end -->", re.DOTALL)
 
 
 def _write(page: Path, name: str, table: str) -> None:
-    text, count = _section(name).subn(lambda _: f"\n{table.strip()}\n\n", page.read_text("utf-8"))
+    filled = f"\n{table.strip()}\n\n<!-- end -->"
+    text, count = _section(name).subn(lambda _: filled, page.read_text("utf-8"))
     if count != 1:
         raise SystemExit(f"{page} must have one place for {name}.")
     page.write_text(text, "utf-8")
