@@ -160,7 +160,7 @@ def main(words: list[str]) -> None:
         for name, awkward, plain in group():
             awkward(), plain()
             slow, quick = in_turns(awkward, plain, turns=2)
-            table.append([name, f"{1000 * quick:.3g} ms", f"{slow / quick:.1f}"])
+            table.append([name, f"{float(f'{1000 * quick:.3g}'):g} ms", f"{slow / quick:.1f}"])
     print(markdown(["input", "plain form", "times as long"], table))
     if not words or "kept_halves" in words:
         print(f"\n{kept_halves()}")

@@ -1,6 +1,6 @@
 """Runs the benchmarks, and writes their tables into bench/results.md, the manual and the README.
 
-python bench/publish.py               everything, which takes about two hours on two cores
+python bench/publish.py               everything, which takes about 80 minutes on two cores
 python bench/publish.py NAME ...      only these of `MEASUREMENTS`
 python bench/publish.py headlines     measure nothing, and redraw the manual's summary
 
@@ -44,16 +44,23 @@ HEADLINES = {
     "words as TF-IDF, 35,000 x 5,000, cosine": ("35,000 texts as sparse TF-IDF", False),
     "gower, flights 300,000 x 2,000": ("A table of 300,000 rows with text and gaps", False),
     "kept 200,000 x 384, 50 times: add 10, remove 10, search 1": (
-        "A live index: add 10 rows, remove 10, search",
+        "A live index: add, remove and search, 50 times",
         False,
     ),
-    "kNN, 1,000 single rows of Letter": ("kNN on 15,000 rows, one prediction at a time", False),
+    "kNN, 1,000 single rows of Letter": ("1,000 kNN predictions, one at a time", False),
     "a grid of 25 k x 2 weights over a scaler and kNN, Letter": (
         "Tuning a scaler and kNN over 50 settings",
         True,
     ),
     "LocalOutlierFactor, 60,000 cells": ("Outlier factors of 60,000 rows", False),
     "KNNImputer, 15,000 x 20, a tenth missing": ("Filling the gaps in 15,000 rows", True),
+}
+# The rivals whose names in the results are short for a library's, or also say how it was called.
+_LIBRARIES = {
+    "intelex": "scikit-learn-intelex",
+    "intelex tree": "scikit-learn-intelex",
+    "scikit-learn tree": "scikit-learn",
+    "GridSearchCV, 10 folds": "scikit-learn",
 }
 
 
@@ -100,8 +107,10 @@ def headlines() -> None:
     rows = []
     for workload, (words, _) in HEADLINES.items():
         _, _, ours, rival, ratio, _ = measured[workload]
-        library, seconds, _ = rival.rsplit(" ", 2)
-        rows.append([words, ours, library, f"{seconds} s", f"{float(ratio.replace(',', '')):.3g}"])
+        name, seconds, _ = rival.rsplit(" ", 2)
+        library = _LIBRARIES.get(name, name)
+        rounded = float(f"{float(ratio):.2g}")  # The machine's drift is larger than a third digit.
+        rows.append([words, ours, library, f"{seconds} s", f"{rounded:g}"])
     header = ["task", "fastproto", "fastest other library", "its time", "times as fast"]
     _write(MANUAL, "headlines", markdown(header, rows))
     chosen = (row for row, (_, is_shown) in zip(rows, HEADLINES.values(), strict=True) if is_shown)
