@@ -19,7 +19,7 @@ from fastproto._data.sparse_formats import is_sparse
 # setting that tells today's "auto" regulariser from the one that older models keep.
 # Format 6 added the optional key "factors", for a `PrototypeClassifier` that has learned matrices.
 # Format 7 added the optional key "types", for rows under Gower's distance. It stores pandas's
-# objects and `csr_matrix` as plain values.
+# objects, `csr_matrix` and `RandomState` as plain values.
 FORMAT = 7
 # Format 1 names the index's class by this module.
 _MOVED_CLASSES = {("fastproto.search", "PrototypeIndex"): "fastproto.index"}
@@ -27,6 +27,7 @@ _CSR = "CSR data, indices, indptr and shape"
 _CSR_MATRIX = "CSR matrix's data, indices, indptr and shape"
 _COLUMN_TYPE = "column kind, categories and ranks"
 _OBJECTS = "objects and their shape"
+_RANDOM_STATE = "RandomState's bit generator and state"
 
 
 def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -46,6 +47,8 @@ def _as_plain(value: Any) -> Any:
         return {key: (value.data, value.indices, value.indptr, value.shape)}
     if isinstance(value, ColumnType):
         return {_COLUMN_TYPE: tuple(value)}
+    if isinstance(value, np.random.RandomState):  # NumPy 1 cannot read NumPy 2's pickle of it.
+        return {_RANDOM_STATE: value.get_state(legacy=False)}
     if isinstance(value, np.ndarray) and value.dtype == object:
         kinds = set(map(type, value.flat))
         has_own = any(kind.__module__.startswith("pandas") or kind is tuple for kind in kinds)
@@ -65,6 +68,10 @@ def _from_plain(value: Any) -> Any:
         return kind(parts[:3], parts[3])
     if key == _COLUMN_TYPE:
         return ColumnType(*parts)
+    if key == _RANDOM_STATE:
+        random = np.random.RandomState(getattr(np.random, parts["bit_generator"])())
+        random.set_state(parts)
+        return random
     if key == _OBJECTS:
         return np.fromiter(parts[0], object, len(parts[0])).reshape(parts[1])
     return pandas_values.put_together(value)

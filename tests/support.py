@@ -161,7 +161,7 @@ def composite_classifiers():
     """Those that hold rows out as they are fitted, and so have no plain leave-one-out."""
     return [
         fp.PrototypeClassifier(max_iter=2),
-        fp.PrototypeClassifier(rank=1, shrinkage=1),
+        fp.PrototypeClassifier(rank=2, shrinkage=1),
         fp.CalibratedClassifier(fp.MEDClassifier()),
         fp.LeaveOneOutSearch(fp.KNeighborsClassifier(), {"n_neighbors": [1, 3]}),
     ]

@@ -75,7 +75,8 @@ def test_a_prototype_model_from_before_matrices_stays_diagonal():
 class OnlyPlain(pickle.Unpickler):
     def find_class(self, module, name):
         is_public = module.startswith("fastproto") and "._" not in module
-        is_plain = module.startswith("numpy") or module in ("datetime", "builtins")
+        is_numpy = module.startswith("numpy") and not module.startswith("numpy.random")
+        is_plain = is_numpy or module in ("datetime", "builtins")
         assert is_public or is_plain, (module, name)
         return super().find_class(module, name)
 
@@ -102,6 +103,12 @@ def test_labels_and_columns_of_pandas_are_saved_as_plain_values(labels):
     for model in fp.MEDClassifier(), fp.KNeighborsClassifier(1):
         assert reopened(model.fit(X, labels)).predict(X).tolist() == list(labels)
     assert reopened(fp.PrototypeIndex(X, labels)).labels(range(4)).tolist() == list(labels)
+
+
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+def test_a_random_state_is_saved_as_plain_values(bits):
+    model = fp.NeighborhoodComponentsAnalysis(random_state=np.random.RandomState(bits(3)))
+    assert reopened(model).random_state.rand() == np.random.RandomState(bits(3)).rand()
 
 
 def test_a_precomputed_graph_is_saved_as_arrays():

@@ -137,7 +137,9 @@ def _from_series(series: Series) -> Column:
     dtype = series.dtype
     if dtype in (narwhals.Categorical, narwhals.Enum, narwhals.String):
         known = ColumnType(CATEGORY)
-        if dtype != narwhals.String and narwhals.is_ordered_categorical(series):
+        # Before 1.32, Polars calls a Categorical ordered, by where each value first appeared.
+        may_be_ordered = dtype == narwhals.Enum or not series.implementation.is_polars()
+        if may_be_ordered and narwhals.is_ordered_categorical(series):
             ranked = getattr(dtype, "categories", None) or series.cat.get_categories().to_list()
             known = ColumnType(ORDERED, np.fromiter(ranked, object, len(ranked)), len(ranked))
         is_present = ~series.is_null().to_numpy().astype(bool)

@@ -108,6 +108,9 @@ def vectors_of(data: Any) -> Array | None:
     else:
         import narwhals.stable.v2 as narwhals
 
+        if column.implementation.is_polars() and column.dtype == narwhals.List:
+            # A copy, because early 1.x releases of Polars convert a slice from the wrong offset.
+            column = column[np.arange(len(column))]
         may_nest = column.dtype in (narwhals.List, narwhals.Array, narwhals.Object)
         cells = column.to_numpy() if may_nest else np.empty(0)
     is_vector = (isinstance(cell, np.ndarray | list | tuple) for cell in cells)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import diags_array
+from scipy.sparse import dia_array
 from scipy.special import log_softmax, softmax
 from sklearn.utils.metaestimators import available_if
 
@@ -165,7 +165,8 @@ class NearestCentroid(Classifier):
         metric = self._saved["metric"]
         options: dict[str, Any] = {"dtype": np.float64, "n_jobs": run.workers, "progress": False}
         if chunk.is_sparse:  # Weights would make the rows be read as dense ones.
-            rows, centres = chunk.values @ diags_array(scales), self.centroids_ * scales
+            diagonal = dia_array((scales, 0), shape=(len(scales), len(scales)))
+            rows, centres = chunk.values @ diagonal, self.centroids_ * scales
         else:
             rows, centres = chunk, self.centroids_
             options["w"] = scales if metric == "manhattan" else np.square(scales)

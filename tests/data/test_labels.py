@@ -49,9 +49,9 @@ BIG = 1800000000000000001
     [*classifiers()[::2], *composite_classifiers(), fp.RadiusNeighborsClassifier(2)],
     ids=repr,
 )
-def test_score_takes_every_label_that_fit_does(model, kind):
+def test_score_takes_every_label_that_fit_does(rng, model, kind):
     first, second = KINDS[kind]
-    X, y = column(*np.linspace(0, 1, 6), *np.linspace(9, 10, 6)), [first] * 6 + [second] * 6
+    X, y = np.repeat([[0, 0], [9, 9]], 6, axis=0) + rng.random((12, 2)), [first] * 6 + [second] * 6
     assert model.fit(X, y).classes_.tolist() == [first, second]
     assert model.score(X, y) == model.score(X, pd.Series(y, dtype=object)) == 1
     assert model.score(X, [first] * 12, sample_weight=[3] * 6 + [1] * 6) == 0.75

@@ -259,7 +259,7 @@ def distances(queries, rows):
 def test_columns_that_libraries_store_in_their_own_ways():
     texts = pl.DataFrame({"c": ["a", None, "a\0"]})
     ordered = Mixed(["ordered"], [["small"], ["large"], ["medium"]]).held_by("arrow")
-    for held in texts, pa.table(texts), texts.to_pandas(use_pyarrow_extension_array=True):
+    for held in texts, texts.to_arrow(), texts.to_pandas(use_pyarrow_extension_array=True):
         assert distances(held, texts)[0] == [0, np.inf, 1]
     assert distances(ordered, ordered.to_pandas(types_mapper=pd.ArrowDtype))[0] == [0, 1, 0.5]
     with_nan = pa.table({"c": pa.array([1.0, np.nan, 2.0]).dictionary_encode()})
