@@ -14,7 +14,12 @@ from numpy.typing import ArrayLike
 from fastproto._data.parameters import check_count
 from fastproto._data.table import Table
 from fastproto._jit import TUNING, Array, Run, default_float_errors
-from fastproto._metrics.catalogue import MetricName, definition_of, fit_metric, table_for
+from fastproto._metrics.catalogue import (
+    MetricName,
+    fit_metric,
+    require_own_nearest,
+    table_for,
+)
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import as_searched
 from fastproto._search.collectors.collector import NEAREST
@@ -162,8 +167,7 @@ def k_centers(
         raise ValueError(f"n={n} is too large: X has only {len(table)} rows.")
     if (first := check_count(first, "first", 0)) >= len(table):
         raise ValueError(f"first={first} is not a row of X, which has {len(table)}.")
-    if definition_of(metric, params).may_be_negative and not callable(metric):
-        raise ValueError(f"Under metric={metric!r} a row is not its own nearest. Use 'cosine'.")
+    require_own_nearest(metric, params)
     with Run(n_jobs, progress) as run:
         table.check(run)
         return _traverse(table, fit_metric(metric, params, table, run), n, first, run)

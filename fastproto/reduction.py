@@ -12,8 +12,8 @@ from fastproto._estimators.targets import as_targets
 from fastproto._jit import TUNING, Array, Run, default_float_errors
 from fastproto._metrics.catalogue import (
     MetricName,
-    definition_of,
     fit_metric,
+    require_own_nearest,
     table_for,
 )
 from fastproto._metrics.metric import Metric
@@ -173,8 +173,7 @@ def condense(
     """
     table = table_for(metric, X, "X")
     numbers = as_targets(y, len(table)).class_numbers
-    if definition_of(metric, params).may_be_negative and not callable(metric):
-        raise ValueError(f"Under metric={metric!r} a row is not its own nearest. Use 'cosine'.")
+    require_own_nearest(metric, params)
     with Run(n_jobs, progress) as run:
         table.check(run)
         nearest_kept = _NearestKept(table, fit_metric(metric, params, table, run), numbers, run)

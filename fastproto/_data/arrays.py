@@ -1,13 +1,11 @@
 """From the arrays and frames that users hold to tables, or to an error that names the cause."""
 
-import numbers
 import sys
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from fastproto._data.column_types import conformed, encoded, numeric_types
+from fastproto._data.column_types import NUMBER_CLASSES, conformed, encoded, numeric_types
 from fastproto._data.frames import column_names, first_temporal_column, is_pandas, vectors_of
 from fastproto._data.missing import (
     describe_place,
@@ -22,12 +20,10 @@ from fastproto._data.sparse_table import SparseTable
 from fastproto._data.table import Table
 from fastproto._jit import Array
 
-_NUMBER = numbers.Real | Decimal | np.bool_
-
 
 def _is_number(kind: type) -> bool:
     """NumPy counts its durations as integers."""
-    return issubclass(kind, _NUMBER) and kind is not np.timedelta64
+    return issubclass(kind, NUMBER_CLASSES) and kind is not np.timedelta64
 
 
 _TEXT_ADVICE = "Convert it to numbers, or use metric='gower'."
@@ -174,15 +170,15 @@ def as_table(
     is_plain = type(data) is np.ndarray and data.ndim == 2 and data.dtype.kind in "biuf"
     if is_plain and data.size and not allows_nan:
         return Table(data, name, None, first_row)
+    if not isinstance(data, Table):
+        data = _unpacked(data, name, first_row)
     if isinstance(data, Table):
         table = data
-    elif is_mixed and (cells := _mixed_cells(data := _unpacked(data, name, first_row))) is not None:
+    elif is_mixed and (cells := _mixed_cells(data)) is not None:
         _check_shape(cells.shape, name, may_be_empty)
         table = encoded(cells, name, first_row)
     else:
-        table = _of_numbers(
-            _unpacked(data, name, first_row), name, may_be_empty, first_row, allows_nan
-        )
+        table = _of_numbers(data, name, may_be_empty, first_row, allows_nan)
     return table.typed(table.types or numeric_types(table.width)) if is_mixed else table
 
 
@@ -292,6 +288,11 @@ def as_weights(data: Any, count: int, *, may_be_zero: bool = False) -> Array | N
     if not (may_be_zero or weights.any()):
         raise ValueError("sample_weight is zero for every row.")
     return weights
+
+
+def scaled_below_one(weights: Array) -> Array:
+    """Scaled by a power of two, which rounds nothing, so that no sum overflows."""
+    return np.ldexp(weights, -np.frexp(weights.max())[1])
 
 
 def as_radii(radius: Any, n_queries: int, *, may_be_negative: bool, name: str = "radius") -> Array:

@@ -28,7 +28,7 @@ EMPTY = "only gaps"  # Such a column suits any type.
 
 EXACT_INTEGERS = 2**53  # Below this, float64 tells all whole numbers apart.
 _NO_CATEGORIES = np.empty(0, object)
-_NUMBERS = numbers.Real | Decimal | np.bool_
+NUMBER_CLASSES = numbers.Real | Decimal | np.bool_
 _MICROSECOND = np.timedelta64(1, "us")
 
 
@@ -44,7 +44,7 @@ class ColumnType(NamedTuple):
     @property
     def holds_numbers(self) -> bool:
         if self.has_categories:
-            return all(isinstance(each, _NUMBERS) for each in self.categories)
+            return all(isinstance(each, NUMBER_CLASSES) for each in self.categories)
         return self.kind in (NUMBER, BOOLEAN)
 
     @property
@@ -107,7 +107,7 @@ def _kind_of(cell: Any) -> str:
         return DURATION
     if isinstance(cell, datetime.date | np.datetime64):
         return DATE if getattr(cell, "tzinfo", None) is None else ZONED_DATE
-    return NUMBER if isinstance(cell, _NUMBERS) else CATEGORY
+    return NUMBER if isinstance(cell, NUMBER_CLASSES) else CATEGORY
 
 
 def _from_array(cells: Array) -> Column:
@@ -130,8 +130,8 @@ def _from_array(cells: Array) -> Column:
     return _microseconds(np.array([*map(_as_numpy_time, values)])), ColumnType(kinds.pop())
 
 
-def _from_series(series: Series) -> Column:
-    """Of the cells that its library does not call null."""
+def _from_series(series: Series, is_present: Array) -> Column:
+    """Of the cells that its library does not call null, which `is_present` marks."""
     import narwhals.stable.v2 as narwhals
 
     dtype = series.dtype
@@ -142,7 +142,6 @@ def _from_series(series: Series) -> Column:
         if may_be_ordered and narwhals.is_ordered_categorical(series):
             ranked = getattr(dtype, "categories", None) or series.cat.get_categories().to_list()
             known = ColumnType(ORDERED, np.fromiter(ranked, object, len(ranked)), len(ranked))
-        is_present = ~series.is_null().to_numpy().astype(bool)
         return _coded([*itertools.compress(series.to_list(), is_present)], known)
     if dtype.is_nested():
         raise TypeError("it holds lists or structs")
@@ -172,7 +171,7 @@ def encoded(data: Any, name: str, first_row: int) -> Table:
                 cells, found = _from_array(column[is_present])
             else:
                 is_present = ~column.is_null().to_numpy().astype(bool)
-                cells, found = _from_series(column)
+                cells, found = _from_series(column, is_present)
         except (TypeError, OverflowError) as error:
             raise TypeError(
                 f"{name} cannot be compared in {_place(at, names)}: {error}."

@@ -42,9 +42,8 @@ class _Work(NamedTuple):
     squares: ArrayField  # each row's squared length; inf in the padding, so that nothing picks it
     classes: ArrayField  # float64 class numbers
     negligible: float  # Odds whose logarithm is below this cannot change a sum.
-    log_totals: (
-        ArrayField  # The logarithm of each row's sum of odds. The first pass fills these two.
-    )
+    # The first pass fills the next two.
+    log_totals: ArrayField  # the logarithm of each row's sum of odds
     chances: ArrayField  # p
     strips: Array  # scratch (workers, STRIP_ROWS, padded n)
 

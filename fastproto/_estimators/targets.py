@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
-from fastproto._data.arrays import as_finite_array, as_weights
+from fastproto._data.arrays import as_finite_array, as_weights, scaled_below_one
 from fastproto._data.frames import column_names
 from fastproto._data.joining import appended
 from fastproto._data.labels import (
@@ -111,5 +111,5 @@ def accuracy(predictions: Array, y: Any, sample_weight: Any) -> float:
 def mean_of(values: Array, weights: Array | None) -> float:
     """A weighted mean, for weights of any size."""
     if weights is not None:  # Scaling by a power of two rounds nothing.
-        weights = np.ldexp(weights, -np.frexp(weights.max())[1])
+        weights = scaled_below_one(weights)
     return float(np.average(values, weights=weights))

@@ -95,6 +95,12 @@ def is_mixed(name: Any) -> bool:
     return isinstance(name, str) and name in DEFINITIONS and DEFINITIONS[name].is_mixed
 
 
+def require_own_nearest(metric: Any, params: Mapping[str, Any]) -> None:
+    """Refuse a built-in metric under which a row may be nearer to another than to itself."""
+    if definition_of(metric, params).may_be_negative and not callable(metric):
+        raise ValueError(f"Under metric={metric!r} a row is not its own nearest. Use 'cosine'.")
+
+
 def table_for(metric: Any, data: Any, name: str, may_be_empty: bool = False) -> Table:
     """`as_table`, with whatever gaps and types the metric of this name takes."""
     if not allows_nan(metric):

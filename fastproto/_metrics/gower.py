@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
+from fastproto._data.arrays import scaled_below_one
 from fastproto._data.column_types import BOOLEAN, CATEGORY, EXACT_INTEGERS, ORDERED
 from fastproto._data.parameters import is_numbered, named_values
 from fastproto._data.rows import Rows
@@ -146,7 +147,7 @@ def _weights(w: Any, outline: Table) -> Array:
     weights = as_feature_weights(w, outline)
     if not weights.any():
         raise ValueError("w is zero for every column.")
-    return np.ldexp(weights, -np.frexp(weights.max())[1])  # A power of two rounds nothing.
+    return scaled_below_one(weights)
 
 
 def _listed(categorical: Any, outline: Table) -> Array:

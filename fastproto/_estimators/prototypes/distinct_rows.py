@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from numba import types
 
+from fastproto._data.arrays import scaled_below_one
 from fastproto._data.labels import Labels
 from fastproto._data.rows import Rows, as_rows, read
 from fastproto._data.table import Table, split_rows
@@ -74,7 +75,7 @@ class DistinctRows:
         """
         keys = np.concatenate([fingerprints(block, run.workers) for _, block in table.blocks(run)])
         weights = np.ones(len(table)) if weights is None else weights
-        weights = np.ldexp(weights, -np.frexp(weights.max())[1])  # So that no sum overflows.
+        weights = scaled_below_one(weights)
         order = np.lexsort((weights, keys, labels.class_numbers))
         order = order[weights[order] > 0]
         keys, numbers = keys[order], labels.class_numbers[order].astype(np.int64)

@@ -5,12 +5,12 @@ A tally is scaled as a whole. So 7 votes from a class of 700 rows tie with 3 fro
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from fastproto._data.arrays import scaled_below_one
 from fastproto._data.labels import Labels, name_classes, place_of
 from fastproto._data.parameters import check_number
 from fastproto._jit import Array, cached_property
@@ -22,15 +22,10 @@ def check_class_weight(class_weight: Any) -> None:
     for each in class_weight if is_list else [class_weight]:
         if each is None or (isinstance(each, str) and each == "balanced"):
             continue
-        if not (isinstance(each, Mapping) or hasattr(each, "items")):
+        if not hasattr(each, "items"):
             raise ValueError(f"class_weight must be a dict, 'balanced' or None, not {each!r}.")
         for label, weight in each.items():
             check_number(weight, f"class_weight[{label!r}]")
-
-
-def _at_most_one(weights: Array) -> Array:
-    """Scaled by a power of two, which rounds nothing, so that no sum overflows."""
-    return np.ldexp(weights, -np.frexp(weights.max())[1])
 
 
 class ClassTotals:
@@ -51,7 +46,9 @@ class ClassTotals:
 
     @cached_property
     def _row_weights(self) -> Array:
-        return np.ones(len(self._labels)) if self._weights is None else _at_most_one(self._weights)
+        return (
+            np.ones(len(self._labels)) if self._weights is None else scaled_below_one(self._weights)
+        )
 
     @cached_property
     def _totals(self) -> Array:
@@ -74,7 +71,7 @@ class ClassTotals:
             raise ValueError(
                 f"class_weight names {unknown[0]!r}, but y has {name_classes(classes)}."
             )
-        return _at_most_one(np.nan_to_num(weights, nan=1.0))
+        return scaled_below_one(np.nan_to_num(weights, nan=1.0))
 
     def scaled(self, class_weight: Any, tallies: Array, classes: Array, queries: Array) -> Array:
         """`classes` has each tally's class number, and `queries` its row. They broadcast."""
