@@ -18,9 +18,8 @@ class Contest(NamedTuple):
     is_right: Callable[[Any], bool]  # For our answer.
     agrees: Callable[[Any, Any], bool] | None = None  # For (ours, a rival's), if they should.
     is_kept: bool = False  # Whether each side is fitted or built once, outside the timing.
-    rivals_share: float = (
-        1.0  # Slow rivals get this share of the queries, and their time is scaled.
-    )
+    # Slow rivals get this share of the queries, and their time is scaled.
+    rivals_share: float = 1.0
 
 
 # By name: the target, mostly as a ratio, and the contest.

@@ -10,14 +10,13 @@ from fastproto._data.table import Table
 from fastproto._jit import TUNING, Array, Run, default_float_errors
 from fastproto._jit.memory import refuse_oversized
 from fastproto._metrics.catalogue import MetricName, fit_metric, table_for
+from fastproto._metrics.matrix_blocks import distance_blocks
 from fastproto._metrics.metric import Metric
-from fastproto._metrics.on_entries import OnEntries, as_searched
+from fastproto._metrics.on_entries import as_searched
 
 __all__ = ["pairwise_distances"]
 
 _MOST_COLUMNS = 2**16  # The rows of Y that are packed at a time.
-# Distances of zero are taken twice, far more slowly, so steps are planned short.
-_SHARE_OF_A_STEP = 0.1
 
 
 def _result(xs: Table, ys: Table, dtype: DTypeLike | None, out: Array | None) -> Array:
@@ -43,24 +42,19 @@ def _result(xs: Table, ys: Table, dtype: DTypeLike | None, out: Array | None) ->
 
 def _fill(metric: Metric, xs: Table, ys: Table, result: Array, run: Run) -> None:
     in_place = result.flags.c_contiguous and result.flags.aligned and result.dtype.isnative
-    reads_entries = isinstance(metric, OnEntries)
-    cells = max(xs.entries_per_row if reads_entries else xs.width, metric.prepared_width)
-    most_rows = max(1, int(TUNING.chunk_bytes / (8 * max(1, cells))))
-    for columns in run.spans(len(ys), min(most_rows, _MOST_COLUMNS)):
-        block = metric.prepare(ys.block(columns, run), run.workers, queries=False)
-        matrix = metric.matrix_to(block)
-        pairs = _SHARE_OF_A_STEP * TUNING.step_seconds * run.workers / matrix.seconds_per_distance
-        pairs = pairs if in_place and not reads_entries else min(pairs, TUNING.chunk_bytes / 8)
-        for rows in run.spans(len(xs), min(most_rows, int(pairs / len(block)))):
-            queries = metric.prepare(xs.block(rows, run), run.workers, queries=True)
-            if in_place:
-                may_overflow = matrix.fill(queries, result[rows], run.workers, columns.start)
-            else:
-                piece = np.empty((len(queries), len(block)), result.dtype.type)
-                may_overflow = matrix.fill(queries, piece, run.workers)
-                result[rows, columns] = piece
-            if may_overflow:
-                metric.refuse_overflow(result[rows, columns])
+    blocks = distance_blocks(
+        metric,
+        xs,
+        ys,
+        run,
+        most_columns=_MOST_COLUMNS,
+        most_bytes=TUNING.chunk_bytes,
+        dtype=result.dtype.type,
+        out=result if in_place else None,
+    )
+    for rows, columns, block in blocks:
+        if not in_place:
+            result[rows, columns] = block
 
 
 @default_float_errors

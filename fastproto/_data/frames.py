@@ -113,5 +113,7 @@ def vectors_of(data: Any) -> Array | None:
             column = column[np.arange(len(column))]
         may_nest = column.dtype in (narwhals.List, narwhals.Array, narwhals.Object)
         cells = column.to_numpy() if may_nest else np.empty(0)
+        if cells.ndim == 1 and may_nest and column.null_count():
+            cells = np.where(column.is_null().to_numpy(), None, cells)  # Early Polars gives [].
     is_vector = (isinstance(cell, np.ndarray | list | tuple) for cell in cells)
     return cells if cells.ndim == 2 or any(is_vector) else None

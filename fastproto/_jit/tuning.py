@@ -166,6 +166,7 @@ class Costs:
     tile_step: float = 1.5e-10  # One float32 multiply-add of a vector, inside a tile.
     candidate: float = 5e-9  # Taking up a pair that passed its threshold.
     ranking: float = 1.4e-8  # One change to a query's best k.
+    counted_panel: float = 8e-9  # Counting one query's matches in a panel by their keys.
     symmetric_tile_ratio: float = 0.56  # The tiles of a symmetric search, over a plain one's.
     symmetric_tile: float = 1.2e-8  # What it adds to each tile.
     symmetric_candidate_ratio: float = 1.7

@@ -234,6 +234,11 @@ class Metric:
         """Metrics with equal keys can share the plan of a fused search. None if there is none."""
         return self.screen and self.screen.fused_key
 
+    @property
+    def has_two_sided_screen(self) -> bool:
+        """Whether it has a `NormScreen` that can show a pair to be near, as well as far."""
+        return isinstance(self.screen, NormScreen) and not self.screen.is_lower_bound
+
     # What follows from those. A metric overrides these only to be quicker or more accurate.
 
     @property

@@ -38,6 +38,7 @@ class SearchPlan(NamedTuple):
     skips_check: bool = False
 
     # For engines that use candidates.py.
+    counts_by_keys: bool = False  # Whether it counts most matches unverified, as in counting.py.
     extra_candidates: float = 0.0  # How many a query is expected to have waiting, beyond k.
     candidate_seconds: float = 0.0  # What one candidate costs.
     candidate_budget: float = math.inf  # A query that has more goes to a fallback engine.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto._jit import Array
-from fastproto._jit.compiling import Record, inline, record_method
+from fastproto._jit.compiling import Record, inline, optional_record_method, record_method
 
 Selection = slice | Array  # Some of a search's queries.
 
@@ -20,6 +20,12 @@ Selection = slice | Array  # Some of a search's queries.
 def allows(record: Record, query: int, row_id: int) -> bool:
     """Whether the job's query may see the prototype that has this id."""
     raise NotImplementedError
+
+
+@optional_record_method
+def allows_all(record: Record) -> bool:
+    """True only if every query may see every prototype, so that `allows` need not be asked."""
+    return False
 
 
 class Visibility(NamedTuple):
@@ -54,6 +60,10 @@ class ExcludedIds(NamedTuple):
     @inline
     def allows(self, query: int, row_id: int) -> bool:
         return len(self.ids) == 0 or self.ids[query] != row_id
+
+    @inline
+    def allows_all(self) -> bool:
+        return len(self.ids) == 0
 
 
 _NOTHING_EXCLUDED = ExcludedIds(np.empty(0, np.int64))

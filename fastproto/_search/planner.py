@@ -132,7 +132,7 @@ def plan_fused(problem: Problem, copied_rows: int, is_reused: bool) -> FusedPlan
 def _kind(search: Search, n_prototypes: int, declined: tuple[Engine, ...]) -> Hashable:
     """What searches must have in common, besides their size, to share a plan."""
     collector = search.collector
-    wanted = collector.sign, collector.is_ranked, collector.sections is None
+    wanted = collector.sign, collector.is_ranked, collector.only_counts, collector.sections is None
     return n_prototypes, declined, *wanted, search.row_filter.max_excluded == math.inf
 
 

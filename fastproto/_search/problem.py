@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     target: Target
     is_self: bool = False  # Whether the prepared prototypes can serve as the queries.
     is_ranked: bool = True  # Whether only each query's best k pairs are wanted.
+    only_counts: bool = False  # Whether only the number of each query's pairs is wanted.
     max_excluded: float = 0  # The most prototypes that the filter hides from one query.
     n_sections: int = 0  # How many the collector divides the prototypes into, if it does.
     sections_per_query: int = 0  # How many of those each query must meet.
@@ -40,6 +41,11 @@ class Problem(NamedTuple):
         """The norm of a metric that has a `NormScreen`."""
         assert isinstance(self.metric.screen, NormScreen)
         return self.metric.screen.norm
+
+    @property
+    def may_count_by_keys(self) -> bool:
+        """Whether a count is all that is wanted, and a key can prove that a pair is near."""
+        return self.only_counts and self.metric.has_two_sided_screen
 
     @property
     def width(self) -> int:
@@ -66,6 +72,7 @@ def problem_for(
         workers=workers,
         target=TUNING.plan_for,
         is_ranked=collector.is_ranked,
+        only_counts=collector.only_counts,
         max_excluded=row_filter.max_excluded,
         n_sections=n_sections,
         sections_per_query=collector.sections_per_query or n_sections,
@@ -151,6 +158,12 @@ class Probe:
         # The power holds for a small slack. Then the count levels off, since the rows run out.
         ratios = most ** -np.expm1(-growth / np.log(max(2.0, most)))
         return float(np.mean(np.minimum(np.maximum(ratios, self.ties_per_neighbor), most)))
+
+    def share_in_doubt(self, slack: float) -> float:
+        """The rows within this slack of a query's radius, for each row that is inside it."""
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            shares = 2 * np.sinh(self.local_dimension * slack / self._radii)
+        return float(np.mean(np.fmin(shares, self._problem.n_prototypes / self._problem.k)))
 
     def slack_for(self, candidates_per_neighbor: float) -> float:
         """The slack up to which no more than so many rows pass, for a typical query."""

@@ -275,11 +275,12 @@ class NearestCentroid(Classifier):
         return log_softmax(self._scores(X), axis=1)
 
     def _decision_among(self, X: Any, places: Array, n_classes: int) -> Decision:
-        probabilities = softmax(self._scores(X), axis=1)
-        shares = np.zeros((len(probabilities), n_classes))
-        shares[:, places] = probabilities
+        scores = self._scores(X)
+        shares = np.zeros((len(scores), n_classes))
+        shares[:, places] = softmax(scores, axis=1)
         decision = ByShares(shares)
-        decision.predictions = places[self._winners(X)]
+        winners = self._winners(X) if self._saved["is_uniform"] else scores.argmax(axis=1)
+        decision.predictions = places[winners]
         return decision
 
     def _left_out(

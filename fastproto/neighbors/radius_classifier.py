@@ -16,7 +16,7 @@ from fastproto._estimators.neighbors.searches import RadiusSearches
 from fastproto._estimators.neighbors.source import Queries
 from fastproto._jit import TUNING, Array, Run, default_float_errors
 from fastproto._search.collectors.within import MatchLists
-from fastproto._search.reducers.class_weights import check_class_weight
+from fastproto._search.reducers.class_weights import check_class_weight, unless_all_zero
 from fastproto._search.reducers.reducer import ByShares, TrainingData
 from fastproto._search.reducers.votes import as_weighting, weigh_matches
 
@@ -198,8 +198,7 @@ class RadiusNeighborsClassifier(RadiusSearches, model.Voter):
         scaled[rows, classes] = training.totals.scaled(
             self.class_weight, tally[rows, classes], classes, first_query + rows
         )
-        # If every voter's class weighs nothing, they still vote.
-        return np.where(scaled.any(axis=1, keepdims=True), scaled, tally)
+        return unless_all_zero(scaled, tally)
 
     def _outlier_class(self, output: int) -> int:
         """The outlier label's class number, or one past the last if it is not a class."""

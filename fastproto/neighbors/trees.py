@@ -12,9 +12,8 @@ from fastproto._data.files import check_files
 from fastproto._data.parameters import check_choice, check_number
 from fastproto._data.table import Table
 from fastproto._dense import smoothing
-from fastproto._estimators.neighbors.counting import counts_within
 from fastproto._estimators.neighbors.density import log_kernel_sums
-from fastproto._jit import TUNING, Array, Run, cached_property, default_float_errors
+from fastproto._jit import Array, Run, cached_property, default_float_errors
 from fastproto._search.dataset import check_k
 from fastproto.neighbors.unsupervised import NearestNeighbors
 
@@ -151,7 +150,7 @@ class _Tree:
             queries = model._queries(X)
             radii = as_radii(radii, len(queries), may_be_negative=False, name="r")
             with model._run() as run:
-                return counts_within(model._live.source, queries, radii[:, None], run)[:, 0]
+                return model._live.source.count_within(queries, radii, run)
         found = model.radius_neighbors(X, radii, return_distance, sort_results)
         return found[::-1] if return_distance else found
 
@@ -240,13 +239,10 @@ class _Tree:
         queries = self._model._queries(X)
         totals = np.zeros(len(radii), np.int64)
         if (is_counted := radii >= 0).any():
+            distinct, places = np.unique(radii[is_counted], return_inverse=True)
             with self._model._run() as run:
-                for span in run.spans(len(queries), TUNING.chunk_bytes // (32 * len(radii))):
-                    chunk = queries.chunk(span)
-                    each = np.tile(radii[is_counted], (len(chunk), 1))
-                    totals[is_counted] += counts_within(
-                        self._model._live.source, chunk, each, run
-                    ).sum(axis=0)
+                counts = self._model._live.source.count_pairs(queries, distinct, run)
+            totals[is_counted] = counts[places]
         return totals
 
 

@@ -59,8 +59,7 @@ def test_vectors_of_unequal_length_are_named(holder):
 @pytest.mark.parametrize("hold", [pd.Series, pl.Series, pa.array])
 @pytest.mark.parametrize("bad", [None, [1.0, None]])
 def test_a_missing_vector_or_cell_is_refused(hold, bad):
-    # Early releases of Polars hand over a missing vector as an empty one.
-    with pytest.raises(ValueError, match="missing value.*row 1|and 0 at row 1"):
+    with pytest.raises(ValueError, match="missing value.*row 1"):
         fp.nearest(None, hold([[1.0, 2.0], bad, [3.0, 4.0]]))
 
 

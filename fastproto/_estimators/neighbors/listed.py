@@ -175,16 +175,27 @@ class ListedSource(NeighborSource):
             distances[span], indices[span] = found.distances, found.indices
         return distances, indices
 
+    def _pairs_in_chunks(
+        self, queries: Queries, radii: Array, most_queries: int, run: Run
+    ) -> Iterator[tuple[slice, _Pairs]]:
+        for span in run.spans(len(radii), min(most_queries, self.chunk_rows(Request(0), queries))):
+            distances = self._distances_from(queries, span, run)
+            own = np.arange(span.start, span.stop) if queries is None else None
+            yield span, self._pairs(distances, radii[span], own)
+
     def within_in_chunks(
         self, queries: Queries, radius: Any, most_queries: int, run: Run, by_index: bool = True
     ) -> Iterator[tuple[slice, MatchLists]]:
         radii = as_radii(radius, self.count(queries), may_be_negative=False)
-        step = min(most_queries, self.chunk_rows(Request(0), queries))
-        for span in run.spans(self.count(queries), step):
-            distances = self._distances_from(queries, span, run)
-            own = np.arange(span.start, span.stop) if queries is None else None
-            pairs = self._pairs(distances, radii[span], own)
+        for span, pairs in self._pairs_in_chunks(queries, radii, most_queries, run):
             yield span, pairs.in_lists(span.stop - span.start, by_index=by_index)
+
+    def count_within(self, queries: Queries, radius: Any, run: Run) -> Array:
+        radii = as_radii(radius, self.count(queries), may_be_negative=False)
+        counts = np.empty(len(radii), np.int64)
+        for span, pairs in self._pairs_in_chunks(queries, radii, len(radii), run):
+            counts[span] = np.bincount(pairs.queries, minlength=span.stop - span.start)
+        return counts
 
     def within(self, queries: Queries, radius: Any, run: Run, *, by_index: bool) -> MatchLists:
         chunks = self.within_in_chunks(queries, radius, self.count(queries), run, by_index)

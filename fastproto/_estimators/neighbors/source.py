@@ -9,8 +9,9 @@ from fastproto._data.arrays import rows_with_weight
 from fastproto._data.labels import Labels
 from fastproto._data.sampling import spread_indices
 from fastproto._data.table import Table
-from fastproto._jit import TUNING, Array, Run, cached_property
+from fastproto._jit import COSTS, TUNING, Array, Run, cached_property
 from fastproto._jit.compiling import new_record
+from fastproto._metrics.matrix_blocks import distance_blocks
 from fastproto._metrics.metric import Metric
 from fastproto._search.appended import reuse_built_prefix
 from fastproto._search.by_class import ClassPartition, RowIds
@@ -24,6 +25,7 @@ from fastproto._search.reducers.reducer import NeighborLists, Request
 # A table, a sparse array if the source takes those, or None for each training row without itself.
 Queries = Any
 _MOST_BLOCK_COLUMNS = 4096
+_SECONDS_PER_LISTED_MATCH = 1e-7  # Storing it, sorting it, and finding its radius.
 _SAMPLED_ROWS = 256
 _FEWEST_SEARCHED_ROWS = 2048
 _MOST_MATCHED_SHARE = 0.03  # A match costs about thirty times what one distance in a block does.
@@ -90,8 +92,14 @@ class NeighborSource:
         raise NotImplementedError
 
     def count_within(self, queries: Queries, radius: Any, run: Run) -> Array:
-        chunks = self.within_in_chunks(queries, radius, self.count(queries), run)
-        return np.concatenate([np.diff(found.offsets) for _, found in chunks])
+        raise NotImplementedError
+
+    def count_pairs(self, queries: Table, radii: Array, run: Run) -> Array:
+        """For each of these ascending radii, how many pairs of a query and a row are within it."""
+        in_shells = np.zeros(len(radii), np.int64)
+        for _, found in self.within_in_chunks(queries, radii[-1], len(queries), run):
+            in_shells += np.bincount(radii.searchsorted(found.distances), minlength=len(radii))
+        return in_shells.cumsum()
 
     def distance_blocks(self, queries: Table, run: Run) -> Iterator[tuple[slice, slice, Array]]:
         """Every distance, as (some queries, some training rows, a matrix that the next overwrites).
@@ -218,37 +226,45 @@ class DatasetSource(NeighborSource):
     def count_within(self, queries: Queries, radius: Any, run: Run) -> Array:
         return find_within(self._dataset, queries, radius, run, keeps_matches=False).counts()
 
-    def _prepared(self, table: Table, rows: slice | Array, run: Run, *, are_queries: bool) -> Array:
-        return self._metric.prepare(table.block(rows, run), run.workers, queries=are_queries)
+    def count_pairs(self, queries: Table, radii: Array, run: Run) -> Array:
+        """Count once for each query and radius, unless listing the matches would be quicker."""
+        metric = self._metric
+        counting = listing = metric.seconds_per_distance
+        if metric.has_two_sided_screen:
+            counting = metric.width * COSTS.kept_term
+        if len(radii) * counting > listing + _SECONDS_PER_LISTED_MATCH:
+            return super().count_pairs(queries, radii, run)
+        queries.check(run)  # So that a bad row is reported by its own index.
+        totals = np.zeros(len(radii), np.int64)
+        for span in run.spans(len(radii) * len(queries), queries.stream_rows):
+            which, rows = np.divmod(np.arange(span.start, span.stop), len(queries))
+            np.add.at(totals, which, self.count_within(queries.take(rows), radii[which], run))
+        return totals
+
+    def _blocks(
+        self, queries: Table, rows: Table, run: Run
+    ) -> Iterator[tuple[slice, slice, Array]]:
+        return distance_blocks(
+            self._metric,
+            queries,
+            rows,
+            run,
+            most_columns=_MOST_BLOCK_COLUMNS,
+            most_bytes=TUNING.stream_bytes,
+        )
 
     def distance_blocks(self, queries: Table, run: Run) -> Iterator[tuple[slice, slice, Array]]:
         queries.check(run)
-        row_bytes = 8 * self._metric.prepared_width
-        n_columns = max(1, min(self.n_rows, _MOST_BLOCK_COLUMNS, TUNING.stream_bytes // row_bytes))
-        step = max(1, min(len(queries), TUNING.stream_bytes // max(8 * n_columns, row_bytes)))
-        buffer = np.empty(step * n_columns)
-        for columns in run.spans(self.n_rows, n_columns):
-            matrix = self._metric.matrix_to(
-                self._prepared(self._table, columns, run, are_queries=False)
-            )
-            for span in run.spans(len(queries), step):
-                shape = span.stop - span.start, columns.stop - columns.start
-                out = buffer[: shape[0] * shape[1]].reshape(shape)
-                if matrix.fill(
-                    self._prepared(queries, span, run, are_queries=True), out, run.workers
-                ):
-                    self._metric.refuse_overflow(out)
-                yield span, columns, out
+        return self._blocks(queries, self._table, run)
 
     @cached_property
     def _sampled_distances(self) -> Array:
         """Between a few training rows, in ascending order."""
-        rows = spread_indices(self.n_rows, _SAMPLED_ROWS)
         run = Run(1)
-        out = np.empty((len(rows), len(rows)))
-        matrix = self._metric.matrix_to(self._prepared(self._table, rows, run, are_queries=False))
-        matrix.fill(self._prepared(self._table, rows, run, are_queries=True), out, 1)
-        return np.sort(out, axis=None)
+        table = self._table
+        sample = table.holding(table.block(spread_indices(self.n_rows, _SAMPLED_ROWS), run))
+        blocks = [block.flatten() for _, _, block in self._blocks(sample, sample, run)]
+        return np.sort(np.concatenate(blocks))
 
     def is_search_quicker(self, radius: float) -> bool:
         if self.n_rows < _FEWEST_SEARCHED_ROWS or self._metric.screen is None:

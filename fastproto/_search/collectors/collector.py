@@ -57,6 +57,17 @@ def keep(record: Record, part: int, query: int, batch: Batch, count: int) -> Non
 
 
 @optional_record_method
+def has_add_count(record: Record) -> bool:
+    """A constant, so that the code for counting is compiled only for records that can count."""
+    return False
+
+
+@optional_record_method
+def add_count(record: Record, part: int, query: int, count: int) -> None:
+    """Take the number of some new pairs within the cutoff, if the collector `only_counts`."""
+
+
+@optional_record_method
 def prefetch_query(record: Record, query: int) -> None:
     """A hint that this query will soon come up in part 0."""
 
@@ -94,6 +105,9 @@ class Collector:
     # Whether only the best k are wanted. Engines can then tighten a threshold from approximate
     # distances, ahead of the cutoff.
     is_ranked: bool
+    # Whether only the number of pairs within a fixed cutoff is wanted. Engines may then give it to
+    # `add_count`, instead of giving the pairs to `keep`.
+    only_counts = False
     # The boundaries of the parts, if the collector chooses them, as it does to keep a list for each
     # class. No query may then be given up.
     sections: Array | None = None

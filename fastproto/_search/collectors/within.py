@@ -118,8 +118,16 @@ class MatchChains(NamedTuple):
         return self.radii[query]
 
     @inline
-    def keep(self, part: int, query: int, batch: collector.Batch, count: int) -> None:
+    def has_add_count(self) -> bool:
+        return True
+
+    @inline
+    def add_count(self, part: int, query: int, count: int) -> None:
         _add(self.counts, query, count)  # Other parts may have the same query.
+
+    @inline
+    def keep(self, part: int, query: int, batch: collector.Batch, count: int) -> None:
+        _add(self.counts, query, count)
         scores, ids = self.pool
         start = _add(self.n_used, 0, count + 1) if len(ids) else 0
         if start + count >= len(ids):
@@ -230,6 +238,7 @@ class Within(collector.Collector):
         self._radius = radius.item() if isinstance(radius, np.generic) else radius
         self._metric = metric
         self._keeps_matches = keeps_matches
+        self.only_counts = not keeps_matches
         self._by_id = by_id
         self._forecast = forecast
         self._sorted: list[MatchLists] = []  # From fused searches, and from other collectors.

@@ -128,7 +128,7 @@ class BufferShape(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, plan: SearchPlan) -> "BufferShape":
-        k = min(job.collector.k, len(job.ids) + 1)
+        k = 1 if plan.counts_by_keys else min(job.collector.k, len(job.ids) + 1)
         sorts_keys = job.collector.is_ranked and k <= _MOST_SORTED_KEYS
         extra = int(min(plan.extra_candidates, _MOST_EXTRA_CANDIDATES))
         return cls(k if sorts_keys else 0, 3 * k + 32 + extra)
@@ -193,6 +193,17 @@ _POSITION = 0xFFFFFFFF  # A waiting candidate is `key << 32 | position`.
 _PREFETCH_AHEAD = 4
 
 
+@inline
+def screened_length(context: Any, query: int, distance: float) -> float:
+    """The length between the screen's rows that this distance from the query stands for."""
+    job, pruning, _ = contents_of(context)
+    length = length_of(job.metric, query, distance)
+    if len(pruning.rescaling):
+        square = pruning.rescaling[query, 0] * length * length + pruning.rescaling[query, 1]
+        length = math.sqrt(max(0.0, square))
+    return length
+
+
 @serial
 def _follow_cutoff(context: Any, buffer: int) -> None:
     """Tighten the thresholds to the collector's cutoff."""
@@ -201,10 +212,7 @@ def _follow_cutoff(context: Any, buffer: int) -> None:
     second = pruning.second
     score = cutoff(job.collector, buffers.states[buffer, PART], query)
     if score < math.inf:
-        length = length_of(job.metric, query, job.sign * score)
-        if len(pruning.rescaling):
-            square = pruning.rescaling[query, 0] * length * length + pruning.rescaling[query, 1]
-            length = math.sqrt(max(0.0, square))
+        length = screened_length(context, query, job.sign * score)
         scaled = pruning.bound.scale * max(0.0, length + job.sign * pruning.margins[query])
         threshold = worst_key(pruning.bound, pruning.error_scales[query], job.sign, scaled)
         buffers.thresholds[buffer] = min(buffers.thresholds[buffer], threshold)

@@ -377,6 +377,20 @@ def key_at(e: Emitter, tile: Tile, state: Pointer, row: Value, lane: Value) -> V
     return total.value ^ tile.furthest.to(I64)  # True extends to all ones.
 
 
+@emitted(types.int64)
+def lanes_below(e: Emitter, tile: Tile, state: Pointer, row: Value, key: Value) -> Value:
+    """The mask of one query's keys in the last tile that are below this, in a nearest search."""
+    sums = state + row * PANEL
+    mask = Variable(e.constant(0))
+    for narrow in e.cases(tile.is_narrow, (False, True)):
+        if narrow:
+            keys = sums.load(0, 2 * LANES).view(I16).to(I32) + _NARROW_OFFSET
+        else:
+            keys = sums.load(0, PANEL)
+        mask.value = (keys < key.to(I32)).bitmask()
+    return mask.value
+
+
 def lowest_set_bit(e: Emitter, mask: Value) -> Value:
     """The place of the lowest set bit. The mask must not be zero."""
     return mask.overloaded("llvm.cttz", e.constant(1, I1))

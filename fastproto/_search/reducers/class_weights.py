@@ -92,6 +92,11 @@ class ClassTotals:
         self.scaled(class_weight, *np.empty((3, 0), np.int64))
 
 
+def unless_all_zero(scaled: Array, unscaled: Array) -> Array:
+    """Each query's votes. If every voter's class weighs nothing, they still vote, unscaled."""
+    return np.where(scaled.any(axis=1, keepdims=True), scaled, unscaled)
+
+
 class _LeftOutTotals(ClassTotals):
     """Balances the classes as a fit without the query, or without its group, would."""
 

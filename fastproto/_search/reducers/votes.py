@@ -14,6 +14,7 @@ from fastproto._data.table import Table
 from fastproto._dense.votes import Ballots, equal_vote_winners, vote_tallies
 from fastproto._jit import Array, Run, default_float_errors
 from fastproto._search.collectors.within import MatchLists, by_query
+from fastproto._search.reducers.class_weights import unless_all_zero
 from fastproto._search.reducers.reducer import (
     ByVote,
     Decision,
@@ -156,8 +157,7 @@ class Vote(Reducer):
             tallies = vote_tallies(Ballots(voters, weights, training.n_classes, False), run.workers)
             rows = queries.row_indices[:, None]
             scaled = training.totals.scaled(self._class_weight, tallies, voters[:, :k], rows)
-            # If every voter's class weighs nothing, they still vote.
-            weights = np.where(scaled.any(axis=1, keepdims=True), scaled, weights)
+            weights = unless_all_zero(scaled, weights)
         return ByVote(Ballots(voters, weights, training.n_classes, self._ties_to_nearest), run)
 
     def reduce(

@@ -148,8 +148,8 @@ def test_a_bad_parameter_is_named(bad):
         fp.KernelDensity(**bad).fit([[0], [1]])
 
 
-@pytest.mark.parametrize(("k", "searches"), [(3, 60), (900, 30)])
-def test_counts_are_those_of_a_search_even_at_the_radius(rng, k, searches):
+@pytest.mark.parametrize("k", [3, 900])
+def test_counts_are_those_of_a_search_even_at_the_radius(rng, k):
     X, queries = rng.normal(size=(3000, 19)), rng.normal(size=(60, 19))
     tree = fp.KDTree(X)
     radii = tree.query(queries, k)[0][:, -1] * np.resize([1, 1 + 1e-9], 60)
@@ -157,4 +157,28 @@ def test_counts_are_those_of_a_search_even_at_the_radius(rng, k, searches):
     with fp.record_plans() as plans:
         counts = tree.query_radius(queries, radii, count_only=True)
     assert counts.tolist() == [k - 1, k, k, k] * 15
-    assert sum(plan.queries for plan in plans) == searches
+    assert plans[-1].queries == 60
+
+
+@pytest.mark.parametrize(
+    ("metric", "n_radii", "n_searched"),
+    [("manhattan", 60, 60 * 20), ("hamming", 2, 2 * 20), ("hamming", 60, 20)],
+)
+def test_pairs_are_counted_for_each_radius_or_listed_once(rng, metric, n_radii, n_searched):
+    X, queries = rng.integers(0, 4, (700, 60)), rng.integers(0, 4, (20, 60))
+    distances = fp.pairwise_distances(queries, X, metric).ravel()
+    radii = rng.permutation(np.unique(distances))[:n_radii]
+    radii = np.append(radii, rng.uniform(0, radii.max(), n_radii - len(radii)))
+    with only_engine("direct") as plans:
+        counts = fp.BallTree(X, metric=metric).two_point_correlation(queries, radii)
+    assert counts.tolist() == (distances <= radii[:, None]).sum(axis=1).tolist()
+    assert plans[-1].queries == n_searched
+
+
+def test_a_python_metric_counts_too(rng):
+    X, radii = rng.integers(0, 9, (40, 2)), [0, 3, 5]
+    ours = fp.BallTree(X, metric=lambda x, z: np.abs(x - z).sum())
+    is_within = fp.pairwise_distances(X[:3], X, "manhattan") <= np.reshape(radii, (3, 1, 1))
+    counts = is_within.sum(axis=2)
+    assert ours.query_radius(X[:3], radii, count_only=True).tolist() == counts.diagonal().tolist()
+    assert ours.two_point_correlation(X[:3], radii).tolist() == counts.sum(axis=1).tolist()

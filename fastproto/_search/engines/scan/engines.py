@@ -35,6 +35,8 @@ class Crowding(NamedTuple):
     # keys the slack counts twice: from a key to a distance, and back.
     by_distances: float
     by_keys: float
+    # For each match of a radius: the rows so close to that radius that no key can place them.
+    in_doubt: float = 0.002
 
 
 def _scan_plans(
@@ -46,7 +48,7 @@ def _scan_plans(
     build_seconds: float,
     allowance: float = math.inf,
 ) -> Iterator[SearchPlan]:
-    """A plain scan and, for a self-search, a symmetric one.
+    """A plain scan, which counts by keys if it may, and for a self-search a symmetric one.
 
     A query is given up once its candidates have taken `allowance` seconds, or made its task too
     long.
@@ -85,8 +87,16 @@ def _scan_plans(
             candidate_budget=cost_model.candidate_budget(problem, affordable, extra_candidates),
         )
 
-    seconds = fixed + tiles + offering + min(count, verified) * verification
-    yield plan(seconds, build_seconds, symmetric=False)
+    if problem.may_count_by_keys:
+        in_doubt = k * crowding.in_doubt
+        panels_with_matches = min(k, count / operation.panel_lanes(problem.target))
+        seconds = COSTS.query + encode_seconds + tiles + in_doubt * candidate_seconds
+        seconds += panels_with_matches * COSTS.counted_panel
+        counting = plan(seconds, build_seconds, symmetric=False)
+        yield counting._replace(counts_by_keys=True, extra_candidates=in_doubt)
+    else:
+        seconds = fixed + tiles + offering + min(count, verified) * verification
+        yield plan(seconds, build_seconds, symmetric=False)
     if problem.is_self:
         # Each pair of blocks opens its queries' buffers again, and verifies its own survivors.
         blocks = max(8 * problem.workers, count / TUNING.symmetric_block_rows)
@@ -177,6 +187,8 @@ class IntegerScan(ScreeningEngine):
             slack = integer_encodings.typical_slack(norm, encoding, probe.extent.is_whole)
             slack *= _BEYOND_SAMPLE
             crowding = Crowding(*map(probe.candidates_per_neighbor, (slack, 2 * slack)))
+            if problem.may_count_by_keys:
+                crowding = crowding._replace(in_doubt=probe.share_in_doubt(slack))
             headroom = probe.headroom if form.is_coarse else _FINE_HEADROOM
             least_scale = (
                 0.0 if context.is_forced else _least_scale(norm, encoding, probe, crowding)
@@ -185,7 +197,7 @@ class IntegerScan(ScreeningEngine):
         # With no look at the data, only 16-bit codes can be trusted to be fine enough.
         if (probe or form.is_coarse) and not context.is_forced:
             return None
-        return Crowding(1.1, 1.2), _CodeRange(_FINE_HEADROOM)
+        return Crowding(1.1, 1.2, 0.1), _CodeRange(_FINE_HEADROOM)
 
     def encoding_for(
         self, code_range: _CodeRange, norm: Norm, rows: Array, workers: int

@@ -6,7 +6,8 @@ from fastproto._jit import Array
 from fastproto._jit.compiling import address_of, as_int64, contents_of, inline
 from fastproto._jit.parallel import Kernel
 from fastproto._jit.target import TILE_ROWS
-from fastproto._search.engines import candidates
+from fastproto._search.collectors.collector import has_add_count
+from fastproto._search.engines import candidates, counting
 from fastproto._search.job import KernelJob
 from fastproto._search.quantize import tiles
 from fastproto._search.quantize.bounds import ACCEPT_ALL, REJECT_ALL
@@ -18,6 +19,7 @@ MOST_SEEDING_RANK = 2 * KEY_BLOCK
 # A worker's scratch: the tile's state, then seeding's best sums, and then its best keys.
 SCRATCH_SIZE = tiles.STATE_SIZE + tiles.SUMS_SIZE + MOST_SEEDING_RANK
 _N_RINGS = 3
+TALLY_COLUMNS = _INNER_KEY, _COUNT = range(2)
 
 
 class ScanTask(NamedTuple):
@@ -45,6 +47,8 @@ class ScanWork(NamedTuple):
     tasks: Array  # int64, a `ScanTask` in each row
     is_done: Array  # bool, for each task
     scratch: Array  # int32 (workers, SCRATCH_SIZE)
+    # int64 (buffers, 2): each query's inner key and count so far. Empty unless it counts by keys.
+    tallies: Array
 
 
 @inline
@@ -79,6 +83,17 @@ def _is_in_ring(work: ScanWork, position: int, first: int, stop: int, ring: int)
     return ring == (gap > 0) + (gap > work.cached_panels)
 
 
+@inline
+def _count_inside(
+    context: Any, tile: Tile, state: Array, row: int, panel: int, buffer: int, tally: Array
+) -> int:
+    """Count a query's pairs in the last tile that are below its inner key. Return their lanes."""
+    lanes = tiles.lanes_below(tile, state, row, tally[_INNER_KEY])
+    first = panel * tile.lanes
+    tally[_COUNT] += counting.allowed_in_lanes(context, buffer, first, tile.lanes, lanes)
+    return lanes
+
+
 @Kernel
 def scan(
     task: int,
@@ -101,6 +116,8 @@ def scan(
     thresholds = buffers.thresholds
     state = work.scratch[worker]
     symmetric = flag != 0
+    tallies = work.tallies
+    is_counting = has_add_count(job.collector) and len(tallies) > 0
 
     # The worker's buffers go first to the row panels' queries and then, if symmetric, to the
     # panels'. Adding one of these offsets to a position gives its buffer.
@@ -116,6 +133,9 @@ def scan(
         )
         if position >= len(order):  # Padding.
             thresholds[buffer] = REJECT_ALL
+        if is_counting:
+            tallies[buffer, _INNER_KEY] = counting.inner_key(context, buffer)
+            tallies[buffer, _COUNT] = 0
 
     open_unit(tile.rows > TILE_ROWS, state)
 
@@ -156,20 +176,28 @@ def scan(
                 rows = tiles.mark_passing(tile, thresholds[panel_buffer:], state) & wanted
                 while rows:
                     row, rows = tiles.lowest_bit(rows), rows & (rows - 1)
+                    buffer = top_buffer + row
                     lanes = tiles.passing_lanes(state, row)
+                    if is_counting:
+                        tally = tallies[buffer]
+                        lanes &= ~_count_inside(context, tile, state, row, panel, buffer, tally)
+                        if not lanes:
+                            continue
                     while lanes:
                         lane, lanes = tiles.lowest_bit(lanes), lanes & (lanes - 1)
                         key = tiles.key_at(tile, state, row, lane)
-                        candidates.offer(context, top_buffer + row, key, panel * tile.lanes + lane)
+                        candidates.offer(context, buffer, key, panel * tile.lanes + lane)
                         if symmetric:
                             candidates.offer(
                                 context, panel_buffer + lane, key, row_panel * tile.rows + row
                             )
                             candidates.update_threshold(context, panel_buffer + lane)
-                    candidates.update_threshold(context, top_buffer + row)
-                    tiles.set_threshold(tile, state, row, thresholds[top_buffer + row])
+                    candidates.update_threshold(context, buffer)
+                    tiles.set_threshold(tile, state, row, thresholds[buffer])
 
     close_unit(tile.rows > TILE_ROWS)
     for buffer in range(first_buffer, stop_buffer):
         if thresholds[buffer] != REJECT_ALL:
             candidates.close_buffer(context, buffer)
+            if is_counting:
+                counting.report(context, buffer, tallies[buffer, _COUNT])

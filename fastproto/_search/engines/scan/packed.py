@@ -86,7 +86,7 @@ class PackedShard(ScreenedShard):
         task_seconds = plan.query_seconds * row_panels_per_task * self._tile_height / parts
 
         def search(kernel_job: KernelJob) -> None:
-            self._run_tasks(job, kernel_job, queries, buffers, tasks, task_seconds, run)
+            self._run_tasks(job, plan, kernel_job, queries, buffers, tasks, task_seconds, run)
 
         return job.run(search, parts, queries.pruning.flags_if_budgeted())
 
@@ -131,7 +131,7 @@ class PackedShard(ScreenedShard):
                     for i in range(n_blocks)
                     if i <= (j := (total - i) % n_blocks)
                 ]
-                self._run_tasks(job, kernel_job, queries, buffers, tasks, task_seconds, run)
+                self._run_tasks(job, plan, kernel_job, queries, buffers, tasks, task_seconds, run)
 
         return job.run(search, 1, queries.pruning.flags_if_budgeted())
 
@@ -188,6 +188,7 @@ class PackedShard(ScreenedShard):
     def _run_tasks(
         self,
         job: Job,
+        plan: SearchPlan,
         kernel_job: KernelJob,
         queries: PackedQueries,
         buffers: candidates.CandidateBuffers,
@@ -198,6 +199,7 @@ class PackedShard(ScreenedShard):
         """Run tasks that share no buffer, in steps of bounded time."""
         workers = len(buffers.batches.scores)
         seeding_panels, seeding_rank = self._seeding(job, queries.pruning)
+        n_tallies = len(buffers.thresholds) if plan.counts_by_keys else 0
 
         def launch(some_tasks: Array, is_done: Array) -> None:
             work = ScanWork(
@@ -214,6 +216,7 @@ class PackedShard(ScreenedShard):
                 scratch=aligned_zeros(
                     (workers, round_up(kernel.SCRATCH_SIZE, CACHE_LINE)), np.int32
                 ),
+                tallies=np.empty((n_tallies, len(kernel.TALLY_COLUMNS)), np.int64),
             )
             kernel.scan(len(some_tasks), workers, kernel_job, queries.pruning, buffers, work)
 

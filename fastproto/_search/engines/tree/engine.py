@@ -3,22 +3,22 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto._data.rows import as_rows, prefetch
 from fastproto._dense.norms import POWER, Norm
 from fastproto._jit import COSTS, TUNING, Array, Run
-from fastproto._jit.compiling import address_of, as_int64
+from fastproto._jit.compiling import address_of, as_int64, inline
 from fastproto._jit.memory import scratch
 from fastproto._jit.parallel import Kernel, task_rows
 from fastproto._jit.run import ceil_div
 from fastproto._jit.tuning import rows_per_task
 from fastproto._metrics.metric import EmbeddedQueries
-from fastproto._search.collectors.collector import prefetch_query
+from fastproto._search.collectors.collector import has_add_count, prefetch_query
 from fastproto._search.engine import SearchPlan
-from fastproto._search.engines import candidates, cost_model
+from fastproto._search.engines import candidates, cost_model, counting
 from fastproto._search.engines.screening import ScreenedShard, ScreeningEngine
 from fastproto._search.engines.tree.partition import (
     FAN,
@@ -27,6 +27,7 @@ from fastproto._search.engines.tree.partition import (
     BoxNorm,
     Partition,
     best_lane,
+    lanes_below,
     lanes_within,
     screen_leaf,
     screen_node,
@@ -56,6 +57,18 @@ class TreeWork(NamedTuple):
     is_done: Array  # bool, for each of them
     stacks: Array  # scratch (workers, FAN * levels)
     keys: Array  # scratch (workers, LEAF)
+    counts_by_keys: bool
+
+
+@inline
+def _count_boxes(context: Any, buffer: int, lanes: int, first_box: int, height: int) -> int:
+    """The rows that the query may see, in a mask of one node's boxes."""
+    box_rows = LEAF * FAN**height
+    count = 0
+    while lanes:
+        box, lanes = first_box + lowest_bit(lanes), lanes & (lanes - 1)
+        count += counting.allowed_in_range(context, buffer, box * box_rows, (box + 1) * box_rows)
+    return count
 
 
 @Kernel
@@ -77,6 +90,8 @@ def descend(
     keys = work.keys[worker]
     buffer = worker * (len(buffers.thresholds) // len(work.stacks))
     context = address_of((job, pruning, candidates.for_worker(buffers, worker)))
+    is_counting = has_add_count(job.collector) and work.counts_by_keys
+    to_far_corner = BoxNorm(norm.kind, norm.p, True)
     for place in task_rows(work.tasks[task], work.step, len(order)):
         query = as_int64(order[place])
         upcoming = as_int64(order[min(place + _PREFETCH_AHEAD, len(order) - 1)])
@@ -85,6 +100,8 @@ def descend(
         prefetch_query(job.collector, upcoming)
 
         candidates.open_buffer(context, buffer, 0, query)
+        inner_key = counting.inner_key(context, buffer) if is_counting else REJECT_ALL
+        n_counted = 0
         code = work.codes[query]
         size = 1
         stack[0] = _BEST_KEY << 32 | len(boxes.first_nodes) << _HEIGHT_SHIFT  # The root.
@@ -102,6 +119,12 @@ def descend(
                     candidates.offer(context, buffer, as_int64(keys[best]), box * LEAF + best)
                     candidates.update_threshold(context, buffer)
                     lanes = lanes_within(keys, buffers.thresholds[buffer]) & ~(1 << best)
+                if is_counting:
+                    inside = lanes_below(keys, inner_key)
+                    lanes &= ~inside
+                    n_counted += counting.allowed_in_lanes(
+                        context, buffer, box * LEAF, LEAF, inside
+                    )
                 while lanes:
                     lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
                     candidates.offer(context, buffer, as_int64(keys[lane]), box * LEAF + lane)
@@ -110,10 +133,13 @@ def descend(
                 continue
 
             below = height - 1
-            lanes = screen_node(
-                norm, code, boxes.nodes[boxes.first_nodes[below] + box], threshold, keys
-            )
-            lanes &= (1 << min(FAN, boxes.box_counts[below] - box * FAN)) - 1  # Not the padding.
+            node = boxes.nodes[boxes.first_nodes[below] + box]
+            lanes = (1 << min(FAN, boxes.box_counts[below] - box * FAN)) - 1  # Not the padding.
+            if is_counting:  # A box whose far corner is inside the radius is counted whole.
+                inside = lanes & ~screen_node(to_far_corner, code, node, ~inner_key, keys)
+                lanes &= ~inside
+                n_counted += _count_boxes(context, buffer, inside, box * FAN, below)
+            lanes &= screen_node(norm, code, node, threshold, keys)
             first_child = size
             best_place = size
             best_entry = 2**63 - 1
@@ -128,6 +154,8 @@ def descend(
                 stack[best_place] = stack[size - 1]
                 stack[size - 1] = best_entry
         candidates.close_buffer(context, buffer)
+        if is_counting:
+            counting.report(context, buffer, n_counted)
 
 
 _MOST_FEATURES = 64  # Past this the tree hardly ever wins, so it is not worth a look at the data.
@@ -177,6 +205,7 @@ class BuiltTree(ScreenedShard):
                 is_done=is_done,
                 stacks=scratch(workers, FAN * len(self._partition.boxes.first_nodes), np.int64),
                 keys=scratch(workers, LEAF, np.int32),
+                counts_by_keys=plan.counts_by_keys,
             )
             descend(len(tasks), workers, kernel_job, pruning, buffers, work)
 
@@ -192,16 +221,17 @@ def _levels(n_prototypes: int) -> float:
     return math.log2(max(2.0, n_prototypes / LEAF))
 
 
-def _leaves_met(dimension: float, n_prototypes: int, k: int) -> float:
+def _leaves_met(dimension: float, n_prototypes: int, k: int, skips_inner: bool) -> float:
     """How many leaves the ball about a query that holds its k neighbours touches.
 
     The ball spans `1 + diameter` leaves along each axis that the tree has split. The other numbers
-    were fitted to counts on uniform rows.
+    were fitted to counts on uniform rows. With `skips_inner`, those wholly inside it are left out.
     """
     diameter = (max(k, 2) / LEAF) ** (1 / dimension) * (0.9 + 0.02 * min(dimension, 10))
     split_axes = min(dimension, _levels(n_prototypes))
     touched = (1 + diameter) ** split_axes * 1.12 ** min(dimension - split_axes, 200)
-    return min(n_prototypes / LEAF + 1, k / LEAF + touched)
+    inner = k / LEAF + max(0.0, diameter - 1) ** split_axes if skips_inner else 0.0
+    return min(n_prototypes / LEAF + 1, k / LEAF + touched - inner)
 
 
 class Tree(ScreeningEngine):
@@ -217,7 +247,7 @@ class Tree(ScreeningEngine):
         if problem.sign > 0 and (probe := context.probe):
             # This line was fitted to the leaves that queries met, on rows of 5 to 60 features.
             dimension, ties = min(width, 1.6 + 0.72 * probe.dimension), probe.ties_per_neighbor
-        leaves = _leaves_met(dimension, count, problem.k)
+        leaves = _leaves_met(dimension, count, problem.k, problem.may_count_by_keys)
         encode_seconds = encoding_seconds(width)
         if dimension < width:
             overlap = (width / dimension) ** (dimension * _OVERLAP_PER_DIMENSION)
@@ -226,10 +256,10 @@ class Tree(ScreeningEngine):
         leaf = COSTS.leaf + width * COSTS.leaf_feature * (COSTS.leaf_power_ratio if is_power else 1)
         changes = 1.1 * cost_model.ranking_changes(problem, min(count, int(leaves * LEAF)))
         verification = cost_model.verification_seconds(problem.metric)
-        seconds = (
-            COSTS.query + encode_seconds + leaves * leaf + cost_model.neighbor_seconds(problem)
-        )
-        seconds += ties * (changes * COSTS.ranking + problem.k * verification)
+        seconds = COSTS.query + encode_seconds + leaves * leaf
+        if not problem.may_count_by_keys:
+            seconds += cost_model.neighbor_seconds(problem)
+            seconds += ties * (changes * COSTS.ranking + problem.k * verification)
         # The budget counts leaves here. Queries vary much, so even a slow tree gets a few times its
         # plan.
         fallback = context.fallback_seconds
@@ -241,6 +271,7 @@ class Tree(ScreeningEngine):
             seconds,
             build_seconds=cost_model.python_seconds(problem, COSTS.tree_setup) + count * per_row,
             call_seconds=cost_model.python_seconds(problem, COSTS.call) + idle_workers * seconds,
+            counts_by_keys=problem.may_count_by_keys,
             candidate_seconds=COSTS.candidate + verification,
             candidate_budget=cost_model.candidate_budget(problem, allowance / leaf, 0.0),
             budget_unit_seconds=leaf,

@@ -1,0 +1,71 @@
+"""Counting the pairs within a radius by their keys, with no exact distance.
+
+A screen that bounds a distance from both sides can prove that a pair is inside a radius, just as it
+can prove that one is outside. A query's *inner key* is the least key that a pair on or beyond its
+radius can have. So pairs with lower keys are only counted, and the candidates are those in the thin
+shell between the inner key and the threshold.
+
+`context` is as in candidates.py.
+"""
+
+from typing import Any
+
+from numba import types
+
+from fastproto._jit.compiling import contents_of, inline, serial
+from fastproto._jit.ir import Emitter, Value, emitted
+from fastproto._search.collectors.collector import FURTHEST, add_count, cutoff
+from fastproto._search.engines import candidates
+from fastproto._search.engines.candidates import PART, QUERY
+from fastproto._search.filters import allows, allows_all
+from fastproto._search.quantize.bounds import worst_key
+from fastproto._search.quantize.tiles import lowest_bit
+
+
+@emitted(types.int64)
+def _count_ones(e: Emitter, mask: Value) -> Value:
+    return mask.count_ones()
+
+
+@serial
+def inner_key(context: Any, buffer: int) -> int:
+    """The inner key of an open buffer's query."""
+    job, pruning, buffers = contents_of(context)
+    query = buffers.states[buffer, QUERY]
+    radius = cutoff(job.collector, buffers.states[buffer, PART], query)
+    length = pruning.bound.scale * candidates.screened_length(context, query, radius)
+    # A furthest search keeps every pair that could be this far, and its keys are inverted.
+    return ~worst_key(pruning.bound, pruning.error_scales[query], FURTHEST, length)
+
+
+@inline
+def allowed_in_range(context: Any, buffer: int, first: int, stop: int) -> int:
+    """How many of the prototypes at these positions the query may see. Padding is left out."""
+    job, pruning, buffers = contents_of(context)
+    ids = job.ids[first : min(stop, len(pruning.order))]
+    if allows_all(job.row_filter):
+        return len(ids)
+    query = buffers.states[buffer, QUERY]
+    count = 0
+    for at in range(len(ids)):
+        count += allows(job.row_filter, query, ids[at])
+    return count
+
+
+@inline
+def allowed_in_lanes(context: Any, buffer: int, first: int, n_lanes: int, lanes: int) -> int:
+    """`allowed_in_range`, for a mask of the `n_lanes` positions from `first` on."""
+    if allowed_in_range(context, buffer, first, first + n_lanes) == n_lanes:
+        return _count_ones(lanes)
+    count = 0
+    while lanes:
+        position, lanes = first + lowest_bit(lanes), lanes & (lanes - 1)
+        count += allowed_in_range(context, buffer, position, position + 1)
+    return count
+
+
+@inline
+def report(context: Any, buffer: int, count: int) -> None:
+    """Give the collector the number of pairs that were counted for a buffer's query."""
+    job, _, buffers = contents_of(context)
+    add_count(job.collector, buffers.states[buffer, PART], buffers.states[buffer, QUERY], count)
