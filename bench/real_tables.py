@@ -12,7 +12,7 @@ from typing import Any
 
 import fair  # noqa: F401
 import numpy as np
-from contest import Contest, Workloads, exact
+from contest import Contest, Workloads, close, exact
 from datasets import blobs, frame, real
 from sklearn import neighbors
 from sklearn.compose import make_column_selector, make_column_transformer
@@ -44,13 +44,23 @@ def gower_search() -> Contest:
             ]
         )
         found = gower.gower_matrix(cells[-_PEER_QUERIES:], cells[:300_000], cat_features=is_text)
-        return np.argpartition(found, 10)[:, :10]
+        indices = np.argpartition(found, 10)[:, :10]
+        return np.take_along_axis(found, indices, axis=1), indices
+
+    def agrees(_: Any, theirs: Any) -> bool:
+        """The peer gives NaN for any row with a gap, so only its other distances are compared."""
+        distances, indices = theirs
+        matrix = fp.pairwise_distances(queries[-_PEER_QUERIES:], rows, "gower")
+        is_known = ~np.isnan(distances)
+        ours = np.take_along_axis(matrix, indices, axis=1)
+        return is_known.mean() > 0.5 and close(ours[is_known], distances[is_known])
 
     expected = np.sort(fp.pairwise_distances(queries[:20], rows, "gower"))[:, :10]
     return Contest(
         lambda: fp.nearest(queries, rows, 10, metric="gower").distances,
         {"gower": by_peer},
         lambda found: exact(found, expected),
+        agrees,
         rivals_share=_PEER_QUERIES / len(queries),
     )
 

@@ -120,10 +120,13 @@ def pairwise_distances(
     result = _result(xs, ys, dtype, out)
     with Run(n_jobs, progress) as run:
         xs.check(run)
-        ys.check(run)
+        has_few_rows = 0 < len(xs) <= min(xs.width, len(ys) // 4)
+        # Y is checked as it is read. A pass beforehand keeps `out` intact, and spares a long wait.
+        if out is not None or not has_few_rows:
+            ys.check(run)
         resolved, xs, ys = as_searched(fit_metric(metric, params, ys, run), xs, ys)
         # Packing the columns takes longer than a few rows of distances do, so pack the fewer.
-        if resolved.may_transpose_matrix and len(xs) <= min(xs.width, len(ys) // 4):
+        if resolved.may_transpose_matrix and has_few_rows:
             _fill(resolved, ys, xs, result.T, run)
         else:
             _fill(resolved, xs, ys, result, run)

@@ -219,9 +219,17 @@ def _of_numbers(
     return SparseTable(as_canonical(matrix, name), name, columns, first_row, allows_nan=allows_nan)
 
 
+def _is_empty_column(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return not data
+    is_in_memory = hasattr(data, "to_numpy") or hasattr(data, "to_pandas")
+    return is_in_memory and getattr(data, "shape", (0,)) in ((0,), (0, 1)) and len(data) == 0
+
+
 def as_rows_like(data: Any, name: str, model: Table, other: str) -> Table:
     """Rows that must have the features of `model`, which messages call `other`."""
-    if type(data) is not np.ndarray and isinstance(data, list | tuple) and not data:
+    # An empty list, series or column of vectors has no width of its own.
+    if type(data) is not np.ndarray and _is_empty_column(data):
         data = np.empty((0, model.width))
     is_mixed = model.types is not None
     table = as_table(data, name, may_be_empty=True, allows_nan=model.allows_nan, is_mixed=is_mixed)

@@ -35,6 +35,8 @@ def distance_blocks(
     cells = max(queries.entries_per_row if reads_entries else queries.width, metric.prepared_width)
     most_rows = max(1, int(most_bytes / (8 * max(1, cells))))
     buffer = np.empty(0, dtype)
+    # A bad value makes a Euclidean distance bad, so a pass to check the queries can wait for one.
+    source = queries.unchecked() if metric.is_euclidean and metric.reads_raw_rows else queries
     for columns in run.spans(len(prototypes), min(most_rows, most_columns)):
         prepared = metric.prepare(prototypes.block(columns, run), run.workers, queries=False)
         matrix = metric.matrix_to(prepared)
@@ -42,7 +44,7 @@ def distance_blocks(
         if out is None or reads_entries:
             pairs = min(pairs, most_bytes / 8)
         for rows in run.spans(len(queries), min(most_rows, int(pairs / len(prepared)))):
-            asked = metric.prepare(queries.block(rows, run), run.workers, queries=True)
+            asked = metric.prepare(source.block(rows, run), run.workers, queries=True)
             if out is None:
                 size = len(asked) * len(prepared)
                 buffer = buffer if len(buffer) >= size else np.empty(size, dtype)
@@ -52,5 +54,6 @@ def distance_blocks(
                 block = out[rows, columns]
                 may_be_bad = matrix.fill(asked, out[rows], run.workers, columns.start)
             if may_be_bad:
+                queries.check(run)
                 metric.refuse_overflow(block)
             yield rows, columns, block

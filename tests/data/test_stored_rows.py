@@ -45,6 +45,7 @@ def test_a_column_of_vectors_is_a_table(rng, holder):
     hold = (VECTORS | OF_ONE_LENGTH)[holder]
     assert_same(fp.nearest(hold(X[:9]), hold(X), 3), fp.nearest(X[:9], X, 3))
     assert_same(fp.nearest(X, hold(X)[5:]), fp.nearest(X, X[5:]))
+    assert fp.nearest(hold(X)[:0], hold(X), 3).indices.shape == (0, 3)
     found = fp.GaussianClassifier().fit(hold(X), y).predict_proba(hold(X))
     np.testing.assert_array_equal(found, fp.GaussianClassifier().fit(X, y).predict_proba(X))
 

@@ -63,3 +63,17 @@ def test_a_few_rows_against_many_have_the_bits_of_the_whole_matrix(rng, metric, 
     X[[0, 30]] = 0
     whole = fp.pairwise_distances(X, X, metric)
     np.testing.assert_array_equal(fp.pairwise_distances(X[:count], X, metric), whole[:count])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "chebyshev", "inner_product"])
+@pytest.mark.parametrize(
+    ("dtype", "bad"), [("f4", np.nan), ("f4", -np.inf), ("f8", np.nan), ("f8", 2e300)]
+)
+def test_a_few_rows_find_a_bad_value_among_many(rng, metric, dtype, bad):
+    rows = rng.normal(size=(300, 9)).astype(dtype)
+    rows[211, 3] = bad
+    out = np.zeros((2, 300))
+    for queries, options in (rows[:2], {}), (rows[:0], {}), (rows[:2], {"out": out}):
+        with pytest.raises(ValueError, match="Y .*row 211, column 3"):
+            fp.pairwise_distances(queries, rows, metric, **options)
+    assert not out.any()
