@@ -9,6 +9,7 @@ memory    the peak beyond inputs and result
 Each side runs in a process of its own, and uses only the public API.
 """
 
+import contextlib
 import io
 import multiprocessing
 import subprocess
@@ -17,7 +18,7 @@ import tempfile
 import time
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,15 @@ from timing import markdown
 ROOT = Path(__file__).parents[1]
 _ROUND_BUDGET_SECONDS, _MOST_ROUNDS = 4.0, 25
 _current: dict[str, Callable[[], Any]] = {}  # In a side's process, the workload being timed.
+
+
+@contextlib.contextmanager
+def checkout_of(commit: str) -> Iterator[Path]:
+    """A temporary folder that holds that commit's package."""
+    command = ["git", "archive", "--format=zip", commit, "fastproto"]
+    with tempfile.TemporaryDirectory() as folder:
+        zipfile.ZipFile(io.BytesIO(subprocess.check_output(command, cwd=ROOT))).extractall(folder)
+        yield Path(folder)
 
 
 def _enter(tree: Path) -> None:
@@ -127,11 +137,7 @@ SECTIONS = {section.__name__: section for section in (bits, speed, memory)}
 _ONLY = [word for word in sys.argv[2:] if word not in SECTIONS]
 
 if __name__ == "__main__":
-    archive = subprocess.check_output(
-        ["git", "archive", "--format=zip", sys.argv[1], "fastproto"], cwd=ROOT
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
-        both = Sides(Path(folder))
+    with checkout_of(sys.argv[1]) as earlier:
+        both = Sides(earlier)
         for chosen in [name for name in SECTIONS if name in sys.argv[2:]] or SECTIONS:
             print(SECTIONS[chosen](both), end="\n\n", flush=True)

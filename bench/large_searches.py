@@ -1,6 +1,6 @@
 """Exact searches of up to a million rows, beside an earlier commit and the approximate indexes.
 
-python bench/large_searches.py ours [CHECKOUT]   our times, and those of that checkout
+python bench/large_searches.py ours [COMMIT]     our times, and those of that commit
 python bench/large_searches.py peers             pynndescent and FAISS's IVF, at a recall of 0.99
 python bench/large_searches.py memory            the peak on a million rows
 python bench/large_searches.py picture           time against rows, for the manual
@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from against_commit import checkout_of
 from datasets import cells, flights, patches, real
 from timing import best_seconds, markdown
 
@@ -80,17 +81,18 @@ def _our_rows() -> Iterator[tuple[str, float | None, float]]:
         yield "kept 1,000,000 rows, 1,000 queries", 4, _seconds(lambda: index.nearest(queries, K))
 
 
-def ours(checkout: str | None = None) -> str:
+def ours(commit: str | None = None) -> str:
     rows = list(_our_rows())
-    if checkout is None:
+    if commit is None:
         return markdown(["workload", "seconds"], [[name, f"{own:.3g}"] for name, _, own in rows])
     command = [sys.executable, __file__, "as_json"]
-    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": checkout})
+    with checkout_of(commit) as folder:
+        output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(folder)})
     table = [
         [name, f"{own:.3g} s", f"{theirs:.3g} s", f"{theirs / own:.1f}", target or ""]
         for (name, target, own), theirs in zip(rows, json.loads(output), strict=True)
     ]
-    return markdown(["workload", "ours", "that checkout", "ratio", "target"], table)
+    return markdown(["workload", "ours", commit, "ratio", "target"], table)
 
 
 def as_json() -> str:

@@ -110,6 +110,16 @@ def _sklearn_within(data: Data, radius: float) -> Any:
     return model.fit(data.X).radius_neighbors(data.queries)[1]
 
 
+def _scipy_counts(data: Data, radius: float) -> Any:
+    tree = _load("scipy.spatial").KDTree(data.X, balanced_tree=False, compact_nodes=False)
+    return tree.query_ball_point(data.queries, radius, workers=-1, return_length=True)
+
+
+def _sklearn_counts(data: Data, radius: float) -> Any:
+    tree = _load("sklearn.neighbors").KDTree(data.X)
+    return tree.query_radius(data.queries, radius, count_only=True)
+
+
 def _faiss_products(data: Data, k: int) -> Any:
     faiss = _load("faiss")
     return -faiss.knn(data.queries, data.X, k, metric=faiss.METRIC_INNER_PRODUCT)[0]
@@ -232,6 +242,7 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     },
     "sparse cosine": {"sparse_dot_topn": _sparse_dot_topn, "scikit-learn": _sklearn_sparse_cosine},
     "within": {"FAISS": _faiss_within, "SciPy": _scipy_within, "scikit-learn": _sklearn_within},
+    "count_within": {"SciPy": _scipy_counts, "scikit-learn tree": _sklearn_counts},
     "inner_product": {"FAISS": _faiss_products},
     "hamming": {"FAISS": _faiss_hamming},
     "haversine": {"scikit-learn tree": partial(_sklearn_metric, "haversine", "ball_tree")},

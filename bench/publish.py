@@ -1,6 +1,6 @@
 """Runs the benchmarks, and writes their tables into bench/results.md, the manual and the README.
 
-python bench/publish.py               everything, which takes about 80 minutes on two cores
+python bench/publish.py               everything, which takes about two and a half hours on two cores
 python bench/publish.py NAME ...      only these of `MEASUREMENTS`
 python bench/publish.py headlines     measure nothing, and redraw the manual's summary
 
@@ -28,6 +28,7 @@ MEASUREMENTS = {
     "workloads": (["-m", "pytest", "bench", "-q", "--benchmark-quiet"], RESULTS),
     "first_run": (["bench/first_run.py", _LAST_RELEASE], RESULTS),
     "large_searches": (["bench/large_searches.py", "peers"], MANUAL),
+    "against_release": (["bench/large_searches.py", "ours", _LAST_RELEASE], RESULTS),
     "growth": (["bench/large_searches.py", "picture"], RESULTS),
     "cliffs": (["bench/cliffs.py"], RESULTS),
     "scaling": (["bench/scaling.py"], RESULTS),

@@ -34,6 +34,18 @@ def within(data: Data, matches: int) -> Contest:
     )
 
 
+def count_within(data: Data, share: float) -> Contest:
+    """The radius holds this share of the rows."""
+    distances = cdist(data.queries[:_CHECKED], data.X)
+    radius = float(np.quantile(distances, share))
+    return Contest(
+        lambda: fp.count_within(data.queries, data.X, radius),
+        peers("count_within", data, radius),
+        lambda counts: exact(counts, (distances <= radius).sum(axis=1)),
+        mostly_equal,
+    )
+
+
 def by_metric(data: Data, metric: str, distances: Any, k: int = 10, **params: Any) -> Contest:
     """`distances` are those from the first few queries."""
     return Contest(
@@ -102,6 +114,10 @@ RADIUS_AND_METRICS: Workloads = {
         lambda: within(blobs(100_000, 5_000, 128), 50),
     ),
     "within, uniform at 3, 30 matches": (3, lambda: within(uniform(10**6, 10**5, 3), 30)),
+    "count_within, uniform 200,000 x 5,000 x 3, a third of the rows": (
+        None,
+        lambda: count_within(uniform(200_000, 5_000, 3), 1 / 3),
+    ),
     "inner_product, blobs at 128": (
         ByDotProduct(3, 2),
         lambda: inner_product(blobs(100_000, 5_000, 128)),

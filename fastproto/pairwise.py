@@ -121,7 +121,7 @@ def pairwise_distances(
     with Run(n_jobs, progress) as run:
         xs.check(run)
         has_few_rows = 0 < len(xs) <= min(xs.width, len(ys) // 4)
-        # Y is checked as it is read. A pass beforehand keeps `out` intact, and spares a long wait.
+        # Check Y first if failing midway would leave `out` half written, or waste a long run.
         if out is not None or not has_few_rows:
             ys.check(run)
         resolved, xs, ys = as_searched(fit_metric(metric, params, ys, run), xs, ys)

@@ -204,7 +204,8 @@ def norm_distance(norm: Norm, xs: Rows, i: int, zs: Rows, j: int) -> float:
         return 1.0 if either_is_zero else min(0.5 * total, 2.0)
     if norm.report == SQUARED or norm.kind == ABSOLUTE or norm.kind == LARGEST:
         return total
-    if not SAFE_LEAST <= total <= SAFE_MOST:
+    # A NaN must reach the result, since callers find bad values by it. Rescaling could lose it.
+    if total < SAFE_LEAST or total > SAFE_MOST:
         return _rescaled(norm, xs, i, zs, j)
     return math.sqrt(total) if norm.kind == SQUARES else total ** (1.0 / norm.p)
 

@@ -213,6 +213,7 @@ class Costs:
     leaf: float = 8.5e-9  # With its share of the nodes.
     leaf_feature: float = 1.4e-9
     leaf_power_ratio: float = 4.0  # For a general Minkowski p.
+    filtered_row: float = 3e-10  # Asking the filter about one row of a box that is counted whole.
 
     # The clusters.
     cluster_setup: float = 2e-3  # Python's part in clustering some rows.

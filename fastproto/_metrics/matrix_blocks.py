@@ -10,7 +10,7 @@ from fastproto._jit import TUNING, Array, Run
 from fastproto._metrics.metric import Metric
 from fastproto._metrics.on_entries import OnEntries
 
-# Distances of zero are taken twice, far more slowly, so steps are planned short.
+# Zero distances are recomputed on a slow path, so plan for only this share of a step.
 _SHARE_OF_A_STEP = 0.1
 
 
@@ -35,7 +35,7 @@ def distance_blocks(
     cells = max(queries.entries_per_row if reads_entries else queries.width, metric.prepared_width)
     most_rows = max(1, int(most_bytes / (8 * max(1, cells))))
     buffer = np.empty(0, dtype)
-    # A bad value makes a Euclidean distance bad, so a pass to check the queries can wait for one.
+    # A bad value makes a Euclidean distance bad, so check the queries only if one comes out so.
     source = queries.unchecked() if metric.is_euclidean and metric.reads_raw_rows else queries
     for columns in run.spans(len(prototypes), min(most_rows, most_columns)):
         prepared = metric.prepare(prototypes.block(columns, run), run.workers, queries=False)

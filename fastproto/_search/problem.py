@@ -159,7 +159,7 @@ class Probe:
         ratios = most ** -np.expm1(-growth / np.log(max(2.0, most)))
         return float(np.mean(np.minimum(np.maximum(ratios, self.ties_per_neighbor), most)))
 
-    def share_in_doubt(self, slack: float) -> float:
+    def verified_per_match(self, slack: float) -> float:
         """The rows within this slack of a query's radius, for each row that is inside it."""
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             shares = 2 * np.sinh(self.local_dimension * slack / self._radii)

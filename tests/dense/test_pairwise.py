@@ -71,9 +71,10 @@ def test_a_few_rows_against_many_have_the_bits_of_the_whole_matrix(rng, metric, 
 )
 def test_a_few_rows_find_a_bad_value_among_many(rng, metric, dtype, bad):
     rows = rng.normal(size=(300, 9)).astype(dtype)
+    rows[211] = rows[0]  # So that the bad value is the only difference.
     rows[211, 3] = bad
     out = np.zeros((2, 300))
-    for queries, options in (rows[:2], {}), (rows[:0], {}), (rows[:2], {"out": out}):
+    for queries, options in (rows[:1], {}), (rows[:0], {}), (rows[:2], {"out": out}):
         with pytest.raises(ValueError, match="Y .*row 211, column 3"):
             fp.pairwise_distances(queries, rows, metric, **options)
     assert not out.any()

@@ -45,7 +45,7 @@ def test_a_pair_is_counted_at_its_own_distance_and_no_less(
     sides = None if stretch is None else rows[:10] * stretch, rows[10:]
     distances, _ = directly(fp.nearest, *sides, 299 + (stretch is not None), **options)
     reached = np.array([random.choice(row) for row in distances])
-    for radii in reached, np.nextafter(reached, 0), 2 * distances[:, -1]:
+    for radii in reached, np.nextafter(reached, 0), 2 * distances[:, -1], reached + np.inf:
         with tuning.override(**tuned), fp.use_engine(name), fp.record_plans() as plans:
             counts = fp.count_within(*sides, radii, **options)
         assert plans[0].engine == name
@@ -122,14 +122,15 @@ class CountsBothWays(Collector):
 
 
 @pytest.mark.parametrize("name", COUNTING_ENGINES)
-def test_most_matches_need_no_exact_distance(rng, name):
+@pytest.mark.parametrize("radius", [0.5, np.inf])
+def test_most_matches_need_no_exact_distance(rng, name, radius):
     rows, queries = rng.random((3000, 3)), rng.random((40, 3))
-    collector = CountsBothWays(0.5)
+    collector = CountsBothWays(radius)
     dataset = Dataset(Table(rows, "rows"), Minkowski(3))
     with only_engine(name):
         dataset.search(Table(queries, "queries"), collector, NO_FILTER, Run(1))
     verified, counted = collector.record.totals
-    assert verified + counted == (fp.pairwise_distances(queries, rows) <= 0.5).sum()
+    assert verified + counted == (fp.pairwise_distances(queries, rows) <= radius).sum()
     assert verified < counted / 4
 
 

@@ -25,7 +25,8 @@ from fastproto._search.reducers.reducer import NeighborLists, Request
 # A table, a sparse array if the source takes those, or None for each training row without itself.
 Queries = Any
 _MOST_BLOCK_COLUMNS = 4096
-_SECONDS_PER_LISTED_MATCH = 1e-7  # Storing it, sorting it, and finding its radius.
+_SECONDS_PER_MATCH = 1e-7  # Storing it in a list, sorting that, and finding its radius.
+_MOST_FEATURES_FOR_A_TREE = 8
 _SAMPLED_ROWS = 256
 _FEWEST_SEARCHED_ROWS = 2048
 _MOST_MATCHED_SHARE = 0.03  # A match costs about thirty times what one distance in a block does.
@@ -227,19 +228,31 @@ class DatasetSource(NeighborSource):
         return find_within(self._dataset, queries, radius, run, keeps_matches=False).counts()
 
     def count_pairs(self, queries: Table, radii: Array, run: Run) -> Array:
-        """Count once for each query and radius, unless listing the matches would be quicker."""
-        metric = self._metric
-        counting = listing = metric.seconds_per_distance
-        if metric.has_two_sided_screen:
-            counting = metric.width * COSTS.kept_term
-        if len(radii) * counting > listing + _SECONDS_PER_LISTED_MATCH:
-            return super().count_pairs(queries, radii, run)
-        queries.check(run)  # So that a bad row is reported by its own index.
+        """Count for each radius in turn, unless listing the widest one's matches is quicker."""
         totals = np.zeros(len(radii), np.int64)
-        for span in run.spans(len(radii) * len(queries), queries.stream_rows):
-            which, rows = np.divmod(np.arange(span.start, span.stop), len(queries))
-            np.add.at(totals, which, self.count_within(queries.take(rows), radii[which], run))
+        with run.stage(1 / len(radii)):
+            totals[-1] = self.count_within(queries, radii[-1], run).sum()
+        n_counts = (len(radii) - 1) * len(queries)
+        listing_seconds = self._seconds_per_count * len(queries)
+        listing_seconds += totals[-1] * (self._metric.seconds_per_distance + _SECONDS_PER_MATCH)
+        if listing_seconds < self._seconds_per_count * n_counts:
+            with run.stage(1 - 1 / len(radii)):
+                return super().count_pairs(queries, radii, run)
+        with run.stage(1 - 1 / len(radii)):
+            for span in run.spans(n_counts, queries.stream_rows):
+                places, rows = np.divmod(np.arange(span.start, span.stop), len(queries))
+                np.add.at(totals, places, self.count_within(queries.take(rows), radii[places], run))
         return totals
+
+    @property
+    def _seconds_per_count(self) -> float:
+        """A rough time for one query and one radius."""
+        metric = self._metric
+        if not metric.has_two_sided_screen:
+            return self.n_rows * metric.seconds_per_distance
+        if metric.width <= _MOST_FEATURES_FOR_A_TREE:  # It looks at few rows, whatever the radius.
+            return 0.0
+        return self.n_rows * metric.width * COSTS.kept_term
 
     def _blocks(
         self, queries: Table, rows: Table, run: Run

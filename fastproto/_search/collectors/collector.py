@@ -64,7 +64,7 @@ def has_add_count(record: Record) -> bool:
 
 @optional_record_method
 def add_count(record: Record, part: int, query: int, count: int) -> None:
-    """Take the number of some new pairs within the cutoff, if the collector `only_counts`."""
+    """Add `count` unverified matches to the query's total, if the collector `only_counts`."""
 
 
 @optional_record_method

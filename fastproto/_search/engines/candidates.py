@@ -195,7 +195,7 @@ _PREFETCH_AHEAD = 4
 
 @inline
 def screened_length(context: Any, query: int, distance: float) -> float:
-    """The length between the screen's rows that this distance from the query stands for."""
+    """Convert one of the query's distances from the metric to the screen's norm."""
     job, pruning, _ = contents_of(context)
     length = length_of(job.metric, query, distance)
     if len(pruning.rescaling):

@@ -21,6 +21,10 @@ from fastproto._search.filters import allows, allows_all
 from fastproto._search.quantize.bounds import worst_key
 from fastproto._search.quantize.tiles import lowest_bit
 
+# An infinite length has no key, so this stands in for it. A shorter length is always safe.
+_LONGEST_LENGTH = 1e150
+_ROWS_PER_VERIFICATION = 8  # The filter is asked about this many rows in a verification's time.
+
 
 @emitted(types.int64)
 def _count_ones(e: Emitter, mask: Value) -> Value:
@@ -34,6 +38,7 @@ def inner_key(context: Any, buffer: int) -> int:
     query = buffers.states[buffer, QUERY]
     radius = cutoff(job.collector, buffers.states[buffer, PART], query)
     length = pruning.bound.scale * candidates.screened_length(context, query, radius)
+    length = min(length, _LONGEST_LENGTH)
     # A furthest search keeps every pair that could be this far, and its keys are inverted.
     return ~worst_key(pruning.bound, pruning.error_scales[query], FURTHEST, length)
 
@@ -46,6 +51,7 @@ def allowed_in_range(context: Any, buffer: int, first: int, stop: int) -> int:
     if allows_all(job.row_filter):
         return len(ids)
     query = buffers.states[buffer, QUERY]
+    buffers.launch_verified[0] += len(ids) // _ROWS_PER_VERIFICATION
     count = 0
     for at in range(len(ids)):
         count += allows(job.row_filter, query, ids[at])
@@ -54,7 +60,7 @@ def allowed_in_range(context: Any, buffer: int, first: int, stop: int) -> int:
 
 @inline
 def allowed_in_lanes(context: Any, buffer: int, first: int, n_lanes: int, lanes: int) -> int:
-    """`allowed_in_range`, for a mask of the `n_lanes` positions from `first` on."""
+    """Count the set lanes that the filter allows, but not padding. Lane 0 is position `first`."""
     if allowed_in_range(context, buffer, first, first + n_lanes) == n_lanes:
         return _count_ones(lanes)
     count = 0

@@ -162,12 +162,12 @@ def test_counts_are_those_of_a_search_even_at_the_radius(rng, k):
 
 @pytest.mark.parametrize(
     ("metric", "n_radii", "n_searched"),
-    [("manhattan", 60, 60 * 20), ("hamming", 2, 2 * 20), ("hamming", 60, 20)],
+    [("manhattan", 60, 59 * 20), ("hamming", 3, 2 * 20), ("hamming", 60, 20)],
 )
 def test_pairs_are_counted_for_each_radius_or_listed_once(rng, metric, n_radii, n_searched):
     X, queries = rng.integers(0, 4, (700, 60)), rng.integers(0, 4, (20, 60))
     distances = fp.pairwise_distances(queries, X, metric).ravel()
-    radii = rng.permutation(np.unique(distances))[:n_radii]
+    radii = np.unique(distances)[::-1][:n_radii]
     radii = np.append(radii, rng.uniform(0, radii.max(), n_radii - len(radii)))
     with only_engine("direct") as plans:
         counts = fp.BallTree(X, metric=metric).two_point_correlation(queries, radii)

@@ -35,8 +35,8 @@ class Crowding(NamedTuple):
     # keys the slack counts twice: from a key to a distance, and back.
     by_distances: float
     by_keys: float
-    # For each match of a radius: the rows so close to that radius that no key can place them.
-    in_doubt: float = 0.002
+    # In a count: the rows whose keys cannot show whether they are inside the radius, per match.
+    verified_per_match: float = 0.002
 
 
 def _scan_plans(
@@ -88,12 +88,12 @@ def _scan_plans(
         )
 
     if problem.may_count_by_keys:
-        in_doubt = k * crowding.in_doubt
+        n_verified = k * crowding.verified_per_match
         panels_with_matches = min(k, count / operation.panel_lanes(problem.target))
-        seconds = COSTS.query + encode_seconds + tiles + in_doubt * candidate_seconds
+        seconds = COSTS.query + encode_seconds + tiles + n_verified * candidate_seconds
         seconds += panels_with_matches * COSTS.counted_panel
         counting = plan(seconds, build_seconds, symmetric=False)
-        yield counting._replace(counts_by_keys=True, extra_candidates=in_doubt)
+        yield counting._replace(counts_by_keys=True, extra_candidates=n_verified)
     else:
         seconds = fixed + tiles + offering + min(count, verified) * verification
         yield plan(seconds, build_seconds, symmetric=False)
@@ -188,7 +188,7 @@ class IntegerScan(ScreeningEngine):
             slack *= _BEYOND_SAMPLE
             crowding = Crowding(*map(probe.candidates_per_neighbor, (slack, 2 * slack)))
             if problem.may_count_by_keys:
-                crowding = crowding._replace(in_doubt=probe.share_in_doubt(slack))
+                crowding = crowding._replace(verified_per_match=probe.verified_per_match(slack))
             headroom = probe.headroom if form.is_coarse else _FINE_HEADROOM
             least_scale = (
                 0.0 if context.is_forced else _least_scale(norm, encoding, probe, crowding)

@@ -257,7 +257,9 @@ class Tree(ScreeningEngine):
         changes = 1.1 * cost_model.ranking_changes(problem, min(count, int(leaves * LEAF)))
         verification = cost_model.verification_seconds(problem.metric)
         seconds = COSTS.query + encode_seconds + leaves * leaf
-        if not problem.may_count_by_keys:
+        if problem.may_count_by_keys:  # Even in a whole box, a filter is asked about each row.
+            seconds += (problem.max_excluded > 0) * problem.k * COSTS.filtered_row
+        else:
             seconds += cost_model.neighbor_seconds(problem)
             seconds += ties * (changes * COSTS.ranking + problem.k * verification)
         # The budget counts leaves here. Queries vary much, so even a slow tree gets a few times its
