@@ -1,6 +1,6 @@
 """Runs the benchmarks, and writes their tables into bench/results.md, the manual and the README.
 
-python bench/publish.py               everything, which takes about two and a half hours on two cores
+python bench/publish.py               everything, which takes about 150 minutes on two cores
 python bench/publish.py NAME ...      only these of `MEASUREMENTS`
 python bench/publish.py headlines     measure nothing, and redraw the manual's summary
 
