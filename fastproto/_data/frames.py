@@ -114,6 +114,7 @@ def vectors_of(data: Any) -> Array | None:
         may_nest = column.dtype in (narwhals.List, narwhals.Array, narwhals.Object)
         cells = column.to_numpy() if may_nest else np.empty(0)
         if cells.ndim == 1 and may_nest and column.null_count():
-            cells = np.where(column.is_null().to_numpy(), None, cells)  # Early Polars gives [].
+            # Early releases of Polars hand over a missing vector as an empty one.
+            cells = np.where(column.is_null().to_numpy(), np.array(None), cells)
     is_vector = (isinstance(cell, np.ndarray | list | tuple) for cell in cells)
     return cells if cells.ndim == 2 or any(is_vector) else None
