@@ -12,6 +12,8 @@ SEARCH_TESTS = ("search/test_search.py", "search/test_bounds.py")
 KERNEL_TESTS = (
     *SEARCH_TESTS,
     "search/test_clusters.py",
+    "search/test_counting.py::test_a_pair_is_counted_at_its_own_distance_and_no_less",
+    "search/test_counting.py::test_hidden_rows_and_padding_are_not_counted",
     "search/test_fused.py",
     "search/test_class_weighted.py",
     "search/test_products.py",
