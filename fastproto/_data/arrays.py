@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from fastproto._data.column_types import NUMBER_CLASSES, conformed, encoded, numeric_types
-from fastproto._data.frames import column_names, first_temporal_column, is_pandas, vectors_of
+from fastproto._data.frames import (
+    column_names,
+    columns_of,
+    first_temporal_column,
+    is_pandas,
+    vectors_of,
+)
 from fastproto._data.missing import (
     describe_place,
     missing_as_nan,
@@ -219,17 +225,19 @@ def _of_numbers(
     return SparseTable(as_canonical(matrix, name), name, columns, first_row, allows_nan=allows_nan)
 
 
-def _is_empty_column(data: Any) -> bool:
+def _is_empty_without_width(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return not data
     is_in_memory = hasattr(data, "to_numpy") or hasattr(data, "to_pandas")
-    return is_in_memory and getattr(data, "shape", (0,)) in ((0,), (0, 1)) and len(data) == 0
+    if not (is_in_memory and getattr(data, "shape", (0,)) in ((0,), (0, 1)) and len(data) == 0):
+        return False
+    return not any(column.dtype.is_numeric() for column in columns_of(data))
 
 
 def as_rows_like(data: Any, name: str, model: Table, other: str) -> Table:
     """Rows that must have the features of `model`, which messages call `other`."""
-    # An empty list, series or column of vectors has no width of its own.
-    if type(data) is not np.ndarray and _is_empty_column(data):
+    # An empty list or column of vectors has no width of its own. A column of numbers has one.
+    if type(data) is not np.ndarray and _is_empty_without_width(data):
         data = np.empty((0, model.width))
     is_mixed = model.types is not None
     table = as_table(data, name, may_be_empty=True, allows_nan=model.allows_nan, is_mixed=is_mixed)

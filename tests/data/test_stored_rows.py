@@ -50,6 +50,14 @@ def test_a_column_of_vectors_is_a_table(rng, holder):
     np.testing.assert_array_equal(found, fp.GaussianClassifier().fit(X, y).predict_proba(X))
 
 
+@pytest.mark.parametrize("hold", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_an_empty_frame_keeps_the_width_and_types_of_its_columns(hold):
+    with pytest.raises(ValueError, match="has 1 features"):
+        fp.nearest(hold({"a": [1.0]})[:0], np.eye(3))
+    words = hold({"a": ["x", "y"]})
+    assert fp.nearest(words[:0], words, metric="gower").indices.shape == (0, 1)
+
+
 @pytest.mark.parametrize("holder", VECTORS)
 def test_vectors_of_unequal_length_are_named(holder):
     name = "" if holder == "Arrow chunks" else "Column 'vector'"
