@@ -34,11 +34,12 @@ _current: dict[str, Callable[[], Any]] = {}  # In a side's process, the workload
 
 @contextlib.contextmanager
 def checkout_of(commit: str) -> Iterator[Path]:
-    """A temporary folder that holds that commit's package."""
-    command = ["git", "archive", "--format=zip", commit, "fastproto"]
+    """A temporary folder that holds that commit's files."""
+    command = ["git", "archive", "--format=zip", commit]
     with tempfile.TemporaryDirectory() as folder:
-        zipfile.ZipFile(io.BytesIO(subprocess.check_output(command, cwd=ROOT))).extractall(folder)
-        yield Path(folder)
+        tree = Path(folder) / "before"
+        zipfile.ZipFile(io.BytesIO(subprocess.check_output(command, cwd=ROOT))).extractall(tree)
+        yield tree
 
 
 def _enter(tree: Path) -> None:

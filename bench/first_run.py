@@ -4,7 +4,6 @@ Each tree is installed with pip into a new environment outside the checkout, and
 timed in a new process. Add `--tests` to time `make test` in both trees, from cold caches.
 """
 
-import io
 import os
 import re
 import shutil
@@ -13,13 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import fair  # noqa: F401
 import numpy as np
+from against_commit import checkout_of
 from datasets import real
 from timing import markdown
 
@@ -139,13 +138,11 @@ def _copy_checkout(folder: Path) -> Path:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory() as temporary, checkout_of(sys.argv[1]) as before:
         folder = Path(temporary)
-        archive = subprocess.check_output(["git", "archive", "--format=zip", sys.argv[1]], cwd=ROOT)
-        zipfile.ZipFile(io.BytesIO(archive)).extractall(folder / "before")
         mnist = real("mnist")
         np.savez(folder / "mnist.npz", mnist.X, mnist.y, mnist.queries)
         # So that neither side pays for the downloads, which pip keeps.
-        _seconds(sys.executable, "-m", "pip", "download", "-q", "-d", folder, folder / "before")
-        sides = Environment(folder / "before"), Environment(_copy_checkout(folder / "now"))
+        _seconds(sys.executable, "-m", "pip", "download", "-q", "-d", folder, before)
+        sides = Environment(before), Environment(_copy_checkout(folder / "now"))
         print(markdown(["in a new process", "result", "target"], rows(*sides)))

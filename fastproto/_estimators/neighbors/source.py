@@ -235,13 +235,13 @@ class DatasetSource(NeighborSource):
         n_counts = (len(radii) - 1) * len(queries)
         listing_seconds = self._seconds_per_count * len(queries)
         listing_seconds += totals[-1] * (self._metric.seconds_per_distance + _SECONDS_PER_MATCH)
-        if listing_seconds < self._seconds_per_count * n_counts:
-            with run.stage(1 - 1 / len(radii)):
-                return super().count_pairs(queries, radii, run)
         with run.stage(1 - 1 / len(radii)):
+            if listing_seconds < self._seconds_per_count * n_counts:
+                return super().count_pairs(queries, radii, run)
             for span in run.spans(n_counts, queries.stream_rows):
-                places, rows = np.divmod(np.arange(span.start, span.stop), len(queries))
-                np.add.at(totals, places, self.count_within(queries.take(rows), radii[places], run))
+                radius_indices, rows = np.divmod(np.arange(span.start, span.stop), len(queries))
+                counts = self.count_within(queries.take(rows), radii[radius_indices], run)
+                np.add.at(totals, radius_indices, counts)
         return totals
 
     @property
@@ -250,8 +250,8 @@ class DatasetSource(NeighborSource):
         metric = self._metric
         if not metric.has_two_sided_screen:
             return self.n_rows * metric.seconds_per_distance
-        if metric.width <= _MOST_FEATURES_FOR_A_TREE:  # It looks at few rows, whatever the radius.
-            return 0.0
+        if metric.width <= _MOST_FEATURES_FOR_A_TREE:
+            return 0.0  # A tree visits few rows, whatever the radius, so treat counting as free.
         return self.n_rows * metric.width * COSTS.kept_term
 
     def _blocks(

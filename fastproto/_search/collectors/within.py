@@ -237,7 +237,6 @@ class Within(collector.Collector):
         self._n_queries = n_queries
         self._radius = radius.item() if isinstance(radius, np.generic) else radius
         self._metric = metric
-        self._keeps_matches = keeps_matches
         self.only_counts = not keeps_matches
         self._by_id = by_id
         self._forecast = forecast
@@ -275,9 +274,9 @@ class Within(collector.Collector):
         forecast = self._forecast or forecast_matches(rows, search, self._radii, run)
         self.k = forecast.k
         expected = forecast.per_query * search.n_queries
-        needed = (int(3 * expected) + 4 * search.n_queries) * self._keeps_matches
+        needed = (int(3 * expected) + 4 * search.n_queries) * (not self.only_counts)
         most: float = TUNING.most_pool
-        if self._keeps_matches:
+        if not self.only_counts:
             refuse_matches(forecast.sure_total, "by a sample, over")
         if memory := memory_limit_below((needed + TUNING.least_pool) * BYTES_PER_MATCH):
             # If they look too many, count them first, which takes no memory.
@@ -300,15 +299,13 @@ class Within(collector.Collector):
             new[given_up] = so_far[queries][given_up]
             so_far[queries] = new
         self._total += int(record.counts.sum())
-        if self._keeps_matches:
+        if not self.only_counts:
             refuse_matches(self._total)
 
     def close(self) -> Array | None:
         chains = self._chains
         searched, counts, last_batches = self._at_opening
-        if chains is None or not (
-            self._keeps_matches and (is_lost := chains.is_lost[searched]).any()
-        ):
+        if chains is None or self.only_counts or not (is_lost := chains.is_lost[searched]).any():
             return None
         lost = searched[is_lost].astype(np.int64, copy=False)
         needed = int((chains.counts[lost] - counts[is_lost]).sum())
@@ -343,11 +340,11 @@ class Within(collector.Collector):
         return True
 
     def compact(self, run: Run) -> None:
-        if self._keeps_matches:
-            self._sorted = [self.matches(run)]
-        else:
+        if self.only_counts:
             self._counted = self.counts()
             self._sorted = []
+        else:
+            self._sorted = [self.matches(run)]
         self._chains = None
         vars(self).pop("_at_opening", None)
 

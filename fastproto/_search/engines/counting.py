@@ -21,9 +21,9 @@ from fastproto._search.filters import allows, allows_all
 from fastproto._search.quantize.bounds import worst_key
 from fastproto._search.quantize.tiles import lowest_bit
 
-# An infinite length has no key, so this stands in for it. A shorter length is always safe.
+# This stands in for an infinite radius, which has no key. A smaller radius is always safe.
 _LONGEST_LENGTH = 1e150
-_ROWS_PER_VERIFICATION = 8  # The filter is asked about this many rows in a verification's time.
+_ROWS_PER_VERIFICATION = 8  # Filtering this many rows costs as much as one exact distance.
 
 
 @emitted(types.int64)
@@ -33,18 +33,18 @@ def _count_ones(e: Emitter, mask: Value) -> Value:
 
 @serial
 def inner_key(context: Any, buffer: int) -> int:
-    """The inner key of an open buffer's query."""
+    """The inner key of the query that has this buffer."""
     job, pruning, buffers = contents_of(context)
     query = buffers.states[buffer, QUERY]
     radius = cutoff(job.collector, buffers.states[buffer, PART], query)
     length = pruning.bound.scale * candidates.screened_length(context, query, radius)
     length = min(length, _LONGEST_LENGTH)
-    # A furthest search keeps every pair that could be this far, and its keys are inverted.
+    # This is a furthest search's threshold for the radius. `~` undoes its inversion of the keys.
     return ~worst_key(pruning.bound, pruning.error_scales[query], FURTHEST, length)
 
 
 @inline
-def allowed_in_range(context: Any, buffer: int, first: int, stop: int) -> int:
+def count_allowed(context: Any, buffer: int, first: int, stop: int) -> int:
     """How many of the prototypes at these positions the query may see. Padding is left out."""
     job, pruning, buffers = contents_of(context)
     ids = job.ids[first : min(stop, len(pruning.order))]
@@ -59,14 +59,14 @@ def allowed_in_range(context: Any, buffer: int, first: int, stop: int) -> int:
 
 
 @inline
-def allowed_in_lanes(context: Any, buffer: int, first: int, n_lanes: int, lanes: int) -> int:
+def count_allowed_lanes(context: Any, buffer: int, first: int, n_lanes: int, lanes: int) -> int:
     """Count the set lanes that the filter allows, but not padding. Lane 0 is position `first`."""
-    if allowed_in_range(context, buffer, first, first + n_lanes) == n_lanes:
+    if count_allowed(context, buffer, first, first + n_lanes) == n_lanes:
         return _count_ones(lanes)
     count = 0
     while lanes:
         position, lanes = first + lowest_bit(lanes), lanes & (lanes - 1)
-        count += allowed_in_range(context, buffer, position, position + 1)
+        count += count_allowed(context, buffer, position, position + 1)
     return count
 
 

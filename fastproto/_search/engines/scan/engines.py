@@ -197,7 +197,7 @@ class IntegerScan(ScreeningEngine):
         # With no look at the data, only 16-bit codes can be trusted to be fine enough.
         if (probe or form.is_coarse) and not context.is_forced:
             return None
-        return Crowding(1.1, 1.2, 0.1), _CodeRange(_FINE_HEADROOM)
+        return Crowding(1.1, 1.2, verified_per_match=0.1), _CodeRange(_FINE_HEADROOM)
 
     def encoding_for(
         self, code_range: _CodeRange, norm: Norm, rows: Array, workers: int

@@ -90,7 +90,7 @@ def _count_inside(
     """Count a query's pairs in the last tile that are below its inner key. Return their lanes."""
     lanes = tiles.lanes_below(tile, state, row, tally[_INNER_KEY])
     first = panel * tile.lanes
-    tally[_COUNT] += counting.allowed_in_lanes(context, buffer, first, tile.lanes, lanes)
+    tally[_COUNT] += counting.count_allowed_lanes(context, buffer, first, tile.lanes, lanes)
     return lanes
 
 

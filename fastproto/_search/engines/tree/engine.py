@@ -27,7 +27,6 @@ from fastproto._search.engines.tree.partition import (
     BoxNorm,
     Partition,
     best_lane,
-    lanes_below,
     lanes_within,
     screen_leaf,
     screen_node,
@@ -67,7 +66,7 @@ def _count_boxes(context: Any, buffer: int, lanes: int, first_box: int, height: 
     count = 0
     while lanes:
         box, lanes = first_box + lowest_bit(lanes), lanes & (lanes - 1)
-        count += counting.allowed_in_range(context, buffer, box * box_rows, (box + 1) * box_rows)
+        count += counting.count_allowed(context, buffer, box * box_rows, (box + 1) * box_rows)
     return count
 
 
@@ -120,9 +119,9 @@ def descend(
                     candidates.update_threshold(context, buffer)
                     lanes = lanes_within(keys, buffers.thresholds[buffer]) & ~(1 << best)
                 if is_counting:
-                    inside = lanes_below(keys, inner_key)
+                    inside = lanes_within(keys, inner_key - 1)
                     lanes &= ~inside
-                    n_counted += counting.allowed_in_lanes(
+                    n_counted += counting.count_allowed_lanes(
                         context, buffer, box * LEAF, LEAF, inside
                     )
                 while lanes:

@@ -107,12 +107,6 @@ def lanes_within(e: Emitter, keys: Pointer, threshold: Value) -> Value:
     return (keys.load(0, LEAF) <= threshold).bitmask()
 
 
-@emitted(types.int64)
-def lanes_below(e: Emitter, keys: Pointer, key: Value) -> Value:
-    """The mask of a leaf's keys that are below this one."""
-    return (keys.load(0, LEAF) < key).bitmask()
-
-
 _ROW = 0xFFFFFFFF  # An entry of the order is `sort key << 32 | row`.
 # A task finishes a subtree of up to this size while it is in cache, if there are enough for every
 # thread. It always does so for a small one.
