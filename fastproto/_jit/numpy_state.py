@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
@@ -26,7 +27,15 @@ def default_float_errors(function: Function) -> Function:
     return cast(Function, call)
 
 
-_controller = functools.cache(ThreadpoolController)
+@functools.lru_cache(1)
+def _controller(n_modules: int) -> ThreadpoolController:
+    """Finding the libraries takes milliseconds, so it is repeated only after an import.
+
+    An import may load another BLAS: SciPy has its own.
+    """
+    return ThreadpoolController()
+
+
 _limiting = threading.Lock()
 
 
@@ -39,5 +48,5 @@ def one_blas_thread() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if _limiting.acquire(blocking=False):
             stack.callback(_limiting.release)
-            stack.enter_context(_controller().limit(limits=1, user_api="blas"))
+            stack.enter_context(_controller(len(sys.modules)).limit(limits=1, user_api="blas"))
         yield

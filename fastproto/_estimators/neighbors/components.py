@@ -1,6 +1,7 @@
 """The two ways in which NCA learns its matrix: L-BFGS on all the rows, and Adam on mini-batches."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from fastproto._data.table import Table
 from fastproto._dense.soft_neighbors import objective_and_gradient
 from fastproto._dense.tiles import LinearMap
 from fastproto._jit import Array, Run
+from fastproto._jit.numpy_state import one_blas_thread
 from fastproto._metrics.catalogue import fit_metric
 from fastproto._search.collectors.collector import NEAREST
 from fastproto._search.dataset import Dataset, find_top_k
@@ -49,26 +51,39 @@ def by_lbfgs(
     order = np.argsort(class_numbers, kind="stable")  # Rows that count then tend to be together.
     objective = _Objective(table.block(order, run), class_numbers[order])
     quiet = run.without_progress()
+    blas_limit = contextlib.ExitStack()
 
+    @contextlib.contextmanager
+    def called_by_optimiser() -> Iterator[None]:
+        """Limit BLAS on return, for L-BFGS's own arithmetic, whose threads would slow our kernels.
+
+        The limit is lifted meanwhile, since it would also hold for the user's callback and threads.
+        """
+        blas_limit.close()
+        yield
+        blas_limit.enter_context(one_blas_thread())
+
+    @called_by_optimiser()
     def loss(flat: Array) -> tuple[float, Array]:
         value, gradient = objective(flat.reshape(start.shape), quiet)
         schedule.on_objective(value)
         return -value, -gradient.ravel()
 
+    @called_by_optimiser()
     def after_step(flat: Array) -> None:
         run.advance(1 / schedule.max_iter)
         schedule.on_iteration(flat)
 
-    options = {"maxiter": schedule.max_iter}
-    found = minimize(
-        loss,
-        start.ravel(),
-        method="L-BFGS-B",
-        jac=True,
-        tol=schedule.tol,
-        callback=after_step,
-        options=options,
-    )
+    with blas_limit:
+        found = minimize(
+            loss,
+            start.ravel(),
+            method="L-BFGS-B",
+            jac=True,
+            tol=schedule.tol,
+            callback=after_step,
+            options={"maxiter": schedule.max_iter},
+        )
     return found.x.reshape(start.shape), None if found.success else str(found.message)
 
 

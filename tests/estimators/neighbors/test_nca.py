@@ -5,7 +5,9 @@ import pytest
 import sklearn.neighbors
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import minimize
 from support import blobs, finite_differences
+from threadpoolctl import ThreadpoolController
 
 import fastproto as fp
 from fastproto import reference
@@ -43,6 +45,38 @@ def test_it_takes_scikit_learns_steps(rng, options):
     )
     np.testing.assert_allclose(ours.transform(X), theirs.transform(X), rtol=1e-6, atol=1e-8)
     assert ours.n_iter_ == theirs.n_iter_
+
+
+def test_blas_is_limited_for_the_optimisers_own_steps_alone(rng, monkeypatch):
+    blas = ThreadpoolController().select(user_api="blas")
+    seen = {"optimiser": set(), "callback": set(), "before": set(), "after": set()}
+
+    def note(where):
+        seen[where].update(each["num_threads"] for each in blas.info())
+
+    def watched_minimize(loss, *arguments, **options):
+        def watched_loss(flat):
+            found = loss(flat)
+            note("optimiser")
+            return found
+
+        return minimize(watched_loss, *arguments, **options)
+
+    def failing_callback(flat, iteration):
+        note("callback")
+        if iteration > 2:
+            raise InterruptedError
+
+    monkeypatch.setattr("fastproto._estimators.neighbors.components.minimize", watched_minimize)
+    X, y = blobs(rng, 150, 5, apart=0.5)
+    with blas.limit(limits=2):
+        note("before")
+        NCA(max_iter=2).fit(X, y)
+        with pytest.raises(InterruptedError):
+            NCA(callback=failing_callback).fit(X, y)
+        note("after")
+    assert seen["optimiser"] <= {1}
+    assert seen["callback"] == seen["after"] == seen["before"]
 
 
 @pytest.mark.parametrize("batch_size", [None, 100])
