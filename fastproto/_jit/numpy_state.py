@@ -1,4 +1,4 @@
-"""Keeping NumPy's and BLAS's process-wide settings away from our own arithmetic."""
+"""Setting NumPy's handling of float errors, and BLAS's thread count, for the length of a call."""
 
 import contextlib
 import functools
@@ -31,22 +31,23 @@ def default_float_errors(function: Function) -> Function:
 def _controller(n_modules: int) -> ThreadpoolController:
     """Finding the libraries takes milliseconds, so it is repeated only after an import.
 
-    An import may load another BLAS: SciPy has its own.
+    `n_modules` is only the cache's key. An import may load another BLAS: SciPy has its own.
     """
     return ThreadpoolController()
 
 
-_limiting = threading.Lock()
+_blas_limit_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """After a call, BLAS's threads spin for tens of milliseconds on the cores that kernels need.
+    """Limit BLAS to one thread, so that it leaves the cores to our kernels.
 
-    The limit is the process's, so only one caller at a time sets and restores it.
+    Otherwise its idle threads busy-wait for tens of milliseconds after each BLAS call. The limit
+    holds for the whole process. If another caller has set it, this neither waits nor sets it again.
     """
     with contextlib.ExitStack() as stack:
-        if _limiting.acquire(blocking=False):
-            stack.callback(_limiting.release)
+        if _blas_limit_lock.acquire(blocking=False):
+            stack.callback(_blas_limit_lock.release)
             stack.enter_context(_controller(len(sys.modules)).limit(limits=1, user_api="blas"))
         yield

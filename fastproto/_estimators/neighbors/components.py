@@ -47,29 +47,30 @@ class _Objective:
 def by_lbfgs(
     table: Table, class_numbers: Array, start: Array, schedule: Schedule, run: Run
 ) -> tuple[Array, str | None]:
-    """The matrix, and the reason if it did not converge. The steps are scikit-learn's."""
-    order = np.argsort(class_numbers, kind="stable")  # Rows that count then tend to be together.
+    """The matrix, by scikit-learn's steps, and SciPy's message if it did not converge."""
+    # Near rows then tend to be adjacent, and the kernels skip whole vectors of distant ones.
+    order = np.argsort(class_numbers, kind="stable")
     objective = _Objective(table.block(order, run), class_numbers[order])
     quiet = run.without_progress()
     blas_limit = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def called_by_optimiser() -> Iterator[None]:
-        """Limit BLAS on return, for L-BFGS's own arithmetic, whose threads would slow our kernels.
+    def blas_limit_lifted() -> Iterator[None]:
+        """Lift the limit on BLAS's threads, and set it again before returning to SciPy.
 
-        The limit is lifted meanwhile, since it would also hold for the user's callback and threads.
+        Only L-BFGS's own arithmetic needs it. The user's callback and threads should not have it.
         """
         blas_limit.close()
         yield
         blas_limit.enter_context(one_blas_thread())
 
-    @called_by_optimiser()
+    @blas_limit_lifted()
     def loss(flat: Array) -> tuple[float, Array]:
         value, gradient = objective(flat.reshape(start.shape), quiet)
         schedule.on_objective(value)
         return -value, -gradient.ravel()
 
-    @called_by_optimiser()
+    @blas_limit_lifted()
     def after_step(flat: Array) -> None:
         run.advance(1 / schedule.max_iter)
         schedule.on_iteration(flat)
