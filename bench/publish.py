@@ -31,6 +31,7 @@ MEASUREMENTS = {
     "against_release": (["bench/large_searches.py", "ours", _LAST_RELEASE], RESULTS),
     "growth": (["bench/large_searches.py", "picture"], RESULTS),
     "cliffs": (["bench/cliffs.py"], RESULTS),
+    "thread_scaling": (["bench/thread_scaling.py"], RESULTS),
     "scaling": (["bench/scaling.py"], RESULTS),
     "grid": (["bench/grid.py"], RESULTS),
 }

@@ -1,4 +1,4 @@
-"""Everything measured that is not a race with a peer.
+"""Growth with the input, memory, and other measures that are not a race with a peer.
 
 `python bench/scaling.py` runs every section; name some to run only those.
 """
@@ -43,14 +43,6 @@ def large_searches() -> dict[str, Data]:
         "uniform at 8": uniform(10**6, 10**5, 8),
     }
     return generated | available("mnist")
-
-
-def threads() -> Rows:
-    for name, data in large_searches().items():
-        yield (
-            f"two threads against one, {name}",
-            f"{seconds(data, n_jobs=1) / seconds(data, n_jobs=2):.2f}",
-        )
 
 
 def _serial_seconds(call: Callable[[], Any]) -> float:
@@ -312,7 +304,6 @@ def dask() -> Rows:
 
 
 SECTIONS: list[Callable[[], Rows]] = [
-    threads,
     serial_share,
     growth,
     memory,
