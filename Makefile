@@ -60,6 +60,7 @@ test-arm: .arm-root/packages
 		tests/arm tests/search/test_search.py tests/search/test_bounds.py \
 		tests/search/test_fused.py tests/search/test_bits.py tests/search/test_class_weighted.py \
 		tests/sparse_rows/test_sparse_search.py tests/index/test_halves.py tests/search/test_products.py \
+		tests/search/test_counting.py \
 		tests/search/test_terms.py::test_each_tile_against_the_oracle $(ARGS)
 
 .arm-root/packages: pyproject.toml tests/arm/make-root | $(BIN)/python
